@@ -1,0 +1,23 @@
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv/torch-$(TORCH)
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+
+.PHONY: demo test lint
+
+demo: $(INSTALLED)
+	$(BIN)/gradwalk demo scan
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n auto
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==$(TORCH) -e '.[dev]'
+	touch $@

@@ -1,0 +1,112 @@
+"""What core tells a recorder, beyond the ATen calls that a dispatch mode sees anyway.
+
+With no observer installed, `current()` is None and core takes its fast paths. A *mark* is an
+integer by which the observer knows one of its steps or scopes; core only hands marks back.
+
+    with observer.call("scan") as call:                      # forward
+        with observer.iteration(0, names, carries) as iteration:
+            y = aten.sqrt(x); step = observer.mark()
+        observer.report(call, CallReport(...))
+
+    observer.rewind_to(iteration)                            # backward
+    with observer.node(step, [dy]) as gradients:
+        gradients.append(dy / (2 * y))
+    observer.carry_gradients(iteration, [dx])
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+Residuals = Literal["save", "recompute"]
+
+
+@dataclass(frozen=True)
+class CallReport:
+    """How one call of a control-flow operator is differentiated."""
+
+    differentiated_by: Literal["core", "autograd"]
+    reason: str = ""
+    """Why the call was handed back to autograd."""
+    node: Node | None = None
+    """The autograd node that runs `df`. Of nested calls, only the outermost has one."""
+    inputs: Sequence[Tensor] = ()
+    """The tensors to which `node` hands gradients, in the order of its `next_functions`."""
+    residual_bytes: int = 0
+    graphs: Callable[[], dict[str, str]] | None = None
+    """The text of the "forward", "joint", "f" and "backward" graphs. Calls with the same graphs
+    give an equal callable, which holds no tensor, so the text is made and stored once."""
+
+
+class Observer(Protocol):
+    residuals: Residuals
+    """The policy for operators that are called directly."""
+
+    def hidden(self) -> AbstractContextManager[None]:
+        """Operators run inside are core's own business, such as capturing a formula on fakes."""
+        ...
+
+    def mark(self) -> int:
+        """The step of the ATen call that returned last."""
+        ...
+
+    def call(self, kind: str) -> AbstractContextManager[int]:
+        """One call of an operator. Slicing, stacking and a loop's test run in no iteration."""
+        ...
+
+    def iteration(
+        self, index: int, names: Sequence[str], carries: Sequence[object]
+    ) -> AbstractContextManager[int]:
+        """One iteration, with the flattened carries that enter it, named after the parameters of
+        the body: `h`, `state[0]`, `state['c']`."""
+        ...
+
+    def branch(self, taken: bool | int, names: Sequence[str]) -> AbstractContextManager[int]:
+        """The branch that runs, with the function names of all the branches in argument order."""
+        ...
+
+    def report(self, call: int, report: CallReport) -> None:
+        """Made once for each call, nested ones too, before the outermost `call` is left."""
+        ...
+
+    def rewind_to(self, scope: int) -> None:
+        """What runs next is the backward of this call, iteration or branch. Operators outside a
+        `node` slice, stack or accumulate gradients, or recompute residuals."""
+        ...
+
+    def node(
+        self, step: int, cotangents: Sequence[Tensor | None]
+    ) -> AbstractContextManager[list[Tensor | None]]:
+        """The backward of one forward step, given a cotangent for each of its tensor outputs.
+
+        The caller fills the list with a gradient for each tensor among the step's arguments,
+        flattened in order. A node that is skipped is not announced.
+        """
+        ...
+
+    def carry_gradients(self, iteration: int, gradients: Sequence[Tensor | None]) -> None:
+        """What this iteration's backward hands to each carry; None where it needs no gradient."""
+        ...
+
+
+_installed = threading.local()
+
+
+def current() -> Observer | None:
+    """This thread's observer. A backward may run on another thread: keep the forward's."""
+    return getattr(_installed, "observer", None)
+
+
+@contextmanager
+def observing(observer: Observer | None) -> Iterator[None]:
+    previous = current()
+    _installed.observer = observer
+    try:
+        yield
+    finally:
+        _installed.observer = previous
