@@ -1,0 +1,21 @@
+"""What to record, and how much to keep."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int = 1 << 30
+    """Bytes that the recording may hold."""
+    passes: tuple[int, int | None] | None = None
+    """The first training step to record and the one to stop before."""
+    stop_on: Literal["nonfinite"] | None = None
+    residuals: Literal["save", "recompute"] = "save"
+    include: tuple[str, ...] = ()
+    """Packages that count as the user's code."""
+    verify: bool = False
+
+
+class StopRun(BaseException):
+    """Raised into the script by `stop_on`. `except Exception` does not catch it."""

@@ -1,0 +1,62 @@
+"""What a recording knows about the run as a whole. It is all plain JSON data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .rows import Site, Within
+
+EndingKind = Literal["finished", "exited", "raised", "interrupted", "stopped"]
+
+
+@dataclass
+class Ending:
+    kind: EndingKind = "finished"
+    """`exited` is `sys.exit`, `interrupted` a signal, and `stopped` is `--stop-on`."""
+    exit_code: int = 0
+    error_type: str = ""
+    message: str = ""
+    traceback: str = ""
+    step: int = -1
+    """The step that raised: a failed operator, or an `Event.RAISE`."""
+
+
+@dataclass
+class Output:
+    step: int
+    """How many steps had run when it was written."""
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+@dataclass
+class Verdict:
+    """The result of verifying one custom Function or control-flow call."""
+
+    kind: str
+    """A finding's kind, or `verified`, `straight_through` or `unverified`."""
+    op: str
+    site: Site | None
+    within: list[Within]
+    step: int
+    """The call's first step, or -1 if that was dropped."""
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    target: list[str] = field(default_factory=list)
+    """What follows `python`: a script or `-m` and a module. Empty for `with record()`."""
+    arguments: list[str] = field(default_factory=list)
+    directory: str = ""
+    torch_version: str = ""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text of each user file, by its path: relative where it lies below `directory`."""
+    output: list[Output] = field(default_factory=list)
+    ending: Ending = field(default_factory=Ending)
+    notices: list[str] = field(default_factory=list)
+    """One line each: where the run differs from Python's own, and what was not kept."""
+    graphs: list[dict[str, str]] = field(default_factory=list)
+    """Core's "forward", "joint", "f" and "backward" graphs as text, once for each shape."""
+    verified: bool = False
+    verdicts: list[Verdict] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The tracer's one door to PyTorch's private API."""

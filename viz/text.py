@@ -1,0 +1,25 @@
+"""How names, numbers and types are written, the same on every screen, picture and report."""
+
+import math
+
+from ..tracer.recording import TensorType
+
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def plain(text: str) -> str:
+    """One line of the user's text, with control characters spelled out so that they do nothing."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def number(value: float, digits: int = 3) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.{digits}g}"
+
+
+def tensor_type(type_: TensorType) -> str:
+    """`f32[2, 3]`."""
+    dtype = type_.dtype
+    for long, short in _SHORT_DTYPES.items():
+        if dtype.startswith(long):
+            dtype = short + dtype.removeprefix(long)
+    return f"{dtype}[{', '.join(map(str, type_.shape))}]"
