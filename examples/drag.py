@@ -1,0 +1,20 @@
+"""The power that drag takes from a pushed particle. The loss is fine; one gradient is NaN."""
+
+import torch
+from torch._higher_order_ops import scan
+
+drag = torch.tensor(0.1, requires_grad=True)
+thrust = torch.tensor(1.0, requires_grad=True)
+
+
+def step(velocity, push):
+    velocity = velocity + thrust * push
+    speed = torch.sqrt((velocity * velocity).sum())
+    return velocity, drag * speed**3
+
+
+pushes = torch.tensor([[1.0, 0.0], [0.0, 1.0], [-1.0, -1.0], [2.0, 0.0], [0.0, 1.0]])
+_, power = scan(step, torch.zeros(2), pushes)
+loss = power.sum()
+loss.backward()
+print("loss", loss.item(), "drag.grad", drag.grad, "thrust.grad", thrust.grad)
