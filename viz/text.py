@@ -1,8 +1,10 @@
 """How names, numbers and types are written, the same on every screen, picture and report."""
 
 import math
+import re
+from functools import lru_cache
 
-from ..tracer.recording import TensorType
+from ..tracer.recording import Recording, TensorType
 
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
@@ -23,3 +25,13 @@ def tensor_type(type_: TensorType) -> str:
         if dtype.startswith(long):
             dtype = short + dtype.removeprefix(long)
     return f"{dtype}[{', '.join(map(str, type_.shape))}]"
+
+
+def source_lines(recording: Recording, file: str) -> list[str]:
+    """A user file's lines, numbered as Python does: a form feed starts no new one."""
+    return _split_lines(recording.run.sources.get(file, ""))
+
+
+@lru_cache(maxsize=64)
+def _split_lines(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text.removesuffix("\n")) if text else []

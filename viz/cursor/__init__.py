@@ -1,0 +1,7 @@
+"""A place in a recording, and every way to move it. Nothing here knows of Textual."""
+
+from .breakpoints import Breakpoint, Breakpoints
+from .cursor import Cursor, Position
+from .scanning import Direction, Stuck
+
+__all__ = ["Breakpoint", "Breakpoints", "Cursor", "Direction", "Position", "Stuck"]
