@@ -1,0 +1,119 @@
+"""Runs PyTorch's own control-flow operators, which compile their bodies with Dynamo.
+
+Dynamo skips any frame that runs under a dispatch mode, and an operator that is run uncompiled
+loses the gradients of its closures. So the modes are taken off while it compiles.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from . import torch_private
+
+Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+
+
+@dataclass
+class _Call:
+    recorded: bool
+    substitute: Callable[[Any], Any] | None
+    modes: list[Any] = field(default_factory=list)
+
+
+_thread = threading.local()
+
+
+def running() -> bool:
+    """Whether this thread is inside one of PyTorch's own operators."""
+    return getattr(_thread, "call", None) is not None
+
+
+@contextmanager
+def as_without_gradwalk(
+    recorded: bool = False, substitute: Callable[[Any], Any] | None = None
+) -> Iterator[None]:
+    """Inside, the operators compile as they always do.
+
+    If `recorded`, the compiled graph runs under the dispatch modes, at the user's lines.
+    `substitute` replaces each input of that graph: operands, closures and parameters alike.
+    """
+    previous, _thread.call = getattr(_thread, "call", None), _Call(recorded, substitute)
+    try:
+        with torch_private.operator_compilation_wrapped(_compilation):
+            yield
+    finally:
+        _thread.call = previous
+
+
+@contextmanager
+def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
+    if not running():
+        with own as backend:
+            yield backend
+        return
+    call: _Call = _thread.call
+    with (
+        torch_private.dispatch_modes_removed() as call.modes,
+        torch_private.our_module_hooks_removed(),
+        torch.compiler.set_stance("default"),
+        own as backend,
+    ):
+        if call.recorded:
+            yield _recorded_backend
+        else:
+            yield _substituting_backend if call.substitute else backend
+
+
+# Dynamo caches what a backend returns, so these read the current call only when they run.
+def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    return lambda *args: graph.forward(*map(_thread.call.substitute, args))
+
+
+def _recorded_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    for module in graph.modules():
+        if isinstance(module, GraphModule) and module is not graph:
+            module.forward = partial(_run_at_lines, module)
+
+    def run(*args: Any) -> Any:
+        with torch_private.dispatch_modes_added(_thread.call.modes):
+            return graph.forward(*args)
+
+    return run
+
+
+def _run_at_lines(graph: GraphModule, *args: Any) -> Any:
+    return _AtLines(graph).run(*args)
+
+
+class _AtLines(Interpreter):
+    """Runs each node beneath frames at the lines that it was traced from."""
+
+    def run_node(self, n: Node) -> Any:
+        run = partial(super().run_node, n)
+        for file, line, function in reversed(_FRAME.findall(n.stack_trace or "")):
+            run = partial(_frame_at(file, int(line), function), run)
+        return run()
+
+
+@lru_cache(maxsize=1024)
+def _frame_at(file: str, line: int, function: str) -> Callable[[Callable[[], Any]], Any]:
+    """A function that calls its argument, from a frame that claims to be at this place."""
+
+    def call(run: Callable[[], Any]) -> Any:
+        return run()
+
+    # Each entry of this table covers 8 instructions, on the first line and with no columns.
+    lines = b"\xef\x00" * (len(call.__code__.co_code) // 16 + 1)
+    call.__code__ = call.__code__.replace(
+        co_filename=file, co_firstlineno=line, co_name=function, co_linetable=lines
+    )
+    return call
