@@ -68,7 +68,8 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
         own as backend,
     ):
         if call.recorded:
-            yield _recorded_backend
+            with torch_private.as_eager_backend(_recorded_backend):
+                yield _recorded_backend
         else:
             yield _substituting_backend if call.substitute else backend
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +23,7 @@ def is_tracing() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return (
         torch.compiler.is_exporting()
-        or torch.fx._symbolic_trace._get_is_fx_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
     )
 
@@ -68,6 +69,17 @@ def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None
         yield
     finally:
         utils.setup_compilation_env = original
+
+
+@contextmanager
+def as_eager_backend(backend: Any) -> Iterator[None]:
+    """Under `vmap`, Dynamo refuses every backend but the one of this name."""
+    debugging: Any = import_module("torch._dynamo.backends.debugging")
+    original, debugging.eager = debugging.eager, backend
+    try:
+        yield
+    finally:
+        debugging.eager = original
 
 
 @contextmanager
