@@ -74,12 +74,13 @@ def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None
 @contextmanager
 def as_eager_backend(backend: Any) -> Iterator[None]:
     """Under `vmap`, Dynamo refuses every backend but the one of this name."""
-    debugging: Any = import_module("torch._dynamo.backends.debugging")
-    original, debugging.eager = debugging.eager, backend
+    registry = import_module("torch._dynamo.backends.registry")
+    original = registry.lookup_backend("eager")
+    registry._COMPILER_FNS["eager"] = backend
     try:
         yield
     finally:
-        debugging.eager = original
+        registry._COMPILER_FNS["eager"] = original
 
 
 @contextmanager
