@@ -1,0 +1,126 @@
+"""Reads and checks a tour's TOML file. No recording is needed yet."""
+
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+from ..ui.tour import Pane, View
+
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}.]*)(?:\.([^{}]*))?\}")
+ASPECTS = ("grad", "backward_steps", "iterations", "residual_bytes")
+
+_STEP_KEYS = {"file": str, "line": int, "op": str, "name": str, "iteration": list, "pass": int}
+_PLACE_KEYS = {**_STEP_KEYS, "phase": ("forward", "backward")}
+_NUMBER_KEYS = {**_STEP_KEYS, "operand": int, "carry": str, "loop": int}
+_STOP_KEYS = {
+    "at": dict, "text": str, "view": get_args(View), "pane": get_args(Pane),
+    "question": str, "answer": str, "answer_at": dict,
+}  # fmt: skip
+_TYPE_NAMES = {str: "text", int: "a whole number", dict: "a table", list: "a list"}
+
+
+class TourError(Exception):
+    """The tour cannot be read, or does not fit the run. The message is one line for the user."""
+
+
+class Place(NamedTuple):
+    """Picks the first step that fits all that is given."""
+
+    file: str = ""
+    line: int = 0
+    op: str = ""
+    name: str = ""
+    iteration: tuple[int, ...] = ()
+    """Of the enclosing loops, outermost first; or of the innermost ones alone."""
+    pass_: int | None = None
+    phase: str = "forward"
+    operand: int | None = None
+    carry: str = ""
+    loop: int = 0
+    """A loop's line."""
+
+
+class WrittenStop(NamedTuple):
+    at: Place
+    text: str
+    view: View | None = None
+    pane: Pane = "graph"
+    question: str = ""
+    answer: str = ""
+    answer_at: Place | None = None
+
+
+@dataclass(frozen=True)
+class TourFile:
+    title: str
+    numbers: dict[str, Place]
+    stops: tuple[WrittenStop, ...]
+
+
+def read_tour(path: str | os.PathLike[str]) -> TourFile:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return _tour(tomllib.loads(file.read()))
+    except OSError as error:
+        raise TourError(f"cannot read {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise TourError(f"{path} is not a TOML file: {error}") from None
+    except TourError as error:
+        raise TourError(f"{path}: {error}") from None
+
+
+def _tour(table: dict[str, Any]) -> TourFile:
+    _check(table, {"title": str, "numbers": dict, "stop": list}, "the tour", "title", "stop")
+    numbers = {
+        name: _place(place, _NUMBER_KEYS, f"number {name}")
+        for name, place in table.get("numbers", {}).items()
+    }
+    stops = (_stop(stop, f"stop {number}") for number, stop in enumerate(table["stop"], 1))
+    return TourFile(table["title"], numbers, tuple(stops))
+
+
+def _stop(table: Any, where: str) -> WrittenStop:
+    _check(table, _STOP_KEYS, where, "at", "text")
+    if table.keys() & {"question", "answer", "answer_at"}:
+        _check(table, _STOP_KEYS, where, "question", "answer")
+    fields = dict(table)
+    for key in table.keys() & {"at", "answer_at"}:
+        fields[key] = _place(table[key], _PLACE_KEYS, f"`{key}` of {where}")
+    for key in table.keys() & {"text", "question", "answer"}:
+        fields[key] = " ".join(table[key].split())
+        for match in PLACEHOLDER.finditer(fields[key]):
+            if match[2] is not None and match[2] not in ASPECTS:
+                raise TourError(f"{where} has {match[0]}; after the dot comes {', '.join(ASPECTS)}")
+    return WrittenStop(**fields)
+
+
+def _place(table: Any, keys: dict[str, Any], where: str) -> Place:
+    if isinstance(table, dict) and "iteration" in table and type(table["iteration"]) is not list:
+        table = {**table, "iteration": [table["iteration"]]}
+    _check(table, keys, where)
+    iteration = tuple(table.get("iteration", ()))
+    if any(type(number) is not int for number in iteration):
+        raise TourError(f"`iteration` of {where} must be a whole number, or a list of them")
+    if "carry" in table and not ("loop" in table and iteration):
+        raise TourError(f"{where} names a carry, so it needs a `loop` and an `iteration`")
+    fields = {"pass_" if key == "pass" else key: value for key, value in table.items()}
+    return Place(**fields)._replace(iteration=iteration)
+
+
+def _check(table: Any, keys: dict[str, Any], where: str, *required: str) -> None:
+    """`keys` gives each key's type, or the values that it may take."""
+    if not isinstance(table, dict):
+        raise TourError(f"{where} must be a table")
+    for key, value in table.items():
+        kind = keys.get(key)
+        if kind is None:
+            raise TourError(f"{where} has the unknown key `{key}`; it takes {', '.join(keys)}")
+        if isinstance(kind, tuple) and value not in kind:
+            raise TourError(f"`{key}` of {where} must be one of {', '.join(kind)}")
+        if isinstance(kind, type) and type(value) is not kind:
+            raise TourError(f"`{key}` of {where} must be {_TYPE_NAMES[kind]}")
+    for key in required:
+        if table.get(key) in (None, "", []):
+            raise TourError(f"{where} has no `{key}`")

@@ -1,0 +1,59 @@
+"""Fits a written tour to a recording: places become steps, and placeholders numbers."""
+
+import os
+import re
+
+import numpy as np
+
+from ...tracer.recording import Recording
+from ..text import plain
+from ..ui.tour import Stop, Tour
+from .file import PLACEHOLDER, Place, TourError, WrittenStop, read_tour
+from .numbers import number_at
+from .places import is_named, step_at
+
+
+def load_tour(path: str | os.PathLike[str], recording: Recording) -> Tour:
+    written = read_tour(path)
+    stops = []
+    for number, stop in enumerate(written.stops, 1):
+        try:
+            stops.append(_fitted(recording, stop, written.numbers))
+        except TourError as error:
+            raise TourError(f"{path}: stop {number}: {error}") from None
+    return Tour(plain(written.title), tuple(stops))
+
+
+def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Place]) -> Stop:
+    def replacement(match: re.Match[str]) -> str:
+        name, aspect = match.groups()
+        if name is None:
+            return match[0][0]
+        try:
+            if not name:
+                raise TourError("it names nothing; write {{ and }} for braces")
+            return number_at(
+                recording, numbers.get(name) or _variable(recording, name, stop), aspect
+            )
+        except TourError as error:
+            raise TourError(f"{match[0]}: {error}") from None
+
+    def filled(text: str) -> str:
+        return plain(PLACEHOLDER.sub(replacement, text))
+
+    return Stop(
+        step_at(recording, stop.at),
+        filled(stop.text),
+        stop.view,
+        stop.pane,
+        filled(stop.question),
+        filled(stop.answer),
+        None if stop.answer_at is None else step_at(recording, stop.answer_at),
+    )
+
+
+def _variable(recording: Recording, name: str, stop: WrittenStop) -> Place:
+    """A name that `numbers` lacks is a variable of the stop's iteration, or one made only once."""
+    values = recording.tables.values
+    is_unique = is_named(recording, np.arange(len(values)), name).sum() == 1
+    return Place(name=name, iteration=() if is_unique else stop.at.iteration, pass_=stop.at.pass_)
