@@ -1,0 +1,44 @@
+"""`cond`: an `if`. Its backward is a `cond` on the same predicate.
+
+    if pred:                                   if pred:
+        y, frame = f_true(x)                       d_x = df_true(d_y, frame)
+    else:                                      else:
+        y, frame = f_false(x)                      d_x = df_false(d_y, frame)
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..observer import Observer
+from .base import Function
+from .branching import Branching, choose, require_scalar
+
+
+def cond(
+    pred: bool | int | float | Tensor,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Sequence[Any] = (),
+) -> Any:
+    """Returns `true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`."""
+    require_scalar("cond", "pred", pred)
+    return choose(Cond(), pred, {"true_fn": true_fn, "false_fn": false_fn}, operands)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cond(Branching):
+    name = "cond"
+    selectors = 1
+
+    def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
+        pred, *captures = args
+        return blocks[0 if pred else 1](*captures)
+
+    def scope(
+        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
+    ) -> AbstractContextManager[int]:
+        return observer.branch(index == 0, names)

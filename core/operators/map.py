@@ -1,0 +1,70 @@
+"""`map`: one function on each slice of `xs`. Its backward is a `map` too.
+
+    for i in range(n):                         for i in range(n):
+        ys[i], stack[i] = f(xs[i], w)              d_xs[i], d = df(d_ys[i], stack[i], w)
+                                                   d_w += d
+"""
+
+import builtins
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..builder import Builder, capture, cotangents_of
+from ..calls import apply
+from ..graph import Value
+from ..ops import accumulate
+from ..trees import Results, Tree, parameter_names
+from . import slices
+from .base import Body, Function, Operator, Reversal, require_callable
+
+
+def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
+    """Stacks `f(x, *args)` for each slice `x` of `xs` along its first dimension."""
+    require_callable("map", f=f)
+    inputs, ys = Tree(xs, "xs"), Results("map")
+    sliced, _ = slices.leading("map", inputs, 0)
+
+    def body(*flat: Any) -> list[Any]:
+        return ys.flatten(f(inputs.build(flat), *args), "f's result")
+
+    def parameters() -> list[str]:
+        return inputs.names(*parameter_names(f, ["x"]))
+
+    operator = Map(xs=len(sliced), length=len(sliced[0]))
+    results = apply(operator, [Body(body, f, parameters, args, operands_from=1)], sliced)
+    return ys.build(results if operator.length else slices.empty_results("map", body, [], sliced))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(Operator):
+    length: int
+    summed: int = 0
+    """How many of the first results are summed over the iterations, and not stacked."""
+
+    name = "map"
+
+    def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
+        (body,) = blocks
+        _, xs, captures = self.split(args)
+        sums, ys = [None] * self.summed, []
+        for row in slices.rows(xs, self.length):
+            results = body(*row, *captures)
+            sums = [*builtins.map(accumulate, sums, results)]
+            ys.append(results[self.summed :])
+        return [*sums, *builtins.map(slices.stack, zip(*ys, strict=True))]
+
+    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
+        body = Builder("d_body")
+        d_ys, frames = builtins.map(body.take, call.slices())
+        d = call.pull_back(body, frames, d_ys)
+        blocks, captures = capture(body.finish([*d.captures, *d.xs]))
+
+        xs = [*call.d_ys, *call.tapes]
+        back = Map(xs=len(xs), length=self.length, summed=len(d.captures))
+        _, d_xs, d_captures = builtins.map(cotangents_of, call.arguments)
+        builder.emit(back, [*xs, *captures], d_captures + d_xs, blocks)
+        return d_xs + d_captures
+
+    def settings(self) -> dict[str, Any]:
+        return {"summed": self.summed} if self.summed else {}

@@ -1,0 +1,43 @@
+"""`switch`: one of several branches. Its backward is a `switch` on the same index.
+
+    y, frame = f[index](x)                     d_x = df[index](d_y, frame)
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import OperatorError
+from ..observer import Observer
+from .base import Function, require_sequence
+from .branching import Branching, choose, require_scalar
+
+
+def switch(
+    index: int | Tensor, branches: Sequence[Callable[..., Any]], operands: Sequence[Any] = ()
+) -> Any:
+    """Returns `branches[index](*operands)`. An index out of range is clamped."""
+    require_scalar("switch", "index", index)
+    require_sequence("switch", "branches", branches)
+    if not branches:
+        raise OperatorError("switch", "branches is empty")
+    labelled = {f"branches[{n}]": branch for n, branch in enumerate(branches)}
+    return choose(Switch(), index, labelled, operands)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switch(Branching):
+    name = "switch"
+    selectors = 1
+
+    def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
+        index, *captures = args
+        return blocks[min(max(int(index), 0), len(blocks) - 1)](*captures)
+
+    def scope(
+        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
+    ) -> AbstractContextManager[int]:
+        return observer.branch(index, names)

@@ -1,0 +1,197 @@
+"""The operations that are not control flow: ATen's, and the few that core adds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_private
+from .graph import Op
+from .torch_private import OpOverload, aten
+
+Function = Callable[..., Any]
+
+# A graph meets tensors with other strides than those it was captured on. Python's own bindings
+# are also a few microseconds faster than a call by schema.
+_FUNCTIONS: dict[OpOverload, Function] = {
+    aten.view.default: torch.reshape,
+    torch_private.UNSAFE_VIEW: torch.reshape,
+    torch_private.RESHAPE_ALIAS: lambda x, shape, _strides: x.reshape(shape),
+    aten.view_as_real.default: lambda x: torch.view_as_real(x.resolve_conj()),
+    aten.view_as_complex.default: lambda x: torch.view_as_complex(x.resolve_neg().contiguous()),
+    aten.sum.dim_IntList: torch.sum,
+    aten.select.int: torch.select,
+    aten.transpose.int: torch.transpose,
+    aten.lt.Scalar: torch.lt,
+    torch_private.ITEM: Tensor.item,
+    **{getattr(aten, name).Tensor: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    **{
+        getattr(aten, name).default: getattr(torch, name)
+        for name in ("t", "mm", "addmm", "bmm", "tanh", "sigmoid", "relu", "neg", "exp", "unsqueeze")
+    },
+}
+
+# These update the running statistics, and their schemas do not say so.
+BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+class Aten(Op):
+    """One overload of an ATen operator. `aten_op` makes each once."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        schema = torch_private.schema(overload)
+        self.overload = overload
+        self.name = schema.name.removeprefix("aten::").replace("::", ".")
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.repeatable = not (self.is_random or self.name in BATCH_NORMS)
+        self.has_effect = self.is_random or not schema.returns
+        self.returns_sequence = len(schema.returns) > 1 or any(
+            isinstance(result.type, torch.ListType) for result in schema.returns
+        )
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        kernel = _FUNCTIONS.get(self.overload) or torch_private.kernel(self.overload)
+        if "_backward" in self.name and torch.Tag.pointwise not in self.overload.tags:
+            # A formula's `contiguous()` leaves no trace if the example was contiguous.
+            return lambda first, *args, **kwargs: kernel(_contiguous(first), *args, **kwargs)
+        return kernel
+
+
+class OnCopy(Aten):
+    """An in-place operator that writes to a copy, so that the old value lives on."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        super().__init__(overload)
+        self.name = self.name.removesuffix("_")
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        return lambda target, *args, **kwargs: self.overload(target.clone(), *args, **kwargs)
+
+
+aten_op = cache(Aten)
+on_copy = cache(OnCopy)
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """`scatter(base, part, *args)` is `base` after `view(base, *args)` was set to `part`."""
+
+    view: Aten
+    position: int
+    """Which of the views, if the operator gives several."""
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return f"{self.view.name}_scatter"
+
+    def part_of(self, base: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        views = self.view.function()(base, *args, **kwargs)
+        return views[self.position] if self.view.returns_sequence else views
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        def scatter(base: Tensor, part: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            result = base.clone(memory_format=torch.contiguous_format)
+            self.part_of(result, *args, **kwargs).copy_(part)
+            return result
+
+        return scatter
+
+
+class Constant(Op):
+    """A literal such as `torch.tensor([1.0, 2.0])`. A direct call does not keep its elements."""
+
+    name = "constant"
+
+    def __init__(self, tensor: Tensor | None) -> None:
+        self.tensor = tensor
+        self.repeatable = tensor is not None
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        assert self.tensor is not None
+        return self.tensor.clone
+
+
+class Pullback(Op):
+    """The backward of one ATen node. It takes the cotangents, then what its formula reads.
+
+    It has a block, the formula, for each set of cotangents that may be present, the full set
+    first. With none present it is skipped: zeros are never pushed through a formula.
+    """
+
+    name = "pullback"
+    returns_sequence = True
+
+    def __init__(self, patterns: Sequence[tuple[bool, ...]], results: int) -> None:
+        self.patterns = patterns
+        self.cotangents = len(patterns[0])
+        self.results = results
+
+    def function(self, blocks: Sequence[Function]) -> Function:
+        formulas = dict(zip(self.patterns, blocks, strict=True))
+
+        def pullback(*args: Any) -> Sequence[Tensor | None]:
+            present = tuple(each is not None for each in args[: self.cotangents])
+            return formulas.get(present, blocks[0])(*args) if any(present) else nothing
+
+        nothing = [None] * self.results
+        return pullback
+
+
+@dataclass(frozen=True)
+class Primitive(Op):
+    """A plain Python function, for the bookkeeping of gradients and residuals."""
+
+    name: str
+    call: Function
+    returns_sequence: bool = False
+    repeatable = False
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        return self.call
+
+
+def accumulate(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if total is None:
+        return gradient
+    return total if gradient is None else total + gradient
+
+
+def _contiguous(argument: Any) -> Any:
+    return argument.contiguous() if isinstance(argument, Tensor) else argument
+
+
+def _push(stack: list[Any], frame: Any) -> list[Any]:
+    stack.append(frame)
+    return stack
+
+
+def _pop(stack: list[Any] | None) -> tuple[Any, Any]:
+    return stack, stack.pop() if stack else None
+
+
+def _unpack(count: int, frame: Sequence[Any] | None) -> Sequence[Any]:
+    return frame or [None] * count
+
+
+def _zeros_if_none(cotangent: Tensor | None, shape: list[int], **options: Any) -> Tensor:
+    return torch.zeros(shape, **options) if cotangent is None else cotangent
+
+
+@cache
+def unpack(count: int) -> Primitive:
+    return Primitive("unpack", partial(_unpack, count), returns_sequence=True)
+
+
+ACCUMULATE = Primitive("accumulate", accumulate)
+ZEROS_IF_NONE = Primitive("zeros_if_none", _zeros_if_none)
+PACK = Primitive("pack", lambda *residuals: residuals)
+NEW_STACK = Primitive("new_stack", list)
+COPY_STACK = Primitive("copy_stack", lambda stack: stack and list(stack))
+PUSH = Primitive("push", _push)
+POP = Primitive("pop", _pop, returns_sequence=True)
+NOT_EMPTY = Primitive("not_empty", bool)
+PYTHON = Primitive("python", lambda: None)
+"""Stands, in the graph of a direct call, for a result that Python computed without tensors."""

@@ -1,0 +1,169 @@
+"""Core's one door to PyTorch's private API."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+
+_C: Any = torch._C
+aten: Any = torch.ops.aten
+
+TreeSpec = _pytree.TreeSpec
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+
+push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+pop_mode: Callable[[None], Any] = _C._pop_torch_dispatch_stack
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+
+ITEM: OpOverload = aten._local_scalar_dense.default
+UNSAFE_VIEW: OpOverload = aten._unsafe_view.default
+RESHAPE_ALIAS: OpOverload = aten._reshape_alias.default
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use imports Dynamo, which takes over a second
+
+
+def leaf_paths(tree: Any) -> list[str]:
+    """How each leaf is reached: `[0]`, `['c']`, `.field`."""
+    return [_pytree.keystr(path) for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
+
+
+def schema(overload: OpOverload) -> Any:
+    return overload._schema
+
+
+def kernel(overload: OpOverload) -> Callable[..., Any]:
+    """Calls the operator without a Python frame in between."""
+    return overload._op
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _C._storage_id(tensor)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def node_has_hooks(node: Any) -> bool:
+    """A node's hooks can be seen only through the handle of one more."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+def held_by_torch(tensor: Tensor) -> bool:
+    """Whether C++ holds the tensor, which adds one to its Python reference count."""
+    return tensor._use_count() > 1
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)  # pyright: ignore
+
+
+def is_transforming() -> bool:
+    """Whether `vmap` or another transform of `torch.func` is running."""
+    return _C._are_functorch_transforms_active()
+
+
+def why_autograd_must_differentiate() -> str:
+    """The feature in use, if any, that has to see each operator's own autograd node."""
+    if is_transforming():
+        return "it runs under a transform of torch.func"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
+    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "it runs under hooks for saved tensors"
+    return ""
+
+
+def run_backward(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` with `create_graph`, less the checks that import SymPy."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(
+        tuple(outputs), tuple(cotangents), True, True, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+def saved_one_by_one(context: Any) -> list[Callable[[], Tensor]]:
+    """For each tensor that a Function saved, a call that unpacks it or raises."""
+    return [saved.unpack for saved in context._raw_saved_tensors]
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Plain eager PyTorch, whatever modes, transforms and hooks the caller runs under."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with ExitStack() as stack:
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(without_torch_function())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(without_autocast())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(forward_ad._set_fwd_grad_enabled(True))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """A cached cast would be made in one iteration and read in all the others."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)
+
+
+class _ItemsAreZero(DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is ITEM:
+            return False if args[0].dtype is torch.bool else 0
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def on_fakes() -> Iterator[None]:
+    """Operators give shapes and no values, and write to nothing real. Every `item()` is 0."""
+    from torch._subclasses import FakeTensorMode
+
+    with (
+        _python_dispatch._disable_current_modes(),
+        without_autocast_cache(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _ItemsAreZero(),
+    ):
+        yield
