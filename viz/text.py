@@ -35,3 +35,14 @@ def source_lines(recording: Recording, file: str) -> list[str]:
 @lru_cache(maxsize=64)
 def _split_lines(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text.removesuffix("\n")) if text else []
+
+
+def count(amount: int, noun: str, plural: str = "") -> str:
+    """`1 step`, `1,200 steps`."""
+    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
+
+
+def byte_size(size: int) -> str:
+    """`512 B`, `1.5 MiB`."""
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"

@@ -1,0 +1,9 @@
+"""The `gradwalk` command.
+
+Each command is a module with `add_arguments(parser)` and `run(args) -> int`. Only the one that is
+asked for is imported, and none imports torch unless a script has to run.
+"""
+
+from .main import main
+
+__all__ = ["main"]

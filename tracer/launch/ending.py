@@ -1,0 +1,84 @@
+"""How a run ended, with the traceback and exit status that Python would give."""
+
+import signal
+import sys
+import traceback
+from types import TracebackType
+
+from ..recorder.options import StopRun
+from ..recording import Ending
+from .ownership import is_ours
+from .signals import Terminated
+
+
+def describe(error: BaseException, ending: Ending) -> None:
+    """Fills in all of `ending` but its step."""
+    ending.error_type = type(error).__name__
+    ending.message = _text(error)
+    if isinstance(error, SystemExit):
+        ending.kind, ending.exit_code = "exited", _status(error)
+        return
+    ending.traceback = "".join(traceback.format_exception(error))
+    if isinstance(error, StopRun):
+        ending.kind, ending.exit_code = "stopped", 1
+    elif isinstance(error, KeyboardInterrupt):
+        ending.kind, ending.exit_code = "interrupted", 128 + signal.SIGINT
+    elif isinstance(error, Terminated):
+        ending.kind, ending.exit_code = "interrupted", 128 + error.number
+    else:
+        ending.kind, ending.exit_code = "raised", 1
+
+
+def print_as_python(error: BaseException) -> None:
+    """What the interpreter prints when an exception ends a script."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+    elif not isinstance(error, StopRun | Terminated):
+        try:
+            sys.excepthook(type(error), error, error.__traceback__)
+        except Exception:
+            sys.__excepthook__(type(error), error, error.__traceback__)
+
+
+def remove_our_frames(error: BaseException) -> None:
+    """From the error, its causes and the members of a group."""
+    pending, seen = [error], set()
+    while pending:
+        current = pending.pop()
+        if id(current) not in seen:
+            seen.add(id(current))
+            current.__traceback__ = _without_ours(current)
+            pending += [e for e in (current.__cause__, current.__context__) if e is not None]
+            pending += current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+
+
+def _without_ours(error: BaseException) -> TracebackType | None:
+    kept, ours, entry, after_ours = [], [], error.__traceback__, False
+    while entry:
+        filename = entry.tb_frame.f_code.co_filename
+        # The recorder calls each operator through `OpOverload.__call__`.
+        dispatching = after_ours and entry.tb_frame.f_globals.get("__name__") == "torch._ops"
+        after_ours = dispatching or is_ours(filename)
+        if not after_ours:
+            kept.append(entry)
+        ours = [*ours, entry] if is_ours(filename) else []
+        entry = entry.tb_next
+    if isinstance(error, Exception) and kept:
+        # It was raised by gradwalk itself, and that must not be laid at the user's line.
+        kept += ours
+    head = None
+    for entry in reversed(kept):
+        head = TracebackType(head, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return head
+
+
+def _status(error: SystemExit) -> int:
+    return int(error.code) & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"

@@ -1,0 +1,315 @@
+"""Compiles the user's code with probes that report its loops and assignments.
+
+    def f(xs):                  def f(xs):
+        for x in xs:                if G.resting():
+            h = cell(x)                 <the body as it was written>
+                                    else:
+                                        with G.Loop("for", place) as L:
+                                            for x in map(L.begin, iter(L.advance, 0), xs):
+                                                h = cell(x)
+                                                type(h) in G.PLAIN or G.assigned("h", h)
+                                        del L
+
+Dynamo, a forked worker and whatever runs after the recording all take the first branch. `map`
+and `iter` put no Python frame between a loop and its iterator, and hold on to no item.
+"""
+
+import ast
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from . import syntax
+from .syntax import (
+    PROBES,
+    Comprehension,
+    NodeT,
+    after,
+    call,
+    constant,
+    load,
+    member,
+    placed,
+    reports,
+    store,
+)
+
+_ITERABLE, _UNUSED = "__gradwalk_iterable__", "__gradwalk_unused__"
+
+
+class TooDeep(Exception):
+    """The code is valid, but Python cannot compile it with probes."""
+
+
+def compile_with_probes(source: bytes, filename: str) -> CodeType:
+    """Raises what `compile` would for the source as it was written, or `TooDeep`."""
+    compile(source, filename, "exec", dont_inherit=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            tree = _Instrumenter(filename).visit(ast.parse(source, filename))
+            return compile(tree, filename, "exec", dont_inherit=True)
+        except (RecursionError, SyntaxError) as error:
+            raise TooDeep from error
+
+
+def _copy(node: NodeT) -> NodeT:
+    # Several times faster than deepcopy.
+    return pickle.loads(pickle.dumps(node))
+
+
+class _WithoutDeclarations(ast.NodeTransformer):
+    """Python refuses a `global` that follows a use of its name, as a second copy's would."""
+
+    def __init__(self) -> None:
+        self.declarations: list[ast.stmt] = []
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            self.declarations.append(node)
+            return placed(ast.Pass(), node)
+        if isinstance(node, syntax.Function | ast.ClassDef | ast.expr):
+            return node
+        return self.generic_visit(node)
+
+
+class _Instrumenter(ast.NodeTransformer):
+    def __init__(self, filename: str) -> None:
+        self._filename = filename
+        self._function = "<module>"
+        self._loops: list[str] = []
+        """The variables that hold this function's open loops, outermost first."""
+        self._probing = True
+        self._asynchronous = False
+
+    def visit_Module(self, node: ast.Module) -> ast.Module:
+        head = int(ast.get_docstring(node, clean=False) is not None)
+        while node.body[head:] and getattr(node.body[head], "module", "") == "__future__":
+            head += 1
+        if body := node.body[head:]:
+            probes = ast.ImportFrom(__package__, [ast.alias("probes", PROBES)], 0)
+            node.body[head:] = [placed(probes, body[0]), *self._block(body)]
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
+        head = int(ast.get_docstring(node, clean=False) is not None)
+        if not node.body[head:] or syntax.compiled_from_bytecode(node.decorator_list):
+            return node
+        first, hoister = node.body[head], _WithoutDeclarations()
+        plain = ast.Module([hoister.visit(statement) for statement in node.body[head:]], [])
+        with self._inside(node.name, asynchronous=isinstance(node, ast.AsyncFunctionDef)):
+            probed = self._block(_copy(plain).body)
+        probed[:0] = _statements(syntax.parameters(node), first)
+        choice = ast.If(call(PROBES, "resting"), plain.body, probed)
+        node.body[head:] = [*hoister.declarations, placed(choice, first)]
+        return node
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.stmt:
+        return self.visit_FunctionDef(node)
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        with self._inside("<lambda>"):
+            probed = after(reports(syntax.parameters(node)), self.visit(_copy(node.body)))
+        node.body = placed(ast.IfExp(call(PROBES, "resting"), node.body, probed), node.body)
+        return node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        # A metaclass sees each name that a class body binds or reads, so only methods get probes.
+        if not syntax.compiled_from_bytecode(node.decorator_list):
+            with self._inside(node.name, probing=False):
+                node.body = self._block(node.body)
+        return node
+
+    def visit(self, node: ast.AST) -> Any:
+        if self._probing or isinstance(node, syntax.Function | ast.ClassDef):
+            return super().visit(node)
+        return self.generic_visit(node) if isinstance(node, ast.stmt) else node
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        return self._assignment(node, node.targets)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        return self._assignment(node, [node.target])
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
+        return self._assignment(node, [node.target])
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        report = call(PROBES, "assigned", constant(node.target.id), self.visit(node.value))
+        node.value = placed(report, node)
+        return node
+
+    def visit_With(self, node: ast.With) -> ast.stmt:
+        self.generic_visit(node)
+        targets = [item.optional_vars for item in node.items if item.optional_vars]
+        node.body[:0] = _statements(targets, node.body[0])
+        return node
+
+    def visit_match_case(self, node: ast.match_case) -> ast.match_case:
+        named = _statements(syntax.captured(node.pattern), node.body[0])
+        node.body = named + self._block(node.body)
+        return node
+
+    def visit_For(self, node: ast.For) -> Any:
+        if not self._can_follow(node):
+            self.generic_visit(node)
+            node.body[:0] = _statements([node.target], node.body[0])
+            return node
+        loop, place = self._next_loop(), self._place(node, node.iter)
+        node.iter = placed(_watched(self.visit(node.iter), loop), _blamed(node, node.iter))
+        return self._loop(node, loop, place, _statements([node.target], node.body[0]))
+
+    def visit_While(self, node: ast.While) -> Any:
+        if not self._can_follow(node):
+            return self.generic_visit(node)
+        loop, place = self._next_loop(), self._place(node, node.test)
+        self._loops.append(loop)
+        test = ast.BoolOp(ast.Or(), [call(loop, "advance"), self.visit(node.test)])
+        self._loops.pop()
+        node.test = placed(test, _blamed(node, node.test))
+        return self._loop(node, loop, place, [placed(ast.Expr(call(loop, "begin")), node.body[0])])
+
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        yields = any(isinstance(inner, ast.Yield) for inner in syntax.same_scope([node]))
+        self.generic_visit(node)
+        if yields and self._loops:
+            # `throw` and `close` come back into a generator here, not at its yield.
+            for block in filter(None, [node.finalbody, *(h.body for h in node.handlers)]):
+                block.insert(0, placed(ast.Expr(self._across("resumed", constant(None))), block[0]))
+        return node
+
+    def visit_Yield(self, node: ast.Yield) -> ast.expr:
+        self.generic_visit(node)
+        if not self._loops:
+            return node
+        node.value = placed(self._across("suspended", node.value or constant(None)), node)
+        return placed(self._across("resumed", node), node)
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        self.generic_visit(node)
+        if self._loops:
+            node.value = placed(self._across("delegated", node.value), node)
+        return node
+
+    def visit_ListComp(self, node: Comprehension) -> ast.expr:
+        """`[e for x in xs]` is `[e for I in (xs,) for L in G.once(place) for x in <I, watched>]`.
+
+        So `xs` is still evaluated outside, and the comprehension's own frame holds the loop.
+        """
+        if syntax.awaits(node):
+            return node
+        first, outer = node.generators[0], len(self._loops)
+        iterable, first.iter = self.visit(first.iter), placed(load(_ITERABLE), first.iter)
+        if isinstance(node, ast.GeneratorExp):
+            # Python calls `iter` when it makes the generator, not when it first runs it.
+            iterable = call(PROBES, "map", member(PROBES, "same"), iterable)
+        clauses = [ast.comprehension(store(_ITERABLE), ast.Tuple([iterable], ast.Load()), [], 0)]
+        for clause in node.generators:
+            place = self._place(node, node) if clause is first else self._place(clause.target)
+            clauses += self._clause(clause, place, _blamed(node, clause.iter))
+        if isinstance(node, ast.DictComp):
+            node.key, node.value = self.visit(node.key), self.visit(node.value)
+        else:
+            node.elt = self.visit(node.elt)
+        if isinstance(node, ast.GeneratorExp):
+            loops = self._loops[outer:]
+            node.elt = placed(call(PROBES, "suspended", node.elt, *map(load, loops)), node.elt)
+            waking = call(PROBES, "waking", *map(load, loops))
+            clauses.append(ast.comprehension(store(_UNUSED), waking, [], 0))
+        del self._loops[outer:]
+        node.generators = [placed(clause, node) for clause in clauses]
+        return node
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        return self.visit_ListComp(node)
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
+        return self.visit_ListComp(node)
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
+        return self.visit_ListComp(node)
+
+    def _clause(
+        self, clause: ast.comprehension, place: ast.expr, blamed: ast.AST
+    ) -> list[ast.comprehension]:
+        loop = self._next_loop()
+        clause.iter = placed(_watched(self.visit(clause.iter), loop), blamed)
+        self._loops.append(loop)
+        clause.ifs = [self.visit(test) for test in clause.ifs]
+        if named := reports([clause.target]):
+            clause.ifs.insert(0, ast.Tuple(named, ast.Load()))
+        return [ast.comprehension(store(loop), call(PROBES, "once", place), [], 0), clause]
+
+    def _loop(
+        self, node: ast.For | ast.While, loop: str, place: ast.expr, opening: list[ast.stmt]
+    ) -> list[ast.stmt]:
+        self._loops.append(loop)
+        node.body = opening + self._block(node.body)
+        if node.orelse:
+            leave = placed(ast.Expr(call(loop, "leave")), node.orelse[0])
+            node.orelse = [leave, *self._block(node.orelse)]
+        self._loops.pop()
+        kind = constant("for" if isinstance(node, ast.For) else "while")
+        opened = ast.withitem(call(PROBES, "Loop", kind, place), store(loop))
+        closed = ast.Delete([ast.Name(loop, ast.Del())])
+        return [placed(ast.With([opened], [node]), node), placed(closed, node)]
+
+    def _assignment(
+        self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, targets: list[ast.expr]
+    ) -> list[ast.stmt]:
+        if node.value is None:
+            return [node]
+        literal = isinstance(node.value, ast.Constant | ast.JoinedStr | ast.Lambda)
+        node.value = self.visit(node.value)
+        if literal and not isinstance(node, ast.AugAssign):
+            return [node]
+        return [node, *_statements(targets, node)]
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        block = ast.Module(statements, [])
+        self.generic_visit(block)
+        return block.body
+
+    def _can_follow(self, loop: ast.For | ast.While) -> bool:
+        """While a coroutine waits, other tasks run, and they are no part of its iteration."""
+        yields = any(isinstance(inner, ast.Yield) for inner in syntax.same_scope([loop]))
+        return not (self._asynchronous and (yields or syntax.awaits(loop)))
+
+    def _next_loop(self) -> str:
+        return f"__gradwalk_loop{len(self._loops)}__"
+
+    def _across(self, probe: str, value: ast.expr) -> ast.expr:
+        return call(PROBES, probe, value, *map(load, self._loops))
+
+    def _place(self, start: ast.stmt | ast.expr, end: ast.expr | None = None) -> ast.expr:
+        last = end or start
+        head = self._filename, start.lineno, self._function, start.col_offset
+        return constant((*head, last.end_lineno, last.end_col_offset))
+
+    @contextmanager
+    def _inside(
+        self, function: str, probing: bool = True, asynchronous: bool = False
+    ) -> Iterator[None]:
+        outer = self._function, self._loops, self._probing, self._asynchronous
+        self._function, self._loops = function, []
+        self._probing, self._asynchronous = probing, asynchronous
+        yield
+        self._function, self._loops, self._probing, self._asynchronous = outer
+
+
+def _statements(targets: list[ast.expr], at: ast.AST) -> list[ast.stmt]:
+    return [placed(ast.Expr(report), at) for report in reports(targets)]
+
+
+def _watched(iterable: ast.expr, loop: str) -> ast.expr:
+    advances = call(PROBES, "iter", member(loop, "advance"), constant(0))
+    return call(PROBES, "map", member(loop, "begin"), advances, iterable)
+
+
+def _blamed(loop: ast.AST, header: ast.expr) -> ast.AST:
+    """Where Python points when a loop's iterable or test is at fault."""
+    return loop if sys.version_info < (3, 12) else header

@@ -1,0 +1,99 @@
+"""Which files are the user's, and their text."""
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable
+from importlib.machinery import PathFinder
+from importlib.util import decode_source, find_spec
+from pathlib import Path
+
+from ..recording import Run
+from .errors import LaunchError
+
+_PACKAGE = Path(os.path.realpath(__file__)).parents[2]
+_OURS = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("core", "tracer", "viz"))
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith("<gradwalk") or os.path.realpath(filename).startswith(_OURS)
+
+
+class Ownership:
+    """The user's code is all that is neither Python's, an installed package's nor gradwalk's."""
+
+    def __init__(self, run: Run, include: Iterable[str] = (), disown: Iterable[str] = ()) -> None:
+        self._run = run
+        self._disowned = frozenset(disown)
+        self._included = tuple(place for name in include for place in _places_of(name))
+        self._compiled: dict[str, bytes] = {}
+        self._keys: dict[str, str | None] = {}
+        libraries = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib")}
+        self._libraries = tuple(map(_folder, {*libraries, *site.getsitepackages()}))
+
+    def include(self, module: str) -> None:
+        self._included += _places_of(module)
+
+    def compiled(self, filename: str, source: bytes) -> None:
+        """Keeps the text that is about to run: the file may be edited during a long run."""
+        self._compiled[filename] = source
+
+    def is_included(self, filename: str) -> bool:
+        return os.path.realpath(filename).startswith(self._included)
+
+    def is_users(self, filename: str) -> bool:
+        if filename in self._compiled:
+            return True
+        if filename in self._disowned or is_ours(filename):
+            return False
+        if filename.startswith("<"):
+            return filename.startswith(("<ipython-input-", "<python-input-", "<stdin"))
+        real = os.path.realpath(filename)
+        installed = real.startswith(self._libraries) or _INSTALLED & set(Path(real).parts)
+        return not installed or real.startswith(self._included)
+
+    def owns(self, filename: str) -> str | None:
+        """The file's key in `run.sources`, where its text now is, if it is the user's."""
+        if filename not in self._keys:
+            text = self.text(filename) if self.is_users(filename) else ""
+            key = self._keys[filename] = self._key(filename) if text else None
+            if key:
+                self._run.sources[key] = text
+        return self._keys[filename]
+
+    def text(self, filename: str) -> str:
+        if filename in self._compiled:
+            return decode_source(self._compiled[filename])
+        linecache.checkcache(filename)
+        return "".join(linecache.getlines(filename))
+
+    def _key(self, filename: str) -> str:
+        if filename.startswith("<"):
+            return filename
+        path = Path(os.path.normpath(os.path.join(self._run.directory, filename)))
+        below = path.is_relative_to(self._run.directory)
+        return (path.relative_to(self._run.directory) if below else path).as_posix()
+
+
+def _folder(path: str) -> str:
+    return os.path.join(os.path.realpath(path), "")
+
+
+def _places_of(module: str) -> tuple[str, ...]:
+    """The file or folders of a module, found without running it or its parents."""
+    top, *rest = module.split(".")
+    try:
+        spec = sys.modules[top].__spec__ if top in sys.modules else find_spec(top)
+    except (ImportError, ValueError):
+        spec = None
+    for name in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(name, list(folders)) if folders else None
+    if spec is None:
+        raise LaunchError(f"no module named {module!r}")
+    if spec.submodule_search_locations:
+        return tuple(map(_folder, spec.submodule_search_locations))
+    return (os.path.realpath(spec.origin),) if spec.origin else ()

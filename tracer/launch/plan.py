@@ -1,0 +1,143 @@
+"""For code that was compiled without probes: what each instruction means to loops and names."""
+
+import ast
+import dis
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+from . import syntax
+from .probes import Place
+
+Point = tuple[int, int]
+Path = tuple[str, ...]
+
+
+class Span(NamedTuple):
+    start: Point
+    end: Point
+
+    def holds(self, other: "Span") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+
+class Shape(NamedTuple):
+    """A loop in the source."""
+
+    kind: str
+    header: Span
+    """What a recording shows as its place."""
+    trigger: Span
+    """An iteration begins when this runs: a `for`'s target, a `while`'s body."""
+    lines: range | None
+    """A statement's, without its `else`. A comprehension cannot be left by a jump."""
+
+    def place(self, code: CodeType) -> Place:
+        (line, column), end = self.header
+        return code.co_filename, line, code.co_name, column, *end
+
+
+class Outline(NamedTuple):
+    """The loops of a file, and its assignment targets by where they end."""
+
+    loops: list[Shape]
+    targets: dict[Point, Path]
+
+
+@dataclass
+class Plan:
+    """All by instruction offset."""
+
+    advances: dict[int, Shape] = field(default_factory=dict)
+    begins: dict[int, set[Shape]] = field(default_factory=lambda: defaultdict(set))
+    names: dict[int, list[Path]] = field(default_factory=dict)
+    """What to report once the instruction, or its line, has run."""
+    fine_lines: set[int] = field(default_factory=set)
+    """The lines that must be followed one instruction at a time."""
+    yields: set[int] = field(default_factory=set)
+
+
+def outline_of(source: str) -> Outline:
+    loops, targets = [], {}
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (RecursionError, SyntaxError, ValueError):
+        nodes = []
+    for node in nodes:
+        if isinstance(node, ast.For):
+            loops.append(Shape("for", _span(node, node.iter), _span(node.target), _lines(node)))
+        elif isinstance(node, ast.While):
+            body = _span(node.body[0], node.body[-1])
+            loops.append(Shape("while", _span(node, node.test), body, _lines(node)))
+        elif isinstance(node, syntax.Comprehension):
+            for number, clause in enumerate(node.generators):
+                header = _span(clause.target if number else node)
+                loops.append(Shape("for", header, _span(clause.target), None))
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            targets[_span(node).end] = syntax.dotted(node)
+    return Outline(loops, targets)
+
+
+def plan_of(code: CodeType, outline: Outline) -> Plan:
+    plan = Plan()
+    located = [(i, span) for i in dis.get_instructions(code) if (span := _located(i))]
+    own_lines = {span.start[0] for _, span in located}
+    loops = [loop for loop in outline.loops if loop.trigger.start[0] in own_lines]
+    _plan_fors(plan, located, [loop for loop in loops if loop.kind == "for"])
+    _plan_whiles(plan, located, [loop for loop in loops if loop.kind == "while"])
+    stored: dict[int, list[Path]] = defaultdict(list)
+    for instruction, span in located:
+        path = outline.targets.get(span.end) if instruction.opname.startswith("STORE_") else None
+        if path and (len(path) > 1 or path[0] not in syntax.UNNAMED):
+            stored[span.start[0]].append(path)
+            plan.names[instruction.offset] = [path]
+        if instruction.opname == "YIELD_VALUE":
+            # Python 3.13 has already moved on to the next instruction when it reports a yield.
+            plan.yields.update((instruction.offset, instruction.offset + 2))
+    for instruction, span in located:
+        if span.start[0] in stored and span.start[0] not in plan.fine_lines:
+            plan.names[instruction.offset] = stored[span.start[0]]
+    return plan
+
+
+def _plan_fors(plan: Plan, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]) -> None:
+    for index, (instruction, span) in enumerate(located[:-1]):
+        if instruction.opname != "FOR_ITER":
+            continue
+        following, target = located[index + 1]
+        if loop := next((loop for loop in loops if loop.trigger.holds(target)), None):
+            plan.advances[instruction.offset] = loop
+            if located[index - 1][0].opname == "EXTENDED_ARG":
+                plan.advances[located[index - 1][0].offset] = loop
+            plan.begins[following.offset].add(loop)
+            plan.fine_lines.update((span.start[0], target.start[0]))
+
+
+def _plan_whiles(
+    plan: Plan, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]
+) -> None:
+    for loop in loops:
+        if loop.header.end[0] == loop.trigger.start[0]:
+            plan.fine_lines.add(loop.header.end[0])
+        for instruction, span in located:
+            if loop.trigger.holds(span):
+                plan.begins[instruction.offset].add(loop)
+            elif loop.header.start <= span.start < loop.header.end:
+                plan.advances.setdefault(instruction.offset, loop)
+
+
+def _located(instruction: dis.Instruction) -> Span | None:
+    line, end_line, column, end_column = instruction.positions or (None,) * 4
+    if line is None or end_line is None or column is None or end_column is None:
+        return None
+    return Span((line, column), (end_line, end_column))
+
+
+def _span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr | None = None) -> Span:
+    last = last or first
+    return Span((first.lineno, first.col_offset), (last.end_lineno or 0, last.end_col_offset or 0))
+
+
+def _lines(loop: ast.For | ast.While) -> range:
+    return range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1)

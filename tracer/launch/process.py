@@ -1,0 +1,61 @@
+"""Makes this process look as if Python had been started on the script, and puts it back."""
+
+import builtins
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+
+import torch
+
+
+def become_main(argv: list[str], first_path: str | None) -> ModuleType:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__annotations__={}, __builtins__=builtins)
+    sys.argv = argv
+    if first_path is not None:
+        sys.path.insert(0, first_path)
+    return main
+
+
+@contextmanager
+def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
+    """Afterwards another script can run. `forget` picks, by file, the modules to import afresh."""
+    names = ("argv", "stdin", "stdout", "stderr", "excepthook")
+    attributes = {name: getattr(sys, name) for name in names}
+    path, modules, directory = list(sys.path), dict(sys.modules), os.getcwd()
+    grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    anomaly = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    try:
+        yield
+    finally:
+        added = {name: sys.modules[name] for name in sys.modules.keys() - modules.keys()}
+        for name in [name for name, module in added.items() if any(map(forget, _files(module)))]:
+            del sys.modules[name]
+        sys.modules["__main__"] = modules["__main__"]
+        for entry in set(sys.path) - set(path):
+            sys.path_importer_cache.pop(entry, None)
+        sys.path[:] = path
+        _flush()
+        vars(sys).update(attributes)
+        with suppress(OSError):
+            os.chdir(directory)
+        torch.set_grad_enabled(grad)
+        torch.set_default_dtype(dtype)
+        torch.set_anomaly_enabled(*anomaly)
+
+
+def _files(module: object) -> list[str]:
+    """Its file, or a namespace package's folders. A lazy module must not be woken."""
+    try:
+        spec = object.__getattribute__(module, "__dict__")["__spec__"]
+        return [spec.origin] if spec.has_location else list(spec.submodule_search_locations)
+    except (AttributeError, KeyError, TypeError):
+        return []
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,120 @@
+"""Small pieces of syntax for the instrumenter, and questions about the user's."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+PROBES = "__gradwalk__"
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+NodeT = TypeVar("NodeT", bound=ast.AST)
+
+UNNAMED = frozenset({"_", "self", "cls"})
+_BYTECODE_READERS = frozenset({"cfunc", "guvectorize", "jit", "jitclass", "njit", "vectorize"})
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def store(name: str) -> ast.Name:
+    return ast.Name(name, ast.Store())
+
+
+def member(owner: str, name: str) -> ast.Attribute:
+    return ast.Attribute(load(owner), name, ast.Load())
+
+
+def call(owner: str, name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(member(owner, name), list(arguments), [])
+
+
+def constant(value: Any) -> ast.Constant:
+    return ast.Constant(value)
+
+
+def placed(node: NodeT, at: ast.AST) -> NodeT:
+    """Puts the new nodes of a tree where `at` is. The user's own keep their lines and columns."""
+    pending: list[ast.AST] = [node]
+    while pending:
+        new = pending.pop()
+        if hasattr(new, "lineno"):
+            continue
+        ast.copy_location(new, at)
+        if isinstance(new, ast.Attribute):
+            # Python would move a method call to the last line of the attribute.
+            new.end_lineno, new.end_col_offset = new.lineno, new.col_offset
+        pending.extend(ast.iter_child_nodes(new))
+    return node
+
+
+def reports(targets: Iterable[ast.expr]) -> list[ast.expr]:
+    """An expression for each name that `targets` bind, which reports what it now holds."""
+    found: list[ast.expr] = []
+    pending = list(targets)[::-1]
+    while pending:
+        match pending.pop():
+            case ast.Tuple(items) | ast.List(items):
+                pending.extend(reversed(items))
+            case ast.Starred(item):
+                pending.append(item)
+            case ast.Name(name) if name not in UNNAMED:
+                kind = call(PROBES, "type", load(name))
+                plain = ast.Compare(kind, [ast.In()], [member(PROBES, "PLAIN")])
+                report = call(PROBES, "assigned", constant(name), load(name))
+                found.append(ast.BoolOp(ast.Or(), [plain, report]))
+            case ast.Attribute() as target if path := dotted(target):
+                arguments = constant(".".join(path)), load(path[0]), constant(path[1:])
+                found.append(call(PROBES, "assigned_attribute", *arguments))
+    return found
+
+
+def after(effects: list[ast.expr], result: ast.expr) -> ast.expr:
+    """`(*effects, result)[-1]`."""
+    if not effects:
+        return result
+    return ast.Subscript(ast.Tuple([*effects, result], ast.Load()), constant(-1), ast.Load())
+
+
+def parameters(function: Function) -> list[ast.expr]:
+    given = function.args
+    every = [*given.posonlyargs, *given.args, *given.kwonlyargs]
+    return [load(parameter.arg) for parameter in every]
+
+
+def captured(pattern: ast.pattern) -> list[ast.expr]:
+    return [load(n.name) for n in ast.walk(pattern) if isinstance(n, ast.MatchAs) and n.name]
+
+
+def same_scope(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Every node at or below `roots`, but for those within a nested function or class."""
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, Function | ast.ClassDef):
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def awaits(node: ast.AST) -> bool:
+    return any(
+        isinstance(inner, ast.Await | ast.AsyncFor | ast.AsyncWith)
+        or (isinstance(inner, ast.comprehension) and inner.is_async)
+        for inner in same_scope([node])
+    )
+
+
+def compiled_from_bytecode(decorators: list[ast.expr]) -> bool:
+    """Whether a decorator looks like Numba's, which would refuse to compile a probe."""
+    paths = (dotted(d.func if isinstance(d, ast.Call) else d) for d in decorators)
+    return any(path and path[-1] in _BYTECODE_READERS for path in paths)
+
+
+def dotted(node: ast.expr) -> tuple[str, ...]:
+    """`("self", "x")` for `self.x`, and empty for anything but a dotted name."""
+    names = []
+    while isinstance(node, ast.Attribute):
+        names.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(names)) if isinstance(node, ast.Name) else ()

@@ -1,0 +1,188 @@
+"""Reports the loops and names of code that was compiled before the recording began."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+from . import probes
+from .importing import Notice
+from .plan import Path, Plan, Shape, outline_of, plan_of
+from .syntax import PROBES, UNNAMED
+
+PAUSED = "a debugger or coverage tool was paused while the block was recorded"
+REPLACED = "a debugger took over; from there on, loops and names of earlier imports are missing"
+
+
+@contextmanager
+def watching(
+    wanted: Callable[[str], bool], text: Callable[[str], str], notice: Notice
+) -> Iterator[None]:
+    """Traces this thread's frames, running or new, whose files are `wanted`."""
+    watcher, outer = _Watcher(wanted, text), sys.gettrace()
+    running: list[tuple[FrameType, Any]] = []
+    frame = sys._getframe()
+    # Python 3.12 reports instructions only if some frame has asked before tracing starts.
+    frame.f_trace_opcodes = True
+    while frame := frame.f_back:
+        if follower := watcher.follower_of(frame):
+            running.append((frame, frame.f_trace))
+            frame.f_trace = follower
+            follower.set_pace(frame)
+    if outer:
+        notice(PAUSED)
+    called = watcher.called
+    sys.settrace(called)
+    try:
+        yield
+    finally:
+        if sys.gettrace() is called:
+            sys.settrace(outer)
+        else:
+            notice(REPLACED)
+        watcher.stopped = True
+        for frame, previous in running:
+            if isinstance(frame.f_trace, _Follower):
+                frame.f_trace.finish(frame)
+                frame.f_trace = previous
+                _drop_snapshot(frame)
+
+
+def _drop_snapshot(frame: FrameType) -> None:
+    """Before Python 3.13, `f_locals` is a copy that would keep deleted tensors alive."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame.f_locals.clear()
+
+
+class _Watcher:
+    def __init__(self, wanted: Callable[[str], bool], text: Callable[[str], str]) -> None:
+        self.stopped = False
+        self._wanted = cache(wanted)
+        self._outline = cache(lambda filename: outline_of(text(filename)))
+        self._plans: dict[int, tuple[CodeType, Plan]] = {}
+
+    def called(self, frame: FrameType, _event: str, _argument: Any) -> "_Follower | None":
+        if not self._wanted(frame.f_code.co_filename):
+            return None
+        follower = frame.f_trace
+        if isinstance(follower, _Follower) and follower.watcher is self:
+            follower.resume()
+        elif follower := self.follower_of(frame):
+            code = frame.f_code
+            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            _report(frame, [(n,) for n in names if n.isidentifier() and n not in UNNAMED])
+        return follower
+
+    def follower_of(self, frame: FrameType) -> "_Follower | None":
+        code = frame.f_code
+        is_class = not (code.co_flags & inspect.CO_OPTIMIZED or code.co_name.startswith("<"))
+        if is_class or PROBES in frame.f_globals or not self._wanted(code.co_filename):
+            return None
+        if id(code) not in self._plans:
+            self._plans[id(code)] = code, plan_of(code, self._outline(code.co_filename))
+        return _Follower(self, self._plans[id(code)][1])
+
+
+@dataclass(slots=True)
+class _Open:
+    shape: Shape
+    loop: probes.Loop
+    iterating: bool = False
+
+
+class _Follower:
+    """One frame's trace function."""
+
+    def __init__(self, watcher: _Watcher, plan: Plan) -> None:
+        self.watcher, self._plan = watcher, plan
+        self._open: list[_Open] = []
+        self._names: Sequence[Path] = ()
+        self._error: BaseException | None = None
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> "_Follower | None":
+        if self.watcher.stopped:
+            frame.f_trace = None
+            return None
+        if self._names or event == "line":
+            _report(frame, self._names)
+            self._names = ()
+        if event == "exception":
+            self._raised(argument[1])
+        elif event == "return":
+            self._returned(frame)
+        else:
+            self._moved(frame)
+            if event == "line":
+                self.set_pace(frame)
+        return self
+
+    def set_pace(self, frame: FrameType) -> None:
+        frame.f_trace_opcodes = frame.f_lineno in self._plan.fine_lines
+
+    def resume(self) -> None:
+        probes.resumed(None, *(entry.loop for entry in self._open))
+
+    def finish(self, frame: FrameType) -> None:
+        frame.f_trace_opcodes = False
+        while self._open:
+            self._leave()
+        self._error = None
+
+    def _moved(self, frame: FrameType) -> None:
+        offset, plan, open_ = frame.f_lasti, self._plan, self._open
+        advancing, beginning = plan.advances.get(offset), plan.begins.get(offset, ())
+        while open_ and _has_left(open_[-1], frame.f_lineno, advancing, beginning):
+            self._leave()
+        self._error = None
+        if open_ and not open_[-1].iterating and open_[-1].shape in beginning:
+            open_[-1].loop.begin()
+            open_[-1].iterating = True
+        if advancing:
+            if all(entry.shape is not advancing for entry in open_):
+                loop = probes.Loop(advancing.kind, advancing.place(frame.f_code))
+                open_.append(_Open(advancing, loop, iterating=True))
+            while open_[-1].shape is not advancing:
+                self._leave()
+            if open_[-1].iterating:
+                open_[-1].loop.advance()
+                open_[-1].iterating = False
+        self._names = plan.names.get(offset, ())
+
+    def _raised(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            return
+        self._error = error
+        while self._open and self._open[-1].shape.lines is None:
+            self._leave()
+
+    def _returned(self, frame: FrameType) -> None:
+        if self._error is None and frame.f_lasti in self._plan.yields:
+            probes.suspended(None, *(entry.loop for entry in self._open))
+        else:
+            self.finish(frame)
+
+    def _leave(self) -> None:
+        self._open.pop().loop.leave(self._error)
+
+
+def _has_left(entry: _Open, line: int | None, advancing: Shape | None, beginning: Any) -> bool:
+    shape = entry.shape
+    if shape.lines and line and line not in shape.lines:
+        return True
+    exhausted = not entry.iterating and shape is not advancing and shape not in beginning
+    return exhausted and shape.kind == "for"
+
+
+def _report(frame: FrameType, paths: Sequence[Path]) -> None:
+    # Reading `f_locals` also refreshes its copy, which lets go of what the last line deleted.
+    variables = frame.f_locals
+    for name, *attributes in paths:
+        value = variables[name] if name in variables else frame.f_globals.get(name)
+        if attributes:
+            probes.assigned_attribute(".".join([name, *attributes]), value, tuple(attributes))
+        else:
+            probes.assigned(name, value)

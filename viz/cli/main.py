@@ -1,0 +1,123 @@
+"""Reads the command line and hands it to a command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from typing import NoReturn
+
+from ...tracer.recording.file import RecordingFileError
+from .console import UsageError, say, stdout_reserved_for_json
+
+COMMANDS = {
+    "view": "open the terminal UI (the default)",
+    "record": "run a script and save its recording",
+    "show": "print the outline of a run, or its graphs",
+    "check": "print what is wrong with a run",
+    "export": "write pictures of a run's graphs",
+    "diff": "find where two runs part",
+    "demo": "list or open the teaching demos",
+}
+
+_HELP = """\
+usage: gradwalk [COMMAND] TARGET [options] [-- the script's arguments]
+
+A time-travel debugger for PyTorch's forward and backward passes.
+TARGET is a script, -m MODULE, or a saved .gradwalk file.
+
+commands:
+{commands}
+
+`gradwalk COMMAND --help` lists a command's options. To start, try `gradwalk demo`."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. Without `argv`, it acts as the whole process."""
+    owns_process = argv is None
+    if owns_process:
+        _prepare_process()
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv), owns_process)
+        if not sys.stdout.closed:
+            sys.stdout.flush()
+    except (UsageError, RecordingFileError) as error:
+        say(str(error))
+        return 2
+    except KeyboardInterrupt:
+        if not owns_process:
+            return 128 + signal.SIGINT
+        # Python then runs its exit handlers and dies of the signal, with no traceback of ours.
+        sys.excepthook = lambda *_: None
+        raise
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def parser_of(command: str) -> argparse.ArgumentParser:
+    summary = COMMANDS[command]
+    parser = _Parser(
+        prog=f"gradwalk {command}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        allow_abbrev=False,
+    )
+    module = import_module(f".{command}", __package__)
+    module.add_arguments(parser)
+    parser.set_defaults(run=module.run)
+    return parser
+
+
+def _prepare_process() -> None:
+    if not sys.flags.safe_path:
+        # That is our own launcher's folder. Python would put the script's there instead.
+        del sys.path[0]
+
+
+def _dispatch(words: list[str], owns_process: bool) -> int:
+    if not words:
+        raise UsageError("name a script or a recording: gradwalk TARGET (see `gradwalk --help`)")
+    if words[0] in ("-h", "--help", "--version"):
+        print(_version() if words[0] == "--version" else _help())
+        return 0
+    command = words.pop(0) if words[0] in COMMANDS else "view"
+    split = words.index("--") if "--" in words else len(words)
+    parser = parser_of(command)
+    try:
+        args, unknown = parser.parse_known_args(words[:split])
+    except SystemExit:
+        return 0
+    if unknown:
+        _refuse_unknown(unknown, command, words[0], parser)
+    args.script_arguments = words[split + 1 :]
+    args.owns_process = owns_process
+    wants_json = getattr(args, "json", False)
+    with stdout_reserved_for_json(for_good=owns_process) if wants_json else nullcontext():
+        return args.run(args)
+
+
+def _refuse_unknown(
+    unknown: list[str], command: str, first: str, parser: argparse.ArgumentParser
+) -> NoReturn:
+    if command == "view" and first.isalpha() and not os.path.exists(first):
+        raise UsageError(f"{first} is neither a file nor a command ({', '.join(COMMANDS)})")
+    parser.error(f"unknown argument {unknown[0]}; the script's own arguments go after --")
+
+
+def _help() -> str:
+    return _HELP.format(commands="\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()))
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"gradwalk {version('gradwalk')}"
