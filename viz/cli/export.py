@@ -1,0 +1,117 @@
+"""`gradwalk export`: writes pictures of a run's graphs."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from ..pictures import ExportError, export
+from ..pictures.export import FORMATS, LAYOUT_SECONDS
+from ..pictures.folder import Folder
+from ..pictures.selection import LIMIT, VIEWS, Selection, parse_iterations
+from ..pictures.theme import THEMES
+from ..text import count
+from .console import UsageError, say
+from .target import add_target, open_target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to fill")
+    parser.add_argument("--format", choices=FORMATS, default="svg", help="(default: svg)")
+    parser.add_argument("--theme", choices=THEMES, default="light", help="(default: light)")
+    parser.add_argument(
+        "--layout-seconds",
+        type=_seconds,
+        default=LAYOUT_SECONDS,
+        metavar="S",
+        help=f"the time limit of one layout (default: {LAYOUT_SECONDS:g})",
+    )
+    choice = parser.add_argument_group("choosing pictures", "Each takes a list, with commas.")
+    several = {"action": "extend", "default": []}
+    choice.add_argument(
+        "--loop", type=_words, help="by line, kind or folder: 16, scan or scan-L16", **several
+    )
+    choice.add_argument(
+        "--pass",
+        dest="pass_numbers",
+        type=_numbers,
+        metavar="N",
+        help="backward passes, counted from 0",
+        **several,
+    )
+    choice.add_argument("--view", type=_words, help=", ".join(VIEWS), **several)
+    choice.add_argument("--iterations", metavar="LIST", help="such as 0,5,10:20,-1")
+    choice.add_argument(
+        "--depth", type=int, metavar="N", help="open modules, branches and loops N deep"
+    )
+    choice.add_argument(
+        "--all", action="store_true", help=f"draw every iteration, even past {LIMIT} pictures"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        return _export(args)
+    except ExportError as error:
+        raise UsageError(str(error)) from None
+
+
+def _export(args: argparse.Namespace) -> int:
+    # The script may run for an hour, and may change directory.
+    folder = Path(args.output).absolute()
+    Folder(args.output).require_writable()
+    Selection(views=tuple(args.view), depth=args.depth)
+    if args.iterations is not None:
+        parse_iterations(args.iterations)
+
+    exported = export(
+        open_target(args),
+        folder,
+        args.format,
+        theme=args.theme,
+        loops=args.loop,
+        passes=args.pass_numbers,
+        views=args.view,
+        iterations=args.iterations,
+        depth=args.depth,
+        limit=None if args.all else LIMIT,
+        layout_seconds=args.layout_seconds,
+        progress=_show_progress,
+    )
+    for note in exported.notes:
+        say(note)
+    if len(exported.files) == 1:
+        say(f"wrote {args.output / exported.files[0].relative_to(folder)}")
+    else:
+        say(f"wrote {count(len(exported.files), 'file')} to {args.output}")
+    return 0 if exported.complete else 1
+
+
+def _show_progress(done: int, total: int) -> None:
+    """One line that rewrites itself on a terminal, and a line for each hundred in a log."""
+    if sys.stderr.isatty():
+        line = f"gradwalk: drawing {done} of {total}" if done < total else ""
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+    elif done % 100 == 0:
+        say(f"drawing {done} of {total}")
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def _numbers(text: str) -> list[int]:
+    if not all(word.isdecimal() for word in _words(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 0,3")
+    return [int(word) for word in _words(text)]
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time between 0 and 86400 seconds")
+    return seconds

@@ -1,0 +1,97 @@
+"""Writes a recording's pictures into a folder."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from ...tracer.recording import Recording
+from ..text import count
+from .errors import ExportError
+from .faults import Faults
+from .figures import figure_of
+from .folder import Folder
+from .page import page
+from .painter import Painted, Painter
+from .plan import Picture, plan
+from .selection import LIMIT, Selection, parse_iterations
+from .theme import THEMES
+
+FORMATS = ("svg", "png", "pdf", "dot", "html")
+LAYOUT_SECONDS = 30.0
+_PAGE = PurePosixPath("index.html")
+
+
+@dataclass
+class Exported:
+    files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """One line each: what was left out or written differently, and what to do about it."""
+    complete: bool = True
+    """False if a picture could not be drawn, and its DOT was written in its place."""
+
+
+def export(
+    recording: Recording,
+    folder: str | os.PathLike[str],
+    format: str = "svg",
+    *,
+    theme: str = "light",
+    loops: Iterable[str | int] = (),
+    passes: Iterable[int] = (),
+    views: Iterable[str] = (),
+    iterations: str | Iterable[int] | None = None,
+    depth: int | None = None,
+    limit: int | None = LIMIT,
+    layout_seconds: float = LAYOUT_SECONDS,
+    progress: Callable[[int, int], None] | None = None,
+) -> Exported:
+    """Writes the chosen pictures, by default all. `progress` is told how many of how many are done.
+
+    Past `limit` pictures, only the first and last iterations and those with findings are drawn.
+    Raises ExportError, before anything is written, if a file that is not ours is in the way.
+    """
+    for kind, name, known in (("format", format, FORMATS), ("theme", theme, THEMES)):
+        if name not in known:
+            raise ExportError(f"{name!r} is not a {kind}; choose from {', '.join(known)}")
+    chosen = () if iterations is None else parse_iterations(iterations)
+    selection = Selection(_several(loops), tuple(passes), _several(views), chosen, depth, limit)
+    target = Folder(folder)
+    target.require_writable()
+    faults = Faults(recording)
+    pictures, thinned = plan(recording, selection, faults)
+    names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
+    target.require_free(names)
+
+    result = Exported()
+    if thinned:
+        result.notes.append(
+            f"there are over {limit} pictures, so only the first and last iterations and those "
+            "with findings are drawn: choose with --loop and --iterations, or take all with --all"
+        )
+    painter = Painter("svg" if format == "html" else format, layout_seconds)
+    figures = ((p, figure_of(recording, p, faults, THEMES[theme], depth)) for p in pictures)
+    embedded: list[Painted] = []
+    for done, one in enumerate(painter.paint(figures), 1):
+        if format == "html" and one.format == "svg":
+            embedded.append(one)
+        else:
+            result.files.append(target.write(_name(one.picture, one.format), one.content))
+        if progress:
+            progress(done, len(pictures))
+    result.notes += painter.problems
+    result.complete = not painter.problems
+    if format == "html":
+        html = page(recording, embedded, faults, THEMES[theme], result.notes)
+        result.files.append(target.write(_PAGE, html.encode()))
+    if old := target.leftovers(result.files):
+        result.notes.append(f"left {count(len(old), 'picture')} of an earlier export, as {old[0]}")
+    return result
+
+
+def _several(names: Iterable[str | int]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def _name(picture: Picture, suffix: str) -> PurePosixPath:
+    return picture.path.with_name(f"{picture.path.name}.{suffix}")

@@ -1,0 +1,79 @@
+"""Where a diagram's parts go. Diagrams of the same shape are laid out once."""
+
+import json
+from typing import Any, NamedTuple
+
+from .diagram import Diagram, new_graph
+from .renderer import Renderer, RenderError
+
+Point = tuple[float, float]
+"""In points, from the top left corner."""
+
+
+class Rectangle(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+class Route(NamedTuple):
+    """A cubic spline from source to target, and then the tip of the arrow."""
+
+    controls: list[Point]
+    tip: Point | None = None
+
+
+class Layout(NamedTuple):
+    width: float
+    height: float
+    centres: dict[str, Point]
+    frames: dict[str, Rectangle]
+    routes: dict[int, Route]
+    """By the wire's index."""
+
+
+class Layouts:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._known: dict[str, Layout | RenderError] = {}
+
+    def of(self, diagram: Diagram) -> Layout:
+        """A shape that failed fails again at once, so a slow one costs its time limit only once."""
+        graph = new_graph()
+        diagram.write(graph, blank=True)
+        source = graph.source
+        if source not in self._known:
+            try:
+                self._known[source] = _read(json.loads(self._renderer.lay_out(source)))
+            except RenderError as error:
+                self._known[source] = error
+        known = self._known[source]
+        if isinstance(known, RenderError):
+            raise known
+        return known
+
+
+def _read(graph: dict[str, Any]) -> Layout:
+    left, bottom, right, top = map(float, graph["bb"].split(","))
+
+    def point(text: str) -> Point:
+        x, y = text.split(",")[-2:]
+        return float(x) - left, top - float(y)
+
+    layout = Layout(right - left, top - bottom, {}, {}, {})
+    for item in graph.get("objects", []):
+        if "pos" in item:
+            layout.centres[item["name"]] = point(item["pos"])
+        elif "bb" in item:
+            x0, y0, x1, y1 = map(float, item["bb"].split(","))
+            frame = Rectangle(x0 - left, top - y1, x1 - x0, y1 - y0)
+            layout.frames[item["name"].removeprefix("cluster_")] = frame
+    for edge in graph.get("edges", []):
+        if "pos" in edge:
+            tip, *controls = edge["pos"].split(";")[0].split()
+            points = [point(control) for control in controls]
+            # `s` marks an arrow at the spline's start: the wire runs upward.
+            ordered = points[::-1] if tip.startswith("s") else points
+            layout.routes[int(edge["id"][1:])] = Route(ordered, point(tip))
+    return layout

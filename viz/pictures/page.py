@@ -1,0 +1,123 @@
+"""One HTML page that holds the pictures, the timeline, the source and the findings."""
+
+import html
+import json
+import math
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from ...tracer.analysis import Finding
+from ...tracer.recording import NONE, Recording, ScopeKind
+from ..text import count, number, plain, source_lines
+from .faults import Faults, place_of
+from .graph_figure import GraphFigure
+from .heading import run_name
+from .painter import Painted
+from .theme import Theme
+from .timeline import carry_series, sampled
+
+
+def page(
+    recording: Recording, pictures: list[Painted], faults: Faults, theme: Theme, notes: list[str]
+) -> str:
+    entries = [_picture(recording, one) for one in pictures]
+    findings = recording.findings()
+    wanted = {file for entry in entries for file, _, _ in entry["lines"]}
+    wanted |= {finding.file for finding in findings}
+    data = {
+        "summary": _summary(recording),
+        "notes": [plain(note) for note in (*notes, *recording.run.notices)],
+        "pictures": entries,
+        "timelines": {
+            loop: _timeline(recording, loop) for loop in {e["loop"] for e in entries} - {NONE}
+        },
+        "findings": [_finding(finding, pictures, faults) for finding in findings],
+        # Only the files that the page refers to: it is made to be handed on.
+        "sources": {
+            file: [plain(line.expandtabs(4)) for line in source_lines(recording, file)]
+            for file in recording.run.sources
+            if file in wanted
+        },
+    }
+    colors = {
+        "paper": theme.paper, "text": theme.text, "muted": theme.muted, "rule": theme.rule,
+        "panel": theme.forward.fill, "accent": theme.gradient.line, "tint": theme.gradient.fill,
+        "fault": theme.fault.line, "fault-tint": theme.fault.fill,
+        **{f"series-{index}": color for index, color in enumerate(theme.series)},
+    }  # fmt: skip
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(plain(run_name(recording))),
+        scheme=theme.name,
+        colors=" ".join(f"--{name}: {color};" for name, color in colors.items()),
+        style=_asset("page.css"),
+        script=_asset("page.js"),
+        # With no `<` left, no text of the user's can end the element that holds it.
+        data=json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _summary(recording: Recording) -> str:
+    ending = recording.run.ending
+    how = f"raised {ending.error_type}" if ending.kind == "raised" else ending.kind
+    return plain(f"{count(len(recording), 'step')} · {how} · torch {recording.run.torch_version}")
+
+
+def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
+    scope = recording.scope(one.picture.scope)
+    is_iteration = scope.kind == ScopeKind.ITERATION
+    loop = recording.scope(scope.parent).original if is_iteration else scope.id
+    folder = one.picture.path.parent
+    # The timeline is of the first pass, and later ones have folders of their own.
+    has_timeline = recording.scope(loop).kind == ScopeKind.LOOP and "pass-" not in folder.name
+    code = one.figure.code if isinstance(one.figure, GraphFigure) else []
+    svg = one.content.decode()
+    return {
+        "folder": " › ".join(folder.parts) or "the run",
+        "view": one.picture.view,
+        "iteration": scope.index if is_iteration else None,
+        "loop": loop if has_timeline else NONE,
+        "lines": [(line.file, line.number, line.faulty) for line in code],
+        "svg": svg[svg.index("<svg") :],
+    }
+
+
+def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
+    """A norm that JSON cannot hold is its text."""
+    return [
+        {
+            "name": plain(name),
+            "trips": len(norms),
+            "points": [
+                (iteration, norm if math.isfinite(norm) else number(norm))
+                for iteration, norm in sampled(norms)
+                if norm is not None
+            ],
+        }
+        for name, norms in carry_series(recording, loop)
+    ]
+
+
+def _finding(finding: Finding, pictures: list[Painted], faults: Faults) -> dict[str, Any]:
+    def fit(index: int) -> tuple[bool, bool, int]:
+        picture = pictures[index].picture
+        is_there = finding in faults.within(picture.scope, picture.pass_)
+        wanted = "overview" if finding.kind in ("vanishing", "exploding") else finding.phase
+        is_graph = picture.view == wanted or (picture.view == "backward" and wanted == "forward")
+        return is_there, is_there and is_graph, picture.scope
+
+    best = max(range(len(pictures)), key=fit, default=None)
+    return {
+        "severity": finding.severity,
+        "kind": finding.kind,
+        "message": plain(finding.message),
+        "place": plain(place_of(finding)),
+        "remedy": plain(finding.remedy),
+        "evidence": [(plain(label), plain(text)) for label, text in finding.evidence],
+        "site": finding.site and finding.site[:2],
+        "picture": best if best is not None and fit(best)[0] else None,
+    }

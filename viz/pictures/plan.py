@@ -1,0 +1,215 @@
+"""Lists the pictures of a recording, each with its path. Folders nest as scopes do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracer.recording import NONE, Recording, Scope, ScopeFlag, ScopeKind
+from ..graph import passes_through
+from .errors import ExportError
+from .faults import Faults
+from .levels import scanned_length
+from .selection import Selection
+
+_BODY_VIEWS = ("forward", "joint", "f-df")
+
+
+class Picture(NamedTuple):
+    path: PurePosixPath
+    """Without a suffix."""
+    view: str
+    scope: int
+    pass_: int = NONE
+
+
+class Plan(NamedTuple):
+    pictures: list[Picture]
+    thinned: bool
+
+
+def plan(recording: Recording, selection: Selection, faults: Faults) -> Plan:
+    planner = _Planner(recording, selection, faults)
+    limit = selection.limit
+    pictures = list(islice(planner.pictures(thin=False), None if limit is None else limit + 1))
+    if not pictures:
+        raise ExportError(planner.why_nothing())
+    if limit is None or len(pictures) <= limit:
+        return Plan(pictures, thinned=False)
+    pictures = list(planner.pictures(thin=True))
+    if selection.iterations:
+        return Plan(pictures, planner.thinned)
+    # Very many loops stay too many. The sort is stable, so the first ones stay beside the faults.
+    kept = set(sorted(pictures, key=lambda picture: picture.scope not in faults)[:limit])
+    return Plan([picture for picture in pictures if picture in kept], thinned=True)
+
+
+def folder_name(scope: Scope) -> str:
+    return f"{scope.name}-L{scope.site.line}" if scope.site else scope.name
+
+
+def padded(number: int, trips: int) -> str:
+    return f"{number:0{max(3, len(str(trips - 1)))}}"
+
+
+class _Planner:
+    def __init__(self, recording: Recording, selection: Selection, faults: Faults) -> None:
+        self._recording, self._selection, self._faults = recording, selection, faults
+        self.thinned = False
+        scopes = recording.tables.scopes
+        is_call = np.isin(scopes.kind, (ScopeKind.LOOP, ScopeKind.CONDITIONAL))
+        is_call &= scopes.original == np.arange(len(scopes))
+        is_call &= scopes.flags & ScopeFlag.BACKWARD.value == 0
+        self._calls: dict[int, list[Scope]] = defaultdict(list)
+        for row in np.flatnonzero(is_call).tolist():
+            self._calls[self._holder(row)].append(recording.scope(row))
+        self._refuse_unknown()
+
+    def pictures(self, thin: bool) -> Iterator[Picture]:
+        root = PurePosixPath()
+        if not self._selection.loops and not self._selection.iterations:
+            yield from self._of_whole(0, root)
+        pending = self._inside(0, root)[::-1]
+        while pending:
+            call, folder = pending.pop()
+            if call.kind == ScopeKind.CONDITIONAL:
+                if self._is_chosen(call) and self._stands_alone(call):
+                    yield from self._of_whole(call.id, folder)
+                pending += self._inside(call.id, folder)[::-1]
+                continue
+            iterations = self._iterations(call, thin)
+            if self._is_chosen(call):
+                yield from self._of_loop(call, iterations, folder)
+            for number, row in reversed(iterations.items()):
+                if row in self._calls:
+                    inner = folder / f"iteration-{padded(number, call.index)}"
+                    pending += self._inside(row, inner)[::-1]
+
+    def why_nothing(self) -> str:
+        if not len(self._recording):
+            return "the recording holds no step to draw"
+        loops = [call for call in self._all_calls() if call.kind == ScopeKind.LOOP]
+        trips = max((loop.index for loop in loops if self._is_chosen(loop)), default=0)
+        if self._selection.iterations and not self._selection.numbers(trips):
+            have = f"they run from 0 to {trips - 1}" if trips else "no loop ran any"
+            return f"no such iteration: {have}"
+        return "no picture fits that choice of loop, pass, view and iterations"
+
+    def _of_whole(self, scope: int, folder: PurePosixPath) -> Iterator[Picture]:
+        """The run, or a conditional. Passes inside a loop have their pictures in its folder."""
+        passes = self._passes(scope)
+        yield from self._of_body(scope, passes, folder, "")
+        if scope == 0 and not self._selection.passes:
+            passes = passes[:1] + [row for row in passes[1:] if self._holder(row) == 0]
+        yield from self._backwards(scope, passes, folder, "backward")
+
+    def _of_loop(
+        self, loop: Scope, iterations: dict[int, int], folder: PurePosixPath
+    ) -> Iterator[Picture]:
+        selection = self._selection
+        passes = self._passes(loop.id)
+        if selection.passes and not passes:
+            return
+        first_pass = passes[0] if passes else NONE
+        if selection.wants("overview"):
+            yield Picture(folder / "overview", "overview", loop.id, first_pass)
+        if selection.wants("tree") and scanned_length(self._recording, loop.id):
+            yield Picture(folder / "tree", "tree", loop.id, first_pass)
+        one_each = bool(selection.views and selection.iterations)
+        if iterations and not one_each:
+            rows = list(iterations.values())
+            row = next((row for row in rows if passes and self._passes(row)), rows[0])
+            yield from self._of_body(row, self._passes(row), folder, "")
+        for number, row in iterations.items():
+            suffix, reached = f"-{padded(number, loop.index)}", self._passes(row)
+            if one_each:
+                yield from self._of_body(row, reached, folder, suffix)
+            yield from self._backwards(row, reached, folder, f"backward{suffix}")
+
+    def _of_body(
+        self, scope: int, passes: list[int], folder: PurePosixPath, suffix: str
+    ) -> Iterator[Picture]:
+        for view in filter(self._selection.wants, _BODY_VIEWS):
+            if view == "forward":
+                yield Picture(folder / f"{view}{suffix}", view, scope)
+            elif passes:
+                yield Picture(folder / f"{view}{suffix}", view, scope, passes[0])
+
+    def _backwards(
+        self, scope: int, passes: list[int], folder: PurePosixPath, name: str
+    ) -> Iterator[Picture]:
+        """The first pass to reach a scope has the plain path, whichever passes are chosen."""
+        if not (passes and self._selection.wants("backward")):
+            return
+        first = passes_through(self._recording, scope)[0]
+        for row in passes:
+            home = folder if row == first else folder / f"pass-{self._recording.scope(row).index}"
+            yield Picture(home / name, "backward", scope, row)
+
+    def _iterations(self, loop: Scope, thin: bool) -> dict[int, int]:
+        """The rows of the iterations to draw or look inside, by number."""
+        rows = self._recording.iterations(loop.id)
+        numbers = self._recording.tables.scopes.index[rows]
+        iterations = dict(zip(numbers.tolist(), rows.tolist(), strict=True))
+        if self._selection.iterations and self._is_chosen(loop):
+            chosen = self._selection.numbers(max(loop.index, max(iterations, default=-1) + 1))
+            return {number: row for number, row in iterations.items() if number in chosen}
+        if not thin or len(rows) <= 2:
+            return iterations
+        ends = (rows[0], rows[-1])
+        kept = {n: row for n, row in iterations.items() if row in ends or row in self._faults}
+        self.thinned |= len(kept) < len(iterations)
+        return kept
+
+    def _passes(self, scope: int) -> list[int]:
+        numbers, chosen = self._recording.tables.scopes.index, self._selection.passes
+        rows = passes_through(self._recording, scope)
+        return [row for row in rows if not chosen or numbers[row] in chosen]
+
+    def _inside(self, holder: int, folder: PurePosixPath) -> list[tuple[Scope, PurePosixPath]]:
+        """A call that shares its kind and line with an earlier one gets `-2`, `-3` and so on."""
+        seen: Counter[str] = Counter()
+        calls = []
+        for call in self._calls.get(holder, []):
+            name = folder_name(call)
+            seen[name] += 1
+            calls.append((call, folder / (name if seen[name] == 1 else f"{name}-{seen[name]}")))
+        return calls
+
+    def _holder(self, row: int) -> int:
+        """The nearest iteration or conditional around a row, or else the run."""
+        scopes = self._recording.tables.scopes
+        holders = (ScopeKind.ITERATION, ScopeKind.CONDITIONAL, ScopeKind.RUN)
+        around = reversed(self._recording.path(row)[:-1])
+        return next(int(scopes.original[r]) for r in around if scopes.kind[r] in holders)
+
+    def _stands_alone(self, conditional: Scope) -> bool:
+        """One inside a loop is part of its iteration's pictures, unless it is asked for."""
+        if self._selection.loops:
+            return True
+        return not self._selection.iterations and not self._recording.within(conditional.id)
+
+    def _is_chosen(self, call: Scope) -> bool:
+        return not self._selection.loops or not _names(call).isdisjoint(self._selection.loops)
+
+    def _all_calls(self) -> list[Scope]:
+        return [call for calls in self._calls.values() for call in calls]
+
+    def _refuse_unknown(self) -> None:
+        for name in self._selection.loops:
+            if not any(name in _names(call) for call in self._all_calls()):
+                known = ", ".join(list(dict.fromkeys(map(folder_name, self._all_calls())))[:12])
+                raise ExportError(f"no loop is called {name}; this run has {known or 'none'}")
+        scopes = self._recording.tables.scopes
+        numbers = scopes.index[scopes.kind == ScopeKind.PASS.value].tolist()
+        for number in self._selection.passes:
+            if number not in numbers:
+                have = f"passes {numbers[0]} to {numbers[-1]}" if numbers else "none"
+                raise ExportError(f"backward pass {number} is not recorded; this run has {have}")
+
+
+def _names(call: Scope) -> set[str]:
+    return {call.name, folder_name(call), str(call.site.line) if call.site else call.name}
