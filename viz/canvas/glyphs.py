@@ -1,7 +1,44 @@
 """The signs that the canvas draws with."""
 
+from typing import NamedTuple
+
+UP, DOWN, LEFT, RIGHT = 1, 2, 4, 8
+SAVED = "◆"
+FAULT = "✗"
+CUT = "⊘"
+CLOSED, OPEN = "▸", "▾"
+CARRY = "↻"
+PARTNER = "·"
+
+
+class Border(NamedTuple):
+    corners: str
+    """Top left, top right, bottom left, bottom right."""
+    across: str
+    side: str
+    outlet: str
+
+
+DONE = Border("╭╮╰╯", "─", "│", "┬")
+CURRENT = Border("┏┓┗┛", "━", "┃", "┯")
+PENDING = Border("╭╮╰╯", "╌", "╎", "┬")
+FRAME = Border("┌┐└┘", "┈", "┊", "")
+
+# Indexed by the directions in which the wire leaves the cell.
+WIRE = " │││─╯╮┤─╰╭├─┴┬┼"
+RISING_WIRE = " ║║║═╝╗╣═╚╔╠═╩╦╬"
+
 LEGEND = (
     ("╭──╮", "a step that is done"),
     ("┏━━┓", "the current step"),
     ("╭╌╌╮", "a step still to come"),
+    ("┬ 2×3 0.5", "a result: its shape, and its norm or a scalar's value"),
+    ("∇h", "the gradient of h"),
+    (f"{SAVED}h", "saved for the backward"),
+    (f"{CARRY} h", "a loop's carry"),
+    (f"{FAULT} NaN", "holds a NaN or an inf"),
+    (CUT, "detached: no gradient comes back this way"),
+    (f"{CLOSED} {OPEN}", "a box that opens, and one that closes"),
+    ("║", "a gradient, rising beside the forward in the joint view"),
+    ("─│─", "wires that cross and do not join"),
 )

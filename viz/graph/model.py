@@ -174,6 +174,8 @@ class Span(NamedTuple):
     node: int
     settled: bool
     """False if drawing again at one of these steps would show more of it."""
+    folded: bool = False
+    """They are a view or its backward, and `node` is only a neighbour."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,49 @@
+"""Which picture to show for the cursor, and whether the one on the screen will still do."""
+
+from typing import NamedTuple
+
+from ...tracer.recording import NONE, Recording
+from ..graph import Drawing, Opened, View, draw, scope_for
+from ..graph.places import choose_pass, mirror
+from .paint import Scene
+
+
+class Request(NamedTuple):
+    recording: Recording
+    step: int
+    view: View
+    scope: int
+    """With -1, the step's own."""
+    opened: Opened
+
+    def make(self) -> Scene:
+        """Slow the first time: it also builds the recording's indexes, which `fits` then uses."""
+        scope = self._scope()
+        return Scene.of(draw(self.recording, scope, self.view, opened=self.opened, step=self.step))
+
+    def fits(self, earlier: "Request", drawing: Drawing) -> bool:
+        """Whether the drawing made for an earlier request shows all that this one asks."""
+        if (self.recording, self.view, self.opened) != (
+            earlier.recording,
+            earlier.view,
+            earlier.opened,
+        ):
+            return False
+        scope = self._scope()
+        if self.recording.tables.scopes.original[scope] != drawing.scope:
+            return False
+        if self.step == earlier.step:
+            return True
+        if choose_pass(self.recording, scope, self.step) != drawing.pass_:
+            return False
+        span = drawing.span_at(self.shown_step(drawing))
+        return span is None or span.settled
+
+    def shown_step(self, drawing: Drawing) -> int:
+        """The step, or its mirror if only that is drawn."""
+        if drawing.span_at(self.step) or not 0 <= self.step < len(self.recording):
+            return self.step
+        return mirror(self.recording, self.step, drawing.pass_)
+
+    def _scope(self) -> int:
+        return self.scope if self.scope != NONE else scope_for(self.recording, self.step)

@@ -1,0 +1,169 @@
+"""Orders the blocks of each layer, and slides them sideways so that wires run straight."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+TOP, BOTTOM = 0, 1
+_ROUNDS = 4
+_ANCHORED = 50
+
+
+@dataclass(eq=False)
+class Pin:
+    """Where a wire meets a shape. Its label takes `width` cells from there."""
+
+    net: int
+    x: int
+    width: int = 2
+    index: int = -1
+    """The edge that ends here, or the outlet that starts here."""
+
+
+@dataclass(eq=False)
+class Shape:
+    """A node, or with `node` -1 a wire on its way through a layer."""
+
+    node: int
+    width: int
+    height: int
+    pins: tuple[list[Pin], list[Pin]] = field(default_factory=lambda: ([], []))
+    movable: set[int] = field(default_factory=set)
+    """The sides whose pins may change places."""
+    x: int = 0
+    y: int = 0
+
+
+@dataclass(eq=False)
+class Block:
+    """Shapes that move as one, each at its offset: a node, or a forward and its backward."""
+
+    members: list[tuple[Shape, int]]
+
+    @property
+    def width(self) -> int:
+        shape, offset = self.members[-1]
+        return offset + shape.width
+
+    @property
+    def x(self) -> int:
+        return self.members[0][0].x
+
+    def move(self, x: int) -> None:
+        for shape, offset in self.members:
+            shape.x = x + offset
+
+    def pins(self, side: int) -> list[tuple[Shape, Pin]]:
+        return [(shape, pin) for shape, _ in self.members for pin in shape.pins[side]]
+
+
+Layer = list[Block]
+
+
+def columns(layer: Layer, side: int) -> dict[int, list[int]]:
+    """For each net, the columns of its pins on one side of a layer."""
+    found: defaultdict[int, list[int]] = defaultdict(list)
+    for block in layer:
+        for shape, pin in block.pins(side):
+            found[pin.net].append(shape.x + pin.x)
+    return found
+
+
+def arrange(layers: list[Layer]) -> None:
+    for layer in layers:
+        _slide(layer, [[0] for _ in layer])
+    if any(len(layer) > 1 for layer in layers):
+        _untangle(layers)
+    for side in (TOP, BOTTOM, TOP):
+        _sweep(layers, side, reorder=False)
+    # What nothing above holds in place goes over its reader.
+    for layer, below in reversed(list(pairwise(layers))):
+        facing = columns(below, TOP)
+        wishes = [
+            [block.x] * _ANCHORED if block.pins(TOP) else _wishes(block, BOTTOM, facing)
+            for block in layer
+        ]
+        _slide(layer, wishes)
+
+
+def _untangle(layers: list[Layer]) -> None:
+    best, fewest = layers, None
+    for side in (TOP, BOTTOM) * _ROUNDS:
+        _sweep(layers, side, reorder=True)
+        crossings = sum(_crossings(*pair) for pair in pairwise(layers))
+        if fewest is None or crossings < fewest:
+            best, fewest = [list(layer) for layer in layers], crossings
+        if not fewest:
+            break
+    layers[:] = best
+    for layer in layers:
+        _slide(layer, [[block.x] for block in layer])
+
+
+def _sweep(layers: list[Layer], side: int, reorder: bool) -> None:
+    """Fits each layer to the one that its `side` faces."""
+    for fixed, layer in pairwise(layers if side == TOP else layers[::-1]):
+        facing = columns(fixed, 1 - side)
+        for block in layer:
+            _sort_pins(block, side, facing)
+        if reorder:
+            layer.sort(key=lambda block: _centre(block, side, facing))
+        _slide(layer, [_wishes(block, side, facing) for block in layer])
+        facing = columns(layer, side)
+        for block in fixed:
+            _sort_pins(block, 1 - side, facing)
+
+
+def _centre(block: Block, side: int, facing: dict[int, list[int]]) -> tuple[float, int]:
+    targets = [x for _, pin in block.pins(side) for x in facing[pin.net]]
+    return sum(targets) / len(targets) if targets else block.x + block.width / 2, block.x
+
+
+def _wishes(block: Block, side: int, facing: dict[int, list[int]]) -> list[int]:
+    """The places at which one of the block's wires would run straight."""
+    wishes = [
+        block.x + x - shape.x - pin.x for shape, pin in block.pins(side) for x in facing[pin.net]
+    ]
+    return wishes or [block.x]
+
+
+def _sort_pins(block: Block, side: int, facing: dict[int, list[int]]) -> None:
+    for shape, _ in block.members:
+        pins = shape.pins[side]
+        if side in shape.movable and len(pins) > 1:
+            x = pins[0].x
+            pins.sort(key=lambda pin: sum(facing[pin.net]) / len(facing[pin.net]))
+            for pin in pins:
+                pin.x, x = x, x + pin.width
+
+
+def _slide(layer: Layer, wishes: list[list[int]]) -> None:
+    """Grants the wishes as nearly as the order allows, by pooling neighbours that collide."""
+    offsets, pools, x = [], [], 0
+    for block, wished in zip(layer, wishes, strict=True):
+        offsets.append(x)
+        size, pool = 1, sorted(wish - x for wish in wished)
+        while pools and _median(pools[-1][1]) > _median(pool):
+            earlier_size, earlier = pools.pop()
+            size, pool = size + earlier_size, sorted(earlier + pool)
+        pools.append((size, pool))
+        x += block.width + 1
+    starts = [_median(pool) for size, pool in pools for _ in range(size)]
+    for block, start, offset in zip(layer, starts, offsets, strict=True):
+        block.move(start + offset)
+
+
+def _median(ordered: list[int]) -> int:
+    return ordered[(len(ordered) - 1) // 2]
+
+
+def _crossings(upper: Layer, lower: Layer) -> int:
+    below = columns(lower, TOP)
+    wires = sorted(
+        (top, bottom)
+        for net, tops in columns(upper, BOTTOM).items()
+        for top in tops
+        for bottom in below[net]
+    )
+    ends = [bottom for _, bottom in wires]
+    return sum(earlier > end for i, end in enumerate(ends) for earlier in ends[:i])

@@ -1,0 +1,255 @@
+"""Turns one row of a laid-out drawing into text, for the step that the cursor is at."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rich.cells import cell_len, split_graphemes
+
+from ...tracer.recording import NONE
+from ..graph import Drawing, NodeKind, Quantity
+from ..text import number
+from . import glyphs
+from .faces import NUMBER, alarm, faces, is_end, line_label, shared_shape, title
+from .layers import BOTTOM, TOP
+from .layout import Layout, lay_out
+
+Ink = Literal["text", "title", "faint", "wire", "gradient", "saved", "fault", "current", "twin"]
+
+
+class Stroke(NamedTuple):
+    """Text at a column. A later stroke covers an earlier one, and `value` is what it names."""
+
+    x: int
+    text: str
+    ink: Ink
+    value: int = NONE
+
+
+@dataclass(frozen=True)
+class Scene:
+    drawing: Drawing
+    layout: Layout
+
+    @classmethod
+    def of(cls, drawing: Drawing) -> "Scene":
+        return cls(drawing, lay_out(drawing.structure, faces(drawing)))
+
+
+class Painter:
+    """`twin` is the node to point out when the step itself is in the other half of the run."""
+
+    def __init__(self, scene: Scene, step: int, twin: int = NONE) -> None:
+        self._drawing, self._layout, self._step = scene.drawing, scene.layout, step
+        self._nodes = scene.drawing.structure.nodes
+        self._current, self._twin = scene.drawing.node_at(step), twin
+
+    def cells(self, y: int, left: int, width: int) -> list[tuple[str, Ink]]:
+        """Part of a row, one entry for each cell. The second half of a wide character is empty."""
+        cells: list[tuple[str, Ink]] = [(" ", "text")] * width
+        for x, text, ink, _ in self.strokes(y, left, left + width):
+            x -= left
+            if cell_len(text) == len(text) and all(map(_is_narrow, set(text))):
+                shown = text[max(-x, 0) : max(width - x, 0)]
+                cells[max(x, 0) : max(x, 0) + len(shown)] = [(sign, ink) for sign in shown]
+                continue
+            for sign in _graphemes(text):
+                size = cell_len(sign)
+                if x >= 0 and x + size <= width:
+                    cells[x : x + size] = [(sign, ink), ("", ink)][:size]
+                x += size
+        return cells
+
+    def text(self) -> str:
+        """The whole picture."""
+        rows = (self.cells(y, 0, self._layout.width) for y in range(self._layout.height))
+        return "\n".join("".join(sign for sign, _ in row).rstrip() for row in rows)
+
+    def value_at(self, x: int, y: int) -> int:
+        strokes = reversed(list(self.strokes(y, x, x + 1)))
+        return next((s.value for s in strokes if s.x <= x < s.x + cell_len(s.text)), NONE)
+
+    def strokes(self, y: int, left: int, right: int) -> Iterator[Stroke]:
+        layout = self._layout
+        if not 0 <= y < layout.height:
+            return
+        seen = [
+            node
+            for node in layout.rows[y]
+            if layout.shapes[node].x < right and self._reach(node) > left
+        ]
+        for node in seen:
+            if self._nodes[node].open:
+                yield from self._frame(node, y)
+        for x, (sign, net) in layout.wires[y].items():
+            if left <= x < right:
+                yield Stroke(x, sign, *self._wire(net))
+        for node in seen:
+            if is_end(self._nodes[node]):
+                yield from self._end(node)
+            elif not self._nodes[node].open:
+                yield from self._box(node, y)
+
+    def _reach(self, node: int) -> int:
+        shapes, partner = self._layout.shapes, self._nodes[node].partner
+        return max(shapes[node].x + shapes[node].width, shapes[partner].x if partner != NONE else 0)
+
+    def _is_pending(self, node: int) -> bool:
+        untaken = self._nodes[node].kind == NodeKind.UNTAKEN
+        return untaken or (self._drawing.marks[node].first > self._step and node != self._current)
+
+    def _ink(self, node: int, ink: Ink) -> Ink:
+        return "faint" if ink != "fault" and self._is_pending(node) else ink
+
+    def _wire(self, net: int) -> tuple[Ink, int]:
+        source, outlet = self._layout.nets[net]
+        size = self._drawing.marks[source].outlets[outlet]
+        ink = "fault" if size.fault else "gradient" if self._nodes[source].backward else "wire"
+        return self._ink(source, ink), size.value
+
+    def _frame(self, index: int, y: int) -> Iterator[Stroke]:
+        shape, node, border = self._layout.shapes[index], self._nodes[index], glyphs.FRAME
+        if shape.y < y < shape.y + shape.height - 1:
+            yield Stroke(shape.x, border.side, "faint")
+            yield Stroke(shape.x + shape.width - 1, border.side, "faint")
+            return
+        yield Stroke(shape.x, _edge(border, y == shape.y, shape.width), "faint")
+        if y == shape.y:
+            words = [
+                (title(node, self._drawing.marks[index]), "title"),
+                (line_label(node), "faint"),
+            ]
+            yield from _words(shape.x + self._layout.labels[index][0], words)
+
+    def _end(self, index: int) -> Iterator[Stroke]:
+        shape, node, face = (
+            self._layout.shapes[index],
+            self._nodes[index],
+            self._layout.faces[index],
+        )
+        marks, enters = self._drawing.marks[index], node.kind == NodeKind.INPUT
+        pins = shape.pins[TOP] + shape.pins[BOTTOM]
+        sizes = marks.outlets or marks.tags or (self._drawing.flows[pins[0].index],)
+        if pins:
+            way = glyphs.RIGHT | (glyphs.UP if shape.pins[TOP] else glyphs.DOWN)
+            wire = glyphs.RISING_WIRE if face.rises else glyphs.WIRE
+            tip = wire[glyphs.LEFT] if enters else "▶"
+            yield Stroke(shape.x, wire[way] + tip, *self._wire(pins[0].net))
+        ink = self._ink(index, "gradient" if node.backward else "title")
+        words: list[tuple[str, Ink]] = [(title(node, marks), ink)]
+        words += [(text, self._ink(index, "text")) for text in face.outlets]
+        words.append(self._size(index, sizes[0]))
+        yield from _words(shape.x + 2, words, sizes[0].value, trailing=False)
+
+    def _box(self, index: int, y: int) -> Iterator[Stroke]:
+        shape, node, face = (
+            self._layout.shapes[index],
+            self._nodes[index],
+            self._layout.faces[index],
+        )
+        marks = self._drawing.marks[index]
+        border = glyphs.PENDING if self._is_pending(index) else glyphs.DONE
+        ink = self._ink(index, "fault" if alarm(marks) else "wire")
+        if index == self._current:
+            border, ink = glyphs.CURRENT, "current"
+        elif index == self._twin:
+            ink = "twin"
+        top, bottom = shape.y, shape.y + shape.height - 1
+        row = bottom - y if face.rises else y - top
+        if y in (top, bottom):
+            yield Stroke(shape.x, _edge(border, y == top, shape.width), ink)
+        else:
+            yield Stroke(shape.x, border.side + " " * (shape.width - 2) + border.side, ink)
+        for place, tag, size in zip(face.tags, node.tags, marks.tags, strict=True):
+            if place.row == row:
+                name = place.text, self._ink(index, "saved" if tag.saved else "text")
+                yield from _words(shape.x + place.x, [name, self._size(index, size)], size.value)
+        if row == 0:
+            yield from self._arrows(index)
+        elif row == shape.height - 1:
+            yield from self._results(index, border, ink)
+        elif row == shape.height - 2:
+            yield from self._heading(index)
+        if y == top + 1 and node.partner != NONE and not node.backward:
+            right = shape.x + shape.width
+            yield Stroke(right, glyphs.PARTNER * (self._reach(index) - right), "faint")
+
+    def _arrows(self, index: int) -> Iterator[Stroke]:
+        shape, rises = self._layout.shapes[index], self._layout.faces[index].rises
+        for pin in shape.pins[BOTTOM if rises else TOP]:
+            arrow = "▲" if rises else "▼"
+            sign = glyphs.CUT if self._drawing.structure.edges[pin.index].cut else arrow
+            ink = self._wire(pin.net)[0]
+            yield Stroke(shape.x + pin.x, sign, ink, self._drawing.flows[pin.index].value)
+
+    def _results(self, index: int, border: glyphs.Border, ink: Ink) -> Iterator[Stroke]:
+        shape, node, face = (
+            self._layout.shapes[index],
+            self._nodes[index],
+            self._layout.faces[index],
+        )
+        wired = {pin.index for pin in shape.pins[TOP if face.rises else BOTTOM]}
+        for outlet, size in enumerate(self._drawing.marks[index].outlets):
+            x = shape.x + self._layout.labels[index][outlet]
+            if outlet in wired:
+                yield Stroke(x, "╨" if face.rises else border.outlet, ink, size.value)
+            kind = (
+                "gradient" if node.backward else "saved" if node.outlets[outlet].saved else "text"
+            )
+            words = [(face.outlets[outlet], self._ink(index, kind)), self._size(index, size)]
+            yield from _words(x + 1, words, size.value)
+
+    def _heading(self, index: int) -> Iterator[Stroke]:
+        shape, node, marks = (
+            self._layout.shapes[index],
+            self._nodes[index],
+            self._drawing.marks[index],
+        )
+        ink = self._ink(index, "title")
+        if index in (self._current, self._twin):
+            ink = "current" if index == self._current else "twin"
+        words: list[tuple[str, Ink]] = [(title(node, marks), ink)]
+        words += [(shared_shape(node), self._ink(index, "text")), (alarm(marks), "fault")]
+        yield from _words(shape.x + 1, words)
+        line = line_label(node)
+        yield Stroke(shape.x + shape.width - 2 - len(line), line, "faint")
+
+    def _size(self, index: int, size: Quantity) -> tuple[str, Ink]:
+        if size.fault:
+            return f"{glyphs.FAULT} {size.fault}", "fault"
+        return magnitude(size.magnitude), self._ink(index, "text")
+
+
+def magnitude(value: float | None) -> str:
+    """As many digits as fit in the cells that are kept for it."""
+    if value is None:
+        return ""
+    texts = (re.sub(r"e\+?(-?)0*", r"e\1", number(value, digits)) for digits in (3, 2, 1))
+    return next(text for text in texts if len(text) <= NUMBER)
+
+
+def _edge(border: glyphs.Border, top: bool, width: int) -> str:
+    left, right = border.corners[:2] if top else border.corners[2:]
+    return left + border.across * (width - 2) + right
+
+
+def _words(
+    x: int, words: list[tuple[str, Ink]], value: int = NONE, trailing: bool = True
+) -> Iterator[Stroke]:
+    """The words that are not empty, each after a space."""
+    start = x
+    for text, ink in words:
+        if text:
+            yield Stroke(x, " " + text, ink, value)
+            x += 1 + cell_len(text)
+    if trailing and x > start:
+        yield Stroke(x, " ", "text", value)
+
+
+def _is_narrow(sign: str) -> bool:
+    return cell_len(sign) == 1
+
+
+def _graphemes(text: str) -> list[str]:
+    return [text[start:stop] for start, stop, _ in split_graphemes(text)[0]]

@@ -1,0 +1,116 @@
+"""A node while a drawing is being made, and how each kind of step and scope becomes one."""
+
+from dataclasses import dataclass, field
+
+from ...tracer.recording import NONE, Event, Role, ScopeKind, StepFlag
+from ..text import plain
+from .entries import Range
+from .facts import Facts
+from .model import NodeKind
+
+# The backward of these views adds elements up, so it is no mere change of shape.
+_OVERLAPPING_VIEWS = ("expand", "unfold", "as_strided")
+
+
+@dataclass(eq=False)
+class Part:
+    kind: NodeKind
+    ranges: list[Range]
+    backward: bool
+    label: str = ""
+    name: str = ""
+    line: int = 0
+    caption: str = ""
+    key: str = ""
+    row: int = NONE
+    """Its scope's first row in this drawing."""
+    parent: "Part | None" = None
+    children: "list[Part]" = field(default_factory=list)
+    partner: "Part | None" = None
+    module: str = ""
+    """The path of the module that it is or lies in, which its names need not repeat."""
+    open: bool = False
+    folded: bool = False
+    """A view or its backward. It is not drawn, and values pass through it."""
+    wired: bool = True
+    settled: bool = True
+    carry: bool = False
+
+    @property
+    def first(self) -> int:
+        return self.ranges[0][0]
+
+    @property
+    def stop(self) -> int:
+        return self.ranges[-1][1]
+
+
+def pair(forward: Part, backward: Part) -> None:
+    if not (forward.folded or backward.folded or forward.partner or backward.partner):
+        forward.partner, backward.partner = backward, forward
+
+
+def step_part(facts: Facts, step: int, backward: bool) -> Part:
+    part = Part(NodeKind.STEP, [(step, step + 1)], backward, facts.label(step))
+    part.line = facts.step_line(step)
+    if facts.op(step) == Event.DROPPED:
+        part.kind, part.label = NodeKind.GAP, "steps not kept"
+    elif facts.has(step, StepFlag.ACCUMULATES) and part.label in ("add", "add_"):
+        part.kind, part.label, part.line = NodeKind.SUM, "+", 0
+    else:
+        part.name = facts.result_name(step)
+        part.folded = facts.is_view(step)
+        if facts.has(step, StepFlag.RECOMPUTED):
+            part.caption = "again"
+    return part
+
+
+def operator_part(facts: Facts, row: int, backward: bool) -> Part:
+    scopes, steps = facts.tables.scopes, facts.tables.steps
+    first, stop, origin = scopes.first.item(row), scopes.stop.item(row), scopes.origin.item(row)
+    part = Part(NodeKind.OPERATOR, [(first, stop)], backward, row=row)
+    received = facts.gradients(row, Role.RECEIVED)
+    if origin != NONE:
+        part.label, part.name = "∇" + facts.label(origin), facts.result_name(origin)
+        part.line = facts.step_line(origin)
+        place = origin - scopes.first.item(steps.scope.item(origin))
+        part.key = f"{scope_key(facts, steps.scope.item(origin))} {part.label} {place}"
+        adds = facts.label(origin) in _OVERLAPPING_VIEWS and any(
+            facts.op(step) != Event.PASS_ON and not facts.is_view(step)
+            for step in range(first, stop)
+        )
+        through = len(received) == len(facts.gradients(row, Role.HANDED)) == 1
+        part.folded = through and facts.is_view(origin) and not adds
+    elif (name := facts.recording.text(scopes.name.item(row))).endswith("AccumulateGrad"):
+        leaves = [primal for _, primal in received if primal != NONE]
+        part.kind, part.name = NodeKind.LEAF, f"{facts.name(leaves[0]) if leaves else ''}.grad"
+    else:
+        part.label = part.key = plain(name) or "∇"
+    return part
+
+
+def box_part(facts: Facts, rows: list[int], backward: bool) -> Part:
+    scopes = facts.tables.scopes
+    scope = facts.recording.scope(scopes.original.item(rows[0]))
+    ranges = [(scopes.first.item(row), scopes.stop.item(row)) for row in rows]
+    part = Part(NodeKind.BOX, ranges, backward, plain(scope.name), row=rows[0])
+    part.key, part.line = scope_key(facts, scope.id), scope.site.line if scope.site else 0
+    if scope.kind == ScopeKind.MODULE:
+        part.label, part.module = plain(scope.detail), plain(scope.name)
+        part.name = part.module if part.module != part.label else ""
+    elif scope.kind == ScopeKind.LOOP:
+        part.caption = f"×{scope.index:,}"
+    elif scope.kind == ScopeKind.ITERATION:
+        part.label, part.caption, part.line = "iteration", str(scope.index), 0
+        part.key += f" {scope.index}"
+    elif scope.kind == ScopeKind.BRANCH:
+        part.caption, part.line = "taken", 0
+    part.label = ("∇" if backward else "") + (part.label or scope.kind.name.lower())
+    return part
+
+
+def scope_key(facts: Facts, row: int) -> str:
+    """Names a scope by its place in the source, so that all iterations agree."""
+    scopes = facts.tables.scopes
+    row = scopes.original.item(row)
+    return f"{scopes.kind.item(row)}:{scopes.name.item(row)}:{scopes.stack.item(row)}"
