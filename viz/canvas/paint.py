@@ -18,6 +18,9 @@ from .layout import Layout, lay_out
 Ink = Literal["text", "title", "faint", "wire", "gradient", "saved", "fault", "current", "twin"]
 
 
+Word = tuple[str, Ink]
+
+
 class Stroke(NamedTuple):
     """Text at a column. A later stroke covers an earlier one, and `value` is what it names."""
 
@@ -45,9 +48,9 @@ class Painter:
         self._nodes = scene.drawing.structure.nodes
         self._current, self._twin = scene.drawing.node_at(step), twin
 
-    def cells(self, y: int, left: int, width: int) -> list[tuple[str, Ink]]:
+    def cells(self, y: int, left: int, width: int) -> list[Word]:
         """Part of a row, one entry for each cell. The second half of a wide character is empty."""
-        cells: list[tuple[str, Ink]] = [(" ", "text")] * width
+        cells: list[Word] = [(" ", "text")] * width
         for x, text, ink, _ in self.strokes(y, left, left + width):
             x -= left
             if cell_len(text) == len(text) and all(map(_is_narrow, set(text))):
@@ -57,7 +60,8 @@ class Painter:
             for sign in _graphemes(text):
                 size = cell_len(sign)
                 if x >= 0 and x + size <= width:
-                    cells[x : x + size] = [(sign, ink), ("", ink)][:size]
+                    halves: list[Word] = [(sign, ink), ("", ink)]
+                    cells[x : x + size] = halves[:size]
                 x += size
         return cells
 
@@ -116,7 +120,7 @@ class Painter:
             return
         yield Stroke(shape.x, _edge(border, y == shape.y, shape.width), "faint")
         if y == shape.y:
-            words = [
+            words: list[Word] = [
                 (title(node, self._drawing.marks[index]), "title"),
                 (line_label(node), "faint"),
             ]
@@ -137,8 +141,8 @@ class Painter:
             tip = wire[glyphs.LEFT] if enters else "▶"
             yield Stroke(shape.x, wire[way] + tip, *self._wire(pins[0].net))
         ink = self._ink(index, "gradient" if node.backward else "title")
-        words: list[tuple[str, Ink]] = [(title(node, marks), ink)]
-        words += [(text, self._ink(index, "text")) for text in face.outlets]
+        words: list[Word] = [(title(node, marks), ink)]
+        words.extend((text, self._ink(index, "text")) for text in face.outlets)
         words.append(self._size(index, sizes[0]))
         yield from _words(shape.x + 2, words, sizes[0].value, trailing=False)
 
@@ -209,13 +213,16 @@ class Painter:
         ink = self._ink(index, "title")
         if index in (self._current, self._twin):
             ink = "current" if index == self._current else "twin"
-        words: list[tuple[str, Ink]] = [(title(node, marks), ink)]
-        words += [(shared_shape(node), self._ink(index, "text")), (alarm(marks), "fault")]
+        words: list[Word] = [
+            (title(node, marks), ink),
+            (shared_shape(node), self._ink(index, "text")),
+            (alarm(marks), "fault"),
+        ]
         yield from _words(shape.x + 1, words)
         line = line_label(node)
         yield Stroke(shape.x + shape.width - 2 - len(line), line, "faint")
 
-    def _size(self, index: int, size: Quantity) -> tuple[str, Ink]:
+    def _size(self, index: int, size: Quantity) -> Word:
         if size.fault:
             return f"{glyphs.FAULT} {size.fault}", "fault"
         return magnitude(size.magnitude), self._ink(index, "text")
@@ -234,9 +241,7 @@ def _edge(border: glyphs.Border, top: bool, width: int) -> str:
     return left + border.across * (width - 2) + right
 
 
-def _words(
-    x: int, words: list[tuple[str, Ink]], value: int = NONE, trailing: bool = True
-) -> Iterator[Stroke]:
+def _words(x: int, words: list[Word], value: int = NONE, trailing: bool = True) -> Iterator[Stroke]:
     """The words that are not empty, each after a space."""
     start = x
     for text, ink in words:
