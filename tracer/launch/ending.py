@@ -7,8 +7,8 @@ from types import TracebackType
 
 from ..recorder.options import StopRun
 from ..recording import Ending
+from ..signals import Terminated
 from .ownership import is_ours
-from .signals import Terminated
 
 
 def describe(error: BaseException, ending: Ending) -> None:

@@ -11,13 +11,13 @@ from importlib.machinery import SourceFileLoader
 
 from ..recorder.options import Options
 from ..recording import Recording, Run
+from ..signals import fatal_signals_raised, signals_held
 from .ending import describe, print_as_python, remove_our_frames
 from .errors import LaunchError
 from .importing import Notice, compile_users
 from .ownership import Ownership
 from .process import become_main, state_restored
 from .session import Session
-from .signals import fatal_signals_raised, signals_held
 from .syntax import PROBES
 
 # What `python -m` itself calls. Unlike `run_module`, it runs the code in the real `__main__`.

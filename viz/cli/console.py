@@ -23,7 +23,9 @@ class UsageError(Exception):
 
 def say(message: str) -> None:
     """One line of our own, on stderr."""
-    print(f"gradwalk: {plain(message)}", file=sys.stderr, flush=True)
+    # A script may have closed it, and so has a terminal that hung up.
+    with suppress(OSError, ValueError):
+        print(f"gradwalk: {plain(message)}", file=sys.stderr, flush=True)
 
 
 def print_json(data: Any) -> None:

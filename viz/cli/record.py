@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...tracer.recording import Recording
 from ...tracer.recording.file import SUFFIX, is_recording_file, load
+from ...tracer.signals import signals_held
 from ..text import byte_size, count
 from .console import UsageError, say
 from .target import add_target, is_saved, nothing_recorded, options_of, record_here, target_of
@@ -28,8 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ...tracer.launch.signals import signals_held
-
     target = target_of(args)
     shown = _for_this_rank(Path(args.output or _default_name(target)))
     # The script may change directory.
@@ -38,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
     if is_saved(target):
         recording = load(target[0])
     else:
-        recording = record_here(target, args.script_arguments, options_of(args))
+        recording = record_here(
+            target, args.script_arguments, options_of(args), not args.owns_process
+        )
     with signals_held():
         _save(recording, path, shown)
         if len(recording) == 0:

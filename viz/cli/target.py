@@ -1,6 +1,8 @@
 """TARGET and the recording flags, which all commands share, and the Recording that they mean."""
 
 import argparse
+import errno
+import os
 import re
 import subprocess
 import sys
@@ -113,13 +115,25 @@ def is_saved(target: list[str]) -> bool:
     return len(target) == 1 and is_recording_file(target[0])
 
 
-def record_here(target: list[str], arguments: list[str], options: Options) -> Recording:
+def record_here(
+    target: list[str], arguments: list[str], options: Options, restore: bool = True
+) -> Recording:
+    if len(target) == 1 and not os.path.exists(target[0]):
+        # Said at once, not after importing torch.
+        raise UsageError(f"cannot read {target[0]}: {os.strerror(errno.ENOENT)}")
+    if target[0].endswith(".ipynb"):
+        raise UsageError(
+            f"{target[0]} is a notebook: use `with gradwalk.tracer.record():` in a cell"
+        )
     from ...tracer.launch import LaunchError, record_script
 
     try:
-        return record_script(target, arguments, options, on_notice=say, progress=True)
+        recording = record_script(target, arguments, options, say, progress=True, restore=restore)
     except LaunchError as error:
         raise UsageError(str(error)) from None
+    if recording.run.ending.kind == "stopped":
+        say(f"stopped: {recording.run.ending.message}")
+    return recording
 
 
 def record_apart(
