@@ -1,5 +1,6 @@
 """How a run ended, with the traceback and exit status that Python would give."""
 
+import dis
 import signal
 import sys
 import traceback
@@ -54,23 +55,28 @@ def remove_our_frames(error: BaseException) -> None:
 
 
 def _without_ours(error: BaseException) -> TracebackType | None:
-    kept, ours, entry, after_ours = [], [], error.__traceback__, False
+    kept: list[TracebackType] = []
+    ours: list[TracebackType] = []
+    entry = error.__traceback__
     while entry:
-        filename = entry.tb_frame.f_code.co_filename
-        # The recorder calls each operator through `OpOverload.__call__`.
-        dispatching = after_ours and entry.tb_frame.f_globals.get("__name__") == "torch._ops"
-        after_ours = dispatching or is_ours(filename)
-        if not after_ours:
+        if is_ours(entry.tb_frame.f_code.co_filename):
+            ours.append(entry)
+        elif not (ours and entry.tb_frame.f_globals.get("__name__") == "torch._ops"):
             kept.append(entry)
-        ours = [*ours, entry] if is_ours(filename) else []
+            ours = []
         entry = entry.tb_next
-    if isinstance(error, Exception) and kept:
-        # It was raised by gradwalk itself, and that must not be laid at the user's line.
+    if kept and ours and isinstance(error, Exception) and not _forwards_a_call(ours[-1]):
+        # gradwalk itself raised it, and that must not be laid at the user's line.
         kept += ours
     head = None
     for entry in reversed(kept):
         head = TracebackType(head, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return head
+
+
+def _forwards_a_call(entry: TracebackType) -> bool:
+    """Whether it stands at `original(*args, **kwargs)`, where the script's own call failed."""
+    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "CALL_FUNCTION_EX"
 
 
 def _status(error: SystemExit) -> int:

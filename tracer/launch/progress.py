@@ -47,7 +47,7 @@ class ProgressLine:
                 if self._shown:
                     self._write(_ERASE)
                 self._shown, self._just_written = False, True
-                if isinstance(text, str) and text:
+                if text:
                     self._line_is_busy = not text.endswith("\n")
 
     def _keep_drawing(self, done: threading.Event) -> None:

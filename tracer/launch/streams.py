@@ -47,9 +47,10 @@ class Tee(threading.local):
             return
         original, outer = stream.write, vars(stream).get("write")
 
-        def write(text: str, /) -> int:
+        def write(*args: Any) -> int:
+            text = args[0] if args and isinstance(args[0], str) else ""
             self._before(text)
-            written = original(text)
+            written = original(*args)
             if text and not self._muted:
                 self._copy(name, text)
             return written

@@ -1,0 +1,115 @@
+"""What only a process of its own can show: signals, a terminal, exit handlers, several ranks."""
+
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from gradwalk.tracer import load
+
+GRADWALK = [sys.executable, "-m", "gradwalk.viz.cli"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def script(source):
+    Path("s.py").write_text(textwrap.dedent(source))
+    return "s.py"
+
+
+def read_until(descriptor, wanted):
+    seen = b""
+    while wanted not in seen:
+        seen += os.read(descriptor, 4096)
+    return seen
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_long_run_shows_progress_and_a_signal_keeps_it(number):
+    source = """
+        import signal, torch
+        signal.alarm(100)
+        w = torch.ones(4, requires_grad=True)
+        while True:
+            w.sin().sum().backward()
+    """
+    ours, theirs = pty.openpty()
+    command, terminal = [*GRADWALK, "record", script(source)], {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stderr=theirs, env=terminal) as process:
+        os.close(theirs)
+        try:
+            assert b"gradwalk: training step" in read_until(ours, b"steps recorded")
+        finally:
+            process.send_signal(number)
+        assert b"\r\x1b[K" in read_until(ours, b"gradwalk: saved")
+    os.close(ours)
+    recording = load("s.gradwalk")
+    assert (process.returncode, recording.run.ending.kind) == (-number, "interrupted")
+    assert len(recording.tables.training_steps) > 0
+
+
+def test_forks_spawns_threads_and_exit_handlers_end_as_under_python():
+    source = """
+        import atexit, multiprocessing, os, pickle, sys, threading
+
+        def total(n):
+            return sum(k for k in range(n))
+
+        def later():
+            threading.main_thread().join()
+            print("thread", sys.argv, flush=True)
+
+        if __name__ == "__main__":
+            if os.fork() == 0:
+                sys.exit(7)
+            print("child", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(method, pool.map(total, [3, 4]), flush=True)
+            atexit.register(lambda: print("exit", pickle.loads(pickle.dumps(total))(5)))
+            threading.Thread(target=later).start()
+    """
+    python, ours = (
+        subprocess.run([*command, script(source)], capture_output=True, text=True, timeout=100)
+        for command in ([sys.executable], [*GRADWALK, "record"])
+    )
+    assert "exit 10" in python.stdout
+    assert (ours.stdout, ours.returncode) == (python.stdout, 0)
+    assert ours.stderr.count("gradwalk: saved") == 1
+
+
+def test_each_rank_of_ddp_writes_its_own_file():
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        for step in range(2):
+            model.zero_grad()
+            batch = torch.full((1, 1), 1.0 + 2 * dist.get_rank())
+            model(batch).sum().backward()
+            assert model.module.weight.grad.item() == 2
+        dist.destroy_process_group()
+    """
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [*torchrun, *GRADWALK, "record", script(source), "-o", "run.gradwalk"]
+    subprocess.run(command, env=loopback, check=True, timeout=200)
+    for rank, batch in enumerate([1, 3]):
+        recording = load(f"run.rank{rank}.gradwalk")
+        values = map(recording.value, range(len(recording.tables.values)))
+        assert [recording.array(v.id).item() for v in values if v.name == "batch"] == [batch] * 2
+        assert len(recording.tables.training_steps) == 2
+    assert not Path("run.gradwalk").exists()
