@@ -1,8 +1,11 @@
 """The tracer's one door to PyTorch's private API."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -83,19 +86,208 @@ def as_eager_backend(backend: Any) -> Iterator[None]:
         registry._COMPILER_FNS["eager"] = original
 
 
+# Verification
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes in rising order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def made_since(tensor: torch.Tensor, node_number: int) -> bool:
+    node = tensor.grad_fn
+    return node is not None and node_number <= node._sequence_nr() < next_node_number()
+
+
+def running_pass() -> int:
+    """The id of the backward pass that is calling."""
+    return torch._C._current_graph_task_id()
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
 @contextmanager
-def our_module_hooks_removed() -> Iterator[None]:
-    """Dynamo would trace the recorder's global module hooks as part of the user's modules."""
-    module = torch.nn.modules.module
-    tables = (module._global_forward_pre_hooks, module._global_forward_hooks)
-    before = [dict(table) for table in tables]
-    for table, hooks in zip(tables, before, strict=True):
-        for key, hook in hooks.items():
-            if getattr(hook, "__module__", "").startswith("gradwalk."):
-                del table[key]
+def saved_tensors_hooks_removed() -> Iterator[None]:
+    """A checkpoint counts the tensors that are saved beneath it."""
+    autograd: Any = torch._C._autograd
+    removed = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        removed.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
     try:
         yield
     finally:
-        for table, hooks in zip(tables, before, strict=True):
-            table.clear()
-            table.update(hooks)
+        for hooks in reversed(removed):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def overwrite_unnoticed(tensor: torch.Tensor, elements: torch.Tensor, version: int) -> None:
+    tensor.data.copy_(elements)
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def flatten(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def flatten_with_paths(tree: Any) -> list[tuple[str, Any]]:
+    """Each leaf with its path, such as `[0]['c']`."""
+    pytree = torch.utils._pytree
+    return [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_leaves_with_path(tree)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def transforms_suspended() -> Any:
+    """A context in which `vmap` does not see the operators that run."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is one of a batch of cotangents, as with `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+# Recording
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+"""The last Python frame before autograd's engine."""
+CHECKPOINT_FILE = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+FunctionMeta = torch.autograd.function.FunctionMeta
+FunctionNode = torch.autograd.function.BackwardCFunction
+AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[reportAttributeAccessIssue]
+ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+MODULE_ENTRY = (torch.nn.Module, "_call_impl")
+
+impl_address: Callable[[torch.Tensor], int] = attrgetter("_cdata")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_Key = torch._C.DispatchKey
+_ABOVE_MODES = (
+    torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(_Key.Python)
+).remove(_Key.Python)
+_LAZY_SIGNS = (_Key.Conjugate, _Key.Negative)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Operators go straight to their kernels: past modes, autograd, autocast and transforms."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(_ABOVE_MODES),
+        lazy_signs_resolved(),
+    ):
+        yield
+
+
+@contextmanager
+def lazy_signs_resolved() -> Iterator[None]:
+    """A mode turns off the step that applies `conj` and `neg` views, which kernels rely on."""
+    guard: Any = torch._C._SetExcludeDispatchKeyGuard
+    with guard(_LAZY_SIGNS[0], False), guard(_LAZY_SIGNS[1], False):
+        yield
+
+
+def versions_counted() -> Any:
+    """Under a mode, the operators that an operator calls would not bump version counters."""
+    return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+def came_through_autograd() -> bool:
+    """In a mode's handler, false for the `detach` with which autograd saves a tensor."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.ADInplaceOrView)
+
+
+def set_mode_installed(mode: Any, installed: bool) -> None:
+    """Puts a mode beneath all others, or takes it out from wherever it is."""
+    with dispatch_modes_removed() as modes:
+        modes[:] = [mode] * installed + [other for other in modes if other is not mode]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for a subclass that has its own `__torch_dispatch__`, and so its own idea of memory."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """Unlike `Tensor.is_leaf`, never rebuilds a view's history, nor counts a `no_grad` view."""
+    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
+
+
+def is_only_owner(storage: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def is_control_signal(error: BaseException) -> bool:
+    """Whether the exception is a way of leaving, and no failure."""
+    return isinstance(error, StopIteration) or type(error).__name__ == "_StopRecomputationError"
+
+
+def in_function_forward() -> bool:
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def function_class(node: Any) -> type:
+    return node._forward_cls
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_tensors(node: Any) -> list[torch.Tensor]:
+    """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
+    tensors = []
+    for name in _saved_attributes(type(node)):
+        saved = getattr(node, name)
+        for slot in saved if type(saved) is tuple else (saved,):
+            if isinstance(data := slot.data, torch.Tensor):
+                tensors.append(data)
+    return tensors
+
+
+@cache
+def _saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The module's live tables of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def schema_of(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def fastest_call(operator: Any) -> Callable[..., Any]:
+    return operator._op if type(operator) is torch._ops.OpOverload else operator

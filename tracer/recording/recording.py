@@ -3,6 +3,7 @@
 import json
 import os
 from functools import cached_property, lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -83,6 +84,10 @@ class Recording:
 
     def __repr__(self) -> str:
         return f"<Recording of {len(self)} steps>"
+
+    def _repr_svg_(self) -> str | None:
+        # By name, since the tracer does not depend on the views.
+        return import_module("gradwalk.viz.pictures.notebook").recording_svg(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the recording file, atomically."""

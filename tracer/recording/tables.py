@@ -64,7 +64,7 @@ class ValueFlag(IntFlag):
     PARAMETER = 2
     """A module's parameter or buffer, named as in `state_dict`."""
     UNINITIALISED = 4
-    """All or part of it is memory from `torch.empty`, so it is not measured."""
+    """Memory from `torch.empty` that may be unfilled. It is measured only if computed with."""
 
 
 class ScopeKind(IntEnum):
@@ -115,6 +115,8 @@ class Role(IntEnum):
     """`value` is a tensor that a custom Function returned."""
     SAVED = 5
     """A custom Function saved `value` for its backward."""
+    NAMED = 6
+    """`value`, which already had a name, was also assigned to `name`."""
 
 
 def _column(dtype: str, refers: str = "") -> Any:

@@ -1,0 +1,62 @@
+"""Decides when the recorder is looking."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from typing import Any
+
+from ..torch_private import set_mode_installed
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.mode: Any = None
+        self._owner: int | None = None
+        self.recording: int | None = None
+        """The thread whose operators are recorded right now, if any."""
+        self.following: int | None = None
+        """The thread whose loops and passes are counted: also outside `--passes`."""
+        self.paused = False
+        self._hidden = 0
+
+    def open(self) -> None:
+        self._owner = get_ident()
+        self.pause(self.paused)
+
+    def close(self) -> None:
+        self._owner = None
+        self._update()
+        set_mode_installed(self.mode, False)
+
+    def is_owner(self) -> bool:
+        return get_ident() == self._owner
+
+    def pause(self, paused: bool) -> None:
+        """While paused there is no dispatch mode at all, so the script runs at full speed."""
+        self.paused = paused
+        self._update()
+        set_mode_installed(self.mode, not paused)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        depth = int(self.is_owner())
+        self._hidden += depth
+        self._update()
+        try:
+            yield
+        finally:
+            self._hidden -= depth
+            self._update()
+
+    def _update(self) -> None:
+        self.following = None if self._hidden else self._owner
+        self.recording = None if self.paused else self.following
+
+
+def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    """Sets an attribute until `undo` closes."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, replacement)

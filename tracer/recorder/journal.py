@@ -1,0 +1,233 @@
+"""The tables of a recording while they grow.
+
+An id here is a serial number that stays valid when older rows are dropped, because autograd
+nodes and storages remember ids where nothing can renumber them. `assemble` renumbers at the end.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..recording.tables import Column, Contents, Operands, Ports, Scopes, Steps, Table, Values
+
+_TEXT_OVERHEAD = 300
+"""Bytes of Python objects for a text, with its entries in the caches."""
+_PAGE_OVERHEAD = 200
+"""Bytes of NumPy's own for each column of a page."""
+
+
+@dataclass
+class Page:
+    first: int
+    columns: dict[str, Column]
+    survivors: Column | None = None
+    """The ids of the rows, once some have been dropped."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @property
+    def ids(self) -> Column:
+        if self.survivors is None:
+            return np.arange(self.first, self.first + len(self))
+        return self.survivors
+
+    @property
+    def nbytes(self) -> int:
+        held = sum(column.nbytes + _PAGE_OVERHEAD for column in self.columns.values())
+        return held + (0 if self.survivors is None else self.survivors.nbytes)
+
+    def row_of(self, id_: int) -> int | None:
+        if self.survivors is None:
+            return id_ - self.first if id_ - self.first < len(self) else None
+        row = int(self.survivors.searchsorted(id_))
+        return row if row < len(self) and self.survivors[row] == id_ else None
+
+
+class Log:
+    """One table. New rows lie flat in `hot`, which is fast to extend and to change."""
+
+    def __init__(self, table: type[Table]) -> None:
+        self.table = table
+        self._position = {column.name: i for i, column in enumerate(table.columns())}
+        self.width = len(self._position)
+        self.hot: list[int] = []
+        self.base = 0
+        """The id of the first row in `hot`."""
+        self.count = 0
+        """The next id. Only the writers of tables that others refer to keep it up."""
+        self.pages: list[Page] = []
+        self.nbytes = 0
+
+    def __contains__(self, id_: int) -> bool:
+        return id_ >= self.base or self._find(id_) is not None
+
+    def set(self, id_: int, column: str, value: int) -> None:
+        """Changes a cell, unless its row was dropped."""
+        if id_ >= self.base:
+            self.hot[(id_ - self.base) * self.width + self._position[column]] = value
+        elif found := self._find(id_):
+            page, row = found
+            if value > np.iinfo(page.columns[column].dtype).max:
+                page.columns[column] = page.columns[column].astype(np.int64)
+            page.columns[column][row] = value
+
+    def paged_row(self, id_: int) -> dict[str, Any] | None:
+        found = self._find(id_)
+        return found and {name: column[found[1]] for name, column in found[0].columns.items()}
+
+    def flush(self) -> None:
+        if self.hot:
+            rows = np.fromiter(self.hot, np.int64, len(self.hot)).reshape(-1, self.width)
+            self.hot.clear()
+            self.add_page(dict(zip(self._position, rows.T, strict=True)))
+
+    def add_page(self, columns: dict[str, Column]) -> None:
+        page = Page(self.base, {name: _narrowed(column) for name, column in columns.items()})
+        self.pages.append(page)
+        self.base += len(page)
+        self.nbytes += page.nbytes
+
+    def keep(self, wanted: Callable[[Page], Column]) -> None:
+        """Drops the paged rows that a mask leaves out."""
+        for page in self.pages:
+            mask = wanted(page)
+            if not mask.all():
+                page.survivors = page.ids[mask]
+                page.columns = {name: column[mask] for name, column in page.columns.items()}
+        self.pages = [page for page in self.pages if len(page)]
+        self.nbytes = sum(page.nbytes for page in self.pages)
+
+    def ids(self) -> Column:
+        return joined(page.ids for page in self.pages)
+
+    def distinct(self, column: str) -> Column:
+        return np.unique(joined(np.unique(page.columns[column]) for page in self.pages))
+
+    def _find(self, id_: int) -> tuple[Page, int] | None:
+        index = bisect_right(self.pages, id_, key=lambda page: page.first) - 1
+        row = self.pages[index].row_of(id_) if index >= 0 else None
+        return None if row is None else (self.pages[index], row)
+
+
+def joined(columns: Iterable[Column]) -> Column:
+    return np.concatenate([np.empty(0, np.int8), *columns])
+
+
+def _narrowed(column: Column) -> Column:
+    if column.dtype.kind == "f":
+        return column
+    largest = column.max()
+    fits = next(t for t in (np.int8, np.int32, np.int64) if largest <= np.iinfo(t).max)
+    return column.astype(fits)
+
+
+def among(ids: Column, known: Column) -> Column:
+    """Which of `ids` are in the sorted column `known`."""
+    if len(known) == 0:
+        return np.zeros(len(ids), bool)
+    return known[np.minimum(known.searchsorted(ids), len(known) - 1)] == ids
+
+
+class Texts(dict[str, int]):
+    """The pool of strings: `texts[text]` is its id."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._count = 0
+        self.nbytes = 0
+
+    def __missing__(self, text: str) -> int:
+        id_, self._count = self._count, self._count + 1
+        self[text] = id_
+        self.nbytes += len(text) + _TEXT_OVERHEAD
+        return id_
+
+    def discard(self, ids: set[int]) -> None:
+        for text in [text for text, id_ in self.items() if id_ in ids]:
+            del self[text]
+            self.nbytes -= len(text) + _TEXT_OVERHEAD
+
+
+class Gap(NamedTuple):
+    """Steps that were dropped. The first stays, to become the `Event.DROPPED`."""
+
+    first: int
+    stop: int
+    reason: str
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.steps = Log(Steps)
+        self.operands = Log(Operands)
+        self.values = Log(Values)
+        self.contents = Log(Contents)
+        self.scopes = Log(Scopes)
+        self.ports = Log(Ports)
+        self.texts = Texts()
+        self.gaps: list[Gap] = []
+        self.due = 0
+        """The step at which the recorder next tidies up."""
+
+    @property
+    def logs(self) -> tuple[Log, ...]:
+        return self.steps, self.operands, self.values, self.contents, self.scopes, self.ports
+
+    @property
+    def nbytes(self) -> int:
+        return sum(log.nbytes for log in self.logs) + self.texts.nbytes
+
+    def flush(self) -> None:
+        for log in self.logs:
+            log.flush()
+
+    def add_gap(self, new: Gap) -> None:
+        merged: list[Gap] = []
+        for gap in sorted([*self.gaps, new]):
+            last = merged[-1] if merged else None
+            if last and (gap.first < last.stop or (gap.first, gap.reason) == last[1:]):
+                merged[-1] = last._replace(stop=max(last.stop, gap.stop))
+            else:
+                merged.append(gap)
+        self.gaps = merged
+
+    def in_gap(self, first: Column, stop: Column | None = None) -> Column:
+        """Which steps, or which ranges of steps, lie inside a gap."""
+        first = first.astype(np.int64)
+        inside = np.zeros(len(first), bool)
+        for gap in self.gaps:
+            inside |= (first >= gap.first) & (
+                first < gap.stop if stop is None else stop <= gap.stop
+            )
+        return inside
+
+    def drop_gaps(self) -> None:
+        """Removes the rows of every gap, and those that only they referred to. Flush first."""
+        texts_before = self._changing_texts()
+        markers = np.array([gap.first for gap in self.gaps], np.int64)
+        self.steps.keep(lambda page: ~self.in_gap(page.ids) | among(page.ids, markers))
+        self.operands.keep(lambda page: ~self.in_gap(page.columns["step"]))
+        self.scopes.keep(self._outlasts_gaps)
+        scopes = self.scopes.ids()
+        self.ports.keep(lambda page: among(page.columns["scope"], scopes))
+        ports = (self.ports.distinct("value"), self.ports.distinct("primal"))
+        values = np.unique(joined((self.operands.distinct("value"), *ports)))
+        self.values.keep(lambda page: among(page.ids, values))
+        contents = self.values.distinct("content")
+        self.contents.keep(lambda page: among(page.ids, contents))
+        self.texts.discard(texts_before - self._changing_texts())
+
+    def _outlasts_gaps(self, page: Page) -> Column:
+        first, stop = page.columns["first"], page.columns["stop"].astype(np.int64)
+        return (stop < 0) | (page.ids == 0) | ~self.in_gap(first, stop)
+
+    def _changing_texts(self) -> set[int]:
+        """Arguments and types can be new in every training step, as a learning rate is."""
+        return {
+            *self.steps.distinct("arguments").tolist(),
+            *self.contents.distinct("type").tolist(),
+        }

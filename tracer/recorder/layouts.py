@@ -1,0 +1,101 @@
+"""How a tensor's elements lie in its storage."""
+
+import json
+import math
+import zlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..recording.elements import ITEM_SIZES
+from .statistics import storage_dtype
+
+Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A storage offset, a shape, strides and a dtype."""
+
+_OVERLAP_WORK = 10_000
+_SAMPLES = 1 << 10
+
+
+class Layout:
+    """A geometry without its offset, and what follows from it."""
+
+    __slots__ = ("dtype", "item_size", "shape", "size", "span", "strides", "tight")
+
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        self.shape, self.strides = tuple(shape), strides
+        self.dtype = str(dtype).removeprefix("torch.")
+        self.item_size = ITEM_SIZES.get(self.dtype, 0)
+        """0 for a dtype whose elements are not kept."""
+        self.size = math.prod(shape)
+        reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        self.span = reach * self.item_size if self.size else 0
+        """Bytes from the first element to the end of the last."""
+        self.tight = self.span <= 4 * self.size * self.item_size
+        """Whether the span is worth keeping, gaps and all."""
+
+    def text(self, device: str) -> str:
+        return json.dumps([self.dtype, self.shape, self.strides, device])
+
+    def view(self, data: Any, count: int = 1, offset: int = 0) -> NDArray[Any]:
+        """The elements of `count` such tensors whose spans follow one another in `data`."""
+        strides = (self.span, *(stride * self.item_size for stride in self.strides))
+        return np.ndarray((count, *self.shape), storage_dtype(self.dtype), data, offset, strides)
+
+    def rows(self, data: Any, count: int = 1, offset: int = 0) -> tuple[NDArray[Any], int]:
+        """A row for each tensor, in memory order, and how often `expand` repeats each element."""
+        axes = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
+        view = self.view(data, count, offset).transpose(0, *(axis + 1 for axis in axes))
+        once = view[:, *(slice(None if self.strides[axis] else 1) for axis in axes)]
+        length = once.size // count
+        return once.reshape(count, length), self.size // length if length else 1
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=4096)
+def overlap(a: Geometry, b: Geometry) -> bool:
+    """Whether two views of one storage may share an element."""
+    try:
+        return bool(np.shares_memory(_phantom(a), _phantom(b), max_work=_OVERLAP_WORK))  # pyright: ignore[reportArgumentType]
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Exposed:
+    def __init__(self, owner: object, address: int, **interface: Any) -> None:
+        self._owner = owner
+        self.__array_interface__ = {"version": 3, "data": (address, True), **interface}
+
+
+def _phantom(geometry: Geometry) -> NDArray[Any]:
+    """An array with this geometry over memory that is never read."""
+    offset, shape, strides, dtype = geometry
+    size = dtype.itemsize
+    strides = tuple(stride * size for stride in strides)
+    address = 4096 + offset * size
+    return np.asarray(
+        _Exposed(None, address, typestr=f"|V{size}", shape=(*shape,), strides=strides)
+    )
+
+
+def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
+    """A CPU storage's memory, valid until it is resized. `.numpy()` would forbid resizing."""
+    if not storage.data_ptr():
+        return np.empty(0, np.uint8)
+    return np.asarray(_Exposed(storage, storage.data_ptr(), typestr="|u1", shape=(len(storage),)))
+
+
+def fingerprint(data: NDArray[np.uint8], exact_up_to: int) -> int:
+    """A checksum of the bytes, or of pieces spread evenly over them."""
+    if len(data) <= max(exact_up_to, 8 * _SAMPLES):
+        return zlib.crc32(data)  # pyright: ignore[reportArgumentType]
+    words = data[: len(data) // 8 * 8].view(np.uint64)
+    return zlib.crc32(words[:: len(words) // _SAMPLES | 1].tobytes())

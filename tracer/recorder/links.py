@@ -1,0 +1,108 @@
+"""Ties each autograd node to the forward step that made it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..recording import NONE, OperandFlag, StepFlag
+from ..torch_private import saved_tensors, sequence_number, view_base
+from .journal import Journal
+from .scopes import Frame
+from .tracker import Tracker
+
+_SAVED = OperandFlag.SAVED.value
+_DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
+_MOST_WRAPPED = 1 << 16
+
+
+class Link(NamedTuple):
+    """What a backward node differentiates: a step, or the whole scope `frame` if `step` is NONE."""
+
+    step: int
+    frame: Frame
+    stack: int
+    inputs: Sequence[int]
+    """For a node, only the values that required a gradient."""
+    outputs: Sequence[int]
+
+
+class Links:
+    """Autograd gives an output its node only after the dispatch mode has returned it, so the
+    outputs of the last step wait here until the recorder is next called."""
+
+    def __init__(self, journal: Journal, tracker: Tracker) -> None:
+        self._journal, self._tracker = journal, tracker
+        self._key = object()
+        self.waiting: tuple[Link, list[Tensor], int, Tensor | None] | None = None
+        """The link, the outputs, where the step's operands begin, and a view that was written."""
+        self._wrapped: dict[int, Link] = {}
+
+    def of(self, node: Any) -> Link | None:
+        link = node.metadata.get(self._key)
+        return self._wrapped.get(sequence_number(node)) if link is None and self._wrapped else link
+
+    def attach(self, node: Any, link: Link) -> None:
+        node.metadata[self._key] = link
+
+    def attach_by_number(self, number: int, link: Link) -> None:
+        """Under `torch.func` the node belongs to a wrapper that the recorder never sees."""
+        if len(self._wrapped) > _MOST_WRAPPED:
+            del self._wrapped[next(iter(self._wrapped))]
+        self._wrapped[number] = link
+        self._mark_differentiable(link.step)
+
+    def settle(self) -> None:
+        if self.waiting is None:
+            return
+        link, outputs, first_operand, written = self.waiting
+        self.waiting = None
+        if written is not None and (base := view_base(written)) is not None:
+            self._settle_through_view(link, base)
+        elif len(outputs) == 1:
+            if (node := _history(outputs[0])) is not None:
+                self._claim(node, link, first_operand)
+        else:
+            self._settle_several(link, outputs, first_operand)
+
+    def _settle_several(self, link: Link, outputs: list[Tensor], first_operand: int) -> None:
+        by_node: dict[Any, list[int]] = {}
+        for tensor, value in zip(outputs, link.outputs, strict=True):
+            if (node := _history(tensor)) is not None:
+                values = by_node.setdefault(node, [])
+                values += [NONE] * (tensor.output_nr + 1 - len(values))
+                values[tensor.output_nr] = value
+        for node, values in by_node.items():
+            self._claim(node, link._replace(outputs=values), first_operand)
+
+    def _settle_through_view(self, link: Link, base: Tensor) -> None:
+        """The node is the base's: it takes and gives the gradient of the whole base."""
+        if (node := base.grad_fn) is not None and self._key not in node.metadata:
+            inputs = link.inputs
+            if node.next_functions[0][0] is not None:
+                entry = self._tracker.peek(base)
+                inputs = [entry.value if entry else NONE, *inputs[1:]]
+            self.attach(node, link._replace(inputs=inputs, outputs=()))
+            self._mark_differentiable(link.step)
+
+    def _claim(self, node: Any, link: Link, first_operand: int) -> None:
+        if node.metadata.setdefault(self._key, link) is not link:
+            return
+        self._mark_differentiable(link.step)
+        operands = self._journal.operands.hot
+        for tensor in saved_tensors(node):
+            if entry := self._tracker.peek(tensor):
+                for at in range(first_operand, len(operands), 3):
+                    if operands[at + 1] == entry.value and operands[at] == link.step:
+                        operands[at + 2] |= _SAVED
+
+    def _mark_differentiable(self, step: int) -> None:
+        steps = self._journal.steps
+        steps.hot[(step - steps.base + 1) * steps.width - 1] |= _DIFFERENTIABLE
+
+
+def _history(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view whose base has changed in a way that autograd forbids.
+        return None

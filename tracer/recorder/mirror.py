@@ -1,0 +1,158 @@
+"""The scopes of one backward pass: the forward's, gone through again, around each node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..recording import NONE, Event, Role, ScopeKind, StepFlag
+from ..torch_private import is_plain, unobserved, unwrapped
+from .journal import Journal
+from .links import Link
+from .scopes import Frame, Scopes
+from .tracker import Tracker
+
+Gradients = Sequence[Tensor | None]
+
+_OPERATOR = ScopeKind.OPERATOR.value
+_IN_NODE = StepFlag.BACKWARD.value
+_BETWEEN_NODES = _IN_NODE | StepFlag.ACCUMULATES.value
+_RECEIVED, _HANDED = Role.RECEIVED.value, Role.HANDED.value
+
+
+@dataclass(slots=True)
+class Inflow:
+    """Which values an iteration of a Python loop may have been handed as its carries."""
+
+    first: int
+    stop: int
+    arrivals: set[int] = field(default_factory=set)
+    """Values that are new in the iteration, though what they hold is older."""
+
+
+class Mirror:
+    def __init__(self, journal: Journal, tracker: Tracker, scopes: Scopes, pass_: Frame) -> None:
+        self._journal, self._tracker, self._scopes, self._pass = journal, tracker, scopes, pass_
+        self._around = {frame.forward or frame for frame in pass_.lineage()}
+        self._open: list[Frame] = []
+        self._target: Frame | None = None
+        self._shares: list[tuple[Frame, dict[int, list[tuple[int, Tensor]]]]] = []
+        """For each open iteration of a Python loop, the gradients handed to its carries so far."""
+        self.received: list[int] = []
+        """The cotangents of the node that was entered last."""
+        self._first_step = 0
+        self._outside_call = 0
+        scopes.backward = (pass_.stack, NONE, _BETWEEN_NODES)
+
+    def go_to(self, target: Frame) -> Frame:
+        """Makes the backward of a forward frame the current scope."""
+        if target is not self._target:
+            self._target = target
+            path = self._path_to(target)
+            shared = 0
+            while (
+                shared < min(len(path), len(self._open))
+                and self._open[shared].forward is path[shared]
+            ):
+                shared += 1
+            self._close_to(shared)
+            for forward in path[shared:]:
+                frame = self._scopes.enter(forward.again())
+                frame.forward = forward
+                self._open.append(frame)
+                if frame.inflow is not None:
+                    self._shares.append((frame, {}))
+        return self._scopes.current
+
+    def go_between_nodes(self, target: Frame) -> None:
+        self.go_to(target)
+        self._scopes.backward = (target.stack, NONE, _BETWEEN_NODES)
+
+    def close(self) -> None:
+        self._close_to(0)
+
+    def enter_node(
+        self, link: Link | None, name: int, cotangents: Gradients, outputs: Sequence[int] = ()
+    ) -> Frame:
+        """`link` is None for a node whose forward is unknown, which stays in the open scopes."""
+        scopes = self._scopes
+        if link is None:
+            frame, stack, origin = None, (scopes.backward or (NONE,))[0], NONE
+        else:
+            origin, forward, stack, _, outputs = link
+            frame = self.go_to(forward)
+            if origin == NONE:
+                self._outside_call = len(self._shares)
+        if frame is None or origin != NONE:
+            around = scopes.current.forward
+            frame = scopes.enter(Frame(_OPERATOR, name, stack))
+            frame.origin, frame.forward = origin, around or self._pass.forward
+        scopes.backward = (stack, origin, _IN_NODE)
+        row, ports, read = scopes.row(), self._journal.ports.hot, self._tracker.read
+        self._first_step = self._journal.steps.count
+        self.received = received = []
+        for slot, cotangent in enumerate(cotangents):
+            if cotangent is not None:
+                received.append(value := read(cotangent).value)
+                primal = outputs[slot] if slot < len(outputs) else NONE
+                ports += (row, _RECEIVED, slot, value, primal, NONE)
+        return frame
+
+    def leave_node(
+        self, frame: Frame, gradients: Gradients, primals: Sequence[int], shares: bool = True
+    ) -> None:
+        """With `shares`, the gradients count towards those of the open iterations' carries."""
+        scopes, ports, read = self._scopes, self._journal.ports.hot, self._tracker.read
+        if frame.kind != _OPERATOR:
+            self._outside_call = 0
+        if self._journal.steps.count == self._first_step:
+            scopes.add_event(Event.PASS_ON, self.received, place=scopes.backward)
+        for slot, gradient in enumerate(gradients):
+            if gradient is not None:
+                value, primal = read(gradient).value, primals[slot]
+                ports += (frame.row, _HANDED, slot, value, primal, NONE)
+                if self._shares and shares and primal != NONE:
+                    self._collect(primal, value, gradient)
+        if frame.kind == _OPERATOR:
+            scopes.leave(frame)
+        scopes.backward = (frame.stack, NONE, _BETWEEN_NODES)
+
+    def _path_to(self, target: Frame) -> list[Frame]:
+        path: list[Frame] = []
+        frame: Frame | None = target
+        while frame is not None:
+            frame = frame.forward or frame
+            if frame in self._around:
+                break
+            path.append(frame)
+            frame = frame.parent
+        if frame is not None and path and path[-1].kind == ScopeKind.ITERATION:
+            path.append(frame)  # An earlier iteration of a loop that is still running.
+        return path[::-1]
+
+    def _collect(self, primal: int, value: int, gradient: Tensor) -> None:
+        # Loops around a call of core's get their share from the call, not from its nodes as well.
+        for iteration, shares in self._shares[self._outside_call :]:
+            inflow = iteration.inflow
+            if inflow.first <= primal < inflow.stop or primal in inflow.arrivals:
+                shares.setdefault(primal, []).append((value, gradient))
+
+    def _close_to(self, depth: int) -> None:
+        while len(self._open) > depth:
+            frame = self._open.pop()
+            if frame.inflow is not None:
+                self._hand_carries(frame, self._shares.pop()[1])
+            self._scopes.leave(frame)
+
+    def _hand_carries(self, frame: Frame, shares: dict[int, list[tuple[int, Tensor]]]) -> None:
+        """Autograd adds these shares to others, so their own sum is nowhere in the run."""
+        for slot, (primal, parts) in enumerate(shares.items()):
+            value = parts[0][0]
+            if len(parts) > 1:
+                tensors = [unwrapped(tensor) for _, tensor in parts]
+                if not all(is_plain(t) and t.shape == tensors[0].shape for t in tensors):
+                    continue
+                with unobserved():
+                    total = sum(tensors[2:], tensors[0] + tensors[1])
+                value = self._tracker.made(total, NONE).value
+            self._scopes.add_port(frame.row, Role.HANDED, slot, value, primal)

@@ -1,0 +1,165 @@
+"""What an operator's schema says of it, and where the schema is not the whole truth."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..recording import NONE
+from ..torch_private import fastest_call, schema_of
+from .journal import Texts
+
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+_UNMARKED_WRITES = {
+    "mkldnn_rnn_layer_backward": ("workspace",),
+    **dict.fromkeys(
+        [
+            "_batch_norm_impl_index", "batch_norm", "batch_norm_gather_stats",
+            "batch_norm_gather_stats_with_counts", "batch_norm_update_stats", "cudnn_batch_norm",
+            "instance_norm", "miopen_batch_norm", "native_batch_norm",
+        ],
+        _RUNNING_STATISTICS,
+    ),
+}  # fmt: skip
+_UNFILLED = {
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+    "resize_", "resize_as_",
+}  # fmt: skip
+_OVERWRITES = {
+    "bernoulli_", "cauchy_", "copy_", "exponential_", "fill_", "geometric_", "log_normal_",
+    "normal_", "random_", "uniform_", "zero_", "_foreach_copy_", "_foreach_zero_",
+}  # fmt: skip
+_SCATTERS = ("index_copy_", "index_fill_", "index_put_", "masked_", "put_", "scatter_")
+_RESHAPES = {
+    "_reshape_alias", "_unsafe_view", "alias", "detach", "permute", "squeeze", "t", "transpose",
+    "unsqueeze", "view",
+}  # fmt: skip
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_COLLECTIVES = ("c10d", "_c10d_functional")
+_NO_STEP = ("profiler", "prim")
+_MOST_ARGUMENTS = 1 << 12
+_LONGEST_TEXT = 200
+
+
+class Operator:
+    def __init__(self, operator: Any, texts: Texts) -> None:
+        schema = schema_of(operator)
+        space, name = schema.name.split("::") if schema else ("higher_order", operator.__name__)
+        arguments = schema.arguments if schema else []
+        self._texts = texts
+        self._names: list[str] = [argument.name for argument in arguments]
+        self._encoded: dict[Any, int] = {}
+        self.call = fastest_call(operator)
+        self.text = texts[str(operator) if schema else f"{space}.{name}"]
+        self.ignored = space in _NO_STEP
+        self.is_detach = operator is torch.ops.aten.detach.default
+        self.is_literal = name == "lift_fresh"
+        """`torch.tensor` passes its result through this, so the input is no earlier value."""
+        self.unfilled = name in _UNFILLED and space == "aten"
+        self.pending = space in _COLLECTIVES and name != "wait_tensor"
+        self.reshapes = name in _RESHAPES and schema.overload_name != "dtype"
+        self.per_tensor = name.startswith("_foreach_")
+        self.moves = bool(schema) and torch.Tag.inplace_view in operator.tags and not self.unfilled
+        """Changes the geometry of its first argument, and none of its elements."""
+        marked = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        if space == "c10d":
+            marked = [a.name for a in arguments if "Tensor" in str(a.type)]
+        self._written = (*marked, *_UNMARKED_WRITES.get(name, ()))
+        self.writes = bool(self._written) and not self.moves
+        outs = {argument.name for argument in arguments if argument.is_out}
+        self.overwrites = name in _OVERWRITES or bool(outs)
+        self.scatters = name.lstrip("_").startswith(_SCATTERS)
+        self.in_place = self.writes and marked == self._names[:1]
+        aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
+        self.views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
+        only_shape = name.endswith("_like") or name.startswith("new_")
+        self.computes = not (self.views or only_shape)
+        """Whether it looks at the elements of the inputs that it does not write."""
+        self.plain = not (self.writes or self.moves or self.is_literal or self.pending)
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        if self._written == _RUNNING_STATISTICS:
+            switch = given.get("training", given.get("use_input_stats", True))
+            if not switch:
+                return []
+        return tensors_in([given.get(name) for name in self._written])
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor], int]:
+        """The tensors among the arguments, and the text that describes them all."""
+        tensors: list[Tensor] = []
+        key = _key((*args, *kwargs.values()) if kwargs else args, tensors)
+        if kwargs:
+            key += tuple(kwargs)
+        text = self._encoded.get(key)
+        if text is None:
+            if len(self._encoded) > _MOST_ARGUMENTS:
+                self._encoded.clear()
+            text = self._encoded[key] = self._encode(args, kwargs)
+        return tensors, text
+
+    def forget_texts(self) -> None:
+        self._encoded.clear()
+
+    def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        names = self._names or map(str, range(len(args)))
+        slots = count()
+        given = (*zip(names, args, strict=False), *kwargs.items())
+        plain = {name: _as_json(argument, slots) for name, argument in given}
+        return self._texts[json.dumps(plain)] if plain else NONE
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for item in items if isinstance(items, (list, tuple)) else (items,):
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (list, tuple)):
+            tensors += tensors_in(item)
+    return tensors
+
+
+def _key(items: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """Equal for arguments that encode alike, unlike 1, 1.0 and True. Collects the tensors."""
+    key: tuple[Any, ...] = ()
+    for item in items:
+        kind = type(item)
+        if kind is Tensor or (kind is not int and isinstance(item, Tensor)):
+            tensors.append(item)
+            key += (Tensor,)
+        elif kind is int or item is None:
+            key += (item,)
+        elif isinstance(item, (list, tuple)):
+            key += (_key(item, tensors),)
+        else:
+            key += (_describe(item),)
+    return key
+
+
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.device)
+
+
+def _describe(item: Any) -> str:
+    if isinstance(item, (bool, float, complex, str, *_TORCH_CONSTANTS)):
+        return repr(item)
+    return type(item).__name__
+
+
+def _as_json(item: Any, slots: Iterator[int]) -> Any:
+    if isinstance(item, Tensor):
+        return {"tensor": next(slots)}
+    if isinstance(item, (list, tuple)):
+        return [_as_json(part, slots) for part in item]
+    if isinstance(item, float) and not math.isfinite(item):
+        return {"float": repr(item)}
+    if isinstance(item, complex):
+        return {"complex": repr(item)}
+    if isinstance(item, _TORCH_CONSTANTS):
+        return {"torch": str(item).removeprefix("torch.")}
+    if item is None or isinstance(item, (int, float)):
+        return item
+    return item[:_LONGEST_TEXT] if isinstance(item, str) else {"torch": type(item).__name__}

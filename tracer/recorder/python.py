@@ -1,0 +1,147 @@
+"""Receives what the script's own code reports: its loops, and the names that it gives."""
+
+from itertools import islice
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from ..recording import NONE, Role, ScopeKind, Site
+from ..torch_private import is_leaf, is_tracing
+from .gate import Gate
+from .journal import Journal
+from .mirror import Inflow
+from .modules import Modules
+from .scopes import Frame, Scopes
+from .stacks import Stacks
+from .tracker import Tracker
+from .training import Training
+
+_LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_MOST_ITEMS = 16
+_DEEPEST = 2
+
+
+class Loop:
+    __slots__ = (
+        "first_value",
+        "frame",
+        "iteration",
+        "passes_done",
+        "ran",
+        "site",
+        "spare",
+        "trips",
+    )
+
+    def __init__(self, frame: Frame, site: Site, first_value: int, passes_done: int) -> None:
+        self.frame, self.site, self.first_value = frame, site, first_value
+        self.passes_done = passes_done
+        self.trips = 0
+        self.ran = False
+        """Whether an iteration has run an operator."""
+        self.iteration: Frame | None = None
+        self.spare: Frame | None = None
+        """An iteration that ran no operator, to be used again."""
+
+
+class PythonEvents:
+    def __init__(
+        self,
+        journal: Journal,
+        stacks: Stacks,
+        tracker: Tracker,
+        scopes: Scopes,
+        modules: Modules,
+        training: Training,
+        gate: Gate,
+    ) -> None:
+        self._journal, self._stacks, self._tracker, self._scopes = journal, stacks, tracker, scopes
+        self._modules, self._training, self._gate = modules, training, gate
+
+    def enter_loop(self, kind: str, site: Site) -> Loop | None:
+        if get_ident() != self._gate.following:
+            return None
+        frame = Frame(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
+        values, passes = self._journal.values.count, self._training.passes_done
+        return Loop(self._scopes.enter(frame), site, values, passes)
+
+    def begin_iteration(self, loop: Loop | None) -> None:
+        if loop is None or get_ident() != self._gate.following:
+            return
+        if loop.iteration is not None:
+            self.end_iteration(loop)
+        training, values = self._training, self._journal.values.count
+        if training.passes_done > loop.passes_done and training.ended:
+            training.begin_next(self._journal.steps.count)
+        loop.passes_done = training.passes_done
+        frame = loop.spare
+        if frame is None:
+            frame = Frame(_ITERATION, NONE, loop.frame.stack)
+            frame.site = loop.site
+            # Anything from before the loop may be the first iteration's carry.
+            frame.inflow = Inflow(loop.first_value if loop.ran else 0, 0)
+        frame.index, frame.inflow.stop = loop.trips, values
+        loop.trips += 1
+        loop.iteration, loop.spare = self._scopes.enter(frame), None
+
+    def end_iteration(self, loop: Loop | None) -> None:
+        if loop is None or (frame := loop.iteration) is None or get_ident() != self._gate.following:
+            return
+        loop.iteration = None
+        if frame.original == NONE and frame is self._scopes.current:
+            self._scopes.current, loop.spare = frame.parent or frame, frame
+        else:
+            self._scopes.leave(frame)
+            loop.ran = True
+
+    def leave_loop(self, loop: Loop | None, error: BaseException | None = None) -> None:
+        if loop is not None and get_ident() == self._gate.following:
+            self._scopes.leave(loop.frame, error)
+            self._count_trips(loop)
+
+    def suspend(self, loop: Loop | None) -> None:
+        self.leave_loop(loop)
+
+    def resume(self, loop: Loop | None) -> None:
+        if loop is not None and get_ident() == self._gate.following:
+            loop.frame = self._scopes.enter(loop.frame.again())
+            if loop.iteration is not None:
+                loop.iteration = self._scopes.enter(loop.iteration.again())
+
+    def assigned(self, name: str, obj: Any) -> None:
+        if type(obj) not in _PLAIN and get_ident() == self._gate.following:
+            self._name(name, obj, _DEEPEST)
+
+    def _count_trips(self, loop: Loop) -> None:
+        if loop.frame.original != NONE:
+            self._journal.scopes.set(loop.frame.original, "index", loop.trips)
+
+    def _name(self, name: str, obj: Any, depth: int) -> None:
+        # By type, since `isinstance` would run the `__class__` of a proxy or a mock.
+        kind = type(obj)
+        if issubclass(kind, Tensor):
+            if kind is Tensor or not (is_lazy(obj) or is_tracing()):
+                self._name_tensor(name, obj)
+        elif issubclass(kind, Module):
+            self._modules.assigned(name, obj)
+        elif depth and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            for key, item in zip(obj._fields, obj, strict=False):
+                self._name(f"{name}.{key}", item, depth - 1)
+        elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:
+            for key, item in islice(obj.items() if kind is dict else enumerate(obj), _MOST_ITEMS):
+                if type(item) not in _PLAIN and type(key) in _PLAIN:
+                    self._name(f"{name}[{key!r}]", item, depth - 1)
+
+    def _name_tensor(self, name: str, tensor: Tensor) -> None:
+        if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
+            return
+        entry, text = self._tracker.label(tensor), self._journal.texts[name]
+        if entry.name == NONE:
+            self._tracker.rename(entry, text)
+        elif entry.name != text and entry.value != NONE and not self._gate.paused:
+            row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
+            self._scopes.add_port(row, Role.NAMED, 0, entry.value, name=text)

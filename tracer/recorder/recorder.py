@@ -1,0 +1,198 @@
+"""Puts the recorder's parts together, and in and out of PyTorch."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from threading import get_ident
+from types import FrameType, TracebackType
+from typing import ClassVar, Literal, NamedTuple
+
+from ...core.observer import observing
+from ..recording import NONE, Recording, Run, ScopeKind, Site, Verdict, Within
+from .assemble import Assembly
+from .budget import Budget
+from .control_flow import ControlFlow
+from .dispatch import Dispatch
+from .exits import Exits
+from .functions import Functions, OnFunction
+from .gate import Gate
+from .journal import Journal
+from .links import Links
+from .modules import Modules
+from .options import Options
+from .passes import Passes
+from .printed import Printed
+from .python import PythonEvents
+from .scopes import Scopes
+from .stacks import Stacks
+from .tracker import Tracker
+from .training import Training
+from .vault import Vault
+
+_OUTPUT_SHARE = 16
+
+
+class Here(NamedTuple):
+    site: Site | None
+    within: list[Within]
+    step: int
+
+
+class Recorder:
+    """Records the operators that the entering thread runs inside `with`; then call `finish`.
+
+    `owns` gives the key in `run.sources` for a file of the user's code, and None for any other.
+    """
+
+    _entered: ClassVar["Recorder | None"] = None
+
+    def __init__(
+        self,
+        options: Options,
+        run: Run,
+        owns: Callable[[str], str | None],
+        on_function: OnFunction | None = None,
+    ) -> None:
+        self._run = run
+        self.on_notice: Callable[[str], None] | None = None
+        self._undo = ExitStack()
+        self._printed = Printed(options.memory // _OUTPUT_SHARE)
+        self._gate = gate = Gate()
+        self._journal = journal = Journal()
+        self._stacks = stacks = Stacks(journal.texts, owns)
+        self._scopes = scopes = Scopes(journal, stacks)
+        self._vault = vault = Vault(journal, options.memory)
+        tracker = Tracker(journal, vault, scopes)
+        self._links = links = Links(journal, tracker)
+        self._training = training = Training(options, journal, vault, tracker, scopes, gate)
+        self._budget = Budget(
+            options.memory, journal, vault, tracker, training, self._printed, self.notice,
+            self._forget_texts,
+        )  # fmt: skip
+        self._dispatch = gate.mode = Dispatch(
+            journal, tracker, scopes, links, training, gate, self._budget.tidy
+        )
+        passes = Passes(journal, tracker, scopes, links, training, gate)
+        modules = Modules(journal, tracker, scopes, training, gate)
+        self._functions = Functions(journal, tracker, scopes, links, gate)
+        self.on_function = on_function
+        self._watchers = (passes, modules, self._functions, Exits(tracker, scopes, training, gate))
+        self._observer = ControlFlow(
+            options.residuals, run, journal, stacks, tracker, scopes, links, self._dispatch, passes,
+            gate,
+        )  # fmt: skip
+        self.python = PythonEvents(journal, stacks, tracker, scopes, modules, training, gate)
+
+    def __enter__(self) -> "Recorder":
+        if Recorder._entered is not None:
+            raise RuntimeError("gradwalk is already recording, and recordings cannot nest")
+        undo = self._undo
+        Recorder._entered = self
+        undo.callback(setattr, Recorder, "_entered", None)
+        self._stacks.floor = _beyond_the_starter(sys._getframe())
+        undo.callback(setattr, self._stacks, "floor", None)
+        for watcher in self._watchers:
+            watcher.install(undo)
+        undo.enter_context(observing(self._observer))
+        self._gate.open()
+        undo.callback(self._gate.close)
+        self._training.begin_run()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._undo:
+            self._links.settle()
+            if error is not None:
+                self._run.ending.step = self._scopes.raised(error)
+            self._scopes.leave(self._scopes.root, error)
+            self._vault.give_all_back()
+
+    def finish(self, into: Recording | None = None) -> Recording:
+        run, vault = self._run, self._vault
+        self._budget.tidy()
+        self._journal.scopes.set(self._scopes.root.row, "stop", self._journal.steps.count)
+        summaries = self._training.columns()
+        blobs = sorted(vault.blobs)
+        assembly = Assembly(self._journal, blobs)
+        run.ending.step = assembly.step(run.ending.step)
+        for verdict in run.verdicts:
+            verdict.step = assembly.step(verdict.step)
+        run.output = self._printed.pieces()
+        for output in run.output:
+            output.step = assembly.bound(output.step)
+        recording = Recording.__new__(Recording) if into is None else into
+        vars(recording).clear()
+        elements = [vault.blobs.pop(id_).data for id_ in blobs]
+        Recording.__init__(recording, assembly.tables(summaries), assembly.texts, elements, run)  # pyright: ignore[reportArgumentType]
+        return recording
+
+    @property
+    def on_function(self) -> OnFunction | None:
+        """Called with a custom Function's class and arguments, before its forward runs."""
+        return self._functions.on_function
+
+    @on_function.setter
+    def on_function(self, callback: OnFunction | None) -> None:
+        self._functions.on_function = callback
+
+    @property
+    def active(self) -> bool:
+        return get_ident() == self._gate.recording
+
+    @property
+    def steps_recorded(self) -> int:
+        return self._journal.steps.count
+
+    @property
+    def training_step(self) -> int:
+        return self._training.number
+
+    @property
+    def bytes_held(self) -> int:
+        return self._budget.held
+
+    def hidden(self) -> AbstractContextManager[None]:
+        return self._gate.hidden()
+
+    def output(self, stream: Literal["stdout", "stderr"], text: str) -> None:
+        self._printed.add(self.steps_recorded, stream, text)
+
+    def notice(self, text: str) -> None:
+        if text not in self._run.notices:
+            self._run.notices.append(text)
+            if self.on_notice:
+                self.on_notice(text)
+
+    def here(self) -> Here:
+        frames = reversed(self._scopes.current.lineage())
+        iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
+        within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]
+        return Here(self._stacks.site(sys._getframe(1)), within, self.steps_recorded)
+
+    def add_verdict(self, verdict: Verdict) -> None:
+        self._run.verdicts.append(verdict)
+
+    def _forget_texts(self) -> None:
+        self._vault.forget_types()
+        for operator, _ in self._dispatch.operators.values():
+            operator.forget_texts()
+
+    @staticmethod
+    def _after_fork() -> None:
+        if Recorder._entered is not None:
+            Recorder._entered._gate.close()
+            Recorder._entered = None
+
+
+def _beyond_the_starter(frame: FrameType | None) -> FrameType | None:
+    """The caller of the function that began recording, past gradwalk's own frames."""
+    while frame and frame.f_globals.get("__name__", "").startswith(("gradwalk.", "contextlib")):
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Recorder._after_fork)

@@ -1,0 +1,109 @@
+"""Measures elements, many small tensors or many pieces of a large one at a time.
+
+A result has the columns of `Statistics`: minimum, maximum, mean, norm, NaNs and infs.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..torch_private import unobserved
+
+Array = NDArray[Any]
+
+_ROW = 1 << 13
+"""Elements summed at a time, which keeps a float32 sum accurate."""
+_BLOCK = 1 << 17
+"""Elements measured at a time, which keeps them in the cache for all four passes."""
+_SHORT_ROW = 64
+_SAFE_RANGE = {np.dtype("f4"): (1e-14, 1e16), np.dtype("f8"): (1e-140, 1e150)}
+"""Largest magnitudes whose squares neither overflow nor lose what matters."""
+_ONES = {dtype: np.ones(_ROW, dtype) for dtype in _SAFE_RANGE}
+
+
+def storage_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype that holds the bits of one of PyTorch's."""
+    return np.dtype("u2" if name == "bfloat16" else "u1" if name.startswith("float8") else name)
+
+
+def measure_rows(bits: Array, dtype: str) -> Array:
+    """The statistics of each row of a matrix."""
+    count, length = bits.shape
+    if length > _ROW:
+        return np.array([measure(row, dtype) for row in bits])
+    if length == 0:
+        return np.tile([np.nan, np.nan, np.nan, 0, 0, 0], (count, 1))
+    stride = _BLOCK // length
+    with np.errstate(all="ignore"):
+        blocks = [_measure_block(bits[i : i + stride], dtype) for i in range(0, count, stride)]
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def measure(bits: Array, dtype: str) -> list[float]:
+    """The statistics of a flat array of any length."""
+    whole = len(bits) // _ROW * _ROW
+    pieces = [piece for piece in (bits[:whole].reshape(-1, _ROW), bits[None, whole:]) if piece.size]
+    rows = np.concatenate([measure_rows(piece, dtype) for piece in pieces])
+    low, high, mean, norm, nans, infs = rows.T
+    finite = np.minimum(len(bits) - np.arange(len(rows)) * _ROW, _ROW) - nans - infs
+    with np.errstate(all="ignore"):
+        weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())
+        length = np.nan if nans.any() else np.hypot.reduce(norm)
+        return [np.fmin.reduce(low), np.fmax.reduce(high), weighted, length, nans.sum(), infs.sum()]
+
+
+def _measure_block(bits: Array, dtype: str) -> Array:
+    numbers = _numbers(bits, dtype)
+    length = numbers.shape[1]
+    if length < _SHORT_ROW:
+        numbers = numbers.astype(np.float64, copy=False)
+    result = np.zeros((len(numbers), 6))
+    result[:, 0] = low = numbers.min(axis=1)
+    result[:, 1] = high = numbers.max(axis=1)
+    result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
+    result[:, 2] /= length
+    result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
+    largest = np.maximum(high, -low)
+    least, most = _SAFE_RANGE[numbers.dtype]
+    unsafe = ~((largest <= most) & ((largest >= least) | (largest == 0)))
+    if unsafe.any():
+        result[unsafe] = _measure_carefully(numbers[unsafe].astype(np.float64))
+    return result
+
+
+def _measure_carefully(numbers: Array) -> Array:
+    finite = np.isfinite(numbers)
+    count, nans = finite.sum(axis=1), np.isnan(numbers).sum(axis=1)
+    infs = numbers.shape[1] - count - nans
+    holes = np.where(finite, numbers, np.nan)
+    low, high = np.fmin.reduce(holes, axis=1), np.fmax.reduce(holes, axis=1)
+    scale = np.maximum(high, -low)
+    scale[~(scale > 0)] = 1
+    scaled = np.where(finite, numbers, 0) / scale[:, None]
+    norm = np.sqrt(np.vecdot(scaled, scaled)) * scale
+    norm[infs > 0] = np.inf
+    norm[nans > 0] = np.nan
+    return np.stack([low, high, scaled.sum(axis=1) / count * scale, norm, nans, infs], axis=1)
+
+
+def _numbers(bits: Array, dtype: str) -> Array:
+    if dtype in ("float32", "float64"):
+        return bits
+    if dtype == "bfloat16":
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    if dtype.startswith("float8"):
+        return _float8_table(dtype)[bits]
+    if dtype.startswith("complex"):
+        # The magnitude of inf + NaN j is inf, but it is the NaN that matters.
+        return np.where(np.isnan(bits), np.nan, np.abs(bits.astype(np.complex128)))
+    return bits.astype(np.float32 if bits.itemsize <= 2 else np.float64)
+
+
+@cache
+def _float8_table(dtype: str) -> Array:
+    with unobserved():
+        patterns = torch.arange(256, dtype=torch.uint8, device="cpu")
+        return np.array(patterns.view(getattr(torch, dtype)).float().tolist(), np.float32)

@@ -1,0 +1,385 @@
+"""Knows which value each live tensor holds.
+
+Ids of tensors are reused, weak references to them break `swap_tensors`, and version counters miss
+writes through `.data`. So what is known hangs on the storage, and writes are tracked here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..recording import NONE, Event, ValueFlag
+from ..torch_private import impl_address, is_leaf, is_plain, unwrapped
+from .journal import Journal
+from .layouts import Geometry, bytes_of, fingerprint, overlap
+from .scopes import Scopes
+from .vault import Kept, Vault
+
+_ATTRIBUTE = "_gradwalk"
+_LEAF = ValueFlag.LEAF.value
+_UNINITIALISED = ValueFlag.UNINITIALISED.value
+_MOST_GEOMETRIES = 1 << 10
+_MOST_WRITES = 1 << 12
+_MOST_OPAQUE = 1 << 14
+_COMPARED_EXACTLY = 1 << 22
+_CHEAP_TO_REFRESH = 1 << 12
+_NEVER = -1
+_NOTHING: Kept = (NONE, NONE, NONE)
+
+
+class Entry:
+    """The value that a tensor held when it was last seen."""
+
+    __slots__ = (
+        "checksum", "flags", "geometry", "kept", "name", "requires_grad", "seen", "valid", "value",
+    )  # fmt: skip
+
+    def __init__(self, geometry: Any, name: int = NONE, flags: int = 0) -> None:
+        self.geometry, self.name, self.flags = geometry, name, flags
+        self.value = NONE
+        self.kept = _NOTHING
+        self.seen = self.valid = _NEVER
+        """The clock when it was last right; `valid` stays `_NEVER` if each use must look again."""
+        self.requires_grad = False
+        self.checksum: int | None = None
+        """None until it is measured; only shared memory has a real one."""
+
+
+class Memory:
+    """One storage."""
+
+    __slots__ = (
+        "blob", "by_geometry", "id", "owner", "shared", "tensors", "unfilled", "writes", "written",
+    )  # fmt: skip
+
+    def __init__(self, owner: object, id_: int) -> None:
+        self.owner, self.id = owner, id_
+        self.tensors: dict[int, Entry] = {}
+        self.by_geometry: dict[Geometry, Entry] = {}
+        """The first tensor with each geometry since the last write."""
+        self.written = 0
+        self.writes: tuple[()] | list[tuple[int, int, Geometry | None]] = ()
+        """The clock, the value and the place of recent writes. One with no place hits all."""
+        self.blob = NONE
+        self.shared = False
+        """Whether it can change unseen, through NumPy or another process."""
+        self.unfilled = False
+
+
+class Tracker:
+    def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
+        self._journal, self._vault, self._scopes = journal, vault, scopes
+        self._values = journal.values
+        self._owner = object()
+        self._storages = 0
+        self._clock = self._doubted = self._forgotten = 0
+        self._opaque: dict[int, Entry] = {}
+        """Tensors with no storage of their own, such as sparse ones."""
+        self.saw_complex = False
+
+    def read(self, tensor: Tensor, computing: bool = True) -> Entry:
+        """The tensor's present value. Unless `computing`, its elements may stay unread."""
+        if type(tensor) is Tensor or type(tensor) is Parameter:
+            try:
+                memory = tensor.untyped_storage()._gradwalk  # pyright: ignore[reportAttributeAccessIssue]
+                entry = memory.tensors[impl_address(tensor)]
+                geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+            except (AttributeError, KeyError, RuntimeError):
+                pass
+            else:
+                if (
+                    memory.written <= entry.valid >= self._doubted
+                    and entry.geometry == geometry
+                    and memory.owner is self._owner
+                ):
+                    return entry
+        return self._look_again(unwrapped(tensor), computing)
+
+    def peek(self, tensor: Tensor) -> Entry | None:
+        """The value that the tensor held when it was last seen."""
+        tensor = unwrapped(tensor)
+        memory, geometry = self._locate(tensor)
+        entry = self._find(tensor, memory, geometry)
+        return entry if entry and entry.value != NONE and entry.seen >= self._forgotten else None
+
+    def label(self, tensor: Tensor) -> Entry:
+        """Where the tensor's name is kept, whether or not it has a value yet."""
+        tensor = unwrapped(tensor)
+        memory, geometry = self._locate(tensor)
+        entry = self._find(tensor, memory, geometry)
+        return entry or self._file(tensor, memory, Entry(geometry))
+
+    def rename(self, entry: Entry, name: int, flags: int = 0) -> None:
+        entry.name = name
+        entry.flags |= flags
+        if entry.value != NONE:
+            self._values.set(entry.value, "name", name)
+            if flags:
+                self._values.set(entry.value, "flags", entry.flags)
+
+    def needs_gradient(self, entry: Entry, tensor: Tensor) -> None:
+        """Called when a value is first read with `requires_grad`."""
+        entry.requires_grad = True
+        if is_leaf(tensor):
+            self.rename(entry, entry.name, _LEAF)
+
+    def alias(self, tensor: Tensor, source: Tensor) -> None:
+        """The tensor is no new value, only another handle on the source's."""
+        memory, geometry = self._locate(source)
+        if entry := self._find(source, memory, geometry):
+            self._file(tensor, memory, entry)
+
+    def made(self, tensor: Tensor, step: int, source: Entry | None = None) -> Entry:
+        """A new value for an output. `source` has the same elements if this is a view of it."""
+        memory, geometry = self._locate(tensor, fresh=True)
+        entry = Entry(geometry)
+        if memory is None:
+            entry.kept = self._keep_opaque(tensor)
+        elif not memory.tensors:
+            entry.kept, entry.checksum = self._vault.keep(tensor, geometry, memory), 0
+        else:
+            self._take_view(entry, tensor, memory, source)
+        return self._add(tensor, memory, entry, step)
+
+    def made_unread(self, tensor: Tensor, step: int, unfilled: bool) -> Entry:
+        """An output that is not there yet: that of `empty`, or of a collective still running."""
+        memory, geometry = self._locate(tensor, fresh=True)
+        entry = Entry(geometry, flags=_UNINITIALISED if unfilled else 0)
+        entry.kept = self._vault.describe(tensor)
+        if memory is not None:
+            memory.unfilled = unfilled
+        return self._add(tensor, memory, entry, step)
+
+    def before_write(self, tensor: Tensor) -> Memory | None:
+        memory, _ = self._locate(unwrapped(tensor))
+        if memory is not None and memory.blob != NONE:
+            self._vault.give_back(memory.blob)
+            memory.blob = NONE
+        return memory
+
+    def written(self, tensor: Tensor, step: int, old: Entry, filled: bool, ready: bool) -> Entry:
+        """A new value for a tensor that was written to: wholly if `filled`."""
+        memory, geometry = self._locate(tensor)
+        entry = Entry(geometry, old.name, old.flags & ~_UNINITIALISED)
+        if memory is None:
+            entry.kept = self._keep_opaque(tensor)
+            return self._add(tensor, memory, entry, step)
+        whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        self._note_write(memory, self._values.count, None if whole else geometry)
+        if filled and whole:
+            memory.unfilled = False
+        if ready and (filled or not memory.unfilled or old.checksum is not None):
+            self._measure(entry, tensor, memory)
+        else:
+            entry.kept = self._vault.describe(tensor)
+            entry.flags |= _UNINITIALISED if memory.unfilled else 0
+        return self._add(tensor, memory, entry, step)
+
+    def share(self, tensor: Tensor) -> None:
+        """From now on the tensor's memory can change without any operator."""
+        memory = self.before_write(tensor)
+        if memory is not None and not memory.shared:
+            memory.shared = True
+            for entry in memory.tensors.values():
+                entry.valid = _NEVER
+                if entry.checksum is not None:
+                    entry.checksum = _checksum(tensor, entry.geometry)
+
+    def written_unseen(self, tensor: Tensor) -> None:
+        """Called before a write that is not recorded, and may yet be undone."""
+        memory = getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if is_plain(tensor) else None
+        if memory is not None and memory.owner is self._owner:
+            self.share(tensor)
+
+    def doubt(self) -> None:
+        """Rows or elements were dropped: each tensor's next use must check for its own."""
+        self._doubted = self._clock = self._clock + 1
+
+    def forget(self) -> None:
+        """The script ran unwatched, so only names still hold."""
+        self.doubt()
+        self._forgotten = self._clock
+
+    def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        try:
+            if not (type(tensor) is Tensor or is_plain(tensor)):
+                return None, None
+            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+            storage = tensor.untyped_storage()
+        except RuntimeError:
+            return None, None
+        memory = getattr(storage, _ATTRIBUTE, None)
+        if memory is None or memory.owner is not self._owner:
+            self._storages += 1
+            memory = storage._gradwalk = Memory(self._owner, self._storages)  # pyright: ignore[reportAttributeAccessIssue]
+            memory.shared = not storage.resizable() and tensor.is_cpu
+            if geometry[3].is_complex:
+                self.saw_complex = True
+        return memory, geometry
+
+    def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
+        if memory is None:
+            return self._opaque.get(impl_address(tensor))
+        entry = memory.tensors.get(impl_address(tensor))
+        if entry is None or entry.geometry != geometry:
+            entry = None if _has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
+            if entry is not None:
+                memory.tensors[impl_address(tensor)] = entry
+        return entry
+
+    def _file(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
+        if memory is None and len(self._opaque) > _MOST_OPAQUE:
+            self._opaque.clear()
+        (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
+        return entry
+
+    def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
+        entry.seen = self._clock
+        if memory is None:
+            self._storages += 1
+            storage = self._storages
+            self._file(tensor, memory, entry)
+        else:
+            storage = memory.id
+            memory.tensors[impl_address(tensor)] = entry
+            if memory.shared:
+                if entry.checksum is not None:
+                    entry.checksum = _checksum(tensor, entry.geometry)
+            elif entry.checksum is not None:
+                entry.valid = self._clock
+            # The elements of a conjugated view are not those that its geometry shows.
+            if not (self.saw_complex and _has_lazy_sign(tensor)):
+                memory.by_geometry.setdefault(entry.geometry, entry)
+        values = self._values
+        entry.value = value = values.count
+        values.count = value + 1
+        values.hot += (step, entry.kept[0], entry.name, storage, entry.flags)
+        return entry
+
+    def _take_view(
+        self, entry: Entry, tensor: Tensor, memory: Memory, source: Entry | None
+    ) -> None:
+        if len(memory.by_geometry) > _MOST_GEOMETRIES:
+            memory.by_geometry.clear()
+        if (
+            source is not None
+            and memory.written <= source.valid >= self._doubted
+            and source.kept[2] != NONE
+            and entry.geometry not in memory.by_geometry
+        ):
+            entry.kept, entry.checksum = self._vault.reshape(source.kept, entry.geometry), 0
+        elif memory.unfilled:
+            entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
+        else:
+            self._measure(entry, tensor, memory)
+
+    def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+        twin = memory.by_geometry.get(entry.geometry)
+        if (
+            twin is not None
+            and memory.written <= twin.valid >= self._doubted
+            and not (self.saw_complex and _has_lazy_sign(tensor))
+        ):
+            entry.kept = twin.kept
+        else:
+            entry.kept = self._vault.keep(tensor, entry.geometry, memory)
+            if twin is not None and twin is not entry and twin.valid != _NEVER:
+                del memory.by_geometry[entry.geometry]
+        entry.checksum = 0
+
+    def _keep_opaque(self, tensor: Tensor) -> Kept:
+        sparse = is_plain(tensor) and tensor.layout != torch.strided
+        return self._vault.keep_copy(tensor) if sparse else self._vault.describe(tensor)
+
+    def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
+        memory.written = self._clock = self._clock + 1
+        memory.by_geometry.clear()
+        if place is None or not memory.writes:
+            memory.writes = [(self._clock, value, place)]
+            return
+        memory.writes.append((self._clock, value, place))
+        if len(memory.writes) > _MOST_WRITES:
+            clock = memory.writes[_MOST_WRITES // 2][0]
+            memory.writes[: _MOST_WRITES // 2 + 1] = [(clock, NONE, None)]
+
+    def _look_again(self, tensor: Tensor, computing: bool) -> Entry:
+        memory, geometry = self._locate(tensor)
+        old = self._find(tensor, memory, geometry) or Entry(geometry)
+        known = (
+            old.value != NONE
+            and old.seen >= self._forgotten
+            and (old.seen >= self._doubted or old.value in self._values)
+        )
+        if memory is None:
+            return old if known else self._arrived(tensor, memory, old, [], computing)
+        causes = _writes_to(memory, geometry, max(old.seen, self._forgotten))
+        if not known or causes:
+            return self._arrived(tensor, memory, old, [old.value] * known + causes, computing)
+        measured = old.checksum is not None
+        if measured and memory.shared and old.checksum != _checksum(tensor, geometry):
+            self._note_write(memory, NONE, geometry)
+            return self._arrived(tensor, memory, old, [old.value], computing)
+        if measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
+            measured, old.checksum = False, None
+        if computing and not measured:
+            self._measure_late(old, tensor, memory)
+        old.seen = self._clock
+        old.valid = _NEVER if memory.shared or old.checksum is None else self._clock
+        return old
+
+    def _measure_late(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+        self._measure(entry, tensor, memory)
+        if memory.shared:
+            entry.checksum = _checksum(tensor, entry.geometry)
+        self._values.set(entry.value, "content", entry.kept[0])
+        if memory.writes and entry.flags & _UNINITIALISED:
+            entry.flags &= ~_UNINITIALISED
+            self._values.set(entry.value, "flags", entry.flags)
+
+    def _arrived(
+        self, tensor: Tensor, memory: Memory | None, old: Entry, causes: list[int], computing: bool
+    ) -> Entry:
+        """A value that no operator returned: from outside, or changed through another view."""
+        entry = Entry(old.geometry, old.name, old.flags & ~_UNINITIALISED)
+        if memory is None:
+            entry.kept = self._keep_opaque(tensor)
+        elif computing or not (memory.unfilled or (causes and tensor.nbytes > _CHEAP_TO_REFRESH)):
+            self._measure(entry, tensor, memory)
+        else:
+            # Measuring a whole buffer each time that a row of it is taken would be quadratic.
+            entry.kept = self._vault.describe(tensor)
+            entry.flags |= _UNINITIALISED if memory.unfilled else 0
+        self._add(tensor, memory, entry, self._journal.steps.count if causes else NONE)
+        if causes:
+            inputs = [value for value in causes if value != NONE]
+            self._scopes.add_event(Event.REFRESH, inputs, [entry.value])
+        for frame in self._scopes.current.lineage():
+            if frame.inflow is not None and frame.forward is None:
+                frame.inflow.arrivals.add(entry.value)
+        return entry
+
+
+def _has_lazy_sign(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _writes_to(memory: Memory, geometry: Geometry, since: int) -> list[int]:
+    values = []
+    for clock, value, place in reversed(memory.writes):
+        if clock <= since:
+            break
+        if place is None or overlap(place, geometry):
+            values.append(value)
+    return values[::-1]
+
+
+def _checksum(tensor: Tensor, geometry: Geometry) -> int:
+    """Of the bytes that a view of the tensor's storage spans."""
+    if not tensor.is_cpu:
+        return 0
+    offset, shape, strides, dtype = geometry
+    reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    data = bytes_of(tensor.untyped_storage())
+    return fingerprint(data[offset * dtype.itemsize :][: reach * dtype.itemsize], _COMPARED_EXACTLY)

@@ -1,0 +1,183 @@
+"""Finds what each iteration of a Python loop reads from the one before."""
+
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .tables import (
+    NONE,
+    Column,
+    Event,
+    OperandFlag,
+    Role,
+    ScopeFlag,
+    ScopeKind,
+    StepFlag,
+    ValueFlag,
+    rows_of,
+)
+
+if TYPE_CHECKING:
+    from .recording import Recording
+
+
+class _Crossing(NamedTuple):
+    """A value that an iteration reads and an earlier one made."""
+
+    reader: int
+    value: int
+    maker: int
+    """The iteration that made it, or that wrote to it."""
+
+
+def python_carries(recording: "Recording", loop: int) -> list[tuple[int, str, dict[int, int]]]:
+    """For each carry: its number, its name, and the value that enters each iteration."""
+    flow = _Flow(recording, loop)
+    by_place: dict[tuple[int, ...], list[_Crossing]] = defaultdict(list)
+    for crossing in flow.crossings():
+        by_place[flow.place_of(crossing.value)].append(crossing)
+    by_name: dict[str, dict[int, list[_Crossing]]] = defaultdict(lambda: defaultdict(list))
+    for crossings in by_place.values():
+        # What one iteration makes for all the others, such as autocast's copy of a weight.
+        if len(crossings) > 1 and len({crossing.value for crossing in crossings}) == 1:
+            continue
+        name = flow.name_of(crossings[0])
+        for crossing in crossings:
+            by_name[name][crossing.reader].append(crossing)
+    carries: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
+    for name, by_reader in by_name.items():
+        for reader, crossings in sorted(by_reader.items()):
+            latest = max(crossing.maker for crossing in crossings)
+            values = sorted(crossing.value for crossing in crossings if crossing.maker == latest)
+            for rank, value in enumerate(values):
+                carries[name, rank][reader] = value
+    for values in carries.values():
+        initial = flow.initial(*next(iter(values.items())))
+        if initial != NONE:
+            values[flow.first_iteration] = initial
+    counts = Counter(name for name, _ in carries)
+    return [
+        (slot, name if counts[name] == 1 else f"{name} #{rank + 1}", values)
+        for slot, ((name, rank), values) in enumerate(carries.items())
+    ]
+
+
+class _Flow:
+    def __init__(self, recording: "Recording", loop: int) -> None:
+        self._recording, self._tables = recording, recording.tables
+        scopes = self._tables.scopes
+        self._phase = scopes.flags[loop] & ScopeFlag.BACKWARD
+        visits = recording.visits(loop)
+        visits = visits[scopes.flags[visits] & ScopeFlag.BACKWARD == self._phase]
+        visits = visits[:1] if self._phase else visits
+        rows = np.concatenate([recording.children(visit) for visit in visits])
+        self._rows = rows[scopes.kind[rows] == ScopeKind.ITERATION]
+        self._firsts, self._stops = scopes.first[self._rows], scopes.stop[self._rows]
+        self._numbers = scopes.index[self._rows]
+        self.first_iteration = int(self._numbers[0]) if len(self._rows) else NONE
+
+    def crossings(self) -> list[_Crossing]:
+        if len(self._rows) < 2:
+            return []
+        steps, operands, values = self._tables.steps, self._tables.operands, self._tables.values
+        span = rows_of(operands.step, self._firsts[0], self._stops[-1])
+        rows = span.start + np.flatnonzero(operands.flags[span] & OperandFlag.OUTPUT == 0)
+        readers, read = operands.step[rows], operands.value[rows]
+        makers = values.producer[read]
+        reader_at, maker_at = self._iteration_of(readers), self._iteration_of(makers)
+        crosses = np.flatnonzero((maker_at != NONE) & (maker_at < reader_at))
+        crosses = crosses[self._is_own_work(readers[crosses]) & self._is_own_work(makers[crosses])]
+        readers, read = readers[crosses], read[crosses]
+        # A write through a view is carried by the tensor that shows it, such as a buffer.
+        ops = np.unique(steps.op[readers]).tolist()
+        refreshes = [op for op in ops if self._recording.text(op) == Event.REFRESH]
+        refreshed = np.isin(steps.op[readers], refreshes)
+        read[refreshed] = operands.value[
+            operands.step.searchsorted(readers[refreshed], "right") - 1
+        ]
+        # A parameter is updated, but no gradient flows from one iteration's to the next.
+        stays = values.flags[read] & (ValueFlag.LEAF | ValueFlag.PARAMETER) == 0
+        stays |= ~self._was_written(read, refreshed)
+        columns = (reader_at[crosses][stays], read[stays], maker_at[crosses][stays])
+        latest: dict[tuple[int, int], int] = {}
+        for reader, value, maker in zip(*(column.tolist() for column in columns), strict=True):
+            latest[reader, value] = max(maker, latest.get((reader, value), NONE))
+        return [_Crossing(reader, value, maker) for (reader, value), maker in latest.items()]
+
+    def place_of(self, value: int) -> tuple[int, ...]:
+        """Equal for the values that one place in the code makes under one name."""
+        steps, values = self._tables.steps, self._tables.values
+        step = values.producer[value]
+        return int(steps.stack[step]), int(steps.op[step]), int(values.name[value])
+
+    def name_of(self, crossing: _Crossing) -> str:
+        """Of the names that the value got as it was made, the one that also held the first."""
+        recording, value = self._recording, crossing.value
+        row = int(self._rows[self._numbers.searchsorted(crossing.maker)])
+        names = self._names(value, row, row + 1) or self._names(value, 0, 0)
+        initial = self.initial(crossing.reader, value) if len(names) > 1 else NONE
+        if initial != NONE:
+            earlier = self._names(initial, 0, self._rows[0])
+            names = [name for name in names if name in earlier] or names
+        op = recording.text(self._tables.steps.op[self._tables.values.producer[value]])
+        return recording.text(names[-1]) if names else op.split(".")[1]
+
+    def initial(self, reader: int, value: int) -> int:
+        """What the first iteration reads where a later one reads this carry."""
+        if reader == self.first_iteration:
+            return NONE
+        first, later = self._reads(self.first_iteration), self._reads(reader)
+        producer, start = self._tables.values.producer, self._firsts[0]
+        for place in (place for place, read in later.items() if read == value and place in first):
+            step = producer[first[place]]
+            if step < start or self._recording.text(self._tables.steps.op[step]) == Event.REFRESH:
+                return first[place]
+        return NONE
+
+    def _iteration_of(self, steps: Column) -> Column:
+        at = self._firsts.searchsorted(steps, "right") - 1
+        return np.where((at >= 0) & (steps < self._stops[at]), self._numbers[at], NONE)
+
+    def _is_own_work(self, steps: Column) -> Column:
+        """Not that of a backward pass or an optimizer inside the loop."""
+        scopes = self._tables.scopes
+        inner = slice(self._rows[0], scopes.first.searchsorted(self._stops[-1]))
+        updates = inner.start + np.flatnonzero(scopes.kind[inner] == ScopeKind.OPTIMIZER)
+        begun = scopes.first[updates].searchsorted(steps, "right")
+        ended = np.sort(scopes.stop[updates]).searchsorted(steps, "right")
+        backward = self._tables.steps.flags[steps] & StepFlag.BACKWARD != 0
+        return (begun == ended) & (backward == bool(self._phase))
+
+    def _was_written(self, values: Column, refreshed: Column) -> Column:
+        """Whether each value came of a change in place, and not of a new tensor."""
+        operands = self._tables.operands
+        first_operand = operands.step.searchsorted(self._tables.values.producer[values])
+        storages = self._tables.values.storage
+        first_input = operands.value[first_operand]
+        marked = operands.flags[first_operand] & OperandFlag.WRITTEN != 0
+        buffer = self._tables.values.flags[values] & ValueFlag.PARAMETER != 0
+        return refreshed | buffer | (marked & (storages[first_input] == storages[values]))
+
+    def _names(self, value: int, first_scope: int, stop_scope: int) -> list[int]:
+        """Its first name, then those that it was given directly in these scopes."""
+        ports = self._tables.ports
+        span = rows_of(ports.scope, first_scope, stop_scope)
+        named = (ports.role[span] == Role.NAMED) & (ports.value[span] == value)
+        names = [int(self._tables.values.name[value]), *ports.name[span][named].tolist()]
+        return [name for name in names if name != NONE]
+
+    def _reads(self, iteration: int) -> dict[tuple[int, ...], int]:
+        """The values that an iteration reads, by place, argument and how often it came by."""
+        steps, operands = self._tables.steps, self._tables.operands
+        at = self._numbers.searchsorted(iteration)
+        span = rows_of(operands.step, self._firsts[at], self._stops[at])
+        readers = operands.step[span]
+        positions = np.arange(len(readers)) - readers.searchsorted(readers)
+        columns = (steps.stack[readers], steps.op[readers], positions, operands.value[span])
+        seen: Counter[tuple[int, ...]] = Counter()
+        reads = {}
+        for *place, value in zip(*(column.tolist() for column in columns), strict=True):
+            seen[tuple(place)] += 1
+            reads[(*place, seen[tuple(place)])] = value
+        return reads
