@@ -16,7 +16,7 @@ class Link(NamedTuple):
     """The step that made `value`, or -1 if it came from outside the recording."""
     value: int
     element: Element | None
-    """None where the elements were dropped, or the operator does not say which one mattered."""
+    """None where the elements were dropped."""
     number: str
     """That element, such as `NaN` or `0.25`; empty if unknown."""
     arithmetic: str

@@ -1,0 +1,89 @@
+"""Which values influence a loss, and which still carry a leaf's gradient."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..recording import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
+from . import families
+from .flow import Flow, has
+
+
+def influencing(flow: Flow, losses: list[int]) -> NDArray[np.bool_]:
+    """For each value, whether its elements flow into a loss, with or without a gradient."""
+    operands = flow.operands
+    first_input = np.diff(operands.step, prepend=NONE) != 0
+    ignores_self = flow.steps_of(families.SHAPE_ONLY | {"copy", "fill"})
+    through = ~(first_input & ignores_self[operands.step]) & ~_starts_afresh(flow)[operands.step]
+    return flow.ancestors(losses, through)
+
+
+def _starts_afresh(flow: Flow) -> NDArray[np.bool_]:
+    """The steps that give a leaf its starting value or its update. No gradient is owed there."""
+    afresh = np.zeros(len(flow.steps), bool)
+    leaves = has(flow.values.flags, ValueFlag.LEAF)
+    made = np.flatnonzero(
+        (leaves | has(flow.values.flags, ValueFlag.PARAMETER)) & (flow.values.producer != NONE)
+    )
+    steps = flow.values.producer[made]
+    writes = flow.steps_with(has(flow.operands.flags, OperandFlag.WRITTEN)) | flow.steps_of(
+        {Event.REFRESH}
+    )
+    copies = flow.steps_of(families.COPIES | {"_to_copy"})
+    afresh[steps[writes[steps] | has(flow.values.flags[made], ValueFlag.PARAMETER)]] = True
+    for step in steps[copies[steps] & ~afresh[steps]].tolist():
+        source = flow.inputs(step)[0]
+        while (
+            not leaves[source] and flow.producer(source) != NONE and copies[flow.producer(source)]
+        ):
+            source = flow.inputs(flow.producer(source))[0]
+        afresh[step] = leaves[source]
+    return afresh
+
+
+def tracked_rows(flow: Flow) -> NDArray[np.bool_]:
+    """For each operand row, whether a gradient can pass from the step's outputs to that input."""
+    operands, scopes = flow.operands, flow.scopes
+    tracked = has(operands.flags, OperandFlag.REQUIRES_GRAD)
+    tracked &= has(flow.steps.flags, StepFlag.DIFFERENTIABLE)[operands.step]
+    tracked |= flow.steps_of({Event.REFRESH})[operands.step]
+    mirrors = np.flatnonzero(
+        (scopes.kind == ScopeKind.FUNCTION) & has(scopes.flags, ScopeFlag.BACKWARD)
+    )
+    handed = flow.ports_of(ScopeKind.FUNCTION, Role.HANDED)
+    served = set(
+        zip(
+            scopes.original[flow.ports.scope[handed]].tolist(),
+            flow.ports.primal[handed].tolist(),
+            strict=True,
+        )
+    )
+    # Autograd sees nothing of a custom Function's forward: its backward decides who gets a gradient.
+    for function in np.unique(scopes.original[mirrors]).tolist():
+        rows = slice(
+            *operands.step.searchsorted(
+                np.array([scopes.first[function], scopes.stop[function]], operands.step.dtype)
+            )
+        )
+        arguments = [port.value for port in flow.recording.ports(function, Role.ARGUMENT)]
+        refused = [value for value in arguments if (function, value) not in served]
+        values = operands.value[rows]
+        inside = flow.values.producer[values] >= scopes.first[function]
+        tracked[rows] = (inside | np.isin(values, arguments)) & ~np.isin(values, refused)
+    return tracked & ~flow.is_output
+
+
+def descendants(flow: Flow, groups: dict[int, int], tracked: NDArray[np.bool_]) -> dict[int, int]:
+    """Spreads each value's set of leaves, a bit mask, forward along the tracked inputs."""
+    masks = dict(groups)
+    has_tracked = flow.steps_with(tracked)[flow.operands.step]
+    rows = np.flatnonzero(tracked | (flow.is_output & has_tracked))
+    columns = (flow.operands.step, flow.operands.value, flow.is_output)
+    current, mask = NONE, 0
+    for step, value, is_output in zip(*(column[rows].tolist() for column in columns), strict=True):
+        if step != current:
+            current, mask = step, 0
+        if not is_output:
+            mask |= masks.get(value, 0)
+        elif mask:
+            masks[value] = masks.get(value, 0) | mask
+    return masks

@@ -1,0 +1,67 @@
+"""`gradwalk check`: prints what is wrong with a run."""
+
+import argparse
+import math
+import shlex
+import sys
+
+from rich.console import Console
+
+from ...tracer.analysis import check
+from ...tracer.recorder.options import Options
+from ..report import as_json, report
+from .console import print_json
+from .target import _flags_for, add_target, is_saved, open_target, options_of, target_of
+
+_WIDEST = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--threshold",
+        type=_threshold,
+        default=1e4,
+        metavar="FACTOR",
+        help="how much a carry's gradient must change to vanish or explode (default: 1e4)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Before the script runs: it may change directory, or replace sys.stdout.
+    opener = _opener(args)
+    console = Console(file=sys.stdout, soft_wrap=True, highlight=False)
+    recording = open_target(args, verify=True)
+    findings = check(recording, args.threshold)
+    if args.json:
+        print_json(as_json(findings))
+    else:
+        text = report(recording, findings, opener, min(console.width, _WIDEST))
+        # Where the terminal cannot show a sign, it gets an escape, not a traceback.
+        with console.capture() as captured:
+            console.print(text)
+        written = captured.get().encode(console.encoding, "backslashreplace")
+        print(written.decode(console.encoding), end="", file=console.file)
+    return int(any(finding.severity == "error" for finding in findings))
+
+
+def _opener(args: argparse.Namespace) -> tuple[str, str]:
+    """The command that gives the same steps in the UI: the parts before and after `--at`."""
+    target = target_of(args)
+    if is_saved(target):
+        return shlex.join(["gradwalk", "view", *target]), ""
+    usual = [*_flags_for(Options()), "--verify"]
+    flags = [flag for flag in _flags_for(options_of(args)) if flag not in usual]
+    arguments = ["--", *args.script_arguments] if args.script_arguments else []
+    return shlex.join(["gradwalk", "view", *target, *flags]), shlex.join(arguments)
+
+
+def _threshold(text: str) -> float:
+    try:
+        factor = float(text)
+    except ValueError:
+        factor = math.nan
+    if not factor > 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 1")
+    return factor
