@@ -63,15 +63,17 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
     call: _Call = _thread.call
     with (
         torch_private.dispatch_modes_removed() as call.modes,
-        torch_private.our_module_hooks_removed(),
         torch.compiler.set_stance("default"),
         own as backend,
     ):
         if call.recorded:
             with torch_private.as_eager_backend(_recorded_backend):
                 yield _recorded_backend
+        elif call.substitute:
+            with torch_private.static_shapes():
+                yield _substituting_backend
         else:
-            yield _substituting_backend if call.substitute else backend
+            yield backend
 
 
 # Dynamo caches what a backend returns, so these read the current call only when they run.

@@ -37,6 +37,7 @@ Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 def stand_in(recorder: "Recorder", verifier: "Verifier | None") -> Iterator[None]:
     """Inside, `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` are core's."""
     handler = _StandIn(recorder, verifier)
+    torch_private.forget_dynamo_imports()
     with ExitStack() as stack:
         for operator in torch_private.control_flow_operators():
             stack.enter_context(_redirected(operator, handler))

@@ -1,6 +1,9 @@
 """The tracer's one door to PyTorch's private API."""
 
+# pyright: reportAttributeAccessIssue=false
+
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -72,6 +75,17 @@ def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None
         yield
     finally:
         utils.setup_compilation_env = original
+
+
+def forget_dynamo_imports() -> None:
+    """Dynamo remembers modules by name, and each script that is run is a new `__main__`."""
+    if converter := sys.modules.get("torch._dynamo.symbolic_convert"):
+        converter._import_module.cache_clear()
+
+
+def static_shapes() -> Any:
+    """A context in which what Dynamo makes of a call does not depend on the calls before it."""
+    return import_module("torch._dynamo.config").patch(automatic_dynamic_shapes=False)
 
 
 @contextmanager

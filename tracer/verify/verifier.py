@@ -1,18 +1,137 @@
-"""Receives the calls that a script makes, and verifies each distinct situation once."""
+"""Receives the calls that a script makes, and picks those to verify."""
 
-from collections.abc import Callable
-from typing import Any
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ...core import observer
+from .. import torch_private
+from ..recording import Verdict
+from .functions import verify_function
+from .isolation import RandomState, isolated, tensors_in, unseen
+from .operators import Trial
+from .replicas import Call
+from .result import unverified
+from .situations import SituationObserver
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+_MOST_TRIALS = 4
+"""Of one situation."""
 
 
 class Verifier:
-    def __init__(self, recorder: Any) -> None:
+    """Adds a `Verdict` to the recorder's run for each call that it verifies."""
+
+    def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
+        self._calls: Counter[Hashable] = Counter()
+        self._function_verdicts: dict[Hashable, Verdict] = {}
+        self._trials: defaultdict[Hashable, list[tuple[Hashable, Trial]]] = defaultdict(list)
+        self._in_operator = False
 
     def function_called(self, cls: type, args: tuple[Any, ...]) -> None:
-        """The recorder's `on_function`."""
+        """The recorder's `on_function`. A backward may be wrong for only some inputs, so calls
+        1, 2, 4, 8 … of each call site are verified."""
+        needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        if not any(needs) or not self._recorder.active or not _can_be_rerun(cls):
+            return
+        verdict = self._new_verdict(cls.__name__)
+        # A class that is defined inside a function is a new one at each call.
+        key = cls.__module__, cls.__qualname__, verdict.site, needs
+        self._calls[key] += 1
+        earlier = self._function_verdicts.get(key)
+        if self._calls[key].bit_count() > 1 or (earlier and earlier.kind == "wrong_backward"):
+            return
+        try:
+            with isolated(self._recorder, [cls, args], _devices(args)) as rewind:
+                result = verify_function(cls, args, rewind)
+        except Exception as error:
+            result = unverified(cls.__name__, error)
+        if earlier and result.kind != "wrong_backward":
+            if earlier.kind == "unverified":
+                result.write_to(earlier)
+            return
+        result.write_to(verdict)
+        self._function_verdicts[key] = verdict
+        self._recorder.add_verdict(verdict)
 
-    def operator_called(self, ours: Callable[..., Any], theirs: Any, args: Any, kwargs: Any) -> Any:
-        return ours(*args, **kwargs)
+    def operator_called(
+        self,
+        ours: Callable[..., Any],
+        theirs: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Runs `ours`, and verifies the call if its situation is new. A nested call is verified
+        as part of the outermost one."""
+        current = observer.current()
+        if self._in_operator or current is None or _is_plain_python(theirs, args, kwargs):
+            return ours(*args, **kwargs)
+        verdict = self._new_verdict(theirs.__name__)
+        with unseen(self._recorder):
+            call = Call(ours, theirs, args, kwargs, RandomState(_devices((args, kwargs))))
+        watcher: Any = SituationObserver(current)
+        self._in_operator = True
+        try:
+            with observer.observing(watcher):
+                outputs = ours(*args, **kwargs)
+        finally:
+            self._in_operator = False
+        needs = tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs, outputs)))
+        keys = [(verdict.site, needs, situation) for situation in watcher.situations]
+        callers = _callers()
+        if new := [key for key in keys if self._is_due(key, callers)]:
+            self._recorder.add_verdict(verdict)
+            trial = Trial(self._recorder, call, outputs, verdict)
+            for key in new:
+                self._trials[key].append((callers, trial))
+        return outputs
 
     def close(self) -> None:
-        pass
+        for trials in self._trials.values():
+            for _, trial in trials:
+                trial.close()
+
+    def _new_verdict(self, op: str) -> Verdict:
+        here = self._recorder.here()
+        return Verdict("unverified", op, here.site, list(here.within), here.step, "")
+
+    def _is_due(self, key: Hashable, callers: Hashable) -> bool:
+        """A situation is tried again when it is reached from other lines, which may take other
+        derivatives, and when a training step went by without differentiating it."""
+        trials = self._trials[key]
+        if len(trials) >= _MOST_TRIALS or any(
+            t.verdict.kind.startswith("torch_") for _, t in trials
+        ):
+            return False
+        now = self._recorder.training_step
+        return all(t.waiting and t.training_step < now for c, t in trials if c == callers)
+
+
+def _can_be_rerun(cls: type) -> bool:
+    return not (
+        cls.__module__.startswith(("torch.", "gradwalk."))
+        or torch.is_inference_mode_enabled()
+        or torch_private.is_transforming()
+        or torch_private.is_tracing()
+    )
+
+
+def _is_plain_python(operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Given a Python number, cond and switch only call the branch."""
+    selector = args[0] if args else kwargs.get("pred", kwargs.get("index"))
+    return operator.__name__ in ("cond", "switch") and not isinstance(selector, Tensor)
+
+
+def _devices(tree: Any) -> set[torch.device]:
+    return {tensor.device for tensor in tensors_in(tree)}
+
+
+def _callers() -> Hashable:
+    return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))

@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._higher_order_ops import scan as imported_before
+
+from gradwalk.tracer import record
+from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.standin import NOTICE
+from support import CASES, EXPECTED, record_case, record_source
+
+WITH_GRADS = [name for name, case in EXPECTED.items() if "grads" in case]
+
+
+def last_line(recording):
+    assert recording.run.ending.kind == "finished", recording.run.ending.traceback
+    printed = "".join(out.text for out in recording.run.output if out.stream == "stdout")
+    return printed.splitlines()[-1]
+
+
+def operator_calls(recording):
+    scopes = map(recording.scope, range(len(recording.tables.scopes)))
+    kinds = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)
+    return [s.name for s in scopes if s.kind in kinds and s.phase == "forward"]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize("name", WITH_GRADS)
+def test_a_case_gets_the_plain_loops_gradients(name, verify):
+    expected = EXPECTED[name]["grads"]
+    grads = ", ".join(f"{leaf}.grad" for leaf in expected)
+    source = (CASES / f"{name}.py").read_text() + (
+        f"import json\nprint(json.dumps([g if g is None else g.flatten().tolist() for g in [{grads}]]))"
+    )
+    printed = json.loads(last_line(record_source(source, verify=verify)))
+    assert printed == [g and pytest.approx(g, rel=1e-4, abs=1e-20) for g in expected.values()]
+
+
+def test_the_run_says_once_that_it_stood_in():
+    assert record_case("scan_ragged_batch").run.notices.count(NOTICE) == 1
+    assert NOTICE not in record_case("where_softplus").run.notices
+
+
+def test_an_operator_imported_earlier_is_stood_in_for_and_given_back():
+    code, defaults = imported_before.__code__, imported_before.__kwdefaults__
+    with record() as recording:
+        # PyTorch's own refuses to return one tensor twice.
+        last, _ = imported_before(lambda c, x: (y := c + x, y), torch.zeros(()), xs=torch.ones(3))
+    assert last == 3
+    assert operator_calls(recording) == ["scan"]
+    assert (imported_before.__code__, imported_before.__kwdefaults__) == (code, defaults)
+    assert not [name for name in imported_before.__globals__ if "gradwalk" in name]
+
+
+def test_every_operator_is_stood_in_for():
+    recording = record_source(
+        """
+        import torch
+        import torch._higher_order_ops as ops
+        x = torch.ones(2)
+        torch.cond(pred=x[0] > 0, true_fn=torch.sin, false_fn=torch.cos, operands=(x,))
+        torch.while_loop(lambda v: v[0] < 3, lambda v: (v + 1,), (x,))
+        ops.scan(lambda c, v: (c + v, c * v), x[0], x, reverse=True)
+        ops.map(lambda v, w: v * w, x, x)
+        ops.associative_scan(torch.add, x, 0)
+        if hasattr(ops, "switch"):
+            ops.switch(torch.tensor(1), [torch.sin, torch.cos], (x,))
+        """
+    )
+    switch = ["switch"] * hasattr(torch._higher_order_ops, "switch")
+    assert operator_calls(recording) == [
+        *("cond", "while_loop", "scan", "map", "associative_scan"),
+        *switch,
+    ]
+
+
+def test_standing_in_does_not_import_dynamo():
+    code = (
+        "import sys, torch; from gradwalk.tracer import record\n"
+        "with record(): torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_under_vmap_both_branches_are_recorded_at_their_lines():
+    recording = record_case("cond_under_vmap")
+    steps = [recording.step(i) for i in range(len(recording))]
+    lines = {step.op: step.site.line for step in steps if step.phase == "forward"}
+    assert (lines["aten.sqrt.default"], lines["aten.clone.default"]) == (8, 12)
+    assert "nan" in last_line(recording)
+    assert NOTICE not in recording.run.notices
+
+
+def test_under_vmap_a_loop_keeps_the_gradient_of_its_closure():
+    recording = record_source(
+        """
+        import torch
+        from torch._higher_order_ops import scan
+        w = torch.tensor(2.0, requires_grad=True)
+        def step(h, x):
+            h = h + w * x
+            return h, h.clone()
+        torch.vmap(lambda xs: scan(step, torch.zeros(()), xs)[0])(torch.ones(2, 3)).sum().backward()
+        print(w.grad.item())
+        """
+    )
+    assert last_line(recording) == "6.0"
+
+
+@pytest.mark.parametrize(
+    "graph", ["make_fx(Net())(x)", "torch.export.export(Net(), (x,)).module()"]
+)
+def test_tracing_keeps_both_branches(graph):
+    recording = record_source(
+        f"""
+        import torch
+        from torch.fx.experimental.proxy_tensor import make_fx
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return torch.cond(x.sum() > 0, lambda v: v + 1, lambda v: v * 3, (x,))
+        x = torch.ones(1)
+        graph = {graph}
+        print(graph(x).item(), graph(-x).item())
+        """
+    )
+    assert last_line(recording) == "2.0 -3.0"

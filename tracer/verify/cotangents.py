@@ -1,0 +1,72 @@
+"""Listens for the gradients that the script's backward passes bring to a call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from .. import torch_private
+from .isolation import unseen
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+
+@dataclass
+class Arrival:
+    """What one pass brought. The tensors are the script's own only if it creates a graph."""
+
+    create_graph: bool
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+    gradients: dict[int, Tensor | None] = field(default_factory=dict)
+    """An entry for each input that the pass reached: its whole gradient, if it creates a graph."""
+
+
+class Listener:
+    """Calls `arrived` at the end of each pass that gives one of the outputs a gradient."""
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        outputs: list[object],
+        inputs: list[Tensor],
+        arrived: Callable[[Arrival], None],
+    ) -> None:
+        self._recorder = recorder
+        self._arrived = arrived
+        self._passes: dict[int, Arrival] = {}
+        self._handles = [
+            tensor.register_hook(unserializable_hook(partial(hook, slot)))
+            for hook, tensors in ((self._at_output, outputs), (self._at_input, inputs))
+            for slot, tensor in enumerate(tensors)
+            if isinstance(tensor, Tensor) and tensor.requires_grad
+        ]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._passes.clear()
+
+    def _at_output(self, slot: int, cotangent: Tensor | None) -> None:
+        if cotangent is None or not self._recorder.active or torch_private.is_batched(cotangent):
+            return
+        number = torch_private.running_pass()
+        if number not in self._passes:
+            self._passes[number] = Arrival(torch.is_grad_enabled())
+            torch_private.at_end_of_pass(partial(self._finish, number))
+        arrival = self._passes[number]
+        # Autograd reuses the memory of a gradient that nobody else holds.
+        with unseen(self._recorder):
+            arrival.cotangents[slot] = cotangent if arrival.create_graph else cotangent.clone()
+
+    def _at_input(self, slot: int, gradient: Tensor | None) -> None:
+        if arrival := self._passes.get(torch_private.running_pass()):
+            arrival.gradients[slot] = gradient if arrival.create_graph else None
+
+    def _finish(self, number: int) -> None:
+        if arrival := self._passes.pop(number, None):
+            self._arrived(arrival)

@@ -1,0 +1,228 @@
+"""Verifies a custom Function's backward, on copies of the arguments of one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from . import wording
+from .differences import Outcome, Slopes, dot, noise_like, nudged, scale_of, widened
+from .isolation import TensorGuard, UnverifiableError, tensors_in
+from .result import Result, argument_names
+
+_MOST_PROBES = 8
+
+
+def verify_function(cls: Any, args: tuple[Any, ...], rewind: Callable[[], None]) -> Result:
+    """`rewind` puts back the random generators and the Python objects."""
+    try:
+        return _verify(_Call(cls, torch_private.map_tensors(_in_double, args), rewind))
+    except UnverifiableError:
+        raise
+    except Exception:
+        # It may hold weights of its own, or call a kernel, that take only the script's precision.
+        return _verify(_Call(cls, args, rewind))
+
+
+def _in_double(tensor: Tensor) -> Tensor:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided:
+        return tensor
+    return widened(tensor).requires_grad_(tensor.requires_grad)
+
+
+def _verify(call: "_Call") -> Result:
+    checks = call.check(call.differentiable)
+    if undecided := [check.index for check in checks if check.outcome == "undecided"]:
+        checks = [check for check in checks if check.index not in undecided]
+        checks += call.nearby().check(undecided)
+    name = call.cls.__name__
+    by_outcome = {check.outcome: check for check in reversed(checks)}
+    if flat := by_outcome.get("flat"):
+        message = (
+            f"{name} is flat in {flat.name} but passes a gradient: a straight-through estimator"
+        )
+        return Result("straight_through", message)
+    if (wrong := by_outcome.get("wrong")) and wrong.is_identity:
+        message = f"{name} returns {wrong.name} unchanged and only alters its gradient"
+        return Result("straight_through", message)
+    if wrong:
+        return Result(
+            "wrong_backward",
+            f"{name}.backward does not give the gradient of {wrong.name} that its forward has",
+            wrong.remedy,
+            wrong.evidence,
+        )
+    if check := by_outcome.get("undecided"):
+        raise UnverifiableError(f"it has no steady, finite slope in {check.name} near this input")
+    return Result("verified", f"{name}.backward agrees with finite differences")
+
+
+@dataclass
+class _Check:
+    index: int
+    name: str
+    outcome: Outcome
+    is_identity: bool = False
+    remedy: str = ""
+    evidence: list[list[str]] = field(default_factory=list)
+
+
+class _Call:
+    """A Function at one point. Every run starts from the same state, so it draws the same."""
+
+    def __init__(self, cls: Any, args: tuple[Any, ...], rewind: Callable[[], None]) -> None:
+        self.cls = cls
+        self.differentiable = [
+            i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
+        ]
+        self._args = args
+        self._rewind = rewind
+        self._generator = torch.Generator().manual_seed(0)
+        self._outputs: list[Tensor] = []
+        self._cotangents: dict[int, Tensor] = {}
+
+    def nearby(self) -> "_Call":
+        args = list(self._args)
+        for i in self.differentiable:
+            args[i] = nudged(args[i].detach(), self._generator).requires_grad_()
+        return _Call(self.cls, tuple(args), self._rewind)
+
+    def check(self, indices: list[int]) -> list[_Check]:
+        self._outputs = self._run({})[0]
+        self._cotangents = {
+            slot: (noise_like(output, self._generator) * output.isfinite()).to(output.dtype)
+            for slot, output in enumerate(self._outputs)
+            if output.requires_grad
+        }
+        if not self._cotangents:
+            return []
+        if self._change({}) != 0:
+            raise UnverifiableError("its forward gives other results each time that it runs")
+        claims = self._run({}, self._cotangents)[1]
+        return [self._check(i, claims[i]) for i in indices if self._args[i].numel()]
+
+    def _check(self, index: int, claim: Tensor | None) -> _Check:
+        point = self._args[index].detach()
+        size = sum(float(self._weighted(s, self._outputs[s]).norm()) for s in self._cotangents)
+        slopes = Slopes(lambda x: self._change({index: x}), point, size, self._generator)
+        outcome, step = slopes.judge(torch.zeros_like(point) if claim is None else claim)
+        check = _Check(index, self._name(index), outcome)
+        if outcome == "wrong":
+            check.is_identity = any(self._returns(index, slot) for slot in self._cotangents)
+            check.evidence = self._evidence(check.name, claim, slopes, step)
+            check.remedy = self._remedy(index, claim, slopes)
+        return check
+
+    def _returns(self, index: int, slot: int) -> bool:
+        """Whether an output is this argument, also far from here: a ReLU may be, just here."""
+        point = self._args[index].detach()
+        for x in (point, -point, 1000 * point + 1000, -1000 * point - 1000):
+            output = self._run({index: x})[0][slot]
+            if output.shape != x.shape or not torch.allclose(output.to(x.dtype), x, 0, 0, True):
+                return False
+        return True
+
+    def _evidence(
+        self, name: str, claim: Tensor | None, slopes: Slopes, step: float
+    ) -> list[list[str]]:
+        point = slopes.point
+        if point.is_complex():
+            return []
+        measure = partial(slopes.partial_derivative, step=step)
+        rows = [["cotangent", wording.elements(v)] for v in self._cotangents.values()]
+        if point.numel() <= _MOST_PROBES:
+            measured = torch.tensor([measure(i) for i in range(point.numel())]).view(point.shape)
+            return [
+                [name, wording.elements(point)],
+                *rows,
+                ["backward gives", wording.elements(claim)],
+                ["finite differences", wording.elements(measured)],
+            ]
+        claimed = widened(torch.zeros_like(point) if claim is None else claim)
+        index = self._worst_element(claimed, slopes, step)
+        return [
+            [f"{name}{wording.position(point, index)}", wording.elements(point.flatten()[index])],
+            [
+                "backward gives",
+                wording.elements(claim if claim is None else claim.flatten()[index]),
+            ],
+            ["finite differences", wording.elements(torch.tensor(measure(index)))],
+        ]
+
+    def _worst_element(self, claimed: Tensor, slopes: Slopes, step: float) -> int:
+        """Bisects the elements, each time into the half with the larger error."""
+        point = slopes.point
+        direction = (noise_like(point, self._generator).sign() * scale_of(point)).flatten()
+
+        def error(first: int, stop: int) -> float:
+            part = torch.zeros_like(direction)
+            part[first:stop] = direction[first:stop]
+            part = part.view(point.shape)
+            return abs(float(slopes.along([part], step)[0]) - dot(claimed, part))
+
+        first, stop = 0, point.numel()
+        while stop - first > 1:
+            middle = (first + stop) // 2
+            lower = error(first, middle) >= error(middle, stop)
+            first, stop = (first, middle) if lower else (middle, stop)
+        return first
+
+    def _remedy(self, index: int, claim: Tensor | None, slopes: Slopes) -> str:
+        name = self._name(index)
+        if claim is None:
+            return f"Return a gradient for {name}: backward gives None in its place."
+        doubled = self._run({}, {slot: 2 * v for slot, v in self._cotangents.items()})[1][index]
+        if claim.any() and doubled is not None and torch.equal(doubled, claim):
+            return (
+                "Multiply by the incoming gradient: backward gives the same whatever it receives."
+            )
+        if slopes.judge(-claim)[0] == "agrees":
+            return f"Change the sign of the gradient of {name}."
+        return (
+            f"Derive the gradient of {name} again, and test it with torch.autograd.gradcheck. "
+            "If forward draws random numbers, save them for backward."
+        )
+
+    def _name(self, index: int) -> str:
+        has_ctx = self.cls.setup_context is torch.autograd.Function.setup_context
+        return argument_names(self.cls.forward, len(self._args) + has_ctx)[index + has_ctx]
+
+    def _change(self, replaced: dict[int, Tensor]) -> float:
+        try:
+            outputs = self._run(replaced)[0]
+            moves = [(s, widened(outputs[s]) - widened(self._outputs[s])) for s in self._cotangents]
+        except UnverifiableError:
+            raise
+        except Exception:
+            # The step left the domain, or changed an output's shape.
+            return float("nan")
+        return sum(float(self._weighted(slot, move).real.sum()) for slot, move in moves)
+
+    def _weighted(self, slot: int, values: Tensor) -> Tensor:
+        cotangent = widened(self._cotangents[slot])
+        return torch.where(cotangent == 0, 0, cotangent.conj() * widened(values))
+
+    def _run(
+        self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None
+    ) -> tuple[list[Tensor], dict[int, Tensor | None]]:
+        """The outputs and, given cotangents, the gradient that backward claims for each input."""
+        guard = TensorGuard()
+        self._rewind()
+        try:
+            with torch.enable_grad(), guard:
+                args: list[Any] = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
+                leaves = {i: args[i].detach().clone().requires_grad_() for i in self.differentiable}
+                # A Function may write to an argument, which autograd forbids for a leaf.
+                args = [leaves[i].clone() if i in leaves else arg for i, arg in enumerate(args)]
+                outputs = tensors_in(self.cls.apply(*args))
+                kept = [out.detach().clone().requires_grad_(out.requires_grad) for out in outputs]
+                if cotangents:
+                    seeds = [seed.clone() for seed in cotangents.values()]
+                    torch.autograd.backward([outputs[slot] for slot in cotangents], seeds)
+                return kept, {i: leaf.grad for i, leaf in leaves.items()}
+        finally:
+            guard.restore()

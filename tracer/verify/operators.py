@@ -1,0 +1,236 @@
+"""Verifies one control-flow call: the forward at once, the gradients when cotangents arrive."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..recording import Phase, Verdict
+from . import python_state, wording
+from .comparison import Mismatch, mismatches
+from .cotangents import Arrival, Listener
+from .isolation import RandomState, UnverifiableError, isolated
+from .replicas import (
+    Call,
+    Pair,
+    RefusalError,
+    Replica,
+    output_leaves,
+    refusing,
+    replicate,
+    rounding_of,
+)
+from .result import Result, argument_names, unverified
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+_MOST_PASSES = 6
+_MOST_SHOWN = 3
+_WITHOUT = "so the script is wrong when it runs without gradwalk"
+
+
+class Trial:
+    """Keeps `verdict` up to date until it is closed."""
+
+    def __init__(self, recorder: "Recorder", call: Call, outputs: Any, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self.passes = 0
+        self.training_step = recorder.training_step
+        self._recorder = recorder
+        self._name = call.name
+        self._devices = call.random_state.devices
+        self._listeners: list[Listener] = []
+        self._eps = 0.0
+        self._other_draws = False
+        with self._attempt([*call.args, *call.kwargs.values()], "forward") as rewind:
+            self._start(call, output_leaves(outputs), rewind)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it could compare gradients, but no backward pass has reached it."""
+        return bool(self._listeners) and not self.passes
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        self._listeners.clear()
+
+    @contextmanager
+    def _attempt(self, roots: list[Any], phase: Phase) -> Iterator[Callable[[], None]]:
+        try:
+            with isolated(self._recorder, roots, self._devices) as rewind:
+                yield rewind
+        except RefusalError as error:
+            self._conclude(self._refusal(error.__cause__ or error, phase))
+        except Exception as error:
+            self._conclude(unverified(self._name, error))
+
+    def _conclude(self, result: Result) -> None:
+        result.write_to(self.verdict)
+        self.close()
+
+    def _start(self, call: Call, outputs: list[Any], rewind: Callable[[], None]) -> None:
+        replicated = replicate(call, rewind)
+        pairs, inputs = [replicated.pair], replicated.inputs
+        ours, theirs = replicated.pair
+        self._eps = rounding_of(call, replicated)
+        if not len(outputs) == len(ours.outputs) == len(theirs.outputs):
+            raise UnverifiableError("PyTorch's own returns another number of tensors")
+        differing = mismatches(ours.outputs, theirs.outputs, self._eps)
+        self._other_draws = bool(differing) and replicated.is_random
+        if self._other_draws:
+            error = UnverifiableError("PyTorch's own draws its random numbers in another order")
+            unverified(self._name, error).write_to(self.verdict)
+        elif differing:
+            labels = [f"output {slot}" for slot in range(len(outputs))]
+            return self._conclude(self._mismatch("result", differing, labels, "forward"))
+        else:
+            self._agree("results")
+        if any(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+            if call.name == "associative_scan":
+                pairs.append(replicate(call, rewind, inputs).pair)
+            self._listen(pairs, outputs, inputs, _names(call, inputs), order=1)
+
+    def _listen(
+        self,
+        pairs: list[Pair],
+        outputs: list[Any],
+        inputs: list[Tensor],
+        names: list[str],
+        order: int,
+    ) -> None:
+        def arrived(arrival: Arrival) -> None:
+            self.passes += 1
+            with self._attempt([], "backward"), torch.enable_grad():
+                self._compare(pairs, inputs, names, order, arrival)
+            if self.passes >= _MOST_PASSES:
+                self.close()
+            elif not arrival.create_graph:
+                listener.close()
+
+        listener = Listener(self._recorder, outputs, inputs, arrived)
+        self._listeners.append(listener)
+
+    def _compare(
+        self,
+        pairs: list[Pair],
+        inputs: list[Tensor],
+        names: list[str],
+        order: int,
+        arrival: Arrival,
+    ) -> None:
+        cotangents = {
+            slot: cotangent.detach().clone().requires_grad_(cotangent.requires_grad)
+            for slot, cotangent in arrival.cotangents.items()
+        }
+        state = RandomState(self._devices)
+        differentiate = partial(_differentiated, cotangents=cotangents, arrival=arrival)
+        derived = [differentiate(pair) for pair in pairs]
+        redraws = state.has_advanced()
+        differing = self._differing(derived, cotangents, arrival)
+        what = "gradient" if order == 1 else "second derivative" if order == 2 else "derivative"
+        if self._other_draws and not redraws:
+            return
+        if differing:
+            labels = [f"∇{name}" for name in names]
+            return self._conclude(self._mismatch(what, differing, labels, "backward", redraws))
+        if self.verdict.kind == "verified":
+            self._agree(f"{what}s")
+        if arrival.create_graph:
+            # The gradients are now outputs in their turn, and the cotangents are inputs.
+            live = {s: v for s, v in arrival.cotangents.items() if v.requires_grad}
+            gradients = [arrival.gradients.get(slot) for slot in range(len(inputs))]
+            names = [*names, *(f"(the cotangent of output {slot})" for slot in live)]
+            self._listen(derived, gradients, [*inputs, *live.values()], names, order + 1)
+
+    def _differing(
+        self, derived: list[Pair], cotangents: dict[int, Tensor], arrival: Arrival
+    ) -> list[Mismatch]:
+        if not all(bool(cotangent.isfinite().all()) for cotangent in cotangents.values()):
+            raise UnverifiableError("the gradient that reached it was not finite")
+        found, *shaken = (
+            [
+                mismatch
+                for mismatch in mismatches(
+                    ours.outputs, theirs.outputs, self._eps, cotangents.values()
+                )
+                # A pass may ask for only some gradients.
+                if mismatch.slot in arrival.gradients or mismatch.ours is None
+            ]
+            for ours, theirs in derived
+        )
+        # At a tie, the order of combining decides which valid subgradient comes out.
+        at_tie = shaken and not shaken[0] and not any(mismatch.nonfinite for mismatch in found)
+        return [] if at_tie else found
+
+    def _agree(self, what: str) -> None:
+        message = f"PyTorch's own {self._name} gives the same {what}"
+        Result("verified", message).write_to(self.verdict)
+
+    def _mismatch(
+        self,
+        what: str,
+        differing: list[Mismatch],
+        labels: list[str],
+        phase: Phase,
+        redraws: bool = False,
+    ) -> Result:
+        evidence = []
+        for slot, element, ours, theirs, _ in differing[:_MOST_SHOWN]:
+            evidence.append([f"{labels[slot]}, right", wording.elements(ours, element)])
+            evidence.append([f"{labels[slot]}, PyTorch's", wording.elements(theirs, element)])
+        if redraws:
+            evidence.append(["cause", "its backward draws new random numbers"])
+            remedy = "Draw the random numbers outside the operator and pass them in, or use "
+        elif any(mismatch.nonfinite for mismatch in differing):
+            remedy = "Detach the outputs that the loss does not use, inside the body, or use "
+        else:
+            remedy = "Use "
+        message = f"PyTorch's own {self._name} gives a wrong {what} here, {_WITHOUT}"
+        return Result("torch_mismatch", message, f"{remedy}{self._instead()}.", evidence, phase)
+
+    def _refusal(self, error: BaseException, phase: Phase) -> Result:
+        what = "this call" if phase == "forward" else "to differentiate this call"
+        return Result(
+            "torch_refusal",
+            f"PyTorch's own {self._name} refuses {what}, so the script fails without gradwalk",
+            f"Change what PyTorch objects to, or use {self._instead()}.",
+            [[f"torch {torch.__version__} says", wording.cause(error)]],
+            phase,
+        )
+
+    def _instead(self) -> str:
+        plain = "if" if self._name in ("cond", "switch") else "loop"
+        return f"gradwalk.core.{self._name} or a plain Python {plain}"
+
+
+def _differentiated(pair: Pair, cotangents: dict[int, Tensor], arrival: Arrival) -> Pair:
+    """The replicas of the call's backward: their outputs are the gradients."""
+    seeds = [[cotangent] for cotangent in cotangents.values() if cotangent.requires_grad]
+
+    def backward(replica: Replica) -> Replica:
+        gradients = replica.gradients(cotangents, arrival.create_graph)
+        return Replica(gradients, [*replica.inputs, *seeds])
+
+    return Pair(backward(pair.ours), refusing(lambda: backward(pair.theirs)))
+
+
+def _names(call: Call, inputs: list[Tensor]) -> list[str]:
+    """The user's name for each input if there is one, or else the operator's."""
+    arguments = dict(zip(argument_names(call.theirs, len(call.args)), call.args, strict=True))
+    arguments |= call.kwargs
+    functions = [leaf for leaf in torch_private.flatten(arguments) if callable(leaf)]
+    names = {
+        id(leaf): name + path
+        for name, argument in arguments.items()
+        for path, leaf in torch_private.flatten_with_paths(argument)
+    }
+    for function in functions:
+        names |= {id(obj): name for name, obj in getattr(function, "__globals__", {}).items()}
+    names |= {id(obj): name for name, obj in python_state.reachable(functions) if name}
+    return [names.get(id(tensor), "(a closed-over tensor)") for tensor in inputs]

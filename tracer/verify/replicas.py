@@ -1,0 +1,136 @@
+"""One control-flow call, run again twice on twins: by PyTorch's own operator and by core."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import own_operator, torch_private
+from .isolation import RandomState, UnverifiableError, tensors_in
+from .twins import OnTwins, Twins
+
+
+class RefusalError(Exception):
+    """PyTorch's own operator raised what is now the `__cause__`."""
+
+
+class Call(NamedTuple):
+    ours: Callable[..., Any]
+    theirs: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    random_state: RandomState
+
+    @property
+    def name(self) -> str:
+        return self.theirs.__name__
+
+    @property
+    def compiles(self) -> bool:
+        """In its generic mode, associative_scan is eager code."""
+        mode = self.args[4] if len(self.args) > 4 else self.kwargs.get("combine_mode")
+        return not (self.name == "associative_scan" and mode == "generic")
+
+
+@dataclass
+class Replica:
+    outputs: list[Tensor | None]
+    inputs: list[list[Tensor]]
+    """For each input its twin, and the original: a custom Function's `apply` gets no twins."""
+
+    def gradients(self, cotangents: dict[int, Tensor], create_graph: bool) -> list[Tensor | None]:
+        outputs = {slot: self.outputs[slot] for slot in cotangents}
+        roots = {s: out for s, out in outputs.items() if out is not None and out.requires_grad}
+        if not roots:
+            return [None] * len(self.inputs)
+        found = iter(
+            torch.autograd.grad(
+                list(roots.values()),
+                [tensor for forms in self.inputs for tensor in forms],
+                [cotangents[slot] for slot in roots],
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        )
+        parts = [
+            [g for g in [next(found) for _ in forms] if g is not None] for forms in self.inputs
+        ]
+        return [sum(part[1:], part[0]) if part else None for part in parts]
+
+
+class Pair(NamedTuple):
+    ours: Replica
+    theirs: Replica
+
+
+class Replicated(NamedTuple):
+    pair: Pair
+    inputs: list[Tensor]
+    """The script's tensors that the call reads and that need a gradient."""
+    is_random: bool
+
+
+def output_leaves(outputs: Any) -> list[Any]:
+    return [leaf for leaf in torch_private.flatten(outputs) if leaf is not None]
+
+
+def replicate(
+    call: Call, rewind: Callable[[], None], shaken_inputs: list[Tensor] | None = None
+) -> Replicated:
+    """Given the inputs that an earlier replica found, it runs on shaken twins of them."""
+    their_twins, our_twins = Twins(shaken_inputs is not None), Twins(shaken_inputs is not None)
+    theirs = _run_theirs(call, their_twins)
+    rewind()
+    for tensor in their_twins.originals.values():
+        our_twins.of(tensor)
+    call.random_state.restore()
+    with OnTwins(our_twins):
+        args, kwargs = torch_private.map_tensors(our_twins.of, (call.args, call.kwargs))
+        ours = call.ours(*args, **kwargs)
+    is_random = call.random_state.has_advanced()
+    rewind()
+    inputs = shaken_inputs or [t for t in our_twins.originals.values() if t.requires_grad]
+
+    def replica(outputs: Any, twins: Twins) -> Replica:
+        leaves: list[Tensor | None] = [torch.as_tensor(leaf) for leaf in output_leaves(outputs)]
+        return Replica(leaves, [[twins.of(tensor), tensor] for tensor in inputs])
+
+    return Replicated(
+        Pair(replica(ours, our_twins), replica(theirs, their_twins)), inputs, is_random
+    )
+
+
+def _run_theirs(call: Call, twins: Twins) -> Any:
+    args, kwargs = torch_private.map_tensors(twins.of, (call.args, call.kwargs))
+    call.random_state.restore()
+    with (
+        own_operator.as_without_gradwalk(substitute=twins.for_graph_input),
+        nullcontext() if call.compiles else OnTwins(twins),
+    ):
+        return refusing(lambda: call.theirs(*args, **kwargs))
+
+
+def refusing(run: Callable[[], Any]) -> Any:
+    """Runs PyTorch's side. What it raises is a refusal, unless verifying is to blame."""
+    try:
+        return run()
+    except (UnverifiableError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise RefusalError from error
+
+
+def rounding_of(call: Call, replicated: Replicated) -> float:
+    """The machine epsilon of the coarsest format that the call computes in."""
+    tensors = tensors_in((call.args, call.kwargs, replicated.pair.ours.outputs))
+    tensors += replicated.inputs
+    dtypes = {t.dtype for t in tensors if t.is_floating_point() or t.is_complex()}
+    for device in {t.device.type for t in tensors}:
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtypes.add(torch.get_autocast_dtype(device))
+    # A body may compute in float32 between inputs and outputs in float64.
+    return max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32})

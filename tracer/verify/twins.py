@@ -1,0 +1,75 @@
+"""Copies of the tensors that a control-flow call reads, closures and parameters included.
+
+On twins, a second run of the call writes to no buffer of the script's and fires none of its hooks.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private
+from .differences import noise_like, scale_of
+from .isolation import UnverifiableError
+
+
+class Twins:
+    """With `shaken`, the twins that need a gradient move a little, which breaks their ties."""
+
+    def __init__(self, shaken: bool) -> None:
+        self.originals: dict[int, Tensor] = {}
+        self._twins: dict[int, Tensor] = {}
+        self._own: set[int] = set()
+        self._storages: dict[int, Any] = {}
+        self._first_node = torch_private.next_node_number()
+        self._shaken = shaken
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._twins:
+            try:
+                twin = self._copy(tensor)
+            except Exception as error:
+                raise UnverifiableError(f"an input cannot be copied: {error}") from error
+            self.originals[id(tensor)], self._twins[id(tensor)] = tensor, twin
+            self._own.add(id(twin))
+        return self._twins[id(tensor)]
+
+    def for_graph_input(self, value: Any) -> Any:
+        """Dynamo makes an input of everything that a body reads, so all are replaced."""
+        return self.of(value) if isinstance(value, Tensor) and not self._is_new(value) else value
+
+    def for_operand(self, tensor: Tensor) -> Tensor:
+        """Eager code also passes its own temporaries, which stay."""
+        if id(tensor) in self._twins:
+            return self._twins[id(tensor)]
+        plain = type(tensor) in (Tensor, torch.nn.Parameter)
+        outer = plain and tensor.requires_grad and not self._is_new(tensor)
+        return self.of(tensor) if outer else tensor
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._own or torch_private.made_since(tensor, self._first_node)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        with torch_private.dispatch_modes_removed(), torch_private.transforms_suspended():
+            # The shared memo keeps views of one storage as views, which PyTorch may refuse.
+            twin = copy.deepcopy(tensor.detach(), self._storages)
+            if self._shaken and tensor.requires_grad:
+                noise = noise_like(twin, torch.Generator().manual_seed(id(tensor) % 2**32))
+                twin = (twin + noise * scale_of(twin) / 100).to(twin.dtype)
+            return twin.requires_grad_(tensor.requires_grad)
+
+
+class OnTwins(TorchFunctionMode):
+    """Gives every PyTorch function twins in place of the script's tensors."""
+
+    def __init__(self, twins: Twins) -> None:
+        super().__init__()
+        self._twins = twins
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = torch_private.map_tensors(self._twins.for_operand, (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))

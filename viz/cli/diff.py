@@ -1,0 +1,133 @@
+"""`gradwalk diff A B`: where two runs part."""
+
+import argparse
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ...tracer.analysis.diff import ATOL, Difference, Parting, Spot, diff
+from ...tracer.analysis.diff_values import Gap
+from ...tracer.recording import Recording
+from ..text import count, number, plain, source_lines
+from .console import print_json
+from .target import add_recording_flags, open_words
+
+_MOST_PARAMETERS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in "ab":
+        parser.add_argument(name, metavar=name.upper(), help="a script, or a saved .gradwalk file")
+    parser.add_argument(
+        "--rtol",
+        type=_tolerance,
+        help="the difference to allow, relative to a tensor's largest magnitude "
+        "(default: 1e-4; 0.01 or 0.05 if only one run uses float16 or bfloat16)",
+    )
+    parser.add_argument(
+        "--atol",
+        type=_tolerance,
+        default=ATOL,
+        help="the difference to allow on top of that (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_recording_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    a, b = (open_words([target], args, apart=True) for target in (args.a, args.b))
+    difference = diff(a, b, args.rtol, args.atol)
+    if args.json:
+        print_json(_as_json(difference))
+    else:
+        for line in _report(difference, {"A": (args.a, a), "B": (args.b, b)}):
+            print(plain(line))
+    return 1 if difference.parting else 0
+
+
+def _tolerance(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a tolerance such as 1e-3")
+    return value
+
+
+def _report(difference: Difference, runs: dict[str, tuple[str, Recording]]) -> Iterator[str]:
+    if difference.parting:
+        yield from _parting_lines(difference.parting, runs)
+    else:
+        yield (
+            "The runs agree in all that was compared." if difference.caveats else "The runs agree."
+        )
+    if difference.parameters:
+        yield ""
+        yield f"Gradients that differ most, after backward pass {difference.parameters_pass}:"
+        shown = difference.parameters[:_MOST_PARAMETERS]
+        width = max(len(name) for name, _ in shown)
+        yield from (f"  {name:{width}}  {_gap_text(gap)}" for name, gap in shown)
+        if rest := len(difference.parameters) - len(shown):
+            yield f"  and {rest} more"
+    yield ""
+    yield (
+        f"{count(difference.paired, 'forward step')} paired, {difference.only_in_a:,} only in A, "
+        f"{difference.only_in_b:,} only in B; rtol {difference.rtol:g}, atol {difference.atol:g}"
+    )
+    yield from (f"Note: {caveat}." for caveat in difference.caveats)
+
+
+def _parting_lines(parting: Parting, runs: dict[str, tuple[str, Recording]]) -> Iterator[str]:
+    yield f"The runs part in the {parting.phase}: {parting.message}"
+    if parting.gap:
+        yield f"  {_gap_text(parting.gap)}"
+    for (label, (target, recording)), spot in zip(
+        runs.items(), (parting.a, parting.b), strict=True
+    ):
+        if spot is None:
+            continue
+        places = [f"{spot.site.file}:{spot.site.line}"] if spot.site else []
+        places += [f"iteration {w.iteration} of the loop at line {w.line}" for w in spot.within]
+        yield ""
+        yield f"  {label}  {', '.join([*places, f'step {spot.step}'])}"
+        if spot.site:
+            lines = source_lines(recording, spot.site.file)[spot.site.line - 1 : spot.site.line]
+            yield from (f"     {spot.site.line} │ {line.strip()}" for line in lines)
+        yield f"     gradwalk {shlex.quote(target)} --at {spot.step}"
+
+
+def _gap_text(gap: Gap) -> str:
+    a, b = (number(x, 6) if isinstance(x, float) else str(x) for x in (gap.a, gap.b))
+    relative = f" (relative difference {number(gap.relative)})" if gap.relative < math.inf else ""
+    return f"{gap.what}: {a} in A, {b} in B{relative}"
+
+
+def _as_json(difference: Difference) -> dict[str, Any]:
+    parting = difference.parting
+    return {
+        **vars(difference),
+        "parting": parting
+        and {
+            **parting._asdict(),
+            "a": _spot_json(parting.a),
+            "b": _spot_json(parting.b),
+            "gap": parting.gap and _gap_json(parting.gap),
+        },
+        "parameters": [{"name": name, **_gap_json(gap)} for name, gap in difference.parameters],
+    }
+
+
+def _spot_json(spot: Spot | None) -> dict[str, Any] | None:
+    return spot and {
+        "step": spot.step,
+        "op": spot.op,
+        "file": spot.site and spot.site.file,
+        "line": spot.site and spot.site.line,
+        "within": [within._asdict() for within in spot.within],
+    }
+
+
+def _gap_json(gap: Gap) -> dict[str, Any]:
+    return {key: str(x) if isinstance(x, complex) else x for key, x in gap._asdict().items()}
