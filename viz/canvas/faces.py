@@ -2,16 +2,17 @@
 
     ╭─▼─ ◆speed 0 ───────╮    operands: an arrow for each wire, then the name tags
     │ ∇sqrt · speed   :12│
-    ╰─┬ ∇sum 2×3 0.52 ───╯    results
+    ╰─┬ ∇sum [2×3] 0.52 ─╯    results
 
 In the joint view a gradient rises, so a backward node has its operands below.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from ..graph import Drawing, Marks, Node, NodeKind
+from ..graph import Drawing, Marks, Node, NodeKind, Quantity
 from . import glyphs
 
 NUMBER = 7
@@ -19,7 +20,7 @@ NUMBER = 7
 MARGIN = 2
 _NAME = 22
 _TITLE = 34
-_TAG_ROW = 36
+_TAG_ROW = 44
 
 
 class TagPlace(NamedTuple):
@@ -33,6 +34,7 @@ class Face(NamedTuple):
     width: int
     height: int
     rises: bool
+    line: str
     outlets: tuple[str, ...]
     tags: tuple[TagPlace, ...]
 
@@ -41,13 +43,20 @@ def faces(drawing: Drawing) -> tuple[Face, ...]:
     """For an open node, only the width that its title needs."""
     nodes = drawing.structure.nodes
     wires = [0] * len(nodes)
+    # An outlet needs no name if its wire ends at a node that is called so.
+    quiet: defaultdict[int, set[int]] = defaultdict(set)
     for edge in drawing.structure.edges:
         wires[edge.target] += 1
+        if nodes[edge.target].kind in (NodeKind.SUM, NodeKind.LEAF, NodeKind.OUTPUT):
+            quiet[edge.source].add(edge.outlet)
     joint = drawing.structure.view == "joint"
-    return tuple(
-        _face(node, marks, count, joint and node.backward)
-        for node, marks, count in zip(nodes, drawing.marks, wires, strict=True)
-    )
+    found = []
+    for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
+        # All of a library module runs at the line that calls it; its frame says so once.
+        if node.parent != -1 and nodes[node.parent].line == node.line:
+            node = node._replace(line=0)
+        found.append(_face(node, marks, wires[index], quiet[index], joint and node.backward))
+    return tuple(found)
 
 
 def is_end(node: Node) -> bool:
@@ -61,6 +70,8 @@ def title(node: Node, marks: Marks) -> str:
         sign = glyphs.OPEN if node.open else glyphs.CLOSED
     elif node.carry:
         sign = glyphs.CARRY
+    if node.kind == NodeKind.SUM:
+        return clip(node.name, _NAME)
     short = node._replace(name=clip(node.name, _NAME), label=clip(node.label, _TITLE))
     return " ".join(filter(None, (sign, short.title, marks.caption)))
 
@@ -68,11 +79,7 @@ def title(node: Node, marks: Marks) -> str:
 def alarm(marks: Marks) -> str:
     if marks.failed:
         return f"{glyphs.FAULT} failed"
-    return f"{glyphs.FAULT} born" if marks.born else ""
-
-
-def line_label(node: Node) -> str:
-    return f":{node.line}" if node.line else ""
+    return f"{glyphs.FAULT} {marks.born} born" if marks.born else ""
 
 
 def outlet_width(text: str) -> int:
@@ -90,41 +97,53 @@ def clip(text: str, width: int) -> str:
     return f"{head}…{tail}"
 
 
-def _face(node: Node, marks: Marks, wires: int, rises: bool) -> Face:
-    texts = title(node, marks), shared_shape(node), alarm(marks), line_label(node)
+def _face(node: Node, marks: Marks, wires: int, quiet: set[int], rises: bool) -> Face:
+    line = f":{node.line}" if node.line else ""
+    texts = title(node, marks), shared_shape(node), alarm(marks), line
     heading = sum(map(_spaced, texts))
     if node.open:
-        return Face(heading + 1, 0, rises, (), ())
-    outlets = _outlet_texts(node)
-    if is_end(node):
-        return Face(3 + heading + sum(map(_spaced, outlets)) + NUMBER, 1, rises, outlets, ())
+        return Face(heading + 1, 0, rises, line, (), ())
+    outlets = _outlet_texts(node, marks, quiet)
+    if is_end(node) or node.kind == NodeKind.SUM:
+        return Face(4 + heading + sum(map(_spaced, outlets)) + NUMBER, 1, rises, line, outlets, ())
     width = max(heading + 3, MARGIN + sum(map(outlet_width, outlets)) + 1, 2 * wires + 3)
     tags: list[TagPlace] = []
     row, x = 0, MARGIN + 2 * wires
-    for tag in node.tags:
-        text = glyphs.SAVED * tag.saved + clip(tag.name, _NAME)
+    for tag, size in zip(node.tags, marks.tags, strict=True):
+        text = glyphs.SAVED * tag.saved + _counted(tag.name, size)
         needed = 1 + _spaced(text) + NUMBER + 1
         if x > MARGIN and x + needed > max(width, _TAG_ROW):
             row, x = row + 1, 1
         tags.append(TagPlace(row, x, text))
         x += needed
         width = max(width, x + 1)
-    return Face(width, 3 + row, rises, outlets, tuple(tags))
+    return Face(width, 3 + row, rises, line, outlets, tuple(tags))
 
 
 def shared_shape(node: Node) -> str:
     """The shape that several results all have. It is given once, after the title."""
     shapes = {outlet.shape for outlet in node.outlets}
-    return clip(shapes.pop(), _NAME) if len(node.outlets) > 1 and len(shapes) == 1 else ""
+    return _shape(shapes.pop()) if len(node.outlets) > 1 and len(shapes) == 1 else ""
 
 
-def _outlet_texts(node: Node) -> tuple[str, ...]:
+def _outlet_texts(node: Node, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
     texts = []
-    for outlet in node.outlets:
-        name = "" if outlet.name == node.name or is_end(node) else clip(outlet.name, _NAME)
-        shape = "" if shared_shape(node) else clip(outlet.shape, _NAME)
+    for index, outlet in enumerate(node.outlets):
+        nameless = (
+            outlet.name == node.name or is_end(node) or (index in quiet and not outlet.bundle)
+        )
+        name = "" if nameless else _counted(outlet.name, marks.outlets[index])
+        shape = "" if shared_shape(node) or node.kind == NodeKind.SUM else _shape(outlet.shape)
         texts.append(glyphs.SAVED * outlet.saved + " ".join(filter(None, (name, shape))))
     return tuple(texts)
+
+
+def _counted(name: str, size: Quantity) -> str:
+    return (f"{size.count:,} " if size.count > 1 else "") + clip(name, _NAME)
+
+
+def _shape(shape: str) -> str:
+    return f"[{clip(shape, _NAME)}]" if shape else ""
 
 
 def _spaced(text: str) -> int:

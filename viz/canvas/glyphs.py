@@ -9,6 +9,8 @@ CUT = "⊘"
 CLOSED, OPEN = "▸", "▾"
 CARRY = "↻"
 PARTNER = "·"
+SUM = "⊕"
+SO_FAR = "…"
 
 
 class Border(NamedTuple):
@@ -32,8 +34,10 @@ LEGEND = (
     ("╭──╮", "a step that is done"),
     ("┏━━┓", "the current step"),
     ("╭╌╌╮", "a step still to come"),
-    ("┬ 2×3 0.5", "a result: its shape, and its norm or a scalar's value"),
+    ("┬ [2×3] 0.5", "a result: its shape, and its norm or a scalar's value"),
     ("∇h", "the gradient of h"),
+    (f"╰{SUM}╯", "two gradients of one value are added"),
+    (f"{SO_FAR}{SUM}╯", "a gradient is added to the sum so far"),
     (f"{SAVED}h", "saved for the backward"),
     (f"{CARRY} h", "a loop's carry"),
     (f"{FAULT} NaN", "holds a NaN or an inf"),

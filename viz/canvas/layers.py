@@ -4,9 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from .channel import Run, assign_tracks
+
 TOP, BOTTOM = 0, 1
 _ROUNDS = 4
 _ANCHORED = 50
+_NARROW = 56
+_SLACK = 4
 
 
 @dataclass(eq=False)
@@ -39,6 +43,8 @@ class Block:
     """Shapes that move as one, each at its offset: a node, or a forward and its backward."""
 
     members: list[tuple[Shape, int]]
+    lane: int = 0
+    """In the joint view: -1 if it has only forward wires, 1 if only gradients."""
 
     @property
     def width(self) -> int:
@@ -70,26 +76,54 @@ def columns(layer: Layer, side: int) -> dict[int, list[int]]:
 
 
 def arrange(layers: list[Layer]) -> None:
+    """No wire is straightened at the price of a picture much wider than its widest layer."""
+    widest = max(sum(block.width + 1 for block in layer) for layer in layers)
+    room = max(widest + _SLACK, _NARROW)
     for layer in layers:
-        _slide(layer, [[0] for _ in layer])
+        _slide(layer, [[0] for _ in layer], room)
     if any(len(layer) > 1 for layer in layers):
-        _untangle(layers)
-    for side in (TOP, BOTTOM, TOP):
-        _sweep(layers, side, reorder=False)
-    # What nothing above holds in place goes over its reader.
+        _untangle(layers, room)
+    blocks = [block for layer in layers for block in layer]
+    pins = [pin for block in blocks for side in (TOP, BOTTOM) for _, pin in block.pins(side)]
+    tries = []
+    for side in (TOP, BOTTOM, TOP, BOTTOM, TOP):
+        _sweep(layers, side, room, reorder=False)
+        if side == TOP:
+            _settle_sources(layers, room)
+        tries.append((_cost(layers), [block.x for block in blocks], [pin.x for pin in pins]))
+    _, lefts, offsets = min(tries)
+    for block, x in zip(blocks, lefts, strict=True):
+        block.move(x)
+    for pin, x in zip(pins, offsets, strict=True):
+        pin.x = x
+
+
+def route(upper: Layer, lower: Layer) -> list[tuple[Run, int]]:
+    above, below = columns(upper, BOTTOM), columns(lower, TOP)
+    return assign_tracks(Run(net, tuple(xs), tuple(below[net])) for net, xs in above.items())
+
+
+def _cost(layers: list[Layer]) -> tuple[int, int]:
+    """The rows that the wires take, then how many of them turn."""
+    tracks = [[track + 1 for _, track in route(*pair)] for pair in pairwise(layers)]
+    return sum(max(used, default=0) for used in tracks), sum(sum(map(bool, t)) for t in tracks)
+
+
+def _settle_sources(layers: list[Layer], room: int) -> None:
+    """What nothing above holds in place goes over its reader."""
     for layer, below in reversed(list(pairwise(layers))):
         facing = columns(below, TOP)
         wishes = [
             [block.x] * _ANCHORED if block.pins(TOP) else _wishes(block, BOTTOM, facing)
             for block in layer
         ]
-        _slide(layer, wishes)
+        _slide(layer, wishes, room)
 
 
-def _untangle(layers: list[Layer]) -> None:
+def _untangle(layers: list[Layer], room: int) -> None:
     best, fewest = layers, None
     for side in (TOP, BOTTOM) * _ROUNDS:
-        _sweep(layers, side, reorder=True)
+        _sweep(layers, side, room, reorder=True)
         crossings = sum(_crossings(*pair) for pair in pairwise(layers))
         if fewest is None or crossings < fewest:
             best, fewest = [list(layer) for layer in layers], crossings
@@ -97,10 +131,10 @@ def _untangle(layers: list[Layer]) -> None:
             break
     layers[:] = best
     for layer in layers:
-        _slide(layer, [[block.x] for block in layer])
+        _slide(layer, [[block.x] for block in layer], room)
 
 
-def _sweep(layers: list[Layer], side: int, reorder: bool) -> None:
+def _sweep(layers: list[Layer], side: int, room: int, reorder: bool) -> None:
     """Fits each layer to the one that its `side` faces."""
     for fixed, layer in pairwise(layers if side == TOP else layers[::-1]):
         facing = columns(fixed, 1 - side)
@@ -108,7 +142,9 @@ def _sweep(layers: list[Layer], side: int, reorder: bool) -> None:
             _sort_pins(block, side, facing)
         if reorder:
             layer.sort(key=lambda block: _centre(block, side, facing))
-        _slide(layer, [_wishes(block, side, facing) for block in layer])
+            if sum(not block.lane for block in layer) <= 1:
+                layer.sort(key=lambda block: block.lane)
+        _slide(layer, [_wishes(block, side, facing) for block in layer], room)
         facing = columns(layer, side)
         for block in fixed:
             _sort_pins(block, 1 - side, facing)
@@ -137,7 +173,7 @@ def _sort_pins(block: Block, side: int, facing: dict[int, list[int]]) -> None:
                 pin.x, x = x, x + pin.width
 
 
-def _slide(layer: Layer, wishes: list[list[int]]) -> None:
+def _slide(layer: Layer, wishes: list[list[int]], room: int) -> None:
     """Grants the wishes as nearly as the order allows, by pooling neighbours that collide."""
     offsets, pools, x = [], [], 0
     for block, wished in zip(layer, wishes, strict=True):
@@ -150,7 +186,7 @@ def _slide(layer: Layer, wishes: list[list[int]]) -> None:
         x += block.width + 1
     starts = [_median(pool) for size, pool in pools for _ in range(size)]
     for block, start, offset in zip(layer, starts, offsets, strict=True):
-        block.move(start + offset)
+        block.move(min(max(start, 0), room - x) + offset)
 
 
 def _median(ordered: list[int]) -> int:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..graph import Structure
+from ..graph import NodeKind, Structure
 from .faces import MARGIN, Face, is_end, outlet_width
 from .glyphs import DOWN, LEFT, RIGHT, RISING_WIRE, UP, WIRE
 from .layers import BOTTOM, TOP, Block, Pin, Shape
@@ -44,19 +44,20 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
     nodes = structure.nodes
     nets = list(dict.fromkeys((edge.source, edge.outlet) for edge in structure.edges))
     shapes, labels, crossing = _shapes(structure, faces, nets)
+    rising = [faces[source].rises for source, _ in nets]
     children: defaultdict[int, list[int]] = defaultdict(list)
     for index, node in enumerate(nodes):
         children[node.parent].append(index)
 
     lines: dict[int, list[Line]] = {}
     for frame in reversed([index for index, node in enumerate(nodes) if node.open]):
-        sheet = lay_sheet(_blocks(structure, shapes, children[frame]), crossing[frame])
+        sheet = lay_sheet(_blocks(structure, shapes, children[frame]), crossing[frame], rising)
         pins = tuple([Pin(pin.net, pin.x + MARGIN) for pin in side] for side in sheet.pins)
         start = _title_start([pin.x for pin in pins[TOP]], faces[frame].width)
         width = max(sheet.width + 2 * MARGIN, start + faces[frame].width + 1)
         shapes[frame] = Shape(frame, width, sheet.height + 2, (pins[TOP], pins[BOTTOM]))
         lines[frame], labels[frame] = sheet.lines, [start]
-    sheet = lay_sheet(_blocks(structure, shapes, children[_ROOT]), ([], []))
+    sheet = lay_sheet(_blocks(structure, shapes, children[_ROOT]), ([], []), rising)
 
     placed = list(sheet.lines)
     rows: list[list[int]] = [[] for _ in range(sheet.height)]
@@ -70,7 +71,7 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
             _follow_pins(shape, faces[index], labels[index])
         for y in range(shape.y, shape.y + shape.height):
             rows[y].append(index)
-    wires = _cells(placed, sheet.height, [faces[source].rises for source, _ in nets])
+    wires = _cells(placed, sheet.height, rising)
     return Layout(sheet.width, sheet.height, faces, shapes, labels, nets, wires, rows)
 
 
@@ -81,9 +82,12 @@ def _shapes(
     nodes, net_of = structure.nodes, {outlet: net for net, outlet in enumerate(nets)}
     shapes = [Shape(i, face.width, face.height) for i, face in enumerate(faces)]
     starts = [0 if is_end(node) else MARGIN for node in nodes]
+    for index, node in enumerate(nodes):
+        if node.kind == NodeKind.SUM:
+            starts[index] = 2 if node.tags else 0
     labels: list[list[int]] = []
     for index, face in enumerate(faces):
-        x, places = starts[index], []
+        x, places = 1 if nodes[index].kind == NodeKind.SUM else starts[index], []
         for outlet, text in enumerate(face.outlets):
             places.append(x)
             if (index, outlet) in net_of:

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 from rich.cells import cell_len, split_graphemes
 
 from ...tracer.recording import NONE
-from ..graph import Drawing, NodeKind, Quantity
+from ..graph import Drawing, Node, NodeKind, Quantity
 from ..text import number
 from . import glyphs
-from .faces import NUMBER, alarm, faces, is_end, line_label, shared_shape, title
-from .layers import BOTTOM, TOP
+from .faces import NUMBER, Face, alarm, faces, is_end, shared_shape, title
+from .layers import BOTTOM, TOP, Shape
 from .layout import Layout, lay_out
 
 Ink = Literal["text", "title", "faint", "wire", "gradient", "saved", "fault", "current", "twin"]
@@ -92,6 +92,8 @@ class Painter:
         for node in seen:
             if is_end(self._nodes[node]):
                 yield from self._end(node)
+            elif self._nodes[node].kind == NodeKind.SUM:
+                yield from self._sum(node)
             elif not self._nodes[node].open:
                 yield from self._box(node, y)
 
@@ -122,16 +124,12 @@ class Painter:
         if y == shape.y:
             words: list[Word] = [
                 (title(node, self._drawing.marks[index]), "title"),
-                (line_label(node), "faint"),
+                (self._layout.faces[index].line, "faint"),
             ]
             yield from _words(shape.x + self._layout.labels[index][0], words)
 
     def _end(self, index: int) -> Iterator[Stroke]:
-        shape, node, face = (
-            self._layout.shapes[index],
-            self._nodes[index],
-            self._layout.faces[index],
-        )
+        shape, node, face = self._parts(index)
         marks, enters = self._drawing.marks[index], node.kind == NodeKind.INPUT
         pins = shape.pins[TOP] + shape.pins[BOTTOM]
         sizes = marks.outlets or marks.tags or (self._drawing.flows[pins[0].index],)
@@ -146,19 +144,40 @@ class Painter:
         words.append(self._size(index, sizes[0]))
         yield from _words(shape.x + 2, words, sizes[0].value, trailing=False)
 
-    def _box(self, index: int, y: int) -> Iterator[Stroke]:
-        shape, node, face = (
-            self._layout.shapes[index],
-            self._nodes[index],
-            self._layout.faces[index],
-        )
+    def _sum(self, index: int) -> Iterator[Stroke]:
+        shape, node, face = self._parts(index)
         marks = self._drawing.marks[index]
-        border = glyphs.PENDING if self._is_pending(index) else glyphs.DONE
-        ink = self._ink(index, "fault" if alarm(marks) else "wire")
+        border, ink = self._border(index)
+        arms = border.corners[:2] if face.rises else border.corners[2:]
+        left, right = border.side * 2 if border == glyphs.PENDING else arms
+        value = marks.outlets[0].value if marks.outlets else NONE
+        yield Stroke(shape.x, left + glyphs.SUM + right, ink, value)
+        for x, size in zip((shape.x, shape.x + 2), marks.tags, strict=False):
+            so_far: Word = (glyphs.FAULT, "fault") if size.fault else (glyphs.SO_FAR, ink)
+            yield Stroke(x, *so_far, size.value)
+        words: list[Word] = [(title(node, marks), self._title_ink(index, "gradient"))]
+        for text, size in zip(face.outlets, marks.outlets, strict=True):
+            words += [(text, self._ink(index, "text")), self._size(index, size)]
+        yield from _words(shape.x + 3, [*words, (alarm(marks), "fault")], value, trailing=False)
+
+    def _parts(self, index: int) -> tuple[Shape, Node, Face]:
+        return self._layout.shapes[index], self._nodes[index], self._layout.faces[index]
+
+    def _border(self, index: int) -> tuple[glyphs.Border, Ink]:
+        ink = self._title_ink(index, "fault" if alarm(self._drawing.marks[index]) else "wire")
         if index == self._current:
-            border, ink = glyphs.CURRENT, "current"
-        elif index == self._twin:
-            ink = "twin"
+            return glyphs.CURRENT, ink
+        return glyphs.PENDING if self._is_pending(index) else glyphs.DONE, ink
+
+    def _title_ink(self, index: int, ink: Ink) -> Ink:
+        if index == self._current:
+            return "current"
+        return "twin" if index == self._twin else self._ink(index, ink)
+
+    def _box(self, index: int, y: int) -> Iterator[Stroke]:
+        shape, node, face = self._parts(index)
+        marks = self._drawing.marks[index]
+        border, ink = self._border(index)
         top, bottom = shape.y, shape.y + shape.height - 1
         row = bottom - y if face.rises else y - top
         if y in (top, bottom):
@@ -188,11 +207,7 @@ class Painter:
             yield Stroke(shape.x + pin.x, sign, ink, self._drawing.flows[pin.index].value)
 
     def _results(self, index: int, border: glyphs.Border, ink: Ink) -> Iterator[Stroke]:
-        shape, node, face = (
-            self._layout.shapes[index],
-            self._nodes[index],
-            self._layout.faces[index],
-        )
+        shape, node, face = self._parts(index)
         wired = {pin.index for pin in shape.pins[TOP if face.rises else BOTTOM]}
         for outlet, size in enumerate(self._drawing.marks[index].outlets):
             x = shape.x + self._layout.labels[index][outlet]
@@ -210,16 +225,14 @@ class Painter:
             self._nodes[index],
             self._drawing.marks[index],
         )
-        ink = self._ink(index, "title")
-        if index in (self._current, self._twin):
-            ink = "current" if index == self._current else "twin"
+        ink = self._title_ink(index, "title")
         words: list[Word] = [
             (title(node, marks), ink),
             (shared_shape(node), self._ink(index, "text")),
             (alarm(marks), "fault"),
         ]
         yield from _words(shape.x + 1, words)
-        line = line_label(node)
+        line = self._layout.faces[index].line
         yield Stroke(shape.x + shape.width - 2 - len(line), line, "faint")
 
     def _size(self, index: int, size: Quantity) -> Word:

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..graph.ranks import ranks
-from .channel import Run, assign_tracks
-from .layers import BOTTOM, TOP, Block, Layer, Pin, Shape, arrange, columns
+from .channel import Run
+from .layers import BOTTOM, TOP, Block, Layer, Pin, Shape, arrange, route
 
 _SHELF = 76
 """Pieces that no wire joins stand side by side up to this width."""
@@ -45,14 +45,15 @@ class Sheet:
         self.height = max(self.height, down + other.height)
 
 
-def lay_sheet(blocks: list[Block], outer: tuple[list[int], list[int]]) -> Sheet:
-    """`outer` holds the nets that cross the frame's top, and those that cross its bottom."""
+def lay_sheet(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
+    """`outer` holds the nets that cross the frame's top, and those that cross its bottom.
+    `rising` says of each net whether it runs upwards."""
     attached, loose = _pieces(blocks, {*outer[TOP], *outer[BOTTOM]})
-    sheet = _layered(attached, outer) if attached else Sheet()
+    sheet = _layered(attached, outer, rising) if attached else Sheet()
     left, wired_height = sheet.width + 1 if attached else 0, sheet.height
     x, y, bottom = left, 0, 0
     for piece in loose:
-        laid = _layered(piece, ([], []))
+        laid = _layered(piece, ([], []), rising)
         if x > left and x + laid.width > _SHELF:
             x, y = left, bottom
         sheet.add(laid, x, y)
@@ -69,6 +70,7 @@ def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[lis
         for net in own:
             on_net[net].append(index)
     seen: set[int] = set()
+    order = {block: index for index, block in enumerate(blocks)}
     pieces = []
     for starts in [[i for net in outer for i in on_net[net]], *([i] for i in range(len(blocks)))]:
         piece = []
@@ -78,11 +80,14 @@ def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[lis
                 piece.append(index)
                 starts += [other for net in nets[index] for other in on_net.pop(net, ())]
         pieces.append([blocks[index] for index in sorted(piece)])
-    return pieces[0], [piece for piece in pieces[1:] if piece]
+    return pieces[0], sorted(filter(None, pieces[1:]), key=lambda piece: order[piece[-1]])
 
 
-def _layered(blocks: list[Block], outer: tuple[list[int], list[int]]) -> Sheet:
+def _layered(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
     layers = _layers(blocks, outer)
+    for block in (block for layer in layers for block in layer):
+        ways = {rising[pin.net] for side in (TOP, BOTTOM) for _, pin in block.pins(side)}
+        block.lane = (True in ways) - (False in ways) if len(block.members) == 1 else 0
     arrange(layers)
     left = min(block.x for layer in layers for block in layer)
     for layer in layers:
@@ -93,8 +98,7 @@ def _layered(blocks: list[Block], outer: tuple[list[int], list[int]]) -> Sheet:
         block.members[0][0].y = -1
     y = 0
     for upper, lower in pairwise(layers):
-        above, below = columns(upper, BOTTOM), columns(lower, TOP)
-        tracks = assign_tracks(Run(net, tuple(xs), tuple(below[net])) for net, xs in above.items())
+        tracks = route(upper, lower)
         top = y + 1 + max((track for _, track in tracks), default=-1)
         shapes = [shape for block in lower for shape, _ in block.members]
         for shape in shapes:

@@ -4,16 +4,17 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tracer.recording import NONE, Role, ScopeFlag, StepFlag
+from ...tracer.recording import NONE, Role, ScopeFlag, StepFlag, ValueFlag
 from .boundary import Item
-from .ends import values_of
+from .ends import is_parameter, values_of
 from .facts import Facts
 from .model import Edge, Marks, Node, NodeKind, Outlet, Quantity, Span, Tag
 from .part import Part
 from .wiring import Link, Wiring
 
-_MOST_OUTLETS = 5
+_MOST_OUTLETS = 6
 _MOST_TAGS = 4
+_BOXES = (NodeKind.BOX, NodeKind.FOLD)
 _GRAVITY = ("", "inf", "NaN")
 
 
@@ -26,10 +27,12 @@ class Assembly:
         self._index = {part: i for i, part in enumerate(parts)}
         self._saved = self._saved_values()
         self._read: defaultdict[Part, list[Link]] = defaultdict(list)
+        self._reader: dict[int, Part] = {}
         for part in parts:
             for link in wiring.links.get(part, ()):
                 if link.source and (id(link) in wires or link.source.backward == part.backward):
                     self._read[link.source].append(link)
+                    self._reader[id(link)] = part
         self._outlet_of: dict[int, int] = {}
         outlets = {part: self._outlets(part) for part in parts}
         self.nodes: list[Node] = []
@@ -79,9 +82,29 @@ class Assembly:
                 items.append(link.made)
             elif link.made.bundle is not None:
                 items[places[link.made.key]] = link.made
-        many = len(items) > _MOST_OUTLETS
-        self._outlet_of.update((id(link), 0 if many else places[link.made.key]) for link in links)
-        return [_bundle(items)] if many else items
+        groups = self._groups(part, items, [(places[link.made.key], link) for link in links])
+        outlet = {place: i for i, group in enumerate(groups) for place in group}
+        self._outlet_of.update((id(link), outlet[places[link.made.key]]) for link in links)
+        return [_bundle([items[i] for i in g]) if len(g) > 1 else items[g[0]] for g in groups]
+
+    def _groups(
+        self, part: Part, items: list[Item], links: list[tuple[int, Link]]
+    ) -> list[list[int]]:
+        """The items that share an outlet: those of one name that go to or from other iterations."""
+        readers: defaultdict[int, set[Part]] = defaultdict(set)
+        for place, link in links:
+            readers[place].add(self._reader[id(link)])
+        crowded = len(items) > _MOST_OUTLETS
+        groups: defaultdict[object, list[int]] = defaultdict(list)
+        for place, item in enumerate(items):
+            to = frozenset(readers.get(place, ()))
+            if not to:
+                groups[None if crowded else place].append(place)
+            elif crowded or any(p.kind == NodeKind.FOLD for p in (part, *to)):
+                groups[to, "" if crowded else self._given_name(item, part)].append(place)
+            else:
+                groups[place].append(place)
+        return list(groups.values()) if len(groups) <= _MOST_OUTLETS else [list(range(len(items)))]
 
     def _add(self, part: Part, outlets: list[Item]) -> None:
         links = self._wiring.links.get(part, [])
@@ -114,12 +137,16 @@ class Assembly:
             name = self._given_name(outlets[0], part)
         if part.kind == NodeKind.STEP:
             outlets = [i._replace(value=self._facts.as_named(i.value)) for i in outlets]
+        named_outlets = [self._outlet(item, part) for item in outlets]
+        if (grads := self._wiring.grads.get(part)) is not None:
+            outlets = [*outlets, Item(int(grads[0]), bundle=grads)]
+            named_outlets.append(Outlet(".grad", "", bundle=True))
         parent = self._index.get(part.parent, NONE) if part.parent else NONE
         partner = self._index.get(part.partner, NONE) if part.partner else NONE
         self.nodes.append(
             Node(
                 part.kind, part.label, name, part.line, part.backward, parent, part.open, partner,
-                part.carry, tuple(self._outlet(item, part) for item in outlets),
+                part.carry, tuple(named_outlets),
                 tuple(tag for tag, _ in tags),
             )
         )  # fmt: skip
@@ -134,17 +161,22 @@ class Assembly:
 
     def _tags(self, part: Part, links: list[Link], slots: dict[int, int]) -> list[tuple[Tag, Item]]:
         links = list({link.read.key: link for link in reversed(links)}.values())[::-1]
-        crowded = len(links) > _MOST_TAGS
+        crowded = len(links) > (_MOST_TAGS // 2 if part.kind in _BOXES else _MOST_TAGS)
+        groups: defaultdict[tuple[bool, bool], list[Link]] = defaultdict(list)
+        for link in links:
+            saved = self._is_saved(link, part)
+            groups[saved, not saved and is_parameter(self._facts, link.made.value)].append(link)
         tags = []
-        for saved in (False, True):
-            group = [link for link in links if self._is_saved(link, part) == saved]
+        for (saved, parameters), group in groups.items():
             items = [link.read for link in group]
-            if crowded and len(group) > _MOST_TAGS // 2:
-                items = [_bundle(items)]
+            if crowded and len(group) > 1:
+                items = [_bundle([link.made for link in group] if parameters else items)]
             for link, item in zip(group, items, strict=False):
                 bundle = item.bundle is not None
                 source = self._index.get(link.source, NONE) if link.source and not bundle else NONE
                 name = "saved" if bundle and saved else self._name(item, part)
+                if saved and not bundle and self._is_own_result(item.value, part):
+                    name = "out"
                 shape = "" if bundle else self._facts.shape(item.value)
                 tags.append((Tag(name, shape, slots[id(link)], saved, bundle, source), item))
         return sorted(tags, key=lambda pair: pair[0].slot)
@@ -171,16 +203,23 @@ class Assembly:
     def _name(self, item: Item, part: Part) -> str:
         primal = self._primal(item)
         if item.bundle is not None:
+            if (self._facts.tables.values.flags[item.bundle] & ValueFlag.PARAMETER.value).all():
+                return "parameters"
             return "gradients" if primal != NONE else "tensors"
         if primal != NONE:
             return "∇" + _local(self._facts.name(primal), part)
         step = self._facts.producer(item.value)
-        if step != NONE and self._facts.has(step, StepFlag.BACKWARD):
-            if not (
-                self._facts.given_name(item.value) or self._facts.has(step, StepFlag.RECOMPUTED)
-            ):
-                return "gradient"
+        backward = step != NONE and self._facts.has(step, StepFlag.BACKWARD)
+        if backward and not self._facts.has(step, StepFlag.RECOMPUTED):
+            return _local(self._facts.given_name(item.value), part) or "gradient"
         return _local(self._facts.name(item.value), part)
+
+    def _is_own_result(self, value: int, part: Part) -> bool:
+        """Whether an operator's backward reads a result of its forward that has no name."""
+        if part.kind != NodeKind.OPERATOR or self._facts.given_name(value):
+            return False
+        origin = self._facts.tables.scopes.origin.item(part.row)
+        return origin != NONE and self._facts.operands(origin).outputs == [value]
 
     def _is_saved(self, link: Link, part: Part) -> bool:
         if not part.backward or part.kind == NodeKind.SUM or link.read.primal != NONE:

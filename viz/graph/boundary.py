@@ -34,6 +34,8 @@ class Item(NamedTuple):
 class Boundary(NamedTuple):
     reads: list[Item]
     hands: list[Item]
+    grads: Column | None = None
+    """What the leaves' `.grad` became inside a box."""
 
 
 def boundary(facts: Facts, part: Part, starts: Column) -> Boundary:
@@ -93,7 +95,7 @@ def _of_box(facts: Facts, part: Part, starts: Column) -> Boundary:
     if not facts.has(part.first, StepFlag.BACKWARD):
         return Boundary(_bundled(facts, outer, None, starts), [])
 
-    received, handed = _ports(facts, part.ranges)
+    received, handed, grads = _ports(facts, part.ranges)
     entering = _distinct(received[~np.isin(received, handed)])
     entering = entering[~inside(producers[entering >> 32], part.ranges)]
     summing = tables.steps.flags[steps] & StepFlag.ACCUMULATES.value != 0
@@ -105,11 +107,12 @@ def _of_box(facts: Facts, part: Part, starts: Column) -> Boundary:
     return Boundary(
         _bundled(facts, *_unpack(entering), starts) + _bundled(facts, outer, None, starts),
         _bundled(facts, *_unpack(leaving), starts) + _bundled(facts, sums, None, starts),
+        grads if len(grads) and part.kind != NodeKind.LEAF else None,
     )
 
 
-def _ports(facts: Facts, ranges: list[Range]) -> tuple[Column, Column]:
-    """The gradients that the operators in some steps received and handed, packed with primals."""
+def _ports(facts: Facts, ranges: list[Range]) -> tuple[Column, Column, Column]:
+    """What the operators in some steps received and handed, packed with primals, and `.grad`s."""
     scopes, ports = facts.tables.scopes, facts.tables.ports
     rows = []
     for first, stop in ranges:
@@ -121,11 +124,13 @@ def _ports(facts: Facts, ranges: list[Range]) -> tuple[Column, Column]:
     kind, role = scopes.kind[scope], ports.role[row]
     owned = (kind == _OWNS_PORTS[0]) | (kind == _OWNS_PORTS[1])
     # What a leaf's AccumulateGrad hands is its `.grad`, which flows no further.
-    flows = (scopes.origin[scope] != NONE) | (kind == ScopeKind.FUNCTION.value)
+    names = np.unique(scopes.name[scope[scopes.origin[scope] == NONE]]).tolist()
+    leaf = np.isin(scopes.name[scope], [name for name in names if facts.names_leaf(name)])
     packed = ports.value[row].astype(np.int64) << 32 | ports.primal[row].astype(np.int64) + 1
     return (
         packed[owned & (role == Role.RECEIVED.value)],
-        packed[owned & flows & (role == Role.HANDED.value)],
+        packed[owned & ~leaf & (role == Role.HANDED.value)],
+        ports.value[row[owned & leaf & (role == Role.HANDED.value)]],
     )
 
 

@@ -49,10 +49,8 @@ def add_inputs(facts: Facts, wiring: Wiring, root: Part, carries: set[int]) -> l
     inputs: dict[tuple[Key, bool], Part] = {}
     for part, links in wiring.links.items():
         for link in links:
-            if link.source and link.source.backward != part.backward:
-                if link.read.primal != NONE:  # the seed, which the forward made
-                    link.source, link.made = None, link.read
-                continue
+            if link.source and not link.source.backward and link.read.primal != NONE:
+                link.source, link.made = None, link.read  # the seed, which the forward made
             if link.source or part.folded or link.read.bundle is not None:
                 continue
             value, primal = link.made.key
@@ -81,17 +79,19 @@ def add_outputs(facts: Facts, wiring: Wiring, root: Part, forward: list[Range]) 
             by_source[link.source].append(link)
     outputs = []
     for source, found in by_source.items():
-        if len(found) > _MOST_ENDS // 2:
+        updates = len(found) > 1 and all(is_parameter(facts, link.read.value) for link in found)
+        if updates or len(found) > _MOST_ENDS // 2:
             values = np.concatenate([values_of(link.read) for link in found])
-            item = found[0].made._replace(bundle=values)
+            item = found[0].made._replace(bundle=np.unique(values))
             found = [Link(item, item, source)]
         for link in found:
             at = [(source.stop - 1, source.stop)]
             part = Part(NodeKind.OUTPUT, at, source.backward, parent=root, module=root.module)
             value, primal = link.read.key
             part.carry = (primal if part.backward else value) in facts.carries
-            wiring.links[part] = [link]
-            outputs.append(part)
+            if part.carry or source.kind != NodeKind.SUM:  # a sum says as much by itself
+                wiring.links[part] = [link]
+                outputs.append(part)
     return outputs
 
 
@@ -106,6 +106,8 @@ def choose_wires(facts: Facts, wiring: Wiring, parts: list[Part], joint: bool) -
             if source is None or source.backward != target.backward:
                 continue
             if target.kind != NodeKind.OUTPUT and is_parameter(facts, link.made.value):
+                continue
+            if target.parent is not source.parent and _is_leaf(facts, link.made.value):
                 continue
             ends = (target, source) if joint and source.backward else (source, target)
             upper, lower = _siblings(*ends)
@@ -122,6 +124,10 @@ def values_of(item: Item) -> Column:
 
 def is_parameter(facts: Facts, value: int) -> bool:
     return bool(facts.tables.values.flags.item(value) & ValueFlag.PARAMETER.value)
+
+
+def _is_leaf(facts: Facts, value: int) -> bool:
+    return bool(facts.tables.values.flags.item(value) & ValueFlag.LEAF.value)
 
 
 def _siblings(first: Part, second: Part) -> tuple[Part, Part]:

@@ -21,6 +21,7 @@ from ..text import plain
 from .model import Quantity
 
 _LONGEST_VIEW_CHAIN = 6
+_MOST_NAMED = 64
 _OUTPUT, _SAVED = OperandFlag.OUTPUT.value, OperandFlag.SAVED.value
 # PyTorch's own names for these say nothing to the user.
 _LABELS = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
@@ -54,6 +55,11 @@ class Facts:
             )
         return self._operands[step]
 
+    def arity(self, step: int) -> int:
+        """How many inputs and outputs it has. An `unbind` has as many as its loop is long."""
+        rows = rows_of(self.tables.operands.step, step, step + 1)
+        return rows.stop - rows.start
+
     def gradients(self, row: int, role: Role) -> list[tuple[int, int]]:
         """The (gradient, primal) pairs that a scope received or handed."""
         ports = self.tables.ports
@@ -82,8 +88,11 @@ class Facts:
         """Whether a step only shows one tensor in another way. `split` is a fork, so it is not."""
         if not self.has(step, StepFlag.VIEW) or self.label(step) == "tensor":
             return False
-        operands = self.operands(step)
-        return len(operands.inputs) == len(operands.outputs) == 1
+        return self.arity(step) == 2 and len(self.operands(step).outputs) == 1
+
+    def names_leaf(self, text: int) -> bool:
+        """Whether an operator of this name is the one that fills a leaf's `.grad`."""
+        return self.recording.text(text).endswith("AccumulateGrad")
 
     def producer(self, value: int) -> int:
         return self.tables.values.producer.item(value)
@@ -114,9 +123,9 @@ class Facts:
         return self._own_name(value) or self._own_name(self.as_named(value))
 
     def result_name(self, step: int) -> str:
-        outputs = self.operands(step).outputs
-        names = [name for value in outputs[:5] if (name := self.given_name(value))]
-        return ", ".join(names) if len(outputs) < 5 else ""
+        outputs = self.operands(step).outputs if self.arity(step) <= _MOST_NAMED else []
+        names = dict.fromkeys(filter(None, map(self.given_name, outputs)))
+        return ", ".join(names) if len(names) < 5 else ""
 
     def name(self, value: int) -> str:
         """The user's name, `weight.t` for a view, or else the operator that made it."""

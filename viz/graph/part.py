@@ -81,11 +81,11 @@ def operator_part(facts: Facts, row: int, backward: bool) -> Part:
         )
         through = len(received) == len(facts.gradients(row, Role.HANDED)) == 1
         part.folded = through and facts.is_view(origin) and not adds
-    elif (name := facts.recording.text(scopes.name.item(row))).endswith("AccumulateGrad"):
+    elif facts.names_leaf(scopes.name.item(row)):
         leaves = [primal for _, primal in received if primal != NONE]
         part.kind, part.name = NodeKind.LEAF, f"{facts.name(leaves[0]) if leaves else ''}.grad"
     else:
-        part.label = part.key = plain(name) or "∇"
+        part.label = part.key = plain(facts.recording.text(scopes.name.item(row))) or "∇"
     return part
 
 

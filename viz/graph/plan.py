@@ -70,9 +70,9 @@ class Plan:
 
     def _fill(self, frame: Part, halves: Halves, depth: int) -> None:
         forward, backward = halves
-        if self._view == "joint" and self._pass != NONE:
-            if self._scopes.parent.item(self._pass) in forward:
-                backward = [*backward, self._pass]
+        joins = self._view == "joint" and self._pass != NONE
+        if joins and self._scopes.parent.item(self._pass) in forward:
+            backward = [*backward, self._pass]
         both = Contents(self._recording, forward), Contents(self._recording, backward)
         kind = self._scopes.kind.item(frame.row)
         rolled = self._iteration(both) if kind == ScopeKind.LOOP and frame is not self.root else []
@@ -97,8 +97,9 @@ class Plan:
                         made.append(None)
                     boxes.setdefault(original, ([], []))[half].append(entry.row)
         self._count += len(made)
+        content = sum(self._scopes.kind.item(row) != ScopeKind.OPTIMIZER for row in boxes)
         placed = {
-            places[original]: self._box(frame, rows, depth, bool(rolled), len(boxes) == 1)
+            places[original]: self._box(frame, rows, depth, bool(rolled), content == 1)
             for original, rows in boxes.items()
         }
         parts = [p for i, part in enumerate(made) for p in ([part] if part else placed[i])]

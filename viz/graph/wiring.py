@@ -46,6 +46,7 @@ class Wiring:
         self._views: dict[int, Link] = {}
 
         boundaries = {part: boundary(facts, part, starts) for part in closed}
+        self.grads = {p: b.grads for p, b in boundaries.items() if b.grads is not None}
         self._received = {item.key for found in boundaries.values() for item in found.reads}
         frames = [part for part in parts if part.open and self._hands_gradients(part)]
         # A frame's gradients are on offer once all its steps have run.
@@ -53,7 +54,7 @@ class Wiring:
             if part.open:
                 self._leave(part)
             else:
-                self._connect(part, *boundaries[part])
+                self._connect(part, boundaries[part].reads, boundaries[part].hands)
 
     def part_at(self, step: int) -> Part | None:
         index = bisect_right(self._firsts, step) - 1
