@@ -79,8 +79,14 @@ def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None
 
 def forget_dynamo_imports() -> None:
     """Dynamo remembers modules by name, and each script that is run is a new `__main__`."""
-    if converter := sys.modules.get("torch._dynamo.symbolic_convert"):
-        converter._import_module.cache_clear()
+    if not (converter := sys.modules.get("torch._dynamo.symbolic_convert")):
+        return
+    converter._import_module.cache_clear()
+    for operator in control_flow_operators():
+        namespace = operator.__globals__
+        for alias, module in list(namespace.items()):
+            if alias.startswith("__import_") and sys.modules.get(module.__name__) is not module:
+                del namespace[alias]
 
 
 def static_shapes() -> Any:

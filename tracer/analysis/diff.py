@@ -62,7 +62,7 @@ def diff(a: Recording, b: Recording, rtol: float | None = None, atol: float = AT
             result.parameters = [(walk.primal_name(found), found.gap) for found in leaves]
             if leaves:
                 result.parameters_pass = a.scope(match.a).index
-                result.parting = result.parting or walk.gradient_parting(leaves[0])
+                result.parting = result.parting or walk.leaf_parting(leaves[0], match)
     result.paired = len(walk.partners.of_a)
     result.only_in_a, result.only_in_b = (_forward_steps(run) - result.paired for run in (a, b))
     if not result.paired and (result.only_in_a or result.only_in_b):
@@ -94,7 +94,16 @@ class _Walk:
                 return value_name(recording, port.primal)
         return "tensor"
 
-    def gradient_parting(self, found: GradientGap) -> Parting:
+    def leaf_parting(self, found: GradientGap, passes: Match) -> Parting:
+        """Summing into `.grad` has no line of its own, so it takes that of the pass."""
+        parting = self._gradient_parting(found)
+        a, b = (
+            spot and _spot_of_scope(run, pass_)._replace(step=spot.step)
+            for run, pass_, spot in ((self._a, passes.a, parting.a), (self._b, passes.b, parting.b))
+        )
+        return parting._replace(message=f"{self.primal_name(found)}.grad differs", a=a, b=b)
+
+    def _gradient_parting(self, found: GradientGap) -> Parting:
         what = f"the gradient of {self.primal_name(found)}"
         if found.a and found.b:
             message = f"{what} differs"
@@ -165,7 +174,7 @@ class _Walk:
         if loss := self._first_gap(losses):
             return self._value_parting(*loss, self._a.scope(in_a).first, self._b.scope(in_b).first)
         found = first_operator_gap(self.comparer, in_a, in_b, self.partners)
-        return self.gradient_parting(found) if found else None
+        return self._gradient_parting(found) if found else None
 
 
 def _spot_of_step(recording: Recording, id_: int) -> Spot:
@@ -185,8 +194,7 @@ def _spot_of_port(recording: Recording, port: Port | None) -> Spot | None:
     scope = recording.scope(port.scope)
     step = scope.stop - 1 if port.role == Role.HANDED else scope.first
     if scope.origin == NONE:
-        spot = _spot_of_scope(recording, scope.id)
-        return spot._replace(step=step, site=spot.site or recording.step(step).site)
+        return _spot_of_scope(recording, scope.id)._replace(step=step)
     return _spot_of_step(recording, scope.origin)._replace(step=step)
 
 

@@ -132,7 +132,7 @@ def test_another_branch():
 def test_a_detach_parts_the_backward():
     difference = edited(RNN, "h @ w", "h.detach() @ w")
     assert (difference.parting.kind, difference.parting.phase) == ("gradient", "backward")
-    assert place(difference.parting.a) == ("aten.tanh.default", 9, [2])
+    assert place(difference.parting.a)[1:] == (8, [3])
     assert "only in A" in difference.parting.message
 
 
@@ -177,8 +177,9 @@ def test_a_late_change_of_the_learning_rate():
 
 def test_bfloat16_gets_a_wider_tolerance_unless_one_is_given():
     edit = "    z = h @ w", "    with torch.autocast('cpu'): z = h @ w"
-    assert edited(RNN, *edit).parting is None
-    assert place(edited(RNN, *edit, rtol=1e-5).parting.a)[1:] == (8, [1])
+    unsaturated = RNN.replace("(z + b)", "((z + b) / 8)")
+    assert edited(unsaturated, *edit).parting is None
+    assert place(edited(unsaturated, *edit, rtol=1e-5).parting.a)[1:] == (8, [1])
 
 
 def test_an_overflow_in_float16():
