@@ -6,14 +6,17 @@ from ...tracer.recording import NONE
 from ..graph import Drawing, Marks, Node, NodeKind, Outlet, Quantity, Tag
 from ..text import number
 from . import styles
-from .diagram import Card, Column, Diagram, Frame, Style, Wire
+from .diagram import Card, Diagram, Frame, Row, Style, Wire, row_of
 from .markup import Text, shortened
 from .theme import Theme
 
 _WIDEST_NUMBER = "norm 8.88e-88"
-_WIDEST_SCALAR = "-8.88e-88"
+_WIDEST_SCALAR = "✗ NaN born"
+_BETWEEN = 10
 _WIDEST_CAPTION = " 8888–8888"
 _LONGEST_NAME = 34
+_ENDS = {NodeKind.INPUT: "in", NodeKind.OUTPUT: "out"}
+_ABSENT = {NodeKind.UNTAKEN: "not taken", NodeKind.GAP: "not kept"}
 _CAPTIONED = (NodeKind.BOX, NodeKind.FOLD, NodeKind.GAP)
 
 
@@ -37,13 +40,15 @@ def diagram_of(
         if index in shown or index in framing:
             framing.add(nodes[index].parent)
 
+    arriving = _of_outputs(drawing)
     for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
         frame = f"{side}{node.parent}" if node.parent != NONE else ""
         if index in framing:
             diagram.frames.append(_frame(f"{side}{index}", node, marks, theme, frame))
         if index not in shown:
             continue
-        diagram.cards.append(_card(node_id(index), node, marks, theme, frame))
+        shows = arriving.get(index) or list(zip(node.outlets, marks.outlets, strict=True))
+        diagram.cards.append(_card(node_id(index), node, marks, shows, theme)._replace(frame=frame))
         for place, (tag, quantity) in enumerate(zip(node.tags, marks.tags, strict=True)):
             if shows_tag(tag):
                 _add_tag(diagram, f"t{index}_{place}", index, tag, quantity, theme, frame)
@@ -70,6 +75,18 @@ def tag_card(id_: str, tag: Tag, quantity: Quantity, theme: Theme, frame: str = 
     if quantity.fault:
         style = styles.tainted(theme, style)
     return Card(id_, style, _value(tag, quantity, theme, theme.text), frame=frame)
+
+
+def _of_outputs(drawing: Drawing) -> dict[int, list[tuple[Outlet, Quantity]]]:
+    """An output has no outlet of its own, so it shows the value that arrives."""
+    nodes = drawing.structure.nodes
+    return {
+        edge.target: [
+            (nodes[edge.source].outlets[edge.outlet]._replace(name="", saved=False), flow)
+        ]
+        for edge, flow in zip(drawing.structure.edges, drawing.flows, strict=True)
+        if nodes[edge.target].kind == NodeKind.OUTPUT
+    }
 
 
 def _add_tag(
@@ -110,67 +127,69 @@ def _frame(id_: str, node: Node, marks: Marks, theme: Theme, parent: str) -> Fra
     return Frame(id_, title, width, styles.frame(theme.forward.line), parent)
 
 
-def _card(id_: str, node: Node, marks: Marks, theme: Theme, frame: str) -> Card:
-    if node.kind in (NodeKind.UNTAKEN, NodeKind.GAP):
-        title, width = _title(node, marks, theme.muted, 12)
-        note = Text("not taken" if node.kind == NodeKind.UNTAKEN else "not kept", theme.muted, 10)
-        head = Column((title, note), max(width, note.width))
-        style, ink, faint = styles.absent(theme), theme.muted, theme.muted
-    else:
-        style, ink, faint = _look(node, marks, theme)
-        head = _head(node, marks, ink, faint)
-    outlets = tuple(
-        _value(outlet, quantity, theme, ink, named=outlet.name != node.name or node.backward)
-        for outlet, quantity in zip(node.outlets, marks.outlets, strict=True)
-    )
-    if node.kind in (NodeKind.INPUT, NodeKind.OUTPUT) and len(outlets) == 1:
-        outlets = (_value(node.outlets[0], marks.outlets[0], theme, ink, named=False),)
-    return Card(id_, {**style, "class": f"line-{node.line}"}, head, outlets, frame)
-
-
-def _look(node: Node, marks: Marks, theme: Theme) -> tuple[Style, str, str]:
-    """A card's style, and the colours of its main and its lesser text."""
-    is_end = node.kind in (NodeKind.INPUT, NodeKind.OUTPUT)
+def _card(
+    id_: str, node: Node, marks: Marks, values: list[tuple[Outlet, Quantity]], theme: Theme
+) -> Card:
+    is_end = node.kind in _ENDS
     style = (styles.operand if is_end else styles.operator)(theme, node.backward)
-    if marks.born or marks.failed:
-        return styles.culprit(theme, style), theme.paper, theme.paper
-    if any(quantity.fault for quantity in marks.outlets):
+    ink, faint = theme.text, theme.muted
+    is_tainted = any(quantity.fault for _, quantity in values)
+    if node.kind in _ABSENT:
+        style, ink = styles.absent(theme), theme.muted
+    elif marks.born or marks.failed:
+        style, ink, faint = styles.culprit(theme, style), theme.paper, theme.paper
+    elif is_tainted:
         style = styles.tainted(theme, style)
-    return style, theme.text, theme.muted
 
-
-def _head(node: Node, marks: Marks, ink: str, faint: str) -> Column:
     title, width = _title(node, marks, ink, 12)
-    if node.kind in (NodeKind.INPUT, NodeKind.OUTPUT):
-        role = "carry" if node.carry else ""
-        note = Text(f"{role} {'in' if node.kind == NodeKind.INPUT else 'out'}".strip(), faint, 9)
-        return Column((title, note), max(width, note.width))
-    where = f"line {node.line}" if node.line else ""
-    event = f"{marks.born} born" if marks.born else "raised" if marks.failed else ""
-    note = Text(" · ".join(filter(None, (event, where))), faint, 9, bold=bool(event))
-    widest = Text(f"NaN born · {where}", faint, 9, bold=True)
-    return Column((title, note), max(width, widest.width))
+    note = Text(_note(node), faint, 9)
+    if marks.failed or (marks.born and not is_tainted):
+        title = title._replace(words=f"✗ {title.words}")
+    width = max(title.width, width + _BETWEEN + 4)
+    head = Row((title, note), width + note.width) if note.words else Row((title,), width)
+    rows = [
+        _value(
+            outlet._replace(name="") if outlet.name == node.name else outlet,
+            quantity,
+            theme,
+            ink,
+            marks.born,
+        )
+        for outlet, quantity in values
+    ]
+    outlets = tuple(rows) if len(rows) > 1 else tuple((_level(r),) for r in rows)
+    return Card(id_, {**style, "class": f"line-{node.line}"}, (head,), outlets)
+
+
+def _note(node: Node) -> str:
+    if node.kind in _ENDS:
+        return ("carry " if node.carry else "") + _ENDS[node.kind]
+    return _ABSENT.get(node.kind) or (f"line {node.line}" if node.line else "")
 
 
 def _value(
-    value: Outlet | Tag, quantity: Quantity, theme: Theme, ink: str, named: bool = True
-) -> Column:
-    """A line for the name and shape, if there is either, and a line for the magnitude."""
-    name = shortened(value.name, _LONGEST_NAME) if named else ""
-    words = [name, f"[{value.shape}]" if value.shape else ""]
+    value: Outlet | Tag, quantity: Quantity, theme: Theme, ink: str, born: str = ""
+) -> tuple[Row, Row]:
+    """Its name and shape, and its magnitude."""
+    words = [shortened(value.name, _LONGEST_NAME), f"[{value.shape}]" if value.shape else ""]
     if isinstance(value, Outlet) and value.saved:
         words.append("saved")
-    about = Text(" ".join(filter(None, words)), ink, 10)
     is_norm = bool(value.shape or value.bundle)
-    color = theme.fault.line if quantity.fault and ink == theme.text else ink
-    size = Text(magnitude(quantity, is_norm), color, 11, bold=bool(quantity.fault))
-    widest = Text(_WIDEST_NUMBER if is_norm else _WIDEST_SCALAR, ink, 11)
-    return Column((about, size) if about.words else (size,), max(about.width, widest.width))
-
-
-def magnitude(quantity: Quantity, is_norm: bool) -> str:
     if quantity.fault:
-        return f"✗ {quantity.fault}"
-    if quantity.magnitude is None:
-        return "–"
-    return ("norm " if is_norm else "") + number(quantity.magnitude)
+        color = theme.fault.line if ink == theme.text else ink
+        size = Text(f"✗ {quantity.fault}" + " born" * (born == quantity.fault), color, bold=True)
+    elif quantity.magnitude is None:
+        size = Text("–", ink)
+    else:
+        size = Text("norm " * is_norm + number(quantity.magnitude + 0), ink)
+    widest = Text(_WIDEST_NUMBER if is_norm else _WIDEST_SCALAR, ink)
+    return row_of(Text(" ".join(filter(None, words)), ink, 10)), Row((size,), widest.width)
+
+
+def _level(rows: tuple[Row, Row]) -> Row:
+    about, size = rows
+    return (
+        Row((*about.texts, *size.texts), about.width + _BETWEEN + size.width)
+        if about.width
+        else size
+    )

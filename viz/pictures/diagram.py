@@ -10,61 +10,78 @@ from .markup import Text, cell, table
 
 Style = dict[str, str]
 _PADDING = 4
-_MARGIN = 8
+_MARGIN = 9
 
 
-class Column(NamedTuple):
-    """The lines about one value that leaves a card."""
+class Row(NamedTuple):
+    """One centred text; or two, of which the second stands at the right."""
 
-    lines: tuple[Text, ...]
+    texts: tuple[Text, ...]
     width: int
+    """Reserved by the caller, so that an iteration's numbers cannot change the layout."""
+
+    @property
+    def height(self) -> int:
+        return max(text.height for text in self.texts)
+
+    def markup(self, width: int, blank: bool) -> str:
+        if blank or len(self.texts) == 1:
+            return table([cell(None if blank else self.texts[0], width, self.height)])
+        left, right = self.texts
+        margin = cell(None, _MARGIN, self.height)
+        first = cell(left, width - right.width - 2 * _MARGIN, self.height, "left")
+        return table([margin + first + cell(right, right.width, self.height, "right") + margin])
+
+
+def row_of(text: Text) -> Row:
+    return Row((text,), text.width)
+
+
+Column = tuple[Row, ...]
 
 
 class Card(NamedTuple):
-    """Its size comes from widths that the caller reserves, so that numbers cannot change it."""
-
     id: str
     style: Style
     head: Column
     outlets: tuple[Column, ...] = ()
+    """Side by side, one for each value that leaves the card."""
     frame: str = ""
 
     @property
     def width(self) -> int:
-        outlets = sum(outlet.width + _MARGIN for outlet in self.outlets)
-        return max(self.head.width + _MARGIN, outlets) + _MARGIN
+        return max(_width(self.head), sum(map(_width, self.outlets)))
 
     @property
     def height(self) -> int:
-        outlets = max((_height(outlet) for outlet in self.outlets), default=0)
-        return _height(self.head) + outlets + 2 * _PADDING
+        return _height(self.head) + max(map(_height, self.outlets), default=0) + 2 * _PADDING
 
     def attributes(self, upward: bool = False, blank: bool = False) -> Style:
         """Outlets are on the side where the wires leave. A blank card has only its geometry."""
-        count = len(self.outlets)
-        span = f' colspan="{max(count, 1)}"'
+        span = f' colspan="{max(len(self.outlets), 1)}"'
 
-        def lines(column: Column, width: float, more: str) -> str:
-            rows = [cell(None if blank else line, width, line.height) for line in column.lines]
-            return f"<td{more}>{table(rows)}</td>"
+        def column(rows: Column, width: int, more: str) -> str:
+            inner = [f"<td>{row.markup(width, blank)}</td>" for row in rows]
+            return f'<td width="{width}"{more}>{table(inner)}</td>'
 
-        rows = [lines(self.head, self.width, span)]
-        if count:
-            spare = (self.width - sum(outlet.width for outlet in self.outlets)) // count
-            rows.append(
-                "".join(
-                    lines(outlet, outlet.width + spare, f' port="o{index}"')
-                    for index, outlet in enumerate(self.outlets)
-                )
-            )
+        rows = [column(self.head, self.width, span)]
+        if self.outlets:
+            spare = (self.width - sum(map(_width, self.outlets))) // len(self.outlets)
+            outlets = enumerate(self.outlets)
+            rows.append("".join(column(o, _width(o) + spare, f' port="o{i}"') for i, o in outlets))
         edge = cell(None, 1, _PADDING, more=span)
-        label = table([edge, *(reversed(rows) if upward else rows), edge])
+        is_flipped = upward and len(self.outlets) > 1
+        label = table([edge, *(reversed(rows) if is_flipped else rows), edge])
         style = {"shape": self.style.get("shape", "box")} if blank else self.style
         return {**box(self.width, self.height), **style, "label": f"<{label}>"}
 
 
+def _width(column: Column) -> int:
+    return max(row.width for row in column) + 2 * _MARGIN
+
+
 def _height(column: Column) -> int:
-    return sum(line.height for line in column.lines)
+    return sum(row.height for row in column)
 
 
 def box(width: float, height: float) -> Style:
@@ -78,7 +95,6 @@ class Wire(NamedTuple):
     style: Style
     outlet: int | None = None
     """Which of several outlets it leaves from."""
-    weight: int = 1
 
 
 class Frame(NamedTuple):
@@ -119,11 +135,11 @@ class Diagram:
         source = wire.source if wire.outlet is None else f"{wire.source}:o{wire.outlet}:{side}"
         ends: Sequence[str] = (wire.target, source) if self.upward else (source, wire.target)
         direction = "back" if self.upward else "forward"
-        graph.edge(*ends, dir=direction, weight=str(wire.weight), **style)
+        graph.edge(*ends, dir=direction, **style)
 
 
 def new_graph(**attributes: str) -> Digraph:
-    spacing = {"nodesep": "0.22", "ranksep": "0.34"}
+    spacing = {"nodesep": "0.22", "ranksep": "0.36"}
     return Digraph(
         "gradwalk", graph_attr={**spacing, **attributes}, edge_attr={"arrowsize": "0.65"}
     )

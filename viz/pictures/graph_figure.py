@@ -5,22 +5,22 @@ from typing import NamedTuple
 
 from graphviz import Digraph
 
-from ...tracer.recording import NONE
 from ..graph import Drawing
 from . import heading, styles
-from .cards import diagram_of, node_id, tag_card
+from .cards import diagram_of
 from .diagram import Card, Diagram, new_graph
 from .excerpt import Line, paint_excerpt
 from .heading import Heading
 from .layout import Layouts, Point, Rectangle
 from .legend import Entry, legend_rows, paint_legend
 from .markup import Text, cell, table
+from .residuals import Residual, column_height, paint_residuals, residuals_of
 from .sheet import MARGIN, Sheet
 from .theme import Theme
 
 _PADDING = 14
 _TITLE = 28
-_GAP = 44
+_GAP = 52
 _MOST_WIRED = 10
 """With more residuals than this their wires would hide the graphs, so readers name them."""
 
@@ -28,13 +28,6 @@ _MOST_WIRED = 10
 class Block(NamedTuple):
     diagram: Diagram
     title: str = ""
-
-
-class Residual(NamedTuple):
-    card: Card
-    maker: str
-    """A card of `f`, or empty if it came from outside."""
-    readers: list[str]
 
 
 @dataclass
@@ -69,13 +62,14 @@ class GraphFigure:
     def sheet(self, layouts: Layouts) -> Sheet:
         sheet = Sheet(self.theme)
         placed = [layouts.of(block.diagram) for block in self.blocks]
-        column = sum(residual.card.height + 8 for residual in self.residuals)
-        height = max(column, *(layout.height for layout in placed))
-        cards: dict[str, tuple[Card, Point]] = {}
-        left = between = float(MARGIN)
+        height = max(column_height(self.residuals), *(layout.height for layout in placed))
+        areas: list[dict[str, Rectangle]] = []
+        left, gap = float(MARGIN), None
         for index, (block, layout) in enumerate(zip(self.blocks, placed, strict=True)):
             if index == 1 and self.residuals:
-                between, left = left, left + self._column_width() + _GAP
+                between = max(card.width for card, _, _ in self.residuals) + 2 * _GAP
+                gap = Rectangle(left - _GAP / 2, heading.HEIGHT + _TITLE, between, height)
+                left += between - _GAP / 2
             corner, width = (left, float(heading.HEIGHT)), layout.width
             if block.title:
                 title = self._title(block.title)
@@ -86,12 +80,14 @@ class GraphFigure:
                 spare = (width - layout.width, height - layout.height)
                 corner = (left + spare[0] / 2, heading.HEIGHT + _TITLE + spare[1] / 2)
             sheet.diagram(block.diagram, layout, corner)
-            for card in block.diagram.cards:
-                x, y = layout.centres[card.id]
-                cards[card.id] = card, (corner[0] + x, corner[1] + y)
-            left += width + (_GAP if self.residuals or not block.title else _GAP / 2)
-        if self.residuals:
-            self._paint_residuals(sheet, cards, between, height)
+            areas.append(
+                {c.id: _area(c, layout.centres[c.id], corner) for c in block.diagram.cards}
+            )
+            left += width + (_GAP / 2 if block.title else _GAP)
+        if gap:
+            above = (gap.left + gap.width / 2, heading.HEIGHT + 13)
+            sheet.text(self._title("residuals"), above, "center")
+            paint_residuals(sheet, self.residuals, gap, *areas)
         top = paint_excerpt(sheet, self.code, (left, heading.HEIGHT))
         paint_legend(sheet, self.legend, (left, top))
         self.heading.paint(sheet)
@@ -100,34 +96,10 @@ class GraphFigure:
     def _title(self, words: str) -> Text:
         return Text(words, self.theme.text, 13, bold=True)
 
-    def _column_width(self) -> float:
-        return max(70, *(residual.card.width for residual in self.residuals))
 
-    def _paint_residuals(
-        self, sheet: Sheet, cards: dict[str, tuple[Card, Point]], left: float, height: float
-    ) -> None:
-        """Each stands as level with its maker and its readers as the others allow."""
-        x, top = left + self._column_width() / 2, heading.HEIGHT + _TITLE
-        sheet.text(self._title("residuals"), (x, heading.HEIGHT + 13), "center")
-
-        def level(residual: Residual) -> float:
-            ends = [cards[end][1][1] for end in (residual.maker, *residual.readers) if end]
-            return sum(ends) / len(ends) if ends else top
-
-        needed = sum(residual.card.height + 8 for residual in self.residuals)
-        free = float(top)
-        wire = styles.saved_wire(self.theme)
-        for residual in sorted(self.residuals, key=level):
-            card = residual.card
-            y = min(max(level(residual) - card.height / 2, free), top + height - needed)
-            free, needed = y + card.height + 8, needed - card.height - 8
-            y += card.height / 2
-            sheet.card(card, (x, y))
-            if residual.maker:
-                maker, (at_x, at_y) = cards[residual.maker]
-                sheet.swoop((at_x + maker.width / 2, at_y), (x - card.width / 2, y), wire)
-            for reader, (at_x, at_y) in map(cards.__getitem__, residual.readers):
-                sheet.swoop((x + card.width / 2, y), (at_x - reader.width / 2, at_y), wire)
+def _area(card: Card, centre: Point, corner: Point) -> Rectangle:
+    left, top = corner[0] + centre[0] - card.width / 2, corner[1] + centre[1] - card.height / 2
+    return Rectangle(left, top, card.width, card.height)
 
 
 def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Block], list[Residual]]:
@@ -137,26 +109,9 @@ def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Block], lis
     if view != "f-df":
         reverse = diagram_of(drawing, theme, backward=True)
         return [Block(forward, "forward ↓"), Block(reverse, "reverse block ↑")], []
-    residuals = _residuals(drawing, theme)
+    residuals = residuals_of(drawing, theme)
     wired = len(residuals) <= _MOST_WIRED
     df = diagram_of(drawing, theme, True, shows_tag=lambda tag: not (wired and tag.saved))
     if not wired:
         residuals = [Residual(residual.card, "", []) for residual in residuals]
     return [Block(forward, "f ↓"), Block(df, "df ↑")], residuals
-
-
-def _residuals(drawing: Drawing, theme: Theme) -> list[Residual]:
-    """The forward values that the backward reads, each once."""
-    nodes = drawing.structure.nodes
-    found: dict[int, Residual] = {}
-    for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
-        for tag, quantity in zip(node.tags, marks.tags, strict=True):
-            if not (node.backward and tag.saved):
-                continue
-            if quantity.value not in found:
-                is_made = tag.source != NONE and not nodes[tag.source].backward
-                card = tag_card(f"r{len(found)}", tag, quantity, theme)
-                found[quantity.value] = Residual(card, node_id(tag.source) if is_made else "", [])
-            if node_id(index) not in found[quantity.value].readers:
-                found[quantity.value].readers.append(node_id(index))
-    return list(found.values())

@@ -64,7 +64,9 @@ def paint_legend(sheet: Sheet, entries: list[Entry], corner: Point) -> None:
         if entry.is_wire:
             sheet.arrow((left, y), (left + _SAMPLE, y), entry.style)
         else:
-            sheet.shape((left + _SAMPLE / 2, y), _SAMPLE, 13, entry.style)
+            is_regular = entry.style.get("shape", "note") != "note"
+            size = (10, 10) if is_regular else (_SAMPLE, 13)
+            sheet.shape((left + _SAMPLE / 2, y), *size, entry.style)
         sheet.text(Text(entry.words, sheet.theme.muted, 10), (left + _SAMPLE + 10, y))
 
 

@@ -7,7 +7,7 @@ from ...tracer.recording import NONE, Recording
 from ..text import number
 from . import heading, styles
 from .chart import paint_chart, series_entries
-from .diagram import Card, Column
+from .diagram import Card, Row
 from .faults import Faults
 from .heading import Heading
 from .layout import Rectangle
@@ -93,7 +93,7 @@ def _paint_box(
     if faulty:
         style = styles.tainted(theme, style)
         lines.append(Text("✗", theme.fault.line, 13, bold=True))
-    card = Card(f"iteration{stretch[0]}", style, Column(tuple(lines), _BOX - 16))
+    card = Card(f"iteration{stretch[0]}", style, tuple(Row((line,), _BOX - 16) for line in lines))
     sheet.card(card._replace(style={**style, "height": f"{height / 72:.4f}"}), centre)
 
 

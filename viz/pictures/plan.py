@@ -120,7 +120,9 @@ class _Planner:
             yield Picture(folder / "tree", "tree", loop.id, first_pass)
         one_each = bool(selection.views and selection.iterations)
         if iterations and not one_each:
+            # The first and the last are seldom typical: a carry has no gradient at either end.
             rows = list(iterations.values())
+            rows = rows[len(rows) // 2 :] + rows[: len(rows) // 2]
             row = next((row for row in rows if passes and self._passes(row)), rows[0])
             yield from self._of_body(row, self._passes(row), folder, "")
         for number, row in iterations.items():

@@ -75,11 +75,21 @@ class Sheet:
         neck = (start[0] + (end[0] - start[0]) * share, start[1] + (end[1] - start[1]) * share)
         self._spline(Route([start, start, neck, neck], end), style)
 
-    def swoop(self, start: Point, end: Point, style: Style) -> None:
-        """An arrow that leaves and arrives level, from left to right."""
-        neck = (end[0] - _ARROW, end[1])
-        middle = (start[0] + neck[0]) / 2
-        self._spline(Route([start, (middle, start[1]), (middle, end[1]), neck], end), style)
+    def curve(self, points: Sequence[Point], style: Style) -> None:
+        """An arrow from left to right, which is level at each of its points but the last."""
+        *points, tip = points
+        controls = [points[0]]
+        for start, end in pairwise(points):
+            middle = (start[0] + end[0]) / 2
+            controls += [(middle, start[1]), (middle, end[1]), end]
+        last = points[-1]
+        if tip[1] == last[1]:
+            neck = (tip[0] - _ARROW, tip[1])
+            controls += [last, neck, neck]
+        else:
+            neck = (tip[0], tip[1] - math.copysign(_ARROW, tip[1] - last[1]))
+            controls += [(tip[0], last[1]), (tip[0], last[1]), neck]
+        self._spline(Route(controls, tip), style)
 
     def diagram(self, diagram: Diagram, layout: Layout, corner: Point) -> None:
         def moved(point: Point) -> Point:

@@ -42,7 +42,7 @@ def frame(color: str) -> Style:
 
 
 def value_wire(theme: Theme) -> Style:
-    return {"color": theme.forward.line, "penwidth": "1", "arrowhead": "vee", "arrowtail": "vee"}
+    return {"color": theme.forward.line, "penwidth": "1"}
 
 
 def saved_wire(theme: Theme) -> Style:
