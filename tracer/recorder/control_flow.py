@@ -15,6 +15,7 @@ from .dispatch import Dispatch
 from .gate import Gate
 from .journal import Journal
 from .links import Link, Links
+from .mirror import Inflow
 from .passes import Passes
 from .scopes import Frame, Scopes
 from .stacks import Stacks
@@ -98,6 +99,7 @@ class ControlFlow:
         frame = Frame(ScopeKind.ITERATION.value, NONE, call.link.stack, index)
         frame.site = call.link.frame.site
         values = [self._value(carry) for carry in carries]
+        frame.inflow = Inflow(0, 0, declared=values)
         with self._inside(frame, values) as mark:
             for slot, (name, value) in enumerate(zip(names, values, strict=False)):
                 if value != NONE:
@@ -129,7 +131,6 @@ class ControlFlow:
             report.residual_bytes,
             tuple(call.branches),
             self._store(report.graphs),
-            getattr(report, "length", 0),
         )
         self._journal.scopes.set(call, "detail", self._journal.texts[json.dumps(detail._asdict())])
         if report.node is not None:

@@ -195,6 +195,9 @@ class Dispatch(torch_private.DispatchMode):
         """Whether a `detach` only saves, unpacks or stores a tensor, and cuts nothing."""
         if caller is None or caller.f_code is torch_private.ENGINE_CODE:
             return True
+        _, _, stack, _, outputs = self.last
+        if stack == place[0] and not tensor.requires_grad and self._tracker.peek(tensor) in outputs:
+            return True  # A factory function's way of finishing its result.
         if caller.f_code.co_name != "__torch_dispatch__":
             reads_data = caller.f_code.co_code[caller.f_lasti] == _LOAD_ATTR and (
                 place[2] & _BACKWARD == 0 or tensor.requires_grad

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..recording import Event, OperandFlag, StepFlag
+from ..torch_private import count_dispatch_modes
 from .gate import Gate, patch
 from .scopes import Scopes
 from .tracker import Tracker
@@ -41,7 +42,8 @@ class Exits:
                 return method(tensor, *args, **kwargs)
             with self._gate.hidden():
                 result = method(tensor, *args, **kwargs)
-            if get_ident() == self._gate.recording:
+            # Printing a tensor takes all modes off, and is no step either.
+            if get_ident() == self._gate.recording and count_dispatch_modes():
                 self._add_step(event, tensor)
             if event == Event.NUMPY and tensor.is_cpu:
                 self._tracker.share(tensor)

@@ -86,9 +86,17 @@ def _phantom(geometry: Geometry) -> NDArray[Any]:
     )
 
 
+def address_of(storage: torch.UntypedStorage) -> int:
+    """0 where there is no memory, as behind the zeros of forward-mode differentiation."""
+    try:
+        return storage.data_ptr()
+    except RuntimeError:
+        return 0
+
+
 def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
     """A CPU storage's memory, valid until it is resized. `.numpy()` would forbid resizing."""
-    if not storage.data_ptr():
+    if not address_of(storage):
         return np.empty(0, np.uint8)
     return np.asarray(_Exposed(storage, storage.data_ptr(), typestr="|u1", shape=(len(storage),)))
 

@@ -22,12 +22,14 @@ _RECEIVED, _HANDED = Role.RECEIVED.value, Role.HANDED.value
 
 @dataclass(slots=True)
 class Inflow:
-    """Which values an iteration of a Python loop may have been handed as its carries."""
+    """Which values an iteration may have been handed as its carries."""
 
     first: int
     stop: int
     arrivals: set[int] = field(default_factory=set)
     """Values that are new in the iteration, though what they hold is older."""
+    declared: Sequence[int] | None = None
+    """An operator's carries. If core differentiates the call, it gives their gradients itself."""
 
 
 class Mirror:
@@ -37,11 +39,12 @@ class Mirror:
         self._open: list[Frame] = []
         self._target: Frame | None = None
         self._shares: list[tuple[Frame, dict[int, list[tuple[int, Tensor]]]]] = []
-        """For each open iteration of a Python loop, the gradients handed to its carries so far."""
+        """For each open iteration, the gradients handed to its carries so far."""
         self.received: list[int] = []
         """The cotangents of the node that was entered last."""
         self._first_step = 0
-        self._outside_call = 0
+        self._outside_call: int | None = None
+        """While core runs a call's backward, how many of `_shares` are around the call."""
         scopes.backward = (pass_.stack, NONE, _BETWEEN_NODES)
 
     def go_to(self, target: Frame) -> Frame:
@@ -104,7 +107,7 @@ class Mirror:
         """With `shares`, the gradients count towards those of the open iterations' carries."""
         scopes, ports, read = self._scopes, self._journal.ports.hot, self._tracker.read
         if frame.kind != _OPERATOR:
-            self._outside_call = 0
+            self._outside_call = None
         if self._journal.steps.count == self._first_step:
             scopes.add_event(Event.PASS_ON, self.received, place=scopes.backward)
         for slot, gradient in enumerate(gradients):
@@ -134,7 +137,11 @@ class Mirror:
         # Loops around a call of core's get their share from the call, not from its nodes as well.
         for iteration, shares in self._shares[self._outside_call :]:
             inflow = iteration.inflow
-            if inflow.first <= primal < inflow.stop or primal in inflow.arrivals:
+            if inflow.declared is not None:
+                carried = self._outside_call is None and primal in inflow.declared
+            else:
+                carried = inflow.first <= primal < inflow.stop or primal in inflow.arrivals
+            if carried:
                 shares.setdefault(primal, []).append((value, gradient))
 
     def _close_to(self, depth: int) -> None:
@@ -146,7 +153,7 @@ class Mirror:
 
     def _hand_carries(self, frame: Frame, shares: dict[int, list[tuple[int, Tensor]]]) -> None:
         """Autograd adds these shares to others, so their own sum is nowhere in the run."""
-        for slot, (primal, parts) in enumerate(shares.items()):
+        for number, (primal, parts) in enumerate(shares.items()):
             value = parts[0][0]
             if len(parts) > 1:
                 tensors = [unwrapped(tensor) for _, tensor in parts]
@@ -155,4 +162,6 @@ class Mirror:
                 with unobserved():
                     total = sum(tensors[2:], tensors[0] + tensors[1])
                 value = self._tracker.made(total, NONE).value
+            declared = frame.inflow.declared
+            slot = declared.index(primal) if declared else number
             self._scopes.add_port(frame.row, Role.HANDED, slot, value, primal)

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
-from ..recording import ScopeKind, ValueFlag
+from ..recording import Role, ScopeKind, ValueFlag
 from .gate import Gate, patch
 from .journal import Journal
 from .scopes import Frame, Scopes
@@ -139,6 +139,12 @@ class Modules:
             )
             frame = self._scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack))
             self._updates.append((id(optimizer), frame))
+            if optimizer not in self._known:
+                self._known[optimizer] = None
+                parameters = (p for group in optimizer.param_groups for p in group["params"])
+                for slot, parameter in enumerate(parameters):
+                    entry = self._tracker.peek(parameter) or self._tracker.read(parameter)
+                    self._scopes.add_port(self._scopes.row(), Role.ARGUMENT, slot, entry.value)
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         if get_ident() == self._gate.following:

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from ..recording import NONE, Statistics
 from ..torch_private import is_only_owner, unobserved
 from .journal import Journal
-from .layouts import Geometry, Layout, bytes_of, fingerprint, row_major
+from .layouts import Geometry, Layout, address_of, bytes_of, fingerprint, row_major
 from .statistics import measure, measure_rows
 
 Kept = tuple[int, int, int]
@@ -61,9 +61,10 @@ class Vault:
         if not (layout.item_size and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
             return self.keep_copy(tensor)
         storage, start = tensor.untyped_storage(), geometry[0] * layout.item_size
-        address = storage.data_ptr()
-        if layout.span and (not address or start + layout.span > storage.nbytes()):
+        if start + layout.span > storage.nbytes() and layout.span:
             return self.describe(tensor)
+        if not (address := address_of(storage)) and layout.span:
+            return self.keep_copy(tensor)
         if layout.span <= _SMALL and layout.tight:
             content = self._add_small(form, string_at(address + start, layout.span))
             return content, self._batch_blob, content

@@ -147,8 +147,6 @@ class OperatorCall(NamedTuple):
     """The function names of all branches, in argument order: cond's true branch is first."""
     graphs: int = -1
     """An index into `Recording.run.graphs`."""
-    length: int = 0
-    """How many elements an `associative_scan` combined."""
 
 
 class Carry(NamedTuple):

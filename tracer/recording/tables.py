@@ -110,7 +110,8 @@ class Role(IntEnum):
     CARRY = 2
     """`value` enters a forward iteration of a control-flow operator as the carry `name`."""
     ARGUMENT = 3
-    """`value` is a tensor argument of a custom Function."""
+    """`value` is a tensor argument of a custom Function, or a parameter of an optimizer. Only an
+    optimizer's first step lists them."""
     RESULT = 4
     """`value` is a tensor that a custom Function returned."""
     SAVED = 5

@@ -1,0 +1,47 @@
+"""A recorded program computes the same bits, and the recording holds what it computed."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from gradwalk.tracer import record
+from support.audit import audit, record_call
+from support.workloads import WORKLOADS
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def bits(result):
+    def of(leaf):
+        if not torch.is_tensor(leaf):
+            return leaf
+        dense = leaf.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+        return leaf.dtype, leaf.shape, dense.reshape(-1).view(torch.uint8).tolist()
+
+    return [of(leaf) for leaf in tree_leaves(result)]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)
+def test_results_and_random_state_are_bit_for_bit_the_same(workload):
+    torch.manual_seed(0)
+    expected = bits((workload(), torch.get_rng_state()))
+    torch.manual_seed(0)
+    result, recording = record_call(workload)
+    assert bits((result, torch.get_rng_state())) == expected
+    audit(recording)
+
+
+def test_pytorch_is_left_as_it_was():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    def state():
+        owners = torch.Tensor, torch.nn.Module, torch.autograd, torch.linalg, Double, type(Double)
+        return [dict(vars(owner)) for owner in owners], torch._C._len_torch_dispatch_stack()
+
+    before = state()
+    with record():
+        Double.apply(torch.ones(1))
+    assert state() == before
