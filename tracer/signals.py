@@ -1,15 +1,20 @@
-"""Turns the signals that would kill the script into an ending that keeps the recording."""
+"""Turns the signals that would end the script into an ending that keeps the recording."""
 
+import dis
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_FATAL, signal.SIG_DFL)}
+_BOOKKEEPERS = (f"{__package__}.recorder.", f"{__package__}.launch.watch")
 _REPEAT_SECONDS = 2.0
 
 
@@ -21,24 +26,48 @@ class Terminated(BaseException):
         self.number = number
 
 
-class _Terminate:
-    def __init__(self) -> None:
-        self._last = -_REPEAT_SECONDS
+def forwards_a_call(code: CodeType, offset: int) -> bool:
+    """Whether it stands at `original(*args, **kwargs)`, doing the script's work and not its own."""
+    return dis.opname[code.co_code[offset]] == "CALL_FUNCTION_EX"
 
-    def __call__(self, number: int, _frame: FrameType | None) -> None:
-        # `timeout` signals the process and then its group; the second must not cut the cleanup.
-        if time.monotonic() - self._last >= _REPEAT_SECONDS:
-            self._last = time.monotonic()
-            raise Terminated(number)
+
+class _Raise:
+    """Raises the signal's exception, but not while the recorder is halfway through a row."""
+
+    def __init__(self) -> None:
+        self._terminated_at = -_REPEAT_SECONDS
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number != signal.SIGINT:
+            # `timeout` signals the process and then its group. The second must not cut the cleanup.
+            if time.monotonic() - self._terminated_at < _REPEAT_SECONDS:
+                return
+            self._terminated_at = time.monotonic()
+        error = KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
+        if _can_raise(frame) or sys.getprofile():
+            raise error
+        sys.setprofile(partial(_raise_when_possible, error))
+
+
+def _raise_when_possible(error: BaseException, frame: FrameType, event: str, _: Any) -> None:
+    if event == "return" and _can_raise(frame.f_back):
+        # Python removes a profile function that raises.
+        raise error
+
+
+def _can_raise(frame: FrameType | None) -> bool:
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_BOOKKEEPERS):
+        frame = frame.f_back
+    return frame is None or forwards_a_call(frame.f_code, frame.f_lasti)
 
 
 @contextmanager
-def fatal_signals_raised() -> Iterator[None]:
-    """Afterwards all handlers are as before, the script's own too."""
-    handler = _Terminate()
-    with _handlers_restored() as before:
-        for number in _FATAL:
-            if before.get(number) == signal.SIG_DFL:
+def signals_raised(fatal: bool) -> Iterator[None]:
+    """Handles Ctrl-C, and with `fatal` SIGTERM and SIGHUP, unless the program does so itself."""
+    handler = _Raise()
+    with _handlers_restored([signal.SIGINT, *(_FATAL if fatal else ())]) as before:
+        for number in before:
+            if before[number] == _DEFAULTS[number]:
                 signal.signal(number, handler)
         yield
 
@@ -51,20 +80,20 @@ def signals_held() -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 
-    with _handlers_restored() as before:
+    with _handlers_restored(list(_DEFAULTS)) as before:
         for number in before:
             signal.signal(number, hold)
         yield
 
 
 @contextmanager
-def _handlers_restored() -> Iterator[dict[int, Any]]:
-    numbers = (
-        [signal.SIGINT, *_FATAL] if threading.current_thread() is threading.main_thread() else []
-    )
-    before = {n: handler for n in numbers if (handler := signal.getsignal(n)) is not None}
+def _handlers_restored(numbers: list[Any]) -> Iterator[dict[Any, Any]]:
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {
+        n: handler for n in numbers if allowed and (handler := signal.getsignal(n)) is not None
+    }
     try:
-        yield dict(before)
+        yield before
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -72,9 +101,9 @@ def _handlers_restored() -> Iterator[dict[int, Any]]:
 
 def _die_as_usual() -> None:
     """A pool ends its workers with SIGTERM."""
-    for number in _FATAL:
-        if isinstance(signal.getsignal(number), _Terminate):
-            signal.signal(number, signal.SIG_DFL)
+    for number, default in _DEFAULTS.items():
+        if isinstance(signal.getsignal(number), _Raise):
+            signal.signal(number, default)
 
 
 if hasattr(os, "register_at_fork"):

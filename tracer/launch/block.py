@@ -7,6 +7,7 @@ from typing import Any
 
 from ..recorder.options import Options, StopRun
 from ..recording import Recording, Run
+from ..signals import signals_raised
 from .ending import describe, remove_our_frames
 from .ownership import Ownership
 from .session import Session
@@ -29,7 +30,11 @@ def record_block(options: Options) -> Iterator[Recording]:
     ownership = Ownership(run, options.include)
     session, recording = Session(run, options, ownership, None), _Unfinished()
     try:
-        with session.tee.attached(), session.recording(ownership.is_users):
+        with (
+            signals_raised(fatal=False),
+            session.tee.attached(),
+            session.recording(ownership.is_users),
+        ):
             yield recording
     except BaseException as error:
         remove_our_frames(error)

@@ -1,6 +1,5 @@
 """How a run ended, with the traceback and exit status that Python would give."""
 
-import dis
 import signal
 import sys
 import traceback
@@ -8,7 +7,7 @@ from types import TracebackType
 
 from ..recorder.options import StopRun
 from ..recording import Ending
-from ..signals import Terminated
+from ..signals import Terminated, forwards_a_call
 from .ownership import is_ours
 
 
@@ -65,18 +64,14 @@ def _without_ours(error: BaseException) -> TracebackType | None:
             kept.append(entry)
             ours = []
         entry = entry.tb_next
-    if kept and ours and isinstance(error, Exception) and not _forwards_a_call(ours[-1]):
+    own = ours and not forwards_a_call(ours[-1].tb_frame.f_code, ours[-1].tb_lasti)
+    if kept and own and isinstance(error, Exception):
         # gradwalk itself raised it, and that must not be laid at the user's line.
         kept += ours
     head = None
     for entry in reversed(kept):
         head = TracebackType(head, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return head
-
-
-def _forwards_a_call(entry: TracebackType) -> bool:
-    """Whether it stands at `original(*args, **kwargs)`, where the script's own call failed."""
-    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "CALL_FUNCTION_EX"
 
 
 def _status(error: SystemExit) -> int:

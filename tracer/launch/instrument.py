@@ -5,13 +5,12 @@
             h = cell(x)                 <the body as it was written>
                                     else:
                                         with G.Loop("for", place) as L:
-                                            for x in map(L.begin, iter(L.advance, 0), xs):
+                                            for x in L.over(xs)():
                                                 h = cell(x)
                                                 type(h) in G.PLAIN or G.assigned("h", h)
                                         del L
 
-Dynamo, a forked worker and whatever runs after the recording all take the first branch. `map`
-and `iter` put no Python frame between a loop and its iterator, and hold on to no item.
+Dynamo, a forked worker and whatever runs after the recording all take the first branch.
 """
 
 import ast
@@ -143,11 +142,11 @@ class _Instrumenter(ast.NodeTransformer):
         node.value = placed(report, node)
         return node
 
-    def visit_With(self, node: ast.With) -> ast.stmt:
+    def visit_With(self, node: ast.With) -> list[ast.stmt]:
         self.generic_visit(node)
         targets = [item.optional_vars for item in node.items if item.optional_vars]
         node.body[:0] = _statements(targets, node.body[0])
-        return node
+        return [node, *self._resumption(node, node)]
 
     def visit_match_case(self, node: ast.match_case) -> ast.match_case:
         named = _statements(syntax.captured(node.pattern), node.body[0])
@@ -174,12 +173,9 @@ class _Instrumenter(ast.NodeTransformer):
         return self._loop(node, loop, place, [placed(ast.Expr(call(loop, "begin")), node.body[0])])
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
-        yields = any(isinstance(inner, ast.Yield) for inner in syntax.same_scope([node]))
         self.generic_visit(node)
-        if yields and self._loops:
-            # `throw` and `close` come back into a generator here, not at its yield.
-            for block in filter(None, [node.finalbody, *(h.body for h in node.handlers)]):
-                block.insert(0, placed(ast.Expr(self._across("resumed", constant(None))), block[0]))
+        for block in filter(None, [node.finalbody, *(handler.body for handler in node.handlers)]):
+            block[:0] = self._resumption(node, block[0])
         return node
 
     def visit_Yield(self, node: ast.Yield) -> ast.expr:
@@ -269,6 +265,12 @@ class _Instrumenter(ast.NodeTransformer):
             return [node]
         return [node, *_statements(targets, node)]
 
+    def _resumption(self, handling: ast.stmt, at: ast.stmt) -> list[ast.stmt]:
+        """`throw` and `close` come back into a generator where they are handled, not at a yield."""
+        if not (self._loops and syntax.yields(handling)):
+            return []
+        return [placed(ast.Expr(self._across("resumed", constant(None))), at)]
+
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         block = ast.Module(statements, [])
         self.generic_visit(block)
@@ -276,8 +278,7 @@ class _Instrumenter(ast.NodeTransformer):
 
     def _can_follow(self, loop: ast.For | ast.While) -> bool:
         """While a coroutine waits, other tasks run, and they are no part of its iteration."""
-        yields = any(isinstance(inner, ast.Yield) for inner in syntax.same_scope([loop]))
-        return not (self._asynchronous and (yields or syntax.awaits(loop)))
+        return not (self._asynchronous and (syntax.yields(loop) or syntax.awaits(loop)))
 
     def _next_loop(self) -> str:
         return f"__gradwalk_loop{len(self._loops)}__"
@@ -306,8 +307,7 @@ def _statements(targets: list[ast.expr], at: ast.AST) -> list[ast.stmt]:
 
 
 def _watched(iterable: ast.expr, loop: str) -> ast.expr:
-    advances = call(PROBES, "iter", member(loop, "advance"), constant(0))
-    return call(PROBES, "map", member(loop, "begin"), advances, iterable)
+    return ast.Call(call(loop, "over", iterable), [], [])
 
 
 def _blamed(loop: ast.AST, header: ast.expr) -> ast.AST:

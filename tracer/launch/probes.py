@@ -4,7 +4,9 @@ import builtins
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import compress, repeat
+from operator import not_
 from types import NoneType
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +15,13 @@ import torch
 from ..recording import Site
 
 # Instrumented code takes its builtins from here, because a script may rebind them.
-iter, map, type = builtins.iter, builtins.map, builtins.type
+map, type = builtins.map, builtins.type
 
 PLAIN = frozenset({bool, bytes, complex, float, int, NoneType, range, set, str})
 """Types that hold no tensor. The test is inlined, so that assigning one costs no call."""
+
+_INERT = frozenset({bytes, dict, list, range, set, str, tuple, type({}.items()), type({}.values())})
+"""Iterating over one of these runs no operator, so nothing can happen between two iterations."""
 
 Place = tuple[str, int, str, int, int, int]
 """A `Site`, with the code's own filename."""
@@ -83,10 +88,18 @@ class Loop:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self.leave(error)
 
+    def over(self, iterable: Any) -> Callable[[], Iterator[Any]]:
+        """What makes a `for`'s iterator. It is all C, so the iterable finds the user's frame as
+        its caller, and it holds on to no item."""
+        if type(iterable) in _INERT:
+            self.advance()
+            if self._state == _RUNNING:
+                begins = map(self._python.begin_iteration, repeat(self._token))
+                return partial(compress, iterable, map(not_, begins))
+        return partial(map, self.begin, iter(self.advance, 0), iterable)
+
     def advance(self) -> None:
         """Comes before each `next` of a `for`, and each test of a `while`."""
-        if self._state == _SUSPENDED:
-            self.resume()
         if self._state == _RUNNING:
             self._python.end_iteration(self._token)
         elif self._state == _NEW and _listener:

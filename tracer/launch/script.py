@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 
 from ..recorder.options import Options
 from ..recording import Recording, Run
-from ..signals import fatal_signals_raised, signals_held
+from ..signals import signals_held, signals_raised
 from .ending import describe, print_as_python, remove_our_frames
 from .errors import LaunchError
 from .importing import Notice, compile_users
@@ -73,7 +73,7 @@ def _run(
     start: Callable[[], object], session: Session, watched: Callable[[str], bool] | None
 ) -> BaseException | None:
     try:
-        with fatal_signals_raised(), session.recording(watched):
+        with signals_raised(fatal=True), session.recording(watched):
             start()
     except BaseException as error:
         return error

@@ -97,6 +97,10 @@ def same_scope(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending.extend(ast.iter_child_nodes(node))
 
 
+def yields(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Yield) for inner in same_scope([node]))
+
+
 def awaits(node: ast.AST) -> bool:
     return any(
         isinstance(inner, ast.Await | ast.AsyncFor | ast.AsyncWith)

@@ -11,7 +11,7 @@ from ...tracer.analysis import check
 from ...tracer.recorder.options import Options
 from ..report import as_json, report
 from .console import print_json
-from .target import _flags_for, add_target, is_saved, open_target, options_of, target_of
+from .target import flags_for, add_target, is_saved, open_target, options_of, target_of
 
 _WIDEST = 100
 
@@ -51,8 +51,8 @@ def _opener(args: argparse.Namespace) -> tuple[str, str]:
     target = target_of(args)
     if is_saved(target):
         return shlex.join(["gradwalk", "view", *target]), ""
-    usual = [*_flags_for(Options()), "--verify"]
-    flags = [flag for flag in _flags_for(options_of(args)) if flag not in usual]
+    usual = [*flags_for(Options()), "--verify"]
+    flags = [flag for flag in flags_for(options_of(args)) if flag not in usual]
     arguments = ["--", *args.script_arguments] if args.script_arguments else []
     return shlex.join(["gradwalk", "view", *target, *flags]), shlex.join(arguments)
 

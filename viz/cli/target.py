@@ -147,7 +147,7 @@ def record_apart(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file, log = Path(folder, f"run{SUFFIX}"), Path(folder, "log")
         command = [sys.executable, "-P", "-m", __package__, "record", *target, "-o", str(file)]
-        command += ["--quiet", *_flags_for(options), "--", *arguments]
+        command += ["--quiet", *flags_for(options), "--", *arguments]
         with log.open("wb") as output:
             streams = _off_terminal(output) if quiet else {}
             status = subprocess.call(command, cwd=directory, **streams)
@@ -182,7 +182,7 @@ def _flags_given(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _flags_for(options: Options) -> list[str]:
+def flags_for(options: Options) -> list[str]:
     flags = [f"--memory={options.memory}", f"--residuals={options.residuals}"]
     flags += [f"--include={package}" for package in options.include]
     if options.passes:

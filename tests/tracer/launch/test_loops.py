@@ -187,6 +187,12 @@ SHAPES = {
         "at()\nlist(it)",
         [2],
     ),
+    "throw into with": (
+        "import contextlib\ndef g():\n    for i in range(2):\n"
+        "        with contextlib.suppress(KeyError):\n            yield\n        at(i)\n"
+        "it = g()\nnext(it)\nit.throw(KeyError)\nat()\nlist(it)",
+        [2],
+    ),
     "yield from": (
         "def inner(i):\n    for j in range(2):\n        at(i, j)\n        yield\n    return i\n"
         "def outer():\n    for i in range(2):\n        at((yield from inner(i)))\n"

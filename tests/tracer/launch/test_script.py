@@ -10,6 +10,7 @@ import textwrap
 import pytest
 import torch
 
+from gradwalk.tracer import load
 from gradwalk.tracer.launch import LaunchError, record_script
 from gradwalk.tracer.recorder import Options
 from support import record_source
@@ -201,6 +202,32 @@ def test_a_signal_keeps_what_was_recorded(name):
     ending = recording.run.ending
     assert (ending.kind, ending.exit_code) == ("interrupted", 128 + getattr(signal, name))
     assert recording.step(len(recording) - 1).op == "aten.exp.default"
+
+
+def test_ctrl_c_at_any_moment_inside_the_recorder_leaves_a_whole_recording(folder):
+    source = """
+        import itertools, signal, sys, torch
+        lines = itertools.count()
+        def interrupt(frame, event, argument):
+            if "recorder" in frame.f_code.co_filename:
+                if next(lines) == {}:
+                    sys.settrace(None)
+                    frame.f_trace = None
+                    signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+                    return None
+                return interrupt
+        model = torch.nn.Linear(2, 2)
+        sys.settrace(interrupt)
+        for _ in range(20):
+            model(torch.ones(2)).sum().backward()
+    """
+    tracer = sys.gettrace()
+    for line in range(0, 6000, 151):
+        recording = record_source(source.format(line))
+        sys.settrace(tracer)
+        assert recording.run.ending.kind == "interrupted"
+        recording.save(folder / "run")
+        assert len(load(folder / "run")) == len(recording)
 
 
 def test_output_is_kept_with_its_stream_and_step(capsys):
