@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..tracer.analysis import Finding, Link
 from ..tracer.analysis.places import describe
-from ..tracer.recording import NONE, Recording, ScopeKind, Site, Within
+from ..tracer.recording import NONE, Recording, ScopeKind, Site, StepFlag, Within
 from .text import count, plain, source_lines
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -20,7 +20,7 @@ _CHAIN_HEAD, _CHAIN_TAIL = 2, 6
 def report(
     recording: Recording, findings: list[Finding], opener: tuple[str, str], width: int = 100
 ) -> Text:
-    """`opener` is the command that opens this run in the UI, in two parts: before and after `--at`."""
+    """`opener` is the command that opens this run in the UI: its parts before and after `--at`."""
     blocks = [_Block(recording, finding, width).render(opener) for finding in findings]
     return Text("\n\n").join([*blocks, _summary(recording, findings)])
 
@@ -111,8 +111,7 @@ class _Block:
         chain = self.finding.chain
         if len(chain) < 2:
             return
-        # Steps that only move the element say little.
-        shown = [link for link in chain[1:-1] if link.arithmetic or link.remark]
+        shown = [link for link in chain[1:-1] if link.remark or self._computes(link)]
         shown = [chain[0], *shown, chain[-1]]
         hidden = len(shown) - _CHAIN_HEAD - _CHAIN_TAIL
         kept = shown if hidden <= 1 else shown[:_CHAIN_HEAD] + shown[-_CHAIN_TAIL:]
@@ -128,6 +127,11 @@ class _Block:
             padded.insert(_CHAIN_HEAD, f"… {hidden} more")
         self.lines.append(self._label("why") + "from the harm back to its cause")
         self.lines += [Text(f"{self.gutter}     {line}") for line in padded]
+
+    def _computes(self, link: Link) -> bool:
+        """A step that only moves the element, or adds it to other gradients, says little."""
+        adds = self.recording.tables.steps.flags[link.step] & StepFlag.ACCUMULATES.value
+        return bool(link.arithmetic) and not adds
 
     def _link(self, link: Link) -> list[str]:
         what, site = describe(self.recording, link.step) if link.step != NONE else ("", None)

@@ -37,7 +37,7 @@ def largest(dtype: str) -> float:
 
 def cause_of(hop: Hop) -> Cause:
     """Why this element is NaN or inf, given that no operand element is of the same kind."""
-    if hop.step == NONE or hop.call.family.startswith("lift_fresh"):
+    if hop.step == NONE or hop.call.family in families.FROM_PYTHON:
         return Cause.OUTSIDE
     call = hop.call
     if call.family in families.UNINITIALISED:
@@ -156,12 +156,16 @@ _BY_CAUSE = {
     Cause.UNKNOWN: "Check this operator's operands: they are finite, and its result is not.",
 }
 
-HIDDEN = (
-    "The branch that is not chosen still runs, and its backward multiplies a zero by NaN or inf. "
-    "Make its input safe first: f(torch.where(ok, x, 1.0)), not only torch.where(ok, f(x), ...)."
+_HIDDEN = (
+    "What is left out afterwards is still differentiated, and a zero times NaN or inf is NaN. "
+    "Make the input safe first: f(torch.where(ok, x, 1.0)), not only torch.where(ok, f(x), ...)."
 )
 DIVERGED = "The loss grew until it overflowed: lower the learning rate, or clip the gradients."
 
 
-def remedy_for(forward_family: str, cause: Cause) -> str:
-    return _remedies().get((forward_family, cause), _BY_CAUSE[cause])
+def remedy_for(forward_family: str, cause: Cause, hidden: bool = False) -> str:
+    """`hidden`: the forward went on to leave that element out."""
+    special = _remedies().get((forward_family, cause))
+    if hidden and not (special and cause == Cause.FROM_INF):
+        return _HIDDEN
+    return special or _BY_CAUSE[cause]

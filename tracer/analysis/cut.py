@@ -1,5 +1,6 @@
 """Finds leaves that need a gradient and influence a loss, but never get one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ..recording import (
     NONE,
     Column,
     Event,
+    OperandFlag,
     Role,
     ScopeKind,
     Site,
@@ -24,12 +26,12 @@ from . import families
 from .escapes import PythonFlow
 from .finding import Finding
 from .flow import Flow, has
-from .influence import descendants, influencing, tracked_rows
+from .influence import descendants, influencing, starts_afresh, tracked_rows
 from .places import blame, context, name_of, operator_name, scope_place
 
 _NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
 _TO_PYTHON = {"_local_scalar_dense": ".item()", Event.NUMPY: ".numpy()", Event.TOLIST: ".tolist()"}
-_FROM_PYTHON = {"lift_fresh", "lift_fresh_copy"}
+_HOLDS_A_NUMBER = re.compile(r'(?<!"tensor": )\b\d')
 _NAMES_SHOWN = 3
 
 
@@ -87,7 +89,7 @@ def _refused_loss(flow: Flow) -> list[int]:
     made = np.flatnonzero((flow.values.producer != NONE) & (flow.values.producer < ending.step))
     python = PythonFlow(flow.recording.run.sources)
     for value in made[::-1][:1000].tolist() if stack else ():
-        name, site = flow.recording.text(flow.values.name[value]), _site(flow, flow.producer(value))
+        name, site = flow.name(value), _site(flow, flow.producer(value))
         if flow.family(flow.producer(value)) in families.SHAPE_ONLY or not flow.is_float(value):
             continue
         if (name and python.mentions(stack[0], name)) or (site and python.reaches(site, stack[0])):
@@ -131,8 +133,10 @@ class _Search:
     @cached_property
     def _influences(self) -> Column:
         """For each step, whether one of its outputs influences a loss."""
-        values = influencing(self.flow, self.losses)
-        return self.flow.steps_with(self.flow.is_output & values[self.flow.operands.value])
+        afresh = starts_afresh(self.flow)
+        values = influencing(self.flow, self.losses, afresh)
+        made = self.flow.is_output & values[self.flow.operands.value]
+        return self.flow.steps_with(made) & ~afresh
 
     @cached_property
     def _python(self) -> PythonFlow:
@@ -146,11 +150,11 @@ class _Search:
         if not live.any():
             return
         leaving = live[operands.value] & ~self.tracked & ~flow.is_output
+        leaving &= has(operands.flags, OperandFlag.REQUIRES_GRAD)
         leaving &= ~flow.steps_of(families.SHAPE_ONLY)[operands.step]
         rows = np.flatnonzero(leaving)
         cuts = list(map(_Cut, operands.step[rows].tolist(), operands.value[rows].tolist()))
         direct = [cut for cut in cuts if self._influences[cut.step]]
-        # The last cut on a path is that of the output, if a whole model ran under no_grad.
         yield from (cut for cut in direct if any(map(flow.is_float, flow.outputs(cut.step))))
         yield from self._through_python(cuts)
         yield from self._rewrapped(live)
@@ -170,12 +174,14 @@ class _Search:
             if cut and self._is_open(cut.value):
                 tried.add(line)
                 if (reentry := self._reentry(step)) != NONE:
-                    yield _Cut(step, cut.value, reentry)
+                    is_float = self.flow.is_float(self.flow.inputs(step)[0])
+                    yield _Cut(step if is_float else cut.step, cut.value, reentry)
 
     def _cut_before(self, step: int, cuts: dict[int, _Cut]) -> _Cut | None:
         for _ in range(8):
             inputs = self.flow.inputs(step) if step != NONE else []
-            if not inputs or not self.flow.is_float(inputs[0]):
+            # A condition only steers: a branch that is not taken rightly has no gradient.
+            if not inputs or self.flow.type(inputs[0]).dtype == "bool":
                 return None
             if step in cuts:
                 return cuts[step]
@@ -197,22 +203,22 @@ class _Search:
 
     @cached_property
     def _takes_from_python(self) -> Column:
-        """For each step, whether it has a float argument, or a tensor that no step made."""
+        """For each step, whether it has a number as an argument, or a tensor from outside."""
         flow = self.flow
         texts = np.unique(flow.steps.arguments)
-        numeric = [
-            text
-            for text in texts.tolist()
-            if "." in flow.recording.text(text) or "e-" in flow.recording.text(text)
-        ]
+        numeric = [t for t in texts.tolist() if _HOLDS_A_NUMBER.search(flow.recording.text(t))]
         values = flow.operands.value
         foreign = (flow.values.producer[values] == NONE) & (flow.values.flags[values] == 0)
-        return np.isin(flow.steps.arguments, numeric) | flow.steps_with(foreign)
+        return (
+            np.isin(flow.steps.arguments, numeric)
+            | flow.steps_with(foreign)
+            | flow.steps_of(families.FROM_PYTHON)
+        )
 
     def _rewrapped(self, live: Column) -> Iterator[_Cut]:
         """`torch.tensor([a, b])` reads the numbers of `a` and `b` without any operator."""
         flow = self.flow
-        made = np.flatnonzero(flow.steps_of(_FROM_PYTHON) & self._influences)
+        made = np.flatnonzero(flow.steps_of(families.FROM_PYTHON) & self._influences)
         candidates = np.flatnonzero(live)
         rows = flow.values.content[candidates]
         single = flow.contents.minimum[rows] == flow.contents.maximum[rows]
@@ -228,7 +234,7 @@ class _Search:
                     yield _Cut(step, value)
 
     def _is_written_in(self, value: int, site: Site) -> bool:
-        name = self.flow.recording.text(self.flow.values.name[value]).rpartition(".")[2]
+        name = self.flow.name(value).rpartition(".")[2]
         if name and self._python.mentions(site, name):
             return True
         made = self.flow.producer(value)
@@ -288,7 +294,7 @@ def _explanation(flow: Flow, cut: _Cut) -> tuple[str, str]:
             "Keep it a tensor: use torch's functions in place of math's or NumPy's, and "
             "torch.stack in place of torch.tensor.",
         )
-    if family in _FROM_PYTHON:
+    if family in families.FROM_PYTHON:
         return (
             f"a new tensor is built from the number in {name}, without its history",
             "Build it with torch.stack, which keeps the history.",

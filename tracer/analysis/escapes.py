@@ -37,7 +37,7 @@ class PythonFlow:
         start, end = self._expression(source), self._expression(target)
         if start is None or end is None:
             return False
-        if start is not end and start in set(_parts(end)):
+        if start in set(_parts(end)):
             return True
         return not self._tainted_by(start).isdisjoint(self._names(end))
 

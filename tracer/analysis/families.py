@@ -28,7 +28,9 @@ ALONG_A_DIMENSION = SOFTMAXES | _names("_softmax_backward_data _log_softmax_back
 CUMULATIVE = _names("cumsum cumprod logcumsumexp")
 
 RESHAPES = _names("view view_copy _unsafe_view reshape _reshape_alias squeeze unsqueeze")
-COPIES = _names("alias clone contiguous detach expand lift_fresh lift_fresh_copy")
+COPIES = _names("alias clone contiguous detach expand")
+FROM_PYTHON = _names("lift_fresh lift_fresh_copy")
+"""They bring in numbers from a list or an array."""
 
 OVERWRITES = _names("""
     index_put _index_put_impl index_copy index_add masked_scatter put scatter scatter_add

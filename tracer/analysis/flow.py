@@ -54,6 +54,9 @@ class Flow:
     def type(self, value: int) -> TensorType:
         return decode_type(self.recording.texts[self.contents.type[self.values.content[value]]])
 
+    def name(self, value: int) -> str:
+        return self.recording.text(self.values.name[value])
+
     def is_float(self, value: int) -> bool:
         return "float" in self.type(value).dtype or "complex" in self.type(value).dtype
 

@@ -10,10 +10,11 @@ from ..recording import NONE, Carry, Column, Role, ScopeKind
 from .arithmetic import spell
 from .finding import Finding, Place
 from .flow import Flow
-from .places import blame, context, line_of, operator_name
+from .passage import Gain, Passage, first_backward, passage
+from .places import context, line_of, operator_name
 
 _FEWEST_FACTORS = 3
-_SAMPLES = 8
+_SAMPLES = 32
 _SUM = (NONE, NONE)
 _REMEDIES = {
     "vanishing": "Early iterations learn nothing from the loss. Use a gated or residual update, "
@@ -43,8 +44,8 @@ def find_growth(flow: Flow, threshold: float) -> list[Finding]:
                 continue
             trends = [t for carry in carries if (t := _trend(carry, sign, math.log10(threshold)))]
             trends.sort(key=lambda trend: -abs(trend.decades))
-            if trends and not (sign > 0 and _is_fed_from_outside(flow, carries, trends[0])):
-                findings[key] = _finding(flow, loop, kind, trends, carries)
+            if trends and not (sign > 0 and _is_fed_from_outside(flow, loop, trends[0])):
+                findings[key] = _finding(flow, loop, kind, trends)
     return list(findings.values())
 
 
@@ -84,80 +85,46 @@ def _is_steady(changes: Column) -> bool:
     return changes.max() < changes.sum() / 2 and np.median(changes) > 0
 
 
-class _Passage:
-    """How the gradient of a carry came through one iteration's backward."""
-
-    def __init__(self, flow: Flow, carries: list[Carry], carry: Carry, iteration: int) -> None:
-        self.flow = flow
-        self.handed = carry.gradients[iteration]
-        # An accumulator's gradient is the same in every iteration: it feeds the others.
-        moving = [c for c in carries if c.grad_norms[iteration] != c.grad_norms[iteration + 1]]
-        self.received = {c.gradients[iteration + 1] for c in moving} - {NONE}
-        self.carried = set(self.received)
-        first = min((flow.producer(value) for value in self.received), default=NONE)
-        for step in range(first + 1, flow.producer(self.handed) + 1) if first != NONE else ():
-            if not self.carried.isdisjoint(flow.inputs(step)):
-                self.carried.update(flow.outputs(step))
-
-    def gains(self) -> list[tuple[int, float, float]]:
-        """Along the heaviest path: each step, the norm that it read, and the norm that it made."""
-        path, value, norms = [], self.handed, self.flow.norms
-        while value in self.carried and value not in self.received:
-            step = self.flow.producer(value)
-            source = max(
-                (v for v in self.flow.inputs(step) if v in self.carried), key=lambda v: norms[v]
-            )
-            path.append((step, float(norms[source]), float(norms[value])))
-            value = source
-        return path
-
-    def fed(self) -> float:
-        """The largest share of a sum that did not come from the next iteration."""
-        shares = [
-            self.flow.norms[value] / made
-            for step, _, made in self.gains()
-            if self.flow.family(step) == "add" and made > 0
-            for value in self.flow.inputs(step)
-            if value not in self.carried
-        ]
-        return max(shares, default=0.0) if self.handed in self.carried else 1.0
+def _passages(flow: Flow, loop: int, trend: _Trend, count: int) -> list[Passage]:
+    """Of iterations spread over the trend, from the one whose backward runs last."""
+    rows = flow.recording.iterations(loop)
+    numbers = np.linspace(trend.early, trend.late - 1, count).round()
+    # An accumulator's gradient is the same in every iteration: it feeds the others.
+    carries = [c for c in flow.recording.carries(loop) if len(set(c.grad_norms) - {None}) > 1]
+    sampled = rows[np.isin(flow.scopes.index[rows], numbers)].tolist()
+    return [passage(flow, row, trend.carry, carries) for row in sampled]
 
 
-def _is_fed_from_outside(flow: Flow, carries: list[Carry], trend: _Trend) -> bool:
-    """A discounted sum of losses also grows against time, though no iteration amplifies anything."""
+def _is_fed_from_outside(flow: Flow, loop: int, trend: _Trend) -> bool:
+    """A discounted sum of losses also grows against time, though no iteration amplifies it."""
     rate = 1 - 10 ** (-trend.decades / (trend.late - trend.early))
-    return _Passage(flow, carries, trend.carry, trend.early).fed() > rate / 4
+    return any(each.fed > rate / 4 for each in _passages(flow, loop, trend, 1))
 
 
-def _contributions(flow: Flow, carries: list[Carry], trend: _Trend) -> list[tuple[int, float]]:
-    """A step of each operator on the carry's path, with the mean log10 of its factor."""
-    sampled = np.unique(np.linspace(trend.early, trend.late - 1, _SAMPLES).round().astype(int))
+def _contributions(flow: Flow, loop: int, trend: _Trend) -> list[Gain]:
+    """For each operator on the carry's path, its mean factor; the most to blame come first."""
+    passages = _passages(flow, loop, trend, _SAMPLES)
     decades: dict[tuple[int, int], float] = defaultdict(float)
     examples = {}
-    for iteration in sampled.tolist():
-        for step, read, made in _Passage(flow, carries, trend.carry, iteration).gains():
-            origin = int(flow.steps.origin[step])
-            key = (
-                _SUM
-                if origin == NONE
-                else (int(flow.steps.op[origin]), int(flow.steps.stack[origin]))
-            )
-            if 0 < read < math.inf and 0 < made < math.inf:
-                decades[key] += (math.log10(made) - math.log10(read)) / len(sampled)
-                examples[key] = step
-    sign = math.copysign(1, trend.decades)
-    ranked = sorted(decades, key=lambda key: -sign * decades[key])
-    return [(examples[key], decades[key]) for key in ranked if abs(decades[key]) > 0.002]
+    for scope, factor in (gain for each in passages for gain in each.gains):
+        key = _SUM
+        if scope != NONE:
+            origin = flow.scopes.origin[scope]
+            name = flow.scopes.name[scope] if origin == NONE else flow.steps.op[origin]
+            key = (int(name), int(flow.scopes.stack[scope]))
+        if 0 < factor < math.inf:
+            decades[key] += math.log10(factor) / len(passages)
+            examples[key] = scope
+    ranked = sorted(decades, key=lambda key: -trend.decades * decades[key])
+    return [Gain(examples[key], 10 ** decades[key]) for key in ranked if abs(decades[key]) > 0.002]
 
 
-def _finding(
-    flow: Flow, loop: int, kind: str, trends: list[_Trend], carries: list[Carry]
-) -> Finding:
+def _finding(flow: Flow, loop: int, kind: str, trends: list[_Trend]) -> Finding:
     trend, row = trends[0], flow.recording.scope(loop)
     count = trend.late - trend.early
     message = (
         f"the gradient of `{trend.carry.name}` {'grows' if trend.decades > 0 else 'shrinks'} by a "
-        f"factor of {_factor(trend)} in each iteration, {_power(trend.decades)} over {count}"
+        f"factor of {_factor(trend)} in each iteration (× {_power(trend.decades)} over {count})"
     )
     evidence = []
     for each in trends:
@@ -166,18 +133,20 @@ def _finding(
         )
         evidence.append((f"‖∇{each.carry.name}‖", f"{' → '.join(ends)} (× {_factor(each)} each)"))
     related: list[Place] = []
-    for step, decades in _contributions(flow, carries, trend)[:4]:
-        blamed = blame(flow, step)
-        factor = f"× {10**decades:.3g}"
-        if blamed.forward == step:
+    for scope, gain in _contributions(flow, loop, trend)[:4]:
+        factor = f"× {gain:.3g}"
+        if scope == NONE:
             evidence.append((factor, "adding the gradients of several paths"))
             continue
-        name = operator_name(flow, blamed.forward)
-        evidence.append((factor, f"{name}, {line_of(blamed.site, row.site)}"))
-        if not related:
+        node = flow.recording.scope(scope)
+        name = node.name if node.origin == NONE else operator_name(flow, node.origin)
+        evidence.append((factor, f"{name}, {line_of(node.site, row.site)}"))
+        if not related and (gain > 1) == (trend.decades > 0):
             label = f"{name} contributes most: {factor} in each iteration"
-            related.append(blamed.place(label)._replace(within=()))
-    step = flow.producer(trend.carry.gradients[trend.early])
+            related.append(Place(label, node.first, node.site, ()))
+    iterations = flow.recording.iterations(loop)
+    last = iterations[flow.scopes.index[iterations] == trend.early][0]
+    step = int(flow.scopes.first[first_backward(flow, last)])
     return Finding(
         kind,
         "warning",

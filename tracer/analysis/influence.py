@@ -1,23 +1,35 @@
 """Which values influence a loss, and which still carry a leaf's gradient."""
 
+from collections import defaultdict
+
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recording import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
+from ..recording import (
+    NONE,
+    Event,
+    OperandFlag,
+    Role,
+    ScopeFlag,
+    ScopeKind,
+    StepFlag,
+    ValueFlag,
+    rows_of,
+)
 from . import families
 from .flow import Flow, has
 
 
-def influencing(flow: Flow, losses: list[int]) -> NDArray[np.bool_]:
+def influencing(flow: Flow, losses: list[int], afresh: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """For each value, whether its elements flow into a loss, with or without a gradient."""
     operands = flow.operands
     first_input = np.diff(operands.step, prepend=NONE) != 0
     ignores_self = flow.steps_of(families.SHAPE_ONLY | {"copy", "fill"})
-    through = ~(first_input & ignores_self[operands.step]) & ~_starts_afresh(flow)[operands.step]
+    through = ~(first_input & ignores_self[operands.step]) & ~afresh[operands.step]
     return flow.ancestors(losses, through)
 
 
-def _starts_afresh(flow: Flow) -> NDArray[np.bool_]:
+def starts_afresh(flow: Flow) -> NDArray[np.bool_]:
     """The steps that give a leaf its starting value or its update. No gradient is owed there."""
     afresh = np.zeros(len(flow.steps), bool)
     leaves = has(flow.values.flags, ValueFlag.LEAF)
@@ -46,30 +58,35 @@ def tracked_rows(flow: Flow) -> NDArray[np.bool_]:
     tracked = has(operands.flags, OperandFlag.REQUIRES_GRAD)
     tracked &= has(flow.steps.flags, StepFlag.DIFFERENTIABLE)[operands.step]
     tracked |= flow.steps_of({Event.REFRESH})[operands.step]
-    mirrors = np.flatnonzero(
-        (scopes.kind == ScopeKind.FUNCTION) & has(scopes.flags, ScopeFlag.BACKWARD)
-    )
-    handed = flow.ports_of(ScopeKind.FUNCTION, Role.HANDED)
-    served = set(
-        zip(
-            scopes.original[flow.ports.scope[handed]].tolist(),
-            flow.ports.primal[handed].tolist(),
-            strict=True,
-        )
-    )
-    # Autograd sees nothing of a custom Function's forward: its backward decides who gets a gradient.
-    for function in np.unique(scopes.original[mirrors]).tolist():
-        rows = slice(
-            *operands.step.searchsorted(
-                np.array([scopes.first[function], scopes.stop[function]], operands.step.dtype)
-            )
-        )
-        arguments = [port.value for port in flow.recording.ports(function, Role.ARGUMENT)]
-        refused = [value for value in arguments if (function, value) not in served]
-        values = operands.value[rows]
+    # Autograd sees nothing of a custom Function's forward: its backward decides what passes.
+    for function, served in _differentiable_functions(flow).items():
+        rows = rows_of(operands.step, scopes.first[function], scopes.stop[function])
+        if served is None:
+            served = {port.value for port in flow.recording.ports(function, Role.ARGUMENT)}
+        values = operands.value[rows].tolist()
         inside = flow.values.producer[values] >= scopes.first[function]
-        tracked[rows] = (inside | np.isin(values, arguments)) & ~np.isin(values, refused)
+        tracked[rows] = inside | np.array([value in served for value in values], bool)
     return tracked & ~flow.is_output
+
+
+def _differentiable_functions(flow: Flow) -> dict[int, set[int] | None]:
+    """For each, the arguments to which its backward gave a gradient; None if that never ran."""
+    scopes, ports = flow.scopes, flow.ports
+    results = flow.ports_of(ScopeKind.FUNCTION, Role.RESULT)
+    if not len(results):
+        return {}
+    needing = flow.operands.value[has(flow.operands.flags, OperandFlag.REQUIRES_GRAD)]
+    results = results[np.isin(ports.value[results], np.concatenate([needing, ports.primal]))]
+    found: dict[int, set[int] | None] = dict.fromkeys(ports.scope[results].tolist())
+    handed = flow.ports_of(ScopeKind.FUNCTION, Role.HANDED)
+    served = defaultdict(set)
+    for scope, primal in zip(
+        scopes.original[ports.scope[handed]], ports.primal[handed], strict=True
+    ):
+        served[int(scope)].add(int(primal))
+    ran = has(scopes.flags, ScopeFlag.BACKWARD) & ~has(scopes.flags, ScopeFlag.FAILED)
+    finished = scopes.original[ran & (scopes.kind == ScopeKind.FUNCTION)].tolist()
+    return found | {function: served[function] for function in finished if function in found}
 
 
 def descendants(flow: Flow, groups: dict[int, int], tracked: NDArray[np.bool_]) -> dict[int, int]:

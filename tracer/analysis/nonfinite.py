@@ -166,7 +166,7 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
         message = f"{birth.word} reaches {reached} from outside the recording"
         return Finding("nonfinite", "error", message, chain=tuple(links(hops)))
     blamed = blame(flow, step)
-    related, remedy = [], births.remedy_for(flow.family(blamed.forward), cause)
+    related = []
     message = _birth_text(flow, birth, blamed, cause)
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
@@ -178,7 +178,7 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
         related.append(blame(flow, mask.step).place(f"the {mask.word} was written here"))
     if hider := _hider(flow, hops):
         related.append(hider)
-        remedy = births.HIDDEN
+    remedy = births.remedy_for(flow.family(blamed.forward), cause, hider is not None)
     if cause == Cause.OUTSIDE and len(flow.gaps) and flow.gaps[0] < step and birth.step == NONE:
         remedy = "It may have been born in the steps that were not recorded: record those, with "
         remedy += "--stop-on nonfinite or --passes."

@@ -30,7 +30,7 @@ def find_dropped_nonfinite(flow: Flow) -> list[Finding]:
         f"training step {number} has a loss of {spell(table.loss[row])} and a gradient norm of "
         f"{spell(table.gradient_norm[row])}, but its operators are not in the recording"
     )
-    remedy = f"Record again with --stop-on nonfinite, or with --passes {max(number - 1, 0)}:{number + 1}."
+    remedy = f"Record again with --stop-on nonfinite or --passes {max(number - 1, 0)}:{number + 1}."
     return [Finding("nonfinite", "error", message, remedy=remedy)]
 
 

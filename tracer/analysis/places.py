@@ -56,7 +56,7 @@ def blame(flow: Flow, step: int) -> Blame:
 
 
 def operator_name(flow: Flow, step: int) -> str:
-    return title(short_op(flow.op(step)))
+    return title(short_op(flow.op(step)).removeprefix("_foreach_"))
 
 
 def scope_place(flow: Flow, scope: int, label: str) -> Place:

@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
 def reading_of(call: Call, element: Element | None) -> Reading:
     reading = None
-    if call.family in families.SHAPE_ONLY:
+    if call.family in families.SHAPE_ONLY or not call.inputs:
         return Reading("moved", [])
     if element is not None and call.family in _RULES:
         reading = _RULES[call.family](call, element)

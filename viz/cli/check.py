@@ -11,7 +11,7 @@ from ...tracer.analysis import check
 from ...tracer.recorder.options import Options
 from ..report import as_json, report
 from .console import print_json
-from .target import flags_for, add_target, is_saved, open_target, options_of, target_of
+from .target import add_target, flags_for, is_saved, open_target, options_of, target_of
 
 _WIDEST = 100
 

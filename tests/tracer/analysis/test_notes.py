@@ -1,0 +1,62 @@
+"""What was not looked at is never reported as clean."""
+
+from support import record_case
+from support.findings import Checked
+
+TRAINING = """
+w = torch.ones(64, 64, requires_grad=True)
+for step in range({steps}):
+    w.grad = None
+    y = (w * (step - {bad})).abs() + 0
+    y = y.sqrt()  # here
+    y.mean().backward()
+"""
+
+
+def test_verification_that_did_not_run():
+    (function,) = record_case("custom_softsign").findings()
+    (operator,) = record_case("cond_dropout_branch").findings()
+    assert (function.kind, function.severity) == ("unverified", "note")
+    assert "Softsign" in function.message
+    assert "cond" in operator.message
+
+
+def test_a_straight_through_estimator_is_only_a_note():
+    checked = Checked(
+        """
+        class Round(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.round())
+            backward = staticmethod(lambda ctx, g: g)
+
+        Round.apply(torch.tensor([0.2, 1.3], requires_grad=True)).sum().backward()
+        """,
+        verify=True,
+    )
+    assert [(f.kind, f.severity) for f in checked.findings] == [("straight_through", "note")]
+
+
+def test_training_steps_outside_passes():
+    (note,) = Checked(TRAINING.format(steps=6, bad=-1), passes=(2, 4)).findings
+    assert (note.kind, note.severity) == ("undecided", "note")
+    assert "--passes" in note.remedy
+
+
+def test_dropped_elements_are_told_of():
+    findings = Checked(TRAINING.format(steps=30, bad=-1), memory=1 << 19).findings
+    assert {finding.kind for finding in findings} == {"undecided"}
+    assert "--memory" in findings[0].remedy
+
+
+def test_a_nan_is_found_by_statistics_where_its_elements_were_dropped():
+    checked = Checked(TRAINING.format(steps=3, bad=1).replace("64", "512"), memory=1 << 19)
+    finding = checked.only("nonfinite")
+    assert (finding.op, finding.phase) == ("aten.sqrt.default", "backward")
+    assert finding.chain[-1].element is None
+    assert "not kept" in dict(finding.evidence)
+
+
+def test_a_nan_in_a_long_run_under_a_small_budget_is_still_an_error():
+    checked = Checked(TRAINING.format(steps=400, bad=200).replace("64", "2"), memory=1 << 17)
+    assert (checked.findings[0].kind, checked.findings[0].severity) == ("nonfinite", "error")
+    assert "200" in checked.findings[0].message + str(checked.findings[0].evidence)
+    assert checked.findings[-1].kind == "undecided"
