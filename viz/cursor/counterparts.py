@@ -51,7 +51,9 @@ def _code(recording: Recording, stack: str) -> tuple[str, int]:
     sites = decode_stack(stack)
     if not sites:
         return "", -1
-    return "".join(source_lines(recording, sites[0].file)[sites[0].line - 1 : sites[0].line]), sites[0].column
+    return "".join(
+        source_lines(recording, sites[0].file)[sites[0].line - 1 : sites[0].line]
+    ), sites[0].column
 
 
 def _pick(wanted: int, old: _Candidates, new: _Candidates) -> int:

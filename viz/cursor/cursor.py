@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...tracer.recording import NONE, Recording, Step
+from ...tracer.recording import NONE, Operand, Recording, Step
 from .scanning import Direction, Stuck
 
 
@@ -30,7 +30,9 @@ class Cursor:
             last = len(self.recording) - 1
             raise Stuck(f"There is no step {position.step}: the steps are 0 to {last}.")
         self.step = self.recording.step(position.step)
-        self.value = position.value if position.value != NONE else self._telling_value()
+        self.value = position.value
+        if self.value == NONE:
+            self.value = self._most_telling(self.step.outputs or self.step.inputs)
 
     def jump(self, position: Position) -> None:
         """Goes there, and remembers where it came from."""
@@ -47,11 +49,21 @@ class Cursor:
         self._history[-1 if direction == 1 else 1].append(self.position)
         self.move(self._history[direction].pop())
 
-    def _telling_value(self) -> int:
-        """An output before an input, and of those a non-finite one first."""
-        values = [operand.value for operand in self.step.outputs or self.step.inputs]
-        for value in values:
-            statistics = self.recording.value(value).statistics
+    def select_operand(self, offset: int) -> None:
+        """Selects another of the step's values, going round at the ends."""
+        operands = (*self.step.inputs, *self.step.outputs)
+        values = list(dict.fromkeys(operand.value for operand in operands))
+        if values:
+            index = values.index(self.value) + offset if self.value in values else 0
+            self.value = values[index % len(values)]
+
+    def telling_input(self) -> int:
+        return self._most_telling(self.step.inputs)
+
+    def _most_telling(self, operands: tuple[Operand, ...]) -> int:
+        """The first that is not finite, or else the first."""
+        for operand in operands:
+            statistics = self.recording.value(operand.value).statistics
             if statistics and not statistics.finite:
-                return value
-        return values[0] if values else NONE
+                return operand.value
+        return operands[0].value if operands else NONE

@@ -1,5 +1,8 @@
 """Where each move leads. Each takes a step and gives another, or raises `Stuck`."""
 
+import re
+from functools import lru_cache
+
 import numpy as np
 
 from ...tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind, StepFlag
@@ -21,7 +24,10 @@ def step_over(recording: Recording, step: int, direction: Direction) -> int:
     start = step_once(recording, unit[-1] if direction == 1 else unit[0], direction)
     depth = _call_depths(recording, step, step + 1)[0]
     found = find_step(
-        recording, lambda first, stop: _call_depths(recording, first, stop) <= depth, start, direction
+        recording,
+        lambda first, stop: _call_depths(recording, first, stop) <= depth,
+        start,
+        direction,
     )
     return _operator_steps(recording, start if found is None else found)[0]
 
@@ -107,6 +113,36 @@ def numbered_iteration(recording: Recording, step: int, loop: int, number: int) 
     return int(scopes.first[target])
 
 
+def training_step(recording: Recording, step: int, row: int) -> int:
+    """The same operator in the pass of a row of the training steps, or else that pass's start."""
+    table = recording.tables.training_steps
+    target = int(table.scope[row])
+    if target == NONE:
+        raise Stuck(f"Training step {table.number[row]} was not kept.")
+    for current in scopes_around(recording, step, ScopeKind.PASS)[:1]:
+        return counterpart(recording, step, current, recording, target)
+    return min(int(recording.tables.scopes.first[target]), len(recording) - 1)
+
+
+def numbered(recording: Recording, step: int, text: str) -> int:
+    """Reads `120` (a step), `i 3` (an iteration) or `t 5` (a training step)."""
+    match = re.fullmatch(r"\s*([a-z ]*?)\s*(\d[\d,]{0,15})\s*", text.lower(), re.ASCII)
+    word, number = (match[1], int(match[2].replace(",", ""))) if match else ("?", 0)
+    if "step".startswith(word):
+        return number
+    if "iteration".startswith(word):
+        loop = nearest_loop(recording, step)
+        if loop == NONE:
+            raise Stuck("This run has no loop.")
+        return numbered_iteration(recording, step, loop, number)
+    if "training step".startswith(word):
+        rows = np.flatnonzero(recording.tables.training_steps.number == number)
+        if not len(rows):
+            raise Stuck(f"There is no training step {number}.")
+        return training_step(recording, step, int(rows[0]))
+    raise Stuck("Give a number: 120 for a step, i 3 for an iteration, t 5 for a training step.")
+
+
 def iterations_beside(recording: Recording, loop: int) -> Column:
     """The rows of a loop's iterations that hold steps: in the forward, or in this one pass."""
     scopes = recording.tables.scopes
@@ -116,7 +152,9 @@ def iterations_beside(recording: Recording, loop: int) -> Column:
         # Autograd may leave a loop and come back to it within a pass.
         visits = [v for v in recording.visits(loop) if scopes.parent[v] == scopes.parent[loop]]
     rows = np.concatenate([recording.children(visit) for visit in visits])
-    return rows[(scopes.kind[rows] == ScopeKind.ITERATION) & (scopes.first[rows] < scopes.stop[rows])]
+    return rows[
+        (scopes.kind[rows] == ScopeKind.ITERATION) & (scopes.first[rows] < scopes.stop[rows])
+    ]
 
 
 def nearest_loop(recording: Recording, step: int) -> int:
@@ -124,12 +162,17 @@ def nearest_loop(recording: Recording, step: int) -> int:
     around = scopes_around(recording, step, ScopeKind.LOOP)
     if around:
         return around[-1]
-    scopes = recording.tables.scopes
-    loops = np.flatnonzero((scopes.kind == ScopeKind.LOOP) & (scopes.first < scopes.stop))
-    if not len(loops):
+    starts = _loop_starts(recording)
+    if not len(starts):
         return NONE
-    start = scopes.first[loops[max(int(scopes.first[loops].searchsorted(step)) - 1, 0)]]
+    start = starts[max(int(starts.searchsorted(step)) - 1, 0)]
     return scopes_around(recording, start, ScopeKind.LOOP)[0]
+
+
+@lru_cache(maxsize=1)
+def _loop_starts(recording: Recording) -> Column:
+    scopes = recording.tables.scopes
+    return scopes.first[(scopes.kind == ScopeKind.LOOP) & (scopes.first < scopes.stop)].astype(int)
 
 
 def _nearest_iteration(recording: Recording, step: int, direction: Direction) -> int:

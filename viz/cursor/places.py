@@ -40,8 +40,12 @@ class Line(Place):
         steps, scopes = recording.tables.steps, recording.tables.scopes
 
         def repeats_the_line(rows: Column) -> Column:
-            repeats = np.isin(scopes.kind[rows], (ScopeKind.ITERATION, ScopeKind.PASS, ScopeKind.RUN))
-            return repeats & ~has_text(recording, scopes.stack[rows], lambda s: bool(self._callers(s)))
+            repeats = np.isin(
+                scopes.kind[rows], (ScopeKind.ITERATION, ScopeKind.PASS, ScopeKind.RUN)
+            )
+            return repeats & ~has_text(
+                recording, scopes.stack[rows], lambda s: bool(self._callers(s))
+            )
 
         stacks, inverse = np.unique(steps.stack[first:stop], return_inverse=True)
         numbers: dict[tuple[Site, ...], int] = {(): NONE}
@@ -112,8 +116,9 @@ class Iteration(Place):
         return enclosing(
             recording,
             recording.tables.steps.scope[first:stop],
-            lambda rows: (scopes.kind[rows] == ScopeKind.ITERATION)
-            & (scopes.index[rows] == self.number),
+            lambda rows: (
+                (scopes.kind[rows] == ScopeKind.ITERATION) & (scopes.index[rows] == self.number)
+            ),
         )
 
 
@@ -130,7 +135,9 @@ class Variable(Place):
         operands, values = recording.tables.operands, recording.tables.values
         rows = rows_of(operands.step, first, stop)
         ids = operands.value[rows]
-        made = (operands.flags[rows] & OperandFlag.OUTPUT.value != 0) | (values.producer[ids] == NONE)
+        made = (operands.flags[rows] & OperandFlag.OUTPUT.value != 0) | (
+            values.producer[ids] == NONE
+        )
         steps = operands.step[rows][made & has_text(recording, values.name[ids], self.name.__eq__)]
         visits = np.full(stop - first, NONE)
         visits[steps - first] = steps

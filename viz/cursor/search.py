@@ -36,7 +36,9 @@ class Catalogue:
         for op, count in self._counts(tables.steps.op).items():
             operators[short_op(op)] += count
         called = np.isin(tables.scopes.kind, (ScopeKind.MODULE, ScopeKind.FUNCTION))
-        modules = self._counts(tables.scopes.name[called]) | self._counts(tables.scopes.detail[called])
+        modules = self._counts(tables.scopes.name[called]) | self._counts(
+            tables.scopes.detail[called]
+        )
         variables = self._counts(tables.values.name)
         return [
             *(Entry("variable", name, Variable(name), n) for name, n in sorted(variables.items())),

@@ -1,0 +1,70 @@
+"""`gradwalk view`: opens the terminal UI."""
+
+import argparse
+import gc
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+
+from ...tracer.recording import Recording
+from .. import ui
+from ..tours import TourError, load_tour, read_tour
+from .console import UsageError
+from .target import (
+    add_target,
+    is_saved,
+    nothing_recorded,
+    open_target,
+    options_of,
+    record_apart,
+    target_of,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("--at", type=int, metavar="STEP", help="open at this step, counted from 0")
+    parser.add_argument("--tour", metavar="FILE", help="play a guided tour of the script")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        _view(args)
+    except (ui.NoTerminalError, TourError) as error:
+        raise UsageError(str(error)) from None
+    return 0
+
+
+def _view(args: argparse.Namespace) -> None:
+    target = target_of(args)
+    if len(target) == 1 and not os.path.exists(target[0]):
+        raise UsageError(f"cannot read {target[0]}: there is no such file")
+    if args.tour:
+        read_tour(args.tour)
+    ui.require_terminal()
+    # Before the script runs: its folder may hold a module named like one that the UI needs.
+    import_module(".app", ui.__name__)
+    directory = os.getcwd()
+    rerun = _rerun(target, args, directory)
+    recording = open_target(args)
+    os.chdir(directory)
+    if not len(recording):
+        raise UsageError(nothing_recorded(recording))
+    if args.at is not None and not 0 <= args.at < len(recording):
+        raise UsageError(f"--at {args.at}: the steps are 0 to {len(recording) - 1}")
+    tour = load_tour(args.tour, recording) if args.tour else None
+    if args.owns_process:
+        # Or else a collection now and then walks all of torch's objects between two frames.
+        gc.freeze()
+    ui.view(recording, at=args.at, tour=tour, rerun=rerun)
+
+
+def _rerun(
+    target: list[str], args: argparse.Namespace, directory: str
+) -> Callable[[], Recording] | None:
+    """A saved file is only data: the command that it names is never run."""
+    if is_saved(target):
+        return None
+    options = options_of(args)
+    return partial(record_apart, target, args.script_arguments, options, directory, quiet=True)

@@ -1,0 +1,69 @@
+"""What the header, the status line and the footer say."""
+
+from .labels import SEVERITY_MARKS, breadcrumbs, place_label, run_title
+from .panes.overview import summary
+from .session import Session
+from .widgets.bars import Button
+from .widgets.lines import Line, justify, width_of
+
+_WIDE = 120
+_FOOTER = [
+    Button("s", "step", "step(1)"),
+    Button("n", "next", "next(1)"),
+    Button("S N", "rewind", "step(-1)"),
+    Button("[ ]", "iteration", "iteration(1)"),
+    Button("m", "mirror", "mirror"),
+    Button("w", "why", "why(1)"),
+    Button("c", "continue", "continue(1)"),
+    Button("b", "break", "toggle_breakpoint"),
+    Button("/", "search", "search"),
+    Button("v", "view", "next_view"),
+    Button("z", "maximise", "maximise"),
+    Button("e", "export", "export"),
+    Button("^p", "commands", "command_palette"),
+]
+
+
+def header(session: Session, width: int) -> Line:
+    recording, step = session.recording, session.cursor.step
+    left: Line = ((" gradwalk ", "name reverse bold"), (f" {run_title(recording)}  ", "bold"))
+    left = left if width >= _WIDE else ()
+    right = (
+        ("  step ", "muted"),
+        (f"{step.id:,}", "bold"),
+        (f" of 0–{len(recording) - 1:,} ", "muted"),
+    )
+    crumbs = breadcrumbs(recording, step)
+    room = width - width_of(left) - width_of(right) - 1
+    while len(crumbs) > 3 and len(" › ".join(crumbs)) > room:
+        crumbs[1:3] = ["…"] if crumbs[1] == "…" else ["…", crumbs[2]]
+    phase = (f" {crumbs[0]}", "gradient bold" if step.phase == "backward" else "good bold")
+    trail = (span for crumb in crumbs[1:] for span in ((" › ", "muted"), (crumb, "")))
+    return tuple(
+        (text, f"bar {ink}") for text, ink in justify((*left, phase, *trail), right, width)
+    )
+
+
+def status(session: Session, message: Line, width: int) -> Line:
+    """The latest message, or else the finding at the cursor, or else the most important one."""
+    if message:
+        return justify(((" ", ""), *message), (), width)
+    if session.findings is None:
+        return ((" Checking the run…", "muted"),)
+    here = session.finding_here
+    finding = here or next((f for f in session.findings if f.severity != "note"), None)
+    if finding is None:
+        return (
+            (" ✓ ", "good"),
+            (f"Nothing wrong was found: {summary(session.recording)}.", "muted"),
+        )
+    mark, ink = SEVERITY_MARKS[finding.severity]
+    key, hint = ("w", "why") if here and session.cursor.value >= 0 else ("!", "go there")
+    place = f"  {place_label(finding)}" if width >= _WIDE else ""
+    left = ((f" {mark}", ink), (finding.message, "bold" if here else "muted"))
+    return justify(left, ((place, "muted"), (f"  {key}", "accent bold"), (f" {hint} ", "")), width)
+
+
+def footer(touring: bool) -> tuple[list[Button], list[Button]]:
+    tour = [Button(".", "next stop", "tour(1)")] if touring else []
+    return tour + _FOOTER, [Button("?", "help", "help"), Button("q", "quit", "quit")]

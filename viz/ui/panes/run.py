@@ -1,0 +1,156 @@
+"""The run as a tree of scopes and steps. Only the rows around the chosen one are ever built."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from ....tracer.recording import NONE, Recording, ScopeKind
+from ...cursor import Position
+from ..labels import scope_label, step_label
+from ..session import Session
+from ..widgets.lines import Line, justify
+from ..widgets.pane import Pane
+
+
+class _Entry(NamedTuple):
+    step: int
+    """Its first step."""
+    depth: int
+    scope: int
+    """-1 for a step."""
+
+
+class RunPane(Pane):
+    HINTS = (("←→", "fold"), ("⏎", "go"))
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._recording: Recording | None = None
+        self._open: dict[int, bool] = {}
+        """What the user opened or closed. Otherwise the scopes around the cursor are open."""
+        self._around: tuple[int, ...] = ()
+        self._chosen = self._current = _Entry(0, 0, NONE)
+        self._shown: list[_Entry] = []
+
+    def follow(self) -> None:
+        step = self.session.cursor.step
+        if self._recording is not self.session.recording:
+            self._recording, self._open = self.session.recording, {}
+        self._around = _path(self.session.recording, step.scope)
+        self._chosen = self._current = self._entries_at(step.id)[-1]
+        self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if self._recording is not self.session.recording:
+            return []
+        before = list(islice(self._walk(self._chosen, -1), height - 1))
+        after = list(islice(self._walk(self._chosen, 1), height - 1))
+        # The rows stay where they are for as long as the chosen one is well within sight.
+        above = (
+            before.index(self._shown[0]) + 1 if self._shown and self._shown[0] in before else NONE
+        )
+        if not height // 4 <= above < height - 3:
+            above = height // 2
+        above = min(max(above, height - 1 - len(after)), len(before))
+        self._shown = [*reversed(before[:above]), self._chosen, *after][:height]
+        return [self._line(entry, width) for entry in self._pinned()]
+
+    def _pinned(self) -> list[_Entry]:
+        """The rows, with the scopes that began above the window written over the first ones."""
+        for covered, entry in enumerate(self._shown[: self._shown.index(self._chosen) + 1]):
+            if entry.depth <= covered:
+                heads = self._entries_at(entry.step)[: entry.depth]
+                return [*heads, *self._shown[entry.depth :]] if covered else self._shown
+        return self._shown
+
+    def _is_open(self, scope: int) -> bool:
+        is_operator = self.session.recording.tables.scopes.kind[scope] == ScopeKind.OPERATOR.value
+        return self._open.get(scope, scope in self._around and not is_operator)
+
+    def _entries_at(self, step: int) -> list[_Entry]:
+        """The rows that hold a step, outermost first. The last is closed, or the step itself."""
+        tables = self.session.recording.tables
+        entries = []
+        for depth, scope in enumerate(_path(self.session.recording, int(tables.steps.scope[step]))):
+            entries.append(_Entry(int(tables.scopes.first[scope]), depth, scope))
+            if not self._is_open(scope):
+                return entries
+        return [*entries, _Entry(step, len(entries), NONE)]
+
+    def _walk(self, start: _Entry, direction: int) -> Iterator[_Entry]:
+        step = start.step
+        while 0 <= step < len(self.session.recording):
+            entries = self._entries_at(step)
+            last = entries[-1]
+            for entry in entries[::direction]:
+                beyond = entry[:2] > start[:2] if direction == 1 else entry[:2] < start[:2]
+                if entry.step == last.step and beyond:
+                    yield entry
+            step = self._stop(last) if direction == 1 else last.step - 1
+
+    def _stop(self, entry: _Entry) -> int:
+        stops = self.session.recording.tables.scopes.stop
+        return entry.step + 1 if entry.scope == NONE else int(stops[entry.scope])
+
+    def _line(self, entry: _Entry, width: int) -> Line:
+        label, ink = _label(self.session.recording, entry)
+        is_open = entry.scope != NONE and self._is_open(entry.scope)
+        arrow = "  " if entry.scope == NONE else "▾ " if is_open else "▸ "
+        mark, mark_ink = self.session.faults.mark(entry.step, self._stop(entry))
+        current = entry == self._current
+        left = (
+            ("▶" if current else " ", "accent"),
+            (" " * min(entry.depth, width // 3) + arrow, "muted"),
+            (label, f"{ink} bold" if current else ink),
+        )
+        line = justify(left, ((f" {mark} " if mark else "", mark_ink),), width)
+        return self.highlight(line, width) if entry == self._chosen else line
+
+    def action_travel(self, rows: int) -> None:
+        if abs(rows) > max(self.size.height, len(self._shown), 3):
+            entries = self._entries_at(len(self.session.recording) - 1 if rows > 0 else 0)
+            self._chosen = entries[-1 if rows > 0 else 0]
+        else:
+            passed = islice(self._walk(self._chosen, 1 if rows > 0 else -1), abs(rows))
+            self._chosen = [self._chosen, *passed][-1]
+        self.redraw()
+
+    def action_sideways(self, direction: int) -> None:
+        chosen = self._chosen
+        if chosen.scope != NONE and self._is_open(chosen.scope) != (direction == 1):
+            self._open[chosen.scope] = direction == 1
+            self._current = self._entries_at(self.session.cursor.step.id)[-1]
+        elif direction == -1 and chosen.depth:
+            self._chosen = self._entries_at(chosen.step)[chosen.depth - 1]
+        self.redraw()
+
+    def action_choose(self) -> None:
+        self.jump(Position(self._chosen.step))
+
+    def clicked(self, x: int, y: int) -> None:
+        entries = self._pinned() if self._shown else []
+        if y >= len(entries):
+            return
+        entry = self._chosen = entries[y]
+        if entry.scope != NONE and x <= entry.depth + 2:
+            self.action_sideways(-1 if self._is_open(entry.scope) else 1)
+        else:
+            self.action_choose()
+
+
+@lru_cache(maxsize=4096)
+def _path(recording: Recording, scope: int) -> tuple[int, ...]:
+    return tuple(recording.path(scope)[1:])
+
+
+@lru_cache(maxsize=1024)
+def _label(recording: Recording, entry: _Entry) -> tuple[str, str]:
+    if entry.scope == NONE:
+        step = recording.step(entry.step)
+        return step_label(recording, step), "gradient" if step.phase == "backward" else ""
+    scope = recording.scope(entry.scope)
+    label = scope_label(recording, entry.scope)
+    if scope.kind == ScopeKind.LOOP:
+        label += f" ×{recording.scope(scope.original).index:,}"
+    return label, "gradient" if scope.kind == ScopeKind.OPERATOR else "name"

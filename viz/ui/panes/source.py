@@ -1,0 +1,170 @@
+"""The user's source at the cursor, above the call stack."""
+
+from functools import lru_cache, partial
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+from ....tracer.recording import Site
+from ...cursor import Breakpoint, Position, places
+from ...cursor.scanning import find_step
+from ...text import source_lines
+from ..background import in_thread
+from ..labels import site_label
+from ..session import Session
+from ..widgets.lines import Line, fit_line
+from ..widgets.pane import Changed, Row, Rows, notice
+
+_INKS = (
+    (Comment, "muted"),
+    (Keyword, "gradient"),
+    (Operator.Word, "gradient"),
+    (String, "good"),
+    (Number, "accent"),
+    (Name.Function, "name bold"),
+    (Name.Class, "name bold"),
+    (Name.Builtin, "name"),
+    (Name.Decorator, "name"),
+)
+_QUICK_LINES = 300
+_MOST_FRAMES = 4
+
+
+class SourcePane(Rows):
+    HINTS = (("b", "breakpoint"), ("⏎", "run to line"), ("u d", "stack"))
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.file = next(iter(session.recording.run.sources), "")
+        self._site: Site | None = None
+        self._coloured: list[Line] | None = None
+
+    @property
+    def line(self) -> places.Line:
+        """The line that the user has chosen, which is the cursor's until they move."""
+        return places.Line(self.file, self.chosen + 1)
+
+    def follow(self) -> None:
+        site = self.session.site
+        if site != self._site:
+            self._site = site
+            if site:
+                self.file = site.file
+                self.choose_row(site.line - 1)
+                self._reveal_columns(site)
+        text = source_lines(self.session.recording, self.file)
+        work = partial(_colour, "\n".join(text))
+        self.load(self.file, work, partial(setattr, self, "_coloured"), len(text) <= _QUICK_LINES)
+        self.redraw()
+
+    def _reveal_columns(self, site: Site) -> None:
+        room = self.size.width - self._gutter - 2
+        hidden = site.end_column > room > 0 and site.end_line == site.line
+        self.left = max(min(site.end_column - room, site.column), 0) if hidden else 0
+
+    @property
+    def _gutter(self) -> int:
+        return len(str(self.row_count())) + 3
+
+    def row_count(self) -> int:
+        return len(source_lines(self.session.recording, self.file))
+
+    def row(self, index: int, width: int) -> Row:
+        text = source_lines(self.session.recording, self.file)[index]
+        code = self._coloured[index] if self._coloured else ((text, ""),)
+        site = self.session.site
+        here = site is not None and (site.file, site.line) == (self.file, index + 1)
+        if site and here and site.column >= 0:
+            end = site.end_column if site.end_line == site.line else len(text.encode())
+            start, stop = (
+                len(text.encode()[:n].decode(errors="ignore")) for n in (site.column, end)
+            )
+            code = _underlined(code, start, stop)
+        gutter = (
+            self._mark(index + 1),
+            ("▶" if here else " ", "accent"),
+            (f"{index + 1:>{self._gutter - 3}} ", "accent bold" if here else "muted"),
+        )
+        return Row(tuple((part.replace("\t", "    "), ink) for part, ink in code), fixed=gutter)
+
+    def _mark(self, line: int) -> tuple[str, str]:
+        points = self.session.breakpoints.on_line(places.Line(self.file, line))
+        if points:
+            return "●" if any(point.enabled for point in points) else "○", "fault"
+        for finding in self.session.findings or ():
+            if (finding.file, finding.line) == (self.file, line) and finding.severity != "note":
+                return ("✗", "fault") if finding.severity == "error" else ("!", "accent bold")
+        return " ", ""
+
+    def _frames(self, height: int) -> range:
+        count = len(self.session.cursor.step.stack)
+        shown = min(count, _MOST_FRAMES, height // 4) if count > 1 else 0
+        first = min(max(self.session.frame - shown + 1, 0), count - shown)
+        return range(first, first + shown)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if not self.row_count():
+            return [notice("No source was recorded for this step.").line]
+        stack, frames = self.session.cursor.step.stack, self._frames(height)
+        if not frames:
+            return super().draw(width, height)
+        room = height - len(frames) - 1
+        lines = super().draw(width, room)
+        lines += [()] * (room - len(lines))
+        lines.append(((f"─ call stack, {len(stack)} frames ".ljust(width, "─"), "faint"),))
+        for frame in frames:
+            shown = frame == self.session.frame
+            name = (stack[frame].function, "bold" if shown else "")
+            line = (
+                (" ▶ " if shown else "   ", "accent"),
+                name,
+                (f"  {site_label(stack[frame])}", "muted"),
+            )
+            lines.append(fit_line(line, width))
+        return lines
+
+    def clicked(self, x: int, y: int) -> None:
+        height = self.size.height
+        frames = self._frames(height)
+        if y >= height - len(frames):
+            self.session.frame = frames[y - height]
+            self.post_message(Changed())
+        elif self.top + y < self.row_count() and (not frames or y < height - len(frames) - 1):
+            self.chosen = self.top + y
+            self.redraw()
+            if x < self._gutter:
+                self.app.call_later(self.app.run_action, "toggle_breakpoint")
+
+    async def action_choose(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        recording, step = self.session.recording, self.session.cursor.step.id
+        hits = partial(Breakpoint((self.line,)).hits, recording)
+
+        def nearest() -> int | None:
+            later = find_step(recording, hits, step + 1, 1)
+            return later if later is not None else find_step(recording, hits, step, -1)
+
+        found = await in_thread(nearest)
+        if found is None:
+            self.post_message(Changed(f"No tensor operation ran on {self.line}."))
+        else:
+            self.jump(Position(found))
+
+
+@lru_cache(maxsize=32)
+def _colour(source: str) -> list[Line]:
+    lines: list[list[tuple[str, str]]] = [[]]
+    for _, token, text in PythonLexer().get_tokens_unprocessed(source + "\n"):
+        ink = next((ink for kind, ink in _INKS if token in kind), "")
+        first, *others = text.split("\n")
+        lines[-1].append((first, ink))
+        lines += [[(part, ink)] for part in others]
+    return list(map(tuple, lines))
+
+
+def _underlined(line: Line, start: int, stop: int) -> Line:
+    spans = []
+    for text, ink in line:
+        low, high = max(start, 0), max(stop, 0)
+        spans += [(text[:low], ink), (text[low:high], f"{ink} bold underline"), (text[high:], ink)]
+        start, stop = start - len(text), stop - len(text)
+    return tuple(spans)

@@ -1,0 +1,119 @@
+"""The panes that show text: the script's output, and core's graphs."""
+
+from bisect import bisect_right
+from functools import partial
+from typing import NamedTuple
+
+from ....tracer.recording import NONE, Recording, ScopeKind
+from ...cursor import Position
+from ...cursor.scanning import scopes_around
+from ..labels import scope_label
+from ..widgets.lines import wrap
+from ..widgets.pane import Listing, Row, Rows, notice
+
+_GRAPH_TITLES = {"forward": "forward", "joint": "joint", "f": "f", "backward": "df"}
+
+
+class _Printed(NamedTuple):
+    step: int
+    text: str
+    ink: str
+
+
+class OutputPane(Rows):
+    """Lines that were printed after the cursor are dimmed."""
+
+    HINTS = (("⏎", "go to where it was printed"),)
+
+    _printed: list[_Printed] | None = None
+
+    def follow(self) -> None:
+        recording = self.session.recording
+        quick = len(recording.run.output) < 2000
+        self.load(None, partial(_printed_lines, recording), self._show, quick)
+        self._show(self._printed)
+        self.redraw()
+
+    def _show(self, printed: list[_Printed] | None) -> None:
+        self._printed = printed
+        step = self.session.cursor.step.id
+        self.choose_row(bisect_right(printed or [], step + 1, key=lambda line: line.step) - 1)
+
+    def row_count(self) -> int:
+        return max(len(self._printed or ()), 1)
+
+    def row(self, index: int, width: int) -> Row:
+        if not self._printed:
+            return notice("Reading…" if self._printed is None else "The script printed nothing.")
+        step, text, ink = self._printed[index]
+        pending = step > self.session.cursor.step.id + 1
+        target = Position(min(max(step - 1, 0), len(self.session.recording) - 1))
+        gutter = (("┆ " if pending else "│ ", "faint" if pending else "good"),)
+        return Row(((text.expandtabs(), "muted" if pending else ink),), target, gutter)
+
+
+def _printed_lines(recording: Recording) -> list[_Printed]:
+    lines: list[_Printed] = []
+    unfinished = ""
+    for output in recording.run.output:
+        ink = "accent" if output.stream == "stderr" else ""
+        if unfinished:
+            lines.pop()
+        *whole, unfinished = (unfinished + output.text).split("\n")
+        # A progress bar rewrites its line after each carriage return.
+        *whole, last = (text.rstrip("\r").rpartition("\r")[2] for text in (*whole, unfinished))
+        unfinished = last + "\r" * unfinished.endswith("\r")
+        lines += [_Printed(output.step, text, ink) for text in whole + [last] * bool(unfinished)]
+    ending = recording.run.ending
+    traceback = ending.traceback.splitlines()
+    if traceback and not any(line.text == traceback[-1] for line in lines[-len(traceback) :]):
+        step = max(ending.step + 1, lines[-1].step if lines else 0)
+        lines += [_Printed(step, text, "fault") for text in traceback]
+    return lines
+
+
+class CodePane(Listing):
+    """The graphs of the innermost control-flow call around the cursor, or else the nearest."""
+
+    HINTS = (("↑↓←→", "scroll"),)
+
+    def build(self, width: int) -> list[Row]:
+        recording = self.session.recording
+        scope = _nearest_call(recording, self.session.cursor.step.id)
+        call = recording.operator_call(scope) if scope != NONE else None
+        if call is None:
+            return [
+                notice("Only a control-flow operator, such as scan or cond, has graphs as text.")
+            ]
+        title = scope_label(recording, scope)
+        if call.graphs == NONE:
+            text = f"{title} was differentiated by autograd: {call.reason or 'it has no graph'}."
+            return [Row(line) for line in wrap(text, width, "muted", (" ", ""))]
+        rows = []
+        for key, text in recording.run.graphs[call.graphs].items():
+            rows.append(
+                Row(
+                    ((f" {_GRAPH_TITLES.get(key, key)}", "accent bold"), (f"  of {title}", "muted"))
+                )
+            )
+            for line in [*text.splitlines(), ""]:
+                code, sign, comment = line.partition("#")
+                rows.append(Row(((f" {code}", ""), (sign + comment, "muted"))))
+        return rows
+
+    def action_travel(self, rows: int) -> None:
+        self.wheel(rows)
+
+
+def _nearest_call(recording: Recording, step: int) -> int:
+    kinds = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)
+    around = [row for row in scopes_around(recording, step, *kinds) if recording.operator_call(row)]
+    if around:
+        with_graphs = [
+            r for r in around if (call := recording.operator_call(r)) and call.graphs != NONE
+        ]
+        return (with_graphs or around)[-1]
+    scopes = recording.tables.scopes
+    calls = ((scopes.kind == kinds[0]) | (scopes.kind == kinds[1])) & (scopes.detail != NONE)
+    rows = calls.nonzero()[0]
+    return int(rows[abs(scopes.first[rows] - step).argmin()]) if len(rows) else NONE

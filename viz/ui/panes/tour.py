@@ -1,0 +1,82 @@
+"""The panel that plays a guided tour."""
+
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
+from ...cursor import Stuck
+from ...text import plain
+from ..session import Session
+from ..tour import Stop, Tour
+from ..widgets.lines import Line, wrap
+from ..widgets.pane import Pane
+
+_FRAME_WIDTH, _FRAME_HEIGHT = 4, 2
+
+
+class TourPanel(Pane):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "app.tour(1)")]
+
+    def __init__(self, session: Session, tour: Tour) -> None:
+        super().__init__(session)
+        self.id = "tour"
+        self.tour = tour
+        self.index = 0
+        self.answered = False
+
+    @property
+    def stop(self) -> Stop:
+        return self.tour.stops[self.index]
+
+    @property
+    def step(self) -> int:
+        moved = self.answered and self.stop.answer_step is not None
+        return self.stop.answer_step or 0 if moved else self.stop.step
+
+    @property
+    def asking(self) -> bool:
+        return bool(self.stop.answer) and not self.answered
+
+    def advance(self, direction: int) -> None:
+        if direction == 1 and self.asking:
+            self.answered = True
+        elif 0 <= self.index + direction < len(self.tour.stops):
+            self.index, self.answered = self.index + direction, False
+        elif direction == 1:
+            raise Stuck("That was the last stop. The run is yours to explore; ? lists the keys.")
+        else:
+            raise Stuck("This is the first stop.")
+
+    def follow(self) -> None:
+        title = Content(f"{plain(self.tour.title)} · {self.index + 1} of {len(self.tour.stops)}")
+        last = self.index == len(self.tour.stops) - 1
+        onward = ". shows the answer" if self.asking else "the end" if last else ". next stop"
+        subtitle = Content(f", previous   {onward}")
+        if (self.border_title, self.border_subtitle) != (title.markup, subtitle.markup):
+            self.border_title, self.border_subtitle = title, subtitle
+        self._fit()
+        self.redraw()
+
+    def on_resize(self) -> None:
+        self._fit()
+
+    def _fit(self) -> None:
+        """As tall as the stop will be with its answer, so that answering moves nothing."""
+        lines = _text(self.stop, self.app.size.width - _FRAME_WIDTH, answered=True)
+        self.styles.height = max(len(lines), 2) + _FRAME_HEIGHT
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        return _text(self.stop, width, self.answered)
+
+    def clicked(self, x: int, y: int) -> None:
+        self.app.call_later(self.app.run_action, "tour(1)")
+
+
+def _text(stop: Stop, width: int, answered: bool) -> list[Line]:
+    lines = wrap(stop.text, width)
+    if stop.question:
+        lines += wrap(stop.question, width, "bold", ("Predict: ", "accent bold"))
+    if stop.answer and answered:
+        lines += wrap(stop.answer, width, "", ("Answer:  ", "good bold"))
+    return lines

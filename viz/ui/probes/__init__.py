@@ -1,0 +1,1 @@
+"""What the panes read out of a recording, as plain data. Nothing here knows of Textual."""

@@ -1,0 +1,113 @@
+"""Pairs values with their gradients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ....tracer.recording import (
+    NONE,
+    Column,
+    OperandFlag,
+    Recording,
+    Role,
+    ScopeKind,
+    StepFlag,
+    ValueFlag,
+    rows_of,
+)
+from ...cursor.scanning import operand_rows, scopes_around
+
+
+class Pair(NamedTuple):
+    value: int
+    gradient: int
+    partial: bool = False
+    """The gradient is one operator's share, to which others may be added."""
+
+
+class Parameter(NamedTuple):
+    value: int
+    gradient: int
+    """-1 if the pass gave it none, or gave it only `shares` that nothing added up."""
+    shares: int
+    step: int
+
+
+def pair_of(recording: Recording, value: int, step: int) -> Pair:
+    """A value with its whole gradient in the pass at hand, or a gradient with its value."""
+    tables = recording.tables
+    ports, scope = tables.ports, int(tables.steps.scope[step])
+    own = [*recording.ports(scope, Role.HANDED), *recording.ports(scope, Role.RECEIVED)]
+    is_leaf = tables.scopes.origin[scope] == NONE
+    for port in own:
+        if port.value == value and port.primal != NONE:
+            return Pair(port.primal, value, port.role == Role.HANDED and not is_leaf)
+    primal = recording.gradient_primal(value)
+    if primal != NONE and primal < value:
+        received = _received(recording, primal)
+        return Pair(primal, value, value not in ports.value[received])
+    rows = _received(recording, value)
+    if not len(rows):
+        return Pair(value, NONE)
+    passes = scopes_around(recording, step, ScopeKind.PASS)
+    start = tables.scopes.first[passes[-1]] if passes else step
+    later = rows[tables.scopes.first[ports.scope[rows]] >= start]
+    return Pair(value, int(ports.value[later[0] if len(later) else rows[-1]]))
+
+
+def _received(recording: Recording, primal: int) -> Column:
+    ports = recording.tables.ports
+    rows = np.flatnonzero(ports.primal == primal)
+    rows = rows[ports.role[rows] == Role.RECEIVED]
+    # A loop's or an iteration's ports hold only what flows in at its edge.
+    kinds = recording.tables.scopes.kind[ports.scope[rows]]
+    return rows[np.isin(kinds, (ScopeKind.OPERATOR, ScopeKind.FUNCTION, ScopeKind.PASS))]
+
+
+def pass_at_hand(recording: Recording, step: int) -> int:
+    """The outermost pass around a step; in an optimizer the last, elsewhere the next to run."""
+    around = scopes_around(recording, step, ScopeKind.PASS)
+    if around:
+        return around[0]
+    scopes = recording.tables.scopes
+    passes = np.flatnonzero(scopes.kind == ScopeKind.PASS)
+    if not len(passes):
+        return NONE
+    index = int(scopes.first[passes].searchsorted(step, "right"))
+    if scopes_around(recording, step, ScopeKind.OPTIMIZER):
+        index -= 1
+    row = int(passes[min(max(index, 0), len(passes) - 1)])
+    return next(r for r in recording.path(row) if scopes.kind[r] == ScopeKind.PASS)
+
+
+def parameters(recording: Recording, pass_: int) -> list[Parameter]:
+    """The leaves that a pass reached, and those that its forward read but it did not reach."""
+    tables = recording.tables
+    ports, scopes, operands = tables.ports, tables.scopes, tables.operands
+    first, stop = int(scopes.first[pass_]), int(scopes.stop[pass_])
+    span = rows_of(ports.scope, pass_, int(scopes.first.searchsorted(scopes.stop[pass_])))
+    rows = np.arange(span.start, span.stop)
+    rows = rows[(ports.primal[rows] != NONE) & _is_leaf(recording, ports.primal[rows])]
+    rows = rows[scopes.kind[ports.scope[rows]] != ScopeKind.ITERATION]
+
+    earlier = scopes.stop[(scopes.kind == ScopeKind.PASS) & (scopes.stop <= first)]
+    reads = operand_rows(recording, int(earlier.max(initial=0)), first, OperandFlag.REQUIRES_GRAD)
+    tracked = tables.steps.flags[operands.step[reads]] & StepFlag.GRAD_ENABLED.value != 0
+    reads = reads[tracked & _is_leaf(recording, operands.value[reads])]
+    leaves, firsts = np.unique(operands.value[reads], return_index=True)
+    found = {
+        int(leaf): Parameter(int(leaf), NONE, 0, int(step))
+        for leaf, step in zip(leaves, operands.step[reads[firsts]], strict=True)
+    }
+    for leaf in np.unique(ports.primal[rows]).tolist():
+        own = rows[ports.primal[rows] == leaf]
+        whole = own[ports.role[own] == Role.RECEIVED]
+        chosen = whole if len(whole) else own
+        gradient = int(ports.value[chosen[0]]) if len(chosen) == 1 else NONE
+        step = min(int(scopes.first[ports.scope[chosen[-1]]]), stop - 1)
+        found[leaf] = Parameter(leaf, gradient, len(chosen), step)
+    return [found[leaf] for leaf in sorted(found)]
+
+
+def _is_leaf(recording: Recording, values: Column) -> Column:
+    return recording.tables.values.flags[values] & ValueFlag.LEAF.value != 0

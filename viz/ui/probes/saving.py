@@ -1,0 +1,29 @@
+"""Writes one value to a file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ....tracer.recording import Recording
+from ...cursor import Stuck
+
+
+def save_value(recording: Recording, value: int, name: str) -> Path:
+    if not recording.value(value).kept:
+        raise Stuck("Its elements were not kept. Record with a larger --memory.")
+    try:
+        path = Path(name.strip()).expanduser()
+        if path.suffix not in (".npy", ".pt"):
+            raise Stuck("End the name with .npy or .pt.")
+        with path.open("xb") as file:
+            if path.suffix == ".npy":
+                np.save(file, np.asarray(recording.array(value)), allow_pickle=False)
+            else:
+                import torch
+
+                torch.save(recording.tensor(value), file)
+    except FileExistsError:
+        raise Stuck(f"{name} exists already. Choose another name.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise Stuck(f"Cannot write {name}: {getattr(error, 'strerror', None) or error}.") from None
+    return path

@@ -1,0 +1,114 @@
+"""The actions that reach outside the recording: exporting, saving a value, rerunning."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from ...tracer.recording import Recording
+from ...tracer.recording.names import value_name
+from ..cursor import Stuck
+from ..cursor.counterparts import counterpart
+from ..text import count
+from .background import in_thread
+from .probes.faults import analyse
+from .probes.saving import save_value
+from .widgets.dialogs import Prompt
+from .workbench import Workbench
+
+_FORMATS = ("svg", "png", "pdf", "dot", "html")
+
+
+class Tools(Workbench):
+    def _refuse_if_running(self, group: str) -> None:
+        if any(worker.group == group and not worker.is_finished for worker in self.workers):
+            raise Stuck(f"The last {group} is still running.")
+
+    async def action_export(self) -> None:
+        self._refuse_if_running("export")
+
+        async def accept(text: str) -> None:
+            folder, _, format_ = text.strip().rpartition(" ")
+            if format_ not in _FORMATS or not folder:
+                folder, format_ = text, "svg"
+            if not folder.strip():
+                raise Stuck("Name a folder.")
+            self.say("Exporting…")
+            self.run_worker(self._export(folder.strip(), format_), group="export")
+
+        hint = f"A folder, then a format: {', '.join(_FORMATS)}."
+        await self.push_screen(Prompt("Export pictures", hint, text="pictures svg", accept=accept))
+
+    async def _export(self, folder: str, format_: str) -> None:
+        def progress(done: int, total: int) -> None:
+            self.call_later(self.say, f"Exporting… {done} of {total}")
+
+        theme = "dark" if self.current_theme.dark else "light"
+        work = partial(_write_pictures, self.session.recording, folder, format_, theme, progress)
+        self.call_later(self.say, *await in_thread(work))
+
+    async def action_save_value(self) -> None:
+        recording, value = self.session.recording, self.session.selected_value()
+        name = value_name(recording, value)
+
+        async def accept(text: str) -> None:
+            path = await in_thread(partial(save_value, recording, value, text))
+            self.say(f"Saved {name} to {path}.")
+
+        stem = re.sub(r"[^\w.]+", "_", name.replace("∇", "grad_"))
+        text = f"{stem}-step{self.session.cursor.step.id}.npy"
+        hint = ".npy for NumPy, or .pt for torch.load."
+        await self.push_screen(Prompt(f"Save {name}", hint, text=text, accept=accept))
+
+    async def action_slice(self) -> None:
+        self.session.selected_value()
+        self.action_show("table")
+
+        async def accept(text: str) -> None:
+            self.table.cut(text)
+
+        hint = "Indices as in Python, leaving at most two dimensions: 0, :, 2:10"
+        await self.push_screen(Prompt("Slice", hint, text=self.table.slice_text, accept=accept))
+
+    def action_rerun(self) -> None:
+        if self.rerun is None:
+            raise Stuck("This is a finished recording. Open the script itself to rerun it.")
+        self._refuse_if_running("rerun")
+        self.say("Running the script again…")
+        self.run_worker(self._rerun(self.rerun), group="rerun")
+
+    async def _rerun(self, rerun: Callable[[], Recording]) -> None:
+        old = self.session.recording
+        try:
+            new = await in_thread(rerun)
+        except Exception as error:
+            self.say(f"✗ {error}", "fault")
+            return
+        if not len(new):
+            self.say("✗ The script ran no tensor operation this time.", "fault")
+            return
+        analysis = await in_thread(partial(analyse, new))
+        step = await in_thread(partial(counterpart, old, self.session.cursor.step.id, 0, new, 0))
+        # Through the queue of keys, so that no move is half way through the old recording.
+        self.call_later(self.adopt, new, step, analysis)
+
+
+def _write_pictures(
+    recording: Recording,
+    folder: str,
+    format_: str,
+    theme: str,
+    progress: Callable[[int, int], None],
+) -> tuple[str, str]:
+    """Gives a message and its ink."""
+    from ..pictures import ExportError, export
+
+    try:
+        exported = export(
+            recording, Path(folder).expanduser(), format_, theme=theme, progress=progress
+        )
+    except (ExportError, OSError, RuntimeError, ValueError) as error:
+        return f"✗ {error}", "fault"
+    return " ".join(
+        [f"Wrote {count(len(exported.files), 'file')} to {folder}.", *exported.notes]
+    ), "good"

@@ -1,0 +1,230 @@
+"""What all panes share: they follow the session, scroll, and ask for jumps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
+
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.message import Message
+
+from ...cursor import Position
+from ..background import QUICK_STEPS, in_thread
+from ..session import Session
+from .lines import Line, fit_line, inked
+from .sheet import Sheet
+
+T = TypeVar("T")
+_FAR = 10**9
+_WHEEL = 3
+
+
+@dataclass
+class Jump(Message):
+    position: Position
+
+
+@dataclass
+class Changed(Message):
+    """A pane changed the session, so the others must follow."""
+
+    message: str = ""
+
+
+class Pane(Sheet, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "travel(-1)"),
+        Binding("down,j", "travel(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home", f"travel(-{_FAR})"),
+        Binding("end", f"travel({_FAR})"),
+        Binding("left,h", "sideways(-1)"),
+        Binding("right,l", "sideways(1)"),
+        Binding("enter", "choose"),
+    ]
+    HINTS: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Its own keys and what they do, for its frame and the help."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self._wanted: object = None
+
+    def follow(self) -> None:
+        """Called while it is visible, whenever the session has changed."""
+        self.redraw()
+
+    def load(
+        self, key: object, work: Callable[[], T], show: Callable[[T | None], None], quick: bool
+    ) -> None:
+        """Shows the result of `work` once for each key. If it is slow, None is shown meanwhile."""
+        key = (self.session.recording, key)
+        if key == self._wanted:
+            return
+        self._wanted = key
+
+        async def later() -> None:
+            result = await in_thread(work)
+            if key == self._wanted:
+                show(result)
+                self.redraw()
+
+        show(work() if quick else None)
+        if not quick:
+            self.run_worker(later, exclusive=True)  # pyright: ignore[reportArgumentType]
+
+    @property
+    def small_run(self) -> bool:
+        return len(self.session.recording) <= QUICK_STEPS
+
+    def jump(self, position: Position) -> None:
+        self.post_message(Jump(position))
+
+    def action_travel(self, rows: int) -> None: ...
+    def action_sideways(self, direction: int) -> None: ...
+    def action_choose(self) -> None: ...
+    def clicked(self, x: int, y: int) -> None: ...
+
+    def action_page(self, direction: int) -> None:
+        self.action_travel(direction * max(self.size.height - 1, 1))
+
+    def wheel(self, rows: int) -> None:
+        self.action_travel(rows)
+
+    def on_click(self, event: events.Click) -> None:
+        self.clicked(event.x, event.y)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.wheel(_WHEEL)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.wheel(-_WHEEL)
+
+    def on_focus(self) -> None:
+        self.redraw()
+
+    def on_blur(self) -> None:
+        self.redraw()
+
+    def highlight(self, line: Line, width: int) -> Line:
+        return inked(fit_line(line, width), "chosen" if self.has_focus else "bar")
+
+
+class Row(NamedTuple):
+    line: Line
+    target: Position | None = None
+    """Where Enter or a click leads."""
+    fixed: Line = ()
+    """Stands before the line, and does not scroll sideways."""
+
+
+class Rows(Pane):
+    """A list of any length with one chosen row. Only the visible rows are asked for."""
+
+    top = 0
+    chosen = -1
+    _reveal = False
+    left = 0
+
+    def row_count(self) -> int:
+        raise NotImplementedError
+
+    def row(self, index: int, width: int) -> Row:
+        raise NotImplementedError
+
+    def choose_row(self, index: int) -> None:
+        self.chosen, self._reveal = index, True
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        count = self.row_count()
+        if self._reveal:
+            margin = min(3, (height - 1) // 3)
+            if not self.top - margin <= self.chosen < self.top + height + margin:
+                self.top = self.chosen - height // 2
+            self.top = min(max(self.top, self.chosen + margin + 1 - height), self.chosen - margin)
+            self._reveal = False
+        self.top = max(min(self.top, count - height), 0)
+        thumb = _thumb(self.top, height, count)
+        lines = []
+        for y, index in enumerate(range(self.top, min(self.top + height, count))):
+            row = self.row(index, width - 1)
+            line = (*row.fixed, *_shifted(row.line, self.left))
+            line = (self.highlight if index == self.chosen else fit_line)(line, width - 1)
+            lines.append((*line, ("▐" if y in thumb else " ", "faint")))
+        return lines
+
+    def action_travel(self, rows: int) -> None:
+        start = self.chosen if self.chosen >= 0 else self.top - 1
+        self.choose_row(min(max(start + rows, 0), self.row_count() - 1))
+        self.redraw()
+
+    def action_sideways(self, direction: int) -> None:
+        self.left = max(self.left + 8 * direction, 0)
+        self.redraw()
+
+    def action_choose(self) -> None:
+        if 0 <= self.chosen < self.row_count():
+            target = self.row(self.chosen, self.size.width - 1).target
+            if target:
+                self.jump(target)
+
+    def wheel(self, rows: int) -> None:
+        self.top += rows
+        self.redraw()
+
+    def clicked(self, x: int, y: int) -> None:
+        width, height = self.size
+        if x == width - 1 and self.row_count() > height:
+            self.top = y * (self.row_count() - height) // max(height - 1, 1)
+        elif self.top + y < self.row_count():
+            self.chosen = self.top + y
+            self.action_choose()
+        self.redraw()
+
+
+class Listing(Rows):
+    """Rows that are few enough to build all at once."""
+
+    _rows: list[Row] | None = None
+    _built_for = 0
+
+    def build(self, width: int) -> list[Row]:
+        raise NotImplementedError
+
+    @property
+    def rows(self) -> list[Row]:
+        width = self.size.width - 1
+        if self._rows is None or width != self._built_for:
+            self._rows, self._built_for = self.build(width), width
+        return self._rows
+
+    def redraw(self) -> None:
+        self._rows = None
+        super().redraw()
+
+    def row_count(self) -> int:
+        return len(self.rows)
+
+    def row(self, index: int, width: int) -> Row:
+        return self.rows[index]
+
+
+def notice(text: str) -> Row:
+    return Row(((f" {text}", "muted"),))
+
+
+def _thumb(top: int, height: int, count: int) -> range:
+    if count <= height:
+        return range(0)
+    size = max(height * height // count, 1)
+    start = round(top * (height - size) / (count - height))
+    return range(start, start + size)
+
+
+def _shifted(line: Line, left: int) -> Line:
+    spans = []
+    for text, ink in line:
+        spans.append((text[left:], ink))
+        left = max(left - len(text), 0)
+    return tuple(spans)

@@ -1,0 +1,240 @@
+"""The screen: its decks and bars, and how they follow the session."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+
+from textual import events
+from textual.app import App, ComposeResult
+from textual.containers import Horizontal, Vertical
+from textual.widget import Widget
+
+from ...tracer.analysis import Finding
+from ...tracer.recording import NONE, Recording
+from ..canvas import GraphCanvas
+from ..cursor import Position
+from ..graph import View
+from ..text import count
+from . import frame
+from .panes.breakpoints import BreakpointsPane
+from .panes.console import ConsolePane
+from .panes.findings import FindingsPane, WhyPane
+from .panes.graph import GraphPane
+from .panes.memory import MemoryPane
+from .panes.overview import OverviewPane, summary
+from .panes.parameters import ParametersPane
+from .panes.run import RunPane
+from .panes.source import SourcePane
+from .panes.table import TablePane
+from .panes.texts import CodePane, OutputPane
+from .panes.timeline import TimelinePane, has_timeline
+from .panes.tour import TourPanel
+from .panes.values import ValuesPane
+from .probes.faults import Faults
+from .session import Session
+from .theme import DARK, THEMES
+from .tour import Tour
+from .widgets.bars import Bar, Button, Buttons
+from .widgets.deck import Deck
+from .widgets.lines import Line
+from .widgets.pane import Changed, Jump, Pane
+
+VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
+_TILED_WIDTH, _TILED_HEIGHT = 120, 30
+
+
+class Workbench(App[None]):
+    AUTO_FOCUS = None
+
+    def __init__(
+        self, recording: Recording, tour: Tour | None, rerun: Callable[[], Recording] | None
+    ) -> None:
+        super().__init__()
+        for theme in THEMES.values():
+            self.register_theme(theme)
+        self.theme = DARK.name
+        self.session = session = Session(recording)
+        self.rerun = rerun
+        self.canvas, self.source, self.table = (
+            GraphPane(),
+            SourcePane(session),
+            TablePane(session),
+        )
+        self.tour_panel = TourPanel(session, tour) if tour and tour.stops else None
+        lists: dict[str, Widget] = {
+            "overview": OverviewPane(session),
+            "findings": FindingsPane(session),
+            "why": WhyPane(session),
+            "breakpoints": BreakpointsPane(session),
+            "parameters": ParametersPane(session),
+            "memory": MemoryPane(session),
+        }
+        decks: dict[str, dict[str, Widget]] = {
+            "run": {"run": RunPane(session)},
+            "graph": {**dict.fromkeys(VIEWS, self.canvas), "code": CodePane(session)},
+            "source": {"source": self.source, "output": OutputPane(session)},
+            "values": {
+                "values": ValuesPane(session),
+                "table": self.table,
+                "console": ConsolePane(session),
+            },
+            "timeline": {"timeline": TimelinePane(session)},
+            "lists": lists,
+        }
+        self.decks = {id_: Deck(id_, str(key), decks[id_]) for key, id_ in enumerate(decks, 1)}
+        self.active = self.decks["graph"]
+        """The deck that has the keys, and the only one shown if the screen is small."""
+        self.maximised = False
+        self.view: View = "forward"
+        self.message: Line = ()
+        self._phase = ""
+        self._has_timeline = has_timeline(recording)
+        self._bars = (
+            Bar("header", lambda width: frame.header(session, width)),
+            Buttons("tabs", self._tab_buttons),
+            Bar("status", lambda width: frame.status(session, self.message, width)),
+            Buttons("footer", self._footer_buttons),
+        )
+
+    def compose(self) -> ComposeResult:
+        decks = self.decks
+        header, tabs, status, footer = self._bars
+        side = Vertical(*(in_side := (decks["source"], decks["values"])), id="side")
+        upper = Horizontal(*(in_upper := (decks["run"], decks["graph"], side)), id="upper")
+        lower = Horizontal(*(in_lower := (decks["timeline"], decks["lists"])), id="lower")
+        self._holders = {side: in_side, upper: in_upper, lower: in_lower}
+        tour = [self.tour_panel] if self.tour_panel else []
+        self._body = Vertical(header, tabs, upper, lower, *tour, status, footer)
+        self._arrange()
+        yield self._body
+
+    @property
+    def tiled(self) -> bool:
+        width, height = self.size
+        return width >= _TILED_WIDTH and height >= _TILED_HEIGHT and not self.maximised
+
+    def _arrange(self) -> None:
+        tiled = self.tiled
+        for deck in self.decks.values():
+            idle = deck.id == "timeline" and not self._has_timeline
+            deck.display = deck is self.active or (tiled and not idle)
+        for holder, held in self._holders.items():
+            holder.display = any(child.display for child in held)
+        self._body.set_class(tiled, "tiled").set_class(not tiled, "single")
+
+    def follow(self, message: str = "", ink: str = "") -> None:
+        """Brings all that is visible up to date with the session."""
+        session, graph = self.session, self.decks["graph"]
+        step = session.cursor.step
+        self.message = ((message, ink),) if message else ()
+        if step.phase != self._phase and self.view != "joint":
+            self.view = step.phase
+        self._phase = step.phase
+        if graph.pane is self.canvas:
+            graph.show(self.view)
+            if graph.display:
+                self.canvas.show(session.recording, step.id, self.view)
+        # The source pane holds the line for breakpoints, so it follows even while hidden.
+        panes = [self.source, self.tour_panel, *(d.pane for d in self.decks.values() if d.display)]
+        for pane in dict.fromkeys(panes):
+            if isinstance(pane, Pane):
+                pane.follow()
+        self.decks["source"].retitle("source", PurePath(self.source.file).name or "Source")
+        found = len(session.findings or ())
+        self.decks["lists"].retitle("findings", f"Findings {found}" if found else "Findings")
+        for bar in self._bars:
+            bar.redraw()
+
+    def adopt(
+        self, recording: Recording, step: int, analysis: tuple[list[Finding], Faults]
+    ) -> None:
+        """Takes a new run of the same script."""
+        self.session.open(recording, step)
+        self.session.findings, self.session.faults = analysis
+        self._has_timeline = has_timeline(recording)
+        self._arrange()
+        problems = sum(finding.severity != "note" for finding in analysis[0])
+        verdict = count(problems, "finding") if problems else "nothing wrong was found"
+        self.follow(f"Ran again: {summary(recording)}; {verdict}.")
+
+    def say(self, message: str, ink: str = "") -> None:
+        self.message = ((message, ink),)
+        self._bars[2].redraw()
+
+    def go(self, position: Position, message: str = "", *, jump: bool = True) -> None:
+        cursor = self.session.cursor
+        (cursor.jump if jump else cursor.move)(position)
+        self.session.frame = 0
+        self.follow(message)
+
+    def bring_forward(self, tab: str, *, focus: bool = True) -> None:
+        """Without `focus`, the keys stay where they are unless their pane goes out of sight."""
+        deck = next(deck for deck in self.decks.values() if tab in deck.tabs)
+        deck.show(tab)
+        self.view = next((view for view in VIEWS if view == tab), self.view)
+        if focus or not self.tiled:
+            self.active = deck
+        self._arrange()
+        if deck is self.active:
+            pane = deck.pane
+            self._body.screen.set_focus(pane.input if isinstance(pane, ConsolePane) else pane)
+
+    def action_show(self, tab: str) -> None:
+        self.bring_forward(tab)
+        self.follow()
+
+    def action_deck(self, id_: str) -> None:
+        deck = self.decks[id_]
+        self.action_show(deck.next_tab if deck is self.active else deck.tab)
+
+    def action_focus_next(self) -> None:
+        self._turn_to_deck(1)
+
+    def action_focus_previous(self) -> None:
+        self._turn_to_deck(-1)
+
+    def _turn_to_deck(self, offset: int) -> None:
+        if len(self.screen_stack) == 1:
+            decks = list(self.decks.values())
+            self.action_show(decks[(decks.index(self.active) + offset) % len(decks)].tab)
+
+    def action_maximise(self) -> None:
+        self.maximised = not self.maximised
+        self._arrange()
+        self.follow()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.call_later(self._resized)
+
+    def _resized(self) -> None:
+        message = self.message
+        self._arrange()
+        self.follow(*(message[0] if message else ()))
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        for deck in self.decks.values():
+            if deck.has_focus_within:
+                self.active = deck
+
+    def on_deck_tab_clicked(self, event: Deck.TabClicked) -> None:
+        self.action_show(event.tab)
+
+    def on_jump(self, event: Jump) -> None:
+        self.go(event.position)
+
+    def on_changed(self, event: Changed) -> None:
+        self.follow(event.message)
+
+    def on_graph_canvas_selected(self, event: GraphCanvas.Selected) -> None:
+        if event.step != NONE:
+            self.go(Position(event.step, event.value))
+
+    def _tab_buttons(self) -> tuple[list[Button], list[Button]]:
+        buttons = []
+        for id_, deck in self.decks.items():
+            name = (deck.tab if id_ == "lists" else id_).capitalize()
+            ink = "chosen bold" if deck is self.active else ""
+            buttons.append(Button(deck.key, f"[{name}]" if ink else name, f"deck('{id_}')", ink))
+        return buttons, [Button("z", "restore", "maximise")] if self.maximised else []
+
+    def _footer_buttons(self) -> tuple[list[Button], list[Button]]:
+        return frame.footer(touring=self.tour_panel is not None)
