@@ -1,40 +1,29 @@
-"""Sends a call of an operator to whoever handles it: `trace`, or the direct route."""
+"""Sends a call of an operator to whoever handles it, or else starts a direct call."""
 
-from contextlib import contextmanager, nullcontext, ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from . import observer, torch_private
-from .trees import function_name
+import torch
+
+from . import handler, observer, torch_private
+from .direct import Session
+from .operators.base import Body, Operator
 
 
-def apply(operator, bodies, args):
-    watcher = observer.current()
-    if watcher is None:
-        return list(operator.run([body.call for body in bodies], *args))
-    trips = [0]
-
-    def watched(position, body):
-        if position < operator.tests:
-            return body.call
-        names = body.parameters() if operator.is_loop else [function_name(b.source) for b in bodies]
-
-        def call(*inputs):
-            index = trips[0] if operator.is_loop else position
-            trips[0] += 1
-            with operator.scope(watcher, index, names, inputs) or nullcontext():
-                return body.call(*inputs)
-
-        return call
-
-    with watcher.call(operator.name) if operator.is_call else nullcontext() as mark:
-        results = operator.run([watched(*item) for item in enumerate(bodies)], *args)
-        if operator.is_call:
-            watcher.report(mark, observer.CallReport("autograd", "it was not captured"))
-    return list(results)
+def apply(operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+    if outer := handler.current():
+        return outer.apply(operator, bodies, args)
+    reason = torch_private.why_autograd_must_differentiate()
+    session = Session(
+        observer.current(), reason if torch.is_grad_enabled() else "gradients are off"
+    )
+    with handler.handling(session):
+        return session.outermost(operator, bodies, args)
 
 
 @contextmanager
-def shapes_only():
-    watcher = observer.current()
-    with watcher.hidden() if watcher else nullcontext(), observer.observing(None):
-        with torch_private.on_fakes():
-            yield
+def shapes_only() -> Iterator[None]:
+    """What runs inside gives shapes and no values, and is in no graph and no recording."""
+    with observer.unobserved(), handler.handling(None), torch.no_grad(), torch_private.on_fakes():
+        yield

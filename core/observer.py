@@ -16,7 +16,7 @@ integer by which the observer knows one of its steps or scopes; core only hands 
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -110,3 +110,11 @@ def observing(observer: Observer | None) -> Iterator[None]:
         yield
     finally:
         _installed.observer = previous
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """What runs inside is core's own business."""
+    observer = current()
+    with observer.hidden() if observer else nullcontext(), observing(None):
+        yield

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .graph import Op
+from .graph import Mask, Op
 from .torch_private import OpOverload, aten
 
 Function = Callable[..., Any]
@@ -30,7 +30,18 @@ _FUNCTIONS: dict[OpOverload, Function] = {
     **{getattr(aten, name).Tensor: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
     **{
         getattr(aten, name).default: getattr(torch, name)
-        for name in ("t", "mm", "addmm", "bmm", "tanh", "sigmoid", "relu", "neg", "exp", "unsqueeze")
+        for name in (
+            "t",
+            "mm",
+            "addmm",
+            "bmm",
+            "tanh",
+            "sigmoid",
+            "relu",
+            "neg",
+            "exp",
+            "unsqueeze",
+        )
     },
 }
 
@@ -124,19 +135,23 @@ class Pullback(Op):
     name = "pullback"
     returns_sequence = True
 
-    def __init__(self, patterns: Sequence[tuple[bool, ...]], results: int) -> None:
+    def __init__(
+        self, patterns: Sequence[Mask], given: Sequence[int], handed: Sequence[int]
+    ) -> None:
         self.patterns = patterns
-        self.cotangents = len(patterns[0])
-        self.results = results
+        self.given = given
+        """The forward node's outputs whose cotangents it takes."""
+        self.handed = handed
+        """The forward node's inputs whose gradients it gives."""
 
     def function(self, blocks: Sequence[Function]) -> Function:
         formulas = dict(zip(self.patterns, blocks, strict=True))
 
         def pullback(*args: Any) -> Sequence[Tensor | None]:
-            present = tuple(each is not None for each in args[: self.cotangents])
+            present = tuple(each is not None for each in args[: len(self.given)])
             return formulas.get(present, blocks[0])(*args) if any(present) else nothing
 
-        nothing = [None] * self.results
+        nothing = [None] * len(self.handed)
         return pullback
 
 

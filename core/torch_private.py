@@ -1,8 +1,8 @@
 """Core's one door to PyTorch's private API."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ backward_pass_id: Callable[[], int] = _C._current_graph_task_id
 ITEM: OpOverload = aten._local_scalar_dense.default
 UNSAFE_VIEW: OpOverload = aten._unsafe_view.default
 RESHAPE_ALIAS: OpOverload = aten._reshape_alias.default
+RANGE_CHECKS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -60,21 +61,14 @@ def storage_id(tensor: Tensor) -> int:
     return _C._storage_id(tensor)
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
-
-
-def node_has_hooks(node: Any) -> bool:
-    """A node's hooks can be seen only through the handle of one more."""
-    for register in (node.register_hook, node.register_prehook):
+def has_hooks(tensor: Tensor, on_its_node: bool = False) -> bool:
+    node: Any = tensor.grad_fn if on_its_node else None
+    # A node's hooks can be seen only through the handle of one more.
+    for register in (node.register_hook, node.register_prehook) if node else ():
         with register(print) as handle:
             if len(handle.hooks_dict_ref()) > 1:
                 return True
-    return False
+    return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def held_by_torch(tensor: Tensor) -> bool:
@@ -138,6 +132,15 @@ def isolated() -> Iterator[None]:
 
 
 @contextmanager
+def keeping_random_state(devices: Iterable[torch.device]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in {device for device in devices if device.type not in ("cpu", "meta")}:
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+@contextmanager
 def without_autocast_cache() -> Iterator[None]:
     """A cached cast would be made in one iteration and read in all the others."""
     enabled = torch.is_autocast_cache_enabled()
@@ -156,14 +159,14 @@ class _ItemsAreZero(DispatchMode):
 
 
 @contextmanager
-def on_fakes() -> Iterator[None]:
-    """Operators give shapes and no values, and write to nothing real. Every `item()` is 0."""
+def on_fakes(zero_items: bool = True) -> Iterator[None]:
+    """Operators give shapes and no values, and write to nothing real."""
     from torch._subclasses import FakeTensorMode
 
     with (
         _python_dispatch._disable_current_modes(),
         without_autocast_cache(),
         FakeTensorMode(allow_non_fake_inputs=True),
-        _ItemsAreZero(),
+        _ItemsAreZero() if zero_items else nullcontext(),
     ):
         yield

@@ -25,7 +25,7 @@ class Tree:
         self.label = label
         self._is_leaf = isinstance(tree, _LEAVES)
         self._is_flat = type(tree) is tuple and all(isinstance(item, _LEAVES) for item in tree)
-        self.leaves, self._spec = _flatten(tree)
+        self.leaves, self._spec = torch_private.tree_flatten(tree)
         self._types = [_type(leaf) for leaf in self.leaves]
         self._texts = [describe(leaf) for leaf in self.leaves]
 
@@ -63,7 +63,7 @@ class Tree:
         return leaves
 
     def _leaves_of(self, tree: Any, operator: str, label: str) -> list[Any]:
-        leaves, spec = _flatten(tree)
+        leaves, spec = torch_private.tree_flatten(tree)
         if spec == self._spec:
             return leaves
         # A list may stand for a tuple, and a dict's keys may come in another order.
@@ -99,13 +99,6 @@ class Results:
 class _Text(str):
     def __repr__(self) -> str:
         return str(self)
-
-
-def _flatten(tree: Any) -> tuple[list[Any], torch_private.TreeSpec]:
-    found, spec = torch_private.tree_flatten(tree)
-    leaves = found.copy()
-    found.clear()  # it lies in a reference cycle, which would keep the tensors alive
-    return leaves, spec
 
 
 def _type(leaf: Any) -> Any:

@@ -51,5 +51,6 @@ def require_scalar(operator: str, label: str, selector: Any) -> Any:
     if selector.numel() == 1 if isinstance(selector, Tensor) else isinstance(selector, int | float):
         return selector
     raise OperatorError(
-        operator, f"{label} must be a number or a tensor of one element, but is {describe(selector)}"
+        operator,
+        f"{label} must be a number or a tensor of one element, but is {describe(selector)}",
     )

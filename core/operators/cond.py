@@ -1,9 +1,9 @@
 """`cond`: an `if`. Its backward is a `cond` on the same predicate.
 
-    if pred:                                   if pred:
-        y, frame = f_true(x)                       d_x = df_true(d_y, frame)
-    else:                                      else:
-        y, frame = f_false(x)                      d_x = df_false(d_y, frame)
+if pred:                                   if pred:
+    y, frame = f_true(x)                       d_x = df_true(d_y, frame)
+else:                                      else:
+    y, frame = f_false(x)                      d_x = df_false(d_y, frame)
 """
 
 from collections.abc import Callable, Sequence

@@ -1,8 +1,8 @@
 """`map`: one function on each slice of `xs`. Its backward is a `map` too.
 
-    for i in range(n):                         for i in range(n):
-        ys[i], stack[i] = f(xs[i], w)              d_xs[i], d = df(d_ys[i], stack[i], w)
-                                                   d_w += d
+for i in range(n):                         for i in range(n):
+    ys[i], stack[i] = f(xs[i], w)              d_xs[i], d = df(d_ys[i], stack[i], w)
+                                               d_w += d
 """
 
 import builtins

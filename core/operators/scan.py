@@ -1,9 +1,9 @@
 """`scan`: a loop over the slices of `xs`. Its backward is a `scan` in the other direction.
 
-    for i in range(n):                         for i in reversed(range(n)):
-        carry, ys[i], stack[i] = f(                d_carry, d_xs[i], d = df(
-            carry, xs[i], w)                           d_carry, d_ys[i], stack[i], w)
-                                                   d_w += d
+for i in range(n):                         for i in reversed(range(n)):
+    carry, ys[i], stack[i] = f(                d_carry, d_xs[i], d = df(
+        carry, xs[i], w)                           d_carry, d_ys[i], stack[i], w)
+                                               d_w += d
 """
 
 from collections.abc import Callable, Sequence

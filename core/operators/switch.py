@@ -1,6 +1,6 @@
 """`switch`: one of several branches. Its backward is a `switch` on the same index.
 
-    y, frame = f[index](x)                     d_x = df[index](d_y, frame)
+y, frame = f[index](x)                     d_x = df[index](d_y, frame)
 """
 
 from collections.abc import Callable, Sequence

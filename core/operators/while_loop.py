@@ -1,8 +1,8 @@
 """`while_loop`: a loop of unknown length. Its backward is a `while_loop` that empties a stack.
 
-    while test(carry, w):                      while stack:
-        carry, frame = f(carry, w)                 d_carry, d = df(d_carry, stack.pop(), w)
-        stack.push(frame)                          d_w += d
+while test(carry, w):                      while stack:
+    carry, frame = f(carry, w)                 d_carry, d = df(d_carry, stack.pop(), w)
+    stack.push(frame)                          d_w += d
 """
 
 from collections.abc import Callable, Sequence

@@ -1,0 +1,30 @@
+"""Who handles the operators that this thread calls: a trace, an outer direct call, or nobody yet."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from .operators.base import Body, Operator
+
+
+class Handler(Protocol):
+    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        """Runs one call, and returns its flat results."""
+        ...
+
+
+_thread = threading.local()
+
+
+def current() -> Handler | None:
+    return getattr(_thread, "handler", None)
+
+
+@contextmanager
+def handling(handler: Handler | None) -> Iterator[None]:
+    previous, _thread.handler = current(), handler
+    try:
+        yield
+    finally:
+        _thread.handler = previous

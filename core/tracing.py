@@ -1,0 +1,206 @@
+"""`trace`: the graph of a whole pure function, with every branch.
+
+Each body is captured the first time that it runs, and its block does the later iterations. A body
+that never runs on the example is captured on fake tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import handler, observer, torch_private
+from .activity import call_activity
+from .codegen import compiled
+from .errors import CaptureError, Site, user_site
+from .formulas import depends_on_values
+from .graph import Block, Node, Value
+from .names import name_inputs
+from .operators.base import Body, Operator
+from .rewrite import NestedCall, padded, to_block
+from .runnable import Graph, Pattern
+from .tape import GRAD_ON, Captures, Entry, Overload, Tape, Watcher, type_of
+from .trees import NUMBERS, Tree, argument_names, describe, function_name
+from .variants import Variant
+
+_READS_VALUES = {"item", "tolist", "numpy"} | {
+    f"__{name}__" for name in ("bool", "int", "float", "complex", "index", "array")
+}
+_NO_VALUES = (
+    "trace cannot follow a tensor's value into Python; use cond, while_loop or tensor operators"
+)
+
+
+def trace_function(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    source: Callable[..., Any],
+    find_site: Callable[[], Site | None] = user_site,
+) -> Graph:
+    """`source` gives the names, and `find_site` the lines."""
+    arguments, leaves = Pattern(tuple(args), "the traced args"), Tree(tuple(args), "").leaves
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    patterns: list[Pattern] = []
+
+    def call(*inputs: Tensor) -> list[Tensor]:
+        result = function(*arguments.build(inputs))
+        patterns.append(Pattern(result, "the result"))
+        return patterns[0].tensors(result)
+
+    def names() -> list[str]:
+        pairs = zip(argument_names(source, args), leaves, strict=True)
+        return [name for name, leaf in pairs if isinstance(leaf, Tensor)]
+
+    tracer, captures = _Tracer(find_site), Captures()
+    with (
+        observer.unobserved(),
+        handler.handling(tracer),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch_private.without_autocast_cache(),
+        torch_private.keeping_random_state(tensor.device for tensor in tensors),
+        _NoValues(tracer),
+    ):
+        block, _ = tracer.capture(Body(call, source, names), tensors, captures)
+    return Graph(block, captures.tensors, arguments, patterns[0])
+
+
+class _Tracer:
+    def __init__(self, find_site: Callable[[], Site | None]) -> None:
+        self.find_site = find_site
+        self.watcher = self._new_watcher()
+        self.on_fakes = False
+
+    def _new_watcher(self) -> Watcher:
+        watcher = Watcher()
+        watcher.find_site, watcher.before = self.find_site, self._before
+        return watcher
+
+    def capture(
+        self, body: Body, inputs: Sequence[Any], captures: Captures
+    ) -> tuple[Block, list[Any]]:
+        # Each input is a new leaf, so that each is told apart and every gradient is seen to flow.
+        tape = Tape([_leaf(item, requires_grad=True) for item in inputs], captures)
+        results = self.watcher.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
+        captured = to_block(tape, [*map(tape.refer, results)], function_name(body.source))
+        _check_indices([Entry(*entry) for entry in tape.entries])
+        Variant(captured, tape, "save").check(tape)
+        for item in tape.items:
+            if isinstance(item, Tensor) and torch_private.has_hooks(item, on_its_node=True):
+                raise CaptureError("trace cannot hold a hook on a tensor", self.find_site())
+        name_inputs(captured.block, body, tape)
+        return captured.block, [_leaf(result, requires_grad=False) for result in results]
+
+    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        tape = self.watcher.tape
+        fixed = operator.selectors and not isinstance(args[0], Tensor)
+        if (
+            tape is None
+            or fixed
+            or not getattr(operator, "length", 1)
+            or torch_private.is_transforming()
+        ):
+            return list(operator.run([body.call for body in bodies], *args))
+        args, captures, site = self._tensors(args), Captures(), self.find_site()
+        blocks, results = self.watcher.watch(None, self._run, [operator, bodies, args, captures])
+        operands = [*args, *captures.tensors]
+        blocks = [
+            padded(block, [*map(type_of, operands[operator.selectors :])]) for block in blocks
+        ]
+        node = Node(operator, [], [Value(type_of(result)) for result in results], blocks=blocks)
+        needs = tuple(isinstance(item, Tensor) and item.requires_grad for item in operands)
+        _, active = call_activity(node, needs)
+        results = self.watcher.watch(None, lambda: [*map(_leaf, results, active)], [])
+        call, references = NestedCall(operator, tuple(blocks)), tuple(map(tape.refer, operands))
+        tape.entries.append((call, references, (), GRAD_ON, len(results), site, None))
+        tape.add_results(results)
+        return results
+
+    def _run(
+        self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any], captures: Captures
+    ) -> tuple[list[Block], Sequence[Any]]:
+        first: dict[int, tuple[Block, list[Any]]] = {}
+
+        def run_body(position: int, *inputs: Any) -> Sequence[Any]:
+            if position not in first:
+                first[position] = self.capture(bodies[position], inputs, captures)
+            elif not self.on_fakes:
+                block = first[position][0]
+                with torch.no_grad(), torch_private.without_autocast():
+                    return compiled(block)(*[*inputs, *captures.tensors][: len(block.inputs)])
+            return first[position][1]
+
+        results = operator.run([partial(run_body, p) for p in range(len(bodies))], *args)
+        for position in sorted({*range(len(bodies))} - first.keys()):
+            outer = self.watcher, self.on_fakes
+            self.watcher, self.on_fakes = self._new_watcher(), True
+            try:
+                with torch_private.on_fakes():
+                    run_body(position, *args[: operator.carries])
+            finally:
+                self.watcher, self.on_fakes = outer
+        return [first[position][0] for position in range(len(bodies))], results
+
+    def _tensors(self, items: Sequence[Any]) -> list[Any]:
+        """In a graph, a Python number that an operator carries or returns is a tensor."""
+        for item in items:
+            if not isinstance(item, (Tensor, *NUMBERS, type(None))):
+                problem = f"an operator in a trace cannot carry or return {describe(item)}"
+                raise CaptureError(problem, self.find_site())
+        return [torch.full((), item) if isinstance(item, NUMBERS) else item for item in items]
+
+    def _before(self, op: Overload, args: Sequence[Any], tape: Tape) -> None:
+        name = op.overload.__name__
+        if not op.is_item and depends_on_values(op, args):
+            raise CaptureError(f"trace cannot hold {name}: it depends on values", self.find_site())
+        written = [args[position] for position in op.written if position < len(args)]
+        if op.is_batch_norm and args[5]:
+            written = args[3:5]
+        outer = [*tape.items[: tape.parameters], *tape.captures.tensors]
+        for target in written:
+            if isinstance(target, Tensor) and (
+                id(target) not in tape.slots or any(_share_memory(target, each) for each in outer)
+            ):
+                problem = f"trace needs a pure function, but {name} writes to an outer tensor"
+                raise CaptureError(problem, self.find_site())
+        if op.is_literal:
+            with torch_private.isolated():
+                tape.literals[len(tape.entries)] = args[0].clone()
+
+
+def _share_memory(tensor: Tensor, other: Any) -> bool:
+    storage = torch_private.storage_id
+    return isinstance(other, Tensor) and storage(tensor) == storage(other)
+
+
+def _leaf(item: Any, requires_grad: bool) -> Any:
+    if not isinstance(item, Tensor):
+        return item
+    differentiable = item.is_floating_point() or item.is_complex()
+    leaf = item.clone() if item.is_inference() else item.detach()
+    return leaf.requires_grad_(requires_grad and differentiable)
+
+
+def _check_indices(entries: Sequence[Entry]) -> None:
+    """A value may leave a tensor only to be the index in `xs[i]`."""
+    for entry, following in zip(entries, [*entries[1:], None], strict=False):
+        if isinstance(entry.op, Overload) and entry.op.is_item:
+            position = following and getattr(following.op, "index_position", None)
+            if not (following and position and type(following.args[position]) is int):
+                raise CaptureError(_NO_VALUES, entry.site)
+
+
+class _NoValues(TorchFunctionMode):
+    """Some ways to read a value, such as `tolist`, run no operator."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._tracer.watcher.tape and getattr(func, "__name__", "") in _READS_VALUES:
+            raise CaptureError(_NO_VALUES, self._tracer.find_site())
+        return func(*args, **(kwargs or {}))
