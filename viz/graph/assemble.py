@@ -69,7 +69,7 @@ class Assembly:
         """What leaves a part. Also notes the outlet of each link that starts there."""
         if part.open or not part.wired or part.kind == NodeKind.OUTPUT:
             return []
-        items = list(self._wiring.hands.get(part, ()))
+        items = list({item.key: item for item in self._wiring.hands.get(part, ())}.values())
         links = self._read[part]
         if part.kind == NodeKind.LEAF:
             items = [Item(*pair) for pair in self._facts.gradients(part.row, Role.HANDED)]

@@ -49,7 +49,8 @@ def add_inputs(facts: Facts, wiring: Wiring, root: Part, carries: set[int]) -> l
     inputs: dict[tuple[Key, bool], Part] = {}
     for part, links in wiring.links.items():
         for link in links:
-            if link.source and not link.source.backward and link.read.primal != NONE:
+            crosses = link.source and link.source.backward != part.backward
+            if crosses and link.read.primal != NONE:
                 link.source, link.made = None, link.read  # the seed, which the forward made
             if link.source or part.folded or link.read.bundle is not None:
                 continue

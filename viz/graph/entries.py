@@ -70,19 +70,25 @@ class Contents:
         earlier = list(islice(self.before(after[0].first), room))
         return earlier[::-1] + after[: size - len(earlier)]
 
-    def rolled(self, rows: Iterable[int], size: int) -> list[Entry]:
-        """A loop's iteration `rows`, and the steps beside them and at the loop's two ends."""
+    def rolled(self, rows: Iterable[int], size: int, ends: bool) -> list[Entry]:
+        """A loop's iteration `rows`, and the steps that lead up to them or finish the loop.
+
+        With `ends`, also the steps before the first iteration and after the last.
+        """
+
+        def steps(walk: Iterator[Entry]) -> list[Entry]:
+            return list(islice(takewhile(lambda entry: not self.is_iteration(entry), walk), size))
+
         if not self.ranges:
             return []
-        walks = [self.onward(), self.before(self.ranges[-1][1])]
-        kept: set[Entry] = set()
+        head, tail = steps(self.onward()), steps(self.before(self.ranges[-1][1]))
+        kept = {*head, *tail} if ends else set()
         for row in rows:
             if self._scopes.parent.item(row) in self.rows:
                 entry = Entry(self._scopes.first.item(row), self._scopes.stop.item(row), row)
-                kept.add(entry)
-                walks += [self.onward(entry.stop), self.before(entry.first)]
-        for walk in walks:
-            kept.update(islice(takewhile(lambda e: not self.is_iteration(e), walk), size))
+                kept.update([entry], steps(self.before(entry.first)))
+                if tail and tail[-1].first == entry.stop:
+                    kept.update(tail)
         return sorted(kept)
 
     def left_out(self, entries: list[Entry]) -> list[list[Range]]:

@@ -1,5 +1,6 @@
 """What a drawing asks about single steps and values: operands, names and sizes."""
 
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ from ...tracer.recording import (
     rows_of,
 )
 from ...tracer.recording.names import short_op
-from ..text import plain
+from ..text import number, plain
 from .model import Quantity
 
 _LONGEST_VIEW_CHAIN = 6
 _MOST_NAMED = 64
+_LONGEST_ARGUMENTS = 200
 _OUTPUT, _SAVED = OperandFlag.OUTPUT.value, OperandFlag.SAVED.value
 # PyTorch's own names for these say nothing to the user.
 _LABELS = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
@@ -76,6 +78,13 @@ class Facts:
     def label(self, step: int) -> str:
         op = short_op(self.op(step))
         return plain(_LABELS.get(op, op))
+
+    def constant(self, step: int) -> str:
+        """A Python number that is the step's second operand: the 3 of `x ** 3`."""
+        text = self.recording.text(self.tables.steps.arguments.item(step))
+        arguments = json.loads(text) if 0 < len(text) < _LONGEST_ARGUMENTS else {}
+        constant = arguments.get("other", arguments.get("exponent"))
+        return number(constant) if isinstance(constant, int | float) else ""
 
     def line(self, stack: int) -> int:
         sites = decode_stack(self.recording.text(stack))

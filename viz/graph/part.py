@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...tracer.recording import NONE, Event, Role, ScopeKind, StepFlag
+from ...tracer.recording import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
 from ..text import plain
 from .entries import Range
 from .facts import Facts
@@ -60,8 +60,8 @@ def step_part(facts: Facts, step: int, backward: bool) -> Part:
     else:
         part.name = facts.result_name(step)
         part.folded = facts.is_view(step)
-        if facts.has(step, StepFlag.RECOMPUTED):
-            part.caption = "again"
+        again = "again" if facts.has(step, StepFlag.RECOMPUTED) else ""
+        part.caption = f"{facts.constant(step)} {again}".strip()
     return part
 
 
@@ -105,7 +105,8 @@ def box_part(facts: Facts, rows: list[int], backward: bool) -> Part:
         part.key += f" {scope.index}"
     elif scope.kind == ScopeKind.BRANCH:
         part.caption, part.line = "taken", 0
-    part.label = ("∇" if backward else "") + (part.label or scope.kind.name.lower())
+    mirrored = scopes.flags.item(rows[0]) & ScopeFlag.BACKWARD.value and scope.id != rows[0]
+    part.label = ("∇" if mirrored else "") + (part.label or scope.kind.name.lower())
     return part
 
 

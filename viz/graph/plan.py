@@ -80,7 +80,11 @@ class Plan:
         places: dict[int, int] = {}
         made: list[Part | None] = []
         for half, contents in enumerate(both):
-            entries = contents.rolled(rolled, _SMALL) if rolled else self._window(contents, kind)
+            if rolled:
+                # A while's test is the same each time, so it is drawn once.
+                entries = contents.rolled(rolled, _SMALL, ends="while" not in frame.label)
+            else:
+                entries = self._window(contents, kind)
             for entry, skipped in zip([*entries, None], contents.left_out(entries), strict=True):
                 if skipped:
                     made.append(self._fold(contents, skipped, bool(half), kind == ScopeKind.LOOP))

@@ -40,14 +40,15 @@ class Wiring:
         self.hands: dict[Part, list[Item]] = {}
         self.primals: dict[int, int] = {}
         """For the result of a single step, the primal of which it is a gradient."""
-        self._offers: dict[Key, Link] = {}
-        self._offered: defaultdict[int, list[int]] = defaultdict(list)
-        self._taken: set[Key] = set()
+        self._offers: defaultdict[int, list[Link]] = defaultdict(list)
+        """By value, the gradients that were handed on and are not yet read, oldest first."""
+        self._taken: dict[Key, Link] = {}
         self._views: dict[int, Link] = {}
 
         boundaries = {part: boundary(facts, part, starts) for part in closed}
         self.grads = {p: b.grads for p, b in boundaries.items() if b.grads is not None}
         self._received = {item.key for found in boundaries.values() for item in found.reads}
+        self._summed = self._sums_primals(closed)
         frames = [part for part in parts if part.open and self._hands_gradients(part)]
         # A frame's gradients are on offer once all its steps have run.
         for part in sorted(closed + frames, key=lambda p: p.stop - 0.5 if p.open else p.first):
@@ -62,14 +63,11 @@ class Wiring:
 
     def untaken(self) -> list[Link]:
         """The gradients that were handed on, and that no part of the drawing reads."""
-        return [link for key, link in self._offers.items() if key not in self._taken]
+        return [link for offers in self._offers.values() for link in offers]
 
     def trace(self, item: Item, guess: bool = False) -> Link:
-        """With `guess`, a gradient whose primal is unknown is the one that was handed last."""
-        offer = self._offer(item, guess)
-        if offer:
-            self._taken.add(offer.read.key)
-        found = offer or self._views.get(item.value)
+        """With `guess`, a gradient whose primal is unknown is any on offer, if one part handed them all."""
+        found = self._take(item, guess) or self._views.get(item.value)
         if found:
             made = found.made if item.bundle is None else found.made._replace(bundle=item.bundle)
             return Link(item, made, found.source, found.cut)
@@ -78,27 +76,30 @@ class Wiring:
             return Link(item, item, None)
         for hand in self.hands.get(source, ()):
             if hand.value == item.value or (hand.bundle is not None and item.value in hand.bundle):
-                self._taken.add(hand.key)
+                self._take(hand, guess=False)
                 return Link(item, hand._replace(value=item.value, bundle=item.bundle), source)
         return Link(item, item._replace(primal=NONE), source)
 
-    def _offer(self, item: Item, guess: bool) -> Link | None:
-        primals = self._offered.get(item.value)
-        if not primals:
-            return None
-        if item.key in self._offers:
-            return self._offers[item.key]
+    def _take(self, item: Item, guess: bool) -> Link | None:
+        offers = self._offers.get(item.value, [])
+        index = next((i for i, link in enumerate(offers) if link.read.primal == item.primal), None)
+        if index is None and item.key not in self._taken:
+            likely = [i for i, link in enumerate(offers) if self._may_be(link.read, item, guess)]
+            if len({offers[i].source for i in likely}) == 1:
+                index = likely[0]
+        if index is not None:
+            self._taken[item.key] = offers.pop(index)
+        # Several steps of an open operator read the one gradient that it received.
+        return self._taken.get(item.key)
+
+    def _may_be(self, offer: Item, item: Item, guess: bool) -> bool:
+        """A write or an alias can give the two ends of a gradient different primals."""
+        if offer.key in self._received:
+            return False
+        if item.primal == NONE:
+            return guess
         storage = self._facts.tables.values.storage
-        for primal in reversed(primals):
-            key = item.value, primal
-            if key in self._taken or key in self._received:
-                continue
-            if item.primal == NONE:
-                if guess:
-                    return self._offers[key]
-            elif primal == NONE or storage.item(primal) == storage.item(item.primal):
-                return self._offers[key]
-        return None
+        return offer.primal == NONE or storage.item(offer.primal) == storage.item(item.primal)
 
     def _connect(self, part: Part, reads: list[Item], hands: list[Item]) -> None:
         facts = self._facts
@@ -140,31 +141,31 @@ class Wiring:
             self._put(Link(Item(value, primal), link.made, link.source))
 
     def _put(self, link: Link) -> None:
-        self._offers[link.read.key] = link
-        self._taken.discard(link.read.key)
-        self._offered[link.read.value].append(link.read.primal)
+        self._offers[link.read.value].append(link)
+
+    def _sums_primals(self, parts: list[Part]) -> dict[int, int]:
+        """For each sum's result, its primal, as told by the scope that receives the total."""
+        primals: dict[int, int] = {}
+        sums = sorted((part.first for part in parts if part.kind == NodeKind.SUM), reverse=True)
+        for operands in map(self._facts.operands, sums):
+            for result in operands.outputs:
+                told = self._facts.recording.gradient_primal(result)
+                primals[result] = primals.get(result, NONE) if told == NONE else told
+                primals.update(dict.fromkeys(operands.inputs, primals[result]))
+        return primals
 
     def _summed_primal(self, reads: list[Item], result: int) -> int:
         """The value whose gradients a sum adds, or -1 where the recording leaves it in doubt."""
-        known = self._facts.recording.gradient_primal
-        options = [
-            {
-                primal
-                for primal in self._offered.get(item.value, ())
-                if (item.value, primal) not in self._received
-                and (item.value, primal) not in self._taken
-            }
-            - {NONE}
-            for item in reads
-        ]
-        options = [found for found in options if found]
-        if not options:
-            return known(result)
-        common = set.intersection(*options) or set.union(*options)
-        if len(common) == 1:
-            return common.pop()
-        hints = (known(value) for value in [result, *(item.value for item in reads)])
-        return next((primal for primal in hints if primal in common), NONE)
+        if self._summed[result] != NONE:
+            return self._summed[result]
+        # The total is reached outside the drawing, so go by what is on offer.
+        options = []
+        for item in reads:
+            offers = (link.read for link in self._offers.get(item.value, ()))
+            if primals := {o.primal for o in offers if o.key not in self._received} - {NONE}:
+                options.append(primals)
+        common = set.intersection(*options) if options else set()
+        return common.pop() if len(common) == 1 else NONE
 
     def _hands_gradients(self, frame: Part) -> bool:
         kind = self._facts.tables.scopes.kind.item(frame.row)

@@ -1,0 +1,93 @@
+"""Real recordings on the canvas."""
+
+import pytest
+from rich.cells import cell_len
+
+from gradwalk.tracer.recording import ScopeKind
+from gradwalk.viz.canvas.follow import Request
+from gradwalk.viz.canvas.paint import Painter, Scene, magnitude
+from gradwalk.viz.graph import Opened, draw
+from support import CASES, record_case, record_source
+from support.graphs import LSTM, LSTM_CELL, TRANSFORMER, iteration, recorded, rows, step_of
+from support.wires import assert_wires_match
+
+NAMES = sorted(path.stem for path in CASES.glob("*.py"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_wires_join_the_right_nodes(name):
+    recording = record_case(name)
+    for scope in [0, *rows(recording, ScopeKind.ITERATION)[1:2]]:
+        for view in ("forward", "backward", "joint"):
+            assert_wires_match(Scene.of(draw(recording, scope, view)), len(recording) // 2)
+        everything = Opened(depth=9, operators=True, views=True)
+        assert_wires_match(Scene.of(draw(recording, scope, "joint", opened=everything)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_step_is_marked_in_the_view_of_its_phase(name):
+    recording, made = record_case(name), None
+    for step in range(min(len(recording), 160)):
+        request = Request(recording, step, recording.step(step).phase, -1, Opened())
+        if made is None or not request.fits(*made):
+            made = request, request.make().drawing
+        span = made[1].span_at(step)
+        marks = made[1].marks[span.node]
+        assert span.folded or marks.first <= step < marks.stop
+
+
+@pytest.mark.parametrize("view", ["forward", "backward"])
+def test_an_lstm_cell_and_a_transformer_layer_fit_a_large_terminal(view):
+    lstm, cell, layer = map(recorded, (LSTM, LSTM_CELL, TRANSFORMER))
+    scopes = iteration(lstm, 2), iteration(cell, 2), rows(layer, ScopeKind.MODULE)[0]
+    for recording, scope in zip((lstm, cell, layer), scopes, strict=True):
+        scene = Scene.of(draw(recording, scope, view))
+        assert scene.layout.width <= 110 and scene.layout.height <= 42
+        assert_wires_match(scene)
+
+
+def test_a_nan_does_not_move_the_other_iterations_layout():
+    recording = record_case("scan_particle_drag")
+    first, second = (Scene.of(draw(recording, iteration(recording, i), "backward")) for i in (1, 3))
+    assert first.layout is second.layout
+
+
+def test_signs_tell_the_states_apart_without_colour():
+    recording = record_case("scan_particle_drag")
+    step = step_of(recording, "div", "backward", nth=2)
+    text = Painter(Scene.of(draw(recording, iteration(recording, 2), "backward")), step).text()
+    for expected in ("│ ∇pow", "┃ ∇sqrt · speed ✗ NaN born :12 ┃", "╎ ∇sum", "◆speed 0", "↻"):
+        assert expected in text
+
+
+def test_users_names_stay_text_and_keep_the_borders_straight():
+    recording = record_source("""
+        import torch
+        net = torch.nn.ModuleDict({"[bold]\\x1b[2J\\n層": torch.nn.Linear(2, 2)})
+        速度 = torch.rand(2).sin()
+        for layer in net.values():
+            y = layer(速度)
+        y.sum().backward()
+    """)
+    scene = Scene.of(draw(recording, 0, "joint"))
+    painter = Painter(scene, 0)
+    assert "速度 = sin" in painter.text() and r"[bold]\x1b[2J\n層" in painter.text()
+    assert painter.text().replace("\n", "").isprintable()
+    assert_wires_match(scene)
+    for left in range(scene.layout.width):
+        for y in range(scene.layout.height):
+            assert cell_len("".join(sign for sign, _ in painter.cells(y, left, 9))) == 9
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (0.5234, "0.523"),
+        (1.234e-5, "1.23e-5"),
+        (-1.26e-12, "-1e-12"),
+        (-1e-300, "-1e-300"),
+        (2e6, "2e6"),
+    ],
+)
+def test_a_magnitude_fits_its_cells(value, text):
+    assert magnitude(value) == text
