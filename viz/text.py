@@ -5,13 +5,21 @@ import re
 from functools import lru_cache
 
 from ..tracer.recording import Recording, TensorType
+from ..tracer.recording.names import short_op
 
+_FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
 def plain(text: str) -> str:
     """One line of the user's text, with control characters spelled out so that they do nothing."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def operator_label(op: str) -> str:
+    """`sqrt` for `aten.sqrt.default`, and the names that users know for the obscure ones."""
+    name = short_op(op)
+    return plain(_FAMILIAR_NAMES.get(name, name))
 
 
 def number(value: float, digits: int = 3) -> str:
