@@ -63,7 +63,7 @@ class Budget:
         pinned = range(0) if row is None else self._training.contents_of(row)
         excess, spared = self.held - self._memory * _USABLE, 0
         doomed = []
-        for id_, blob in vault.blobs.items():
+        for id_, blob in sorted(vault.blobs.items()):
             if excess <= 0:
                 break
             wanted = blob.contents.start < pinned.stop and pinned.start < blob.contents.stop

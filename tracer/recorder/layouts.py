@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..recording import NONE
 from ..recording.elements import ITEM_SIZES
 from .statistics import storage_dtype
 
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 """A storage offset, a shape, strides and a dtype."""
 
+SMALL = 1 << 16
+"""Bytes up to which a copy costs less than measuring a tensor on its own."""
 _OVERLAP_WORK = 10_000
 _SAMPLES = 1 << 10
 
@@ -23,7 +26,7 @@ _SAMPLES = 1 << 10
 class Layout:
     """A geometry without its offset, and what follows from it."""
 
-    __slots__ = ("dtype", "item_size", "shape", "size", "span", "strides", "tight")
+    __slots__ = ("dtype", "group", "item_size", "shape", "size", "small", "span", "strides", "tight", "type")
 
     def __init__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
@@ -38,6 +41,11 @@ class Layout:
         """Bytes from the first element to the end of the last."""
         self.tight = self.span <= 4 * self.size * self.item_size
         """Whether the span is worth keeping, gaps and all."""
+        self.small = self.tight and self.span <= SMALL
+        self.type = NONE
+        """The id of its text."""
+        self.group: list[Any] | None = None
+        """The tensors that wait to be measured: a content, its bytes, the next content..."""
 
     def text(self, device: str) -> str:
         return json.dumps([self.dtype, self.shape, self.strides, device])

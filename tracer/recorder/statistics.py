@@ -14,14 +14,12 @@ from ..torch_private import unobserved
 
 Array = NDArray[Any]
 
-_ROW = 1 << 13
+_ROW = 1 << 14
 """Elements summed at a time, which keeps a float32 sum accurate."""
-_BLOCK = 1 << 17
+_BLOCK = 1 << 18
 """Elements measured at a time, which keeps them in the cache for all four passes."""
 _SHORT_ROW = 64
-_SAFE_RANGE = {np.dtype("f4"): (1e-14, 1e16), np.dtype("f8"): (1e-140, 1e150)}
-"""Largest magnitudes whose squares neither overflow nor lose what matters."""
-_ONES = {dtype: np.ones(_ROW, dtype) for dtype in _SAFE_RANGE}
+_ONES = {np.dtype(dtype): np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
 def storage_dtype(name: str) -> np.dtype[Any]:
@@ -32,46 +30,48 @@ def storage_dtype(name: str) -> np.dtype[Any]:
 def measure_rows(bits: Array, dtype: str) -> Array:
     """The statistics of each row of a matrix."""
     count, length = bits.shape
-    if length > _ROW:
-        return np.array([measure(row, dtype) for row in bits])
-    if length == 0:
-        return np.tile([np.nan, np.nan, np.nan, 0, 0, 0], (count, 1))
-    stride = _BLOCK // length
     with np.errstate(all="ignore"):
-        blocks = [_measure_block(bits[i : i + stride], dtype) for i in range(0, count, stride)]
+        if length == 0:
+            return np.tile([np.nan, np.nan, np.nan, 0, 0, 0], (count, 1))
+        if length <= _ROW:
+            return _measure_short_rows(bits, dtype)
+        return np.array([_measure_long_row(row, dtype) for row in bits])
+
+
+def _measure_short_rows(bits: Array, dtype: str) -> Array:
+    stride = _BLOCK // bits.shape[1]
+    starts = range(0, len(bits), stride)
+    blocks = [_measure_block(_numbers(bits[start : start + stride], dtype)) for start in starts]
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
-def measure(bits: Array, dtype: str) -> list[float]:
-    """The statistics of a flat array of any length."""
+def _measure_long_row(bits: Array, dtype: str) -> list[float]:
     whole = len(bits) // _ROW * _ROW
     pieces = [piece for piece in (bits[:whole].reshape(-1, _ROW), bits[None, whole:]) if piece.size]
-    rows = np.concatenate([measure_rows(piece, dtype) for piece in pieces])
+    rows = np.concatenate([_measure_short_rows(piece, dtype) for piece in pieces])
     low, high, mean, norm, nans, infs = rows.T
-    finite = np.minimum(len(bits) - np.arange(len(rows)) * _ROW, _ROW) - nans - infs
-    with np.errstate(all="ignore"):
-        weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())
-        length = np.nan if nans.any() else np.hypot.reduce(norm)
-        return [np.fmin.reduce(low), np.fmax.reduce(high), weighted, length, nans.sum(), infs.sum()]
+    finite = np.minimum(len(bits) - np.arange(len(low)) * _ROW, _ROW) - nans - infs
+    weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())
+    length = np.nan if nans.any() else np.hypot.reduce(norm)
+    return [np.fmin.reduce(low), np.fmax.reduce(high), weighted, length, nans.sum(), infs.sum()]
 
 
-def _measure_block(bits: Array, dtype: str) -> Array:
-    numbers = _numbers(bits, dtype)
-    length = numbers.shape[1]
-    if length < _SHORT_ROW:
-        numbers = numbers.astype(np.float64, copy=False)
-    result = np.zeros((len(numbers), 6))
-    result[:, 0] = low = numbers.min(axis=1)
-    result[:, 1] = high = numbers.max(axis=1)
-    result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
-    result[:, 2] /= length
-    result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
+def _measure_block(numbers: Array) -> Array:
+    count, length = numbers.shape
+    result = np.zeros((6, count))
+    low, high, mean, norm = result[:4]
+    low[:], high[:] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
     largest = np.maximum(high, -low)
-    least, most = _SAFE_RANGE[numbers.dtype]
-    unsafe = ~((largest <= most) & ((largest >= least) | (largest == 0)))
-    if unsafe.any():
-        result[unsafe] = _measure_carefully(numbers[unsafe].astype(np.float64))
-    return result
+    smallest, most = largest.min(where=largest != 0, initial=1), largest.max()
+    if length < _SHORT_ROW or not (smallest >= 1e-14 and most <= 1e16):
+        # In float32 the squares would overflow, or vanish.
+        numbers = numbers.astype(np.float64, copy=False)
+    np.divide(np.vecdot(numbers, _ONES[numbers.dtype][:length]), length, mean, dtype=np.float64)
+    np.sqrt(np.vecdot(numbers, numbers), norm, dtype=np.float64)
+    if not (smallest >= 1e-140 and most <= 1e150):
+        unsafe = ~((largest <= 1e150) & ((largest >= 1e-140) | (largest == 0)))
+        result.T[unsafe] = _measure_carefully(numbers[unsafe])
+    return result.T
 
 
 def _measure_carefully(numbers: Array) -> Array:

@@ -137,7 +137,7 @@ class Tracker:
         entry = Entry(geometry)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
-        elif not memory.tensors:
+        elif not (memory.tensors or self.saw_complex):
             entry.kept, entry.checksum = self._vault.keep(tensor, geometry, memory), 0
         else:
             self._take_view(entry, tensor, memory, source)
@@ -215,7 +215,7 @@ class Tracker:
             self._storages += 1
             memory = storage._gradwalk = Memory(self._owner, self._storages)  # pyright: ignore[reportAttributeAccessIssue]
             memory.shared = not storage.resizable() and tensor.is_cpu
-            if geometry[3].is_complex:
+            if geometry[3].is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
         return memory, geometry
 
@@ -277,11 +277,9 @@ class Tracker:
 
     def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
         twin = memory.by_geometry.get(entry.geometry)
-        if (
-            twin is not None
-            and memory.written <= twin.valid >= self._doubted
-            and not (self.saw_complex and _has_lazy_sign(tensor))
-        ):
+        if self.saw_complex and _has_lazy_sign(tensor):
+            entry.kept = self._vault.keep_copy(tensor)
+        elif twin is not None and memory.written <= twin.valid >= self._doubted:
             entry.kept = twin.kept
         else:
             entry.kept = self._vault.keep(tensor, entry.geometry, memory)
