@@ -16,8 +16,7 @@ _BETWEEN = 10
 _WIDEST_CAPTION = " 8888–8888"
 _LONGEST_NAME = 34
 _ENDS = {NodeKind.INPUT: "in", NodeKind.OUTPUT: "out"}
-_ABSENT = {NodeKind.UNTAKEN: "not taken", NodeKind.GAP: "not kept"}
-_CAPTIONED = (NodeKind.BOX, NodeKind.FOLD, NodeKind.GAP)
+_CAPTIONED = (NodeKind.BOX, NodeKind.FOLD, NodeKind.GAP, NodeKind.UNTAKEN)
 
 
 def node_id(index: int) -> str:
@@ -53,7 +52,8 @@ def diagram_of(
             if shows_tag(tag):
                 _add_tag(diagram, f"t{index}_{place}", index, tag, quantity, theme, frame)
 
-    for place, (edge, flow) in enumerate(zip(drawing.structure.edges, drawing.flows, strict=True)):
+    flows = zip(drawing.structure.edges, drawing.flows, strict=True)
+    for place, (edge, flow) in enumerate(sorted(flows, key=lambda pair: pair[0][:2])):
         if edge.target not in shown:
             continue
         outlets = nodes[edge.source].outlets
@@ -100,7 +100,7 @@ def _add_tag(
 
 
 def _is_gradient(tag: Tag) -> bool:
-    return tag.name.startswith("∇") and not tag.saved
+    return tag.name.startswith(("∇", "gradient")) and not tag.saved
 
 
 def _wire(quantity: Quantity, gradient: bool, theme: Theme) -> Style:
@@ -134,7 +134,7 @@ def _card(
     style = (styles.operand if is_end else styles.operator)(theme, node.backward)
     ink, faint = theme.text, theme.muted
     is_tainted = any(quantity.fault for _, quantity in values)
-    if node.kind in _ABSENT:
+    if node.kind in (NodeKind.UNTAKEN, NodeKind.GAP):
         style, ink = styles.absent(theme), theme.muted
     elif marks.born or marks.failed:
         style, ink, faint = styles.culprit(theme, style), theme.paper, theme.paper
@@ -157,14 +157,14 @@ def _card(
         )
         for outlet, quantity in values
     ]
-    outlets = tuple(rows) if len(rows) > 1 else tuple((_level(r),) for r in rows)
+    outlets = tuple(rows) if len(rows) > 1 else tuple((_level(*r),) for r in rows)
     return Card(id_, {**style, "class": f"line-{node.line}"}, (head,), outlets)
 
 
 def _note(node: Node) -> str:
     if node.kind in _ENDS:
         return ("carry " if node.carry else "") + _ENDS[node.kind]
-    return _ABSENT.get(node.kind) or (f"line {node.line}" if node.line else "")
+    return f"line {node.line}" if node.line else ""
 
 
 def _value(
@@ -174,22 +174,19 @@ def _value(
     words = [shortened(value.name, _LONGEST_NAME), f"[{value.shape}]" if value.shape else ""]
     if isinstance(value, Outlet) and value.saved:
         words.append("saved")
-    is_norm = bool(value.shape or value.bundle)
+    is_norm = value.bundle or not set(value.shape.split("×")) <= {"", "1"}
     if quantity.fault:
         color = theme.fault.line if ink == theme.text else ink
         size = Text(f"✗ {quantity.fault}" + " born" * (born == quantity.fault), color, bold=True)
     elif quantity.magnitude is None:
-        size = Text("–", ink)
+        size = Text("", ink)
     else:
         size = Text("norm " * is_norm + number(quantity.magnitude + 0), ink)
-    widest = Text(_WIDEST_NUMBER if is_norm else _WIDEST_SCALAR, ink)
+    widest = Text(_WIDEST_NUMBER if is_norm else _WIDEST_SCALAR, ink) if size.words else size
     return row_of(Text(" ".join(filter(None, words)), ink, 10)), Row((size,), widest.width)
 
 
-def _level(rows: tuple[Row, Row]) -> Row:
-    about, size = rows
-    return (
-        Row((*about.texts, *size.texts), about.width + _BETWEEN + size.width)
-        if about.width
-        else size
-    )
+def _level(about: Row, size: Row) -> Row:
+    if not (about.width and size.width):
+        return about if about.width else size
+    return Row((*about.texts, *size.texts), about.width + _BETWEEN + size.width)

@@ -1,4 +1,4 @@
-"""Gradient norms across iterations, on a log scale."""
+"""Magnitudes across iterations or training steps, on a log scale."""
 
 import math
 from itertools import groupby
@@ -19,8 +19,7 @@ _BAND = 22
 
 def series_entries(series: list[Series], theme: Theme) -> list[Entry]:
     return [
-        Entry(f"norm of ∇{shortened(one.name, 24)}", _marker(theme, index))
-        for index, one in enumerate(series)
+        Entry(shortened(one.name, 24), _marker(theme, index)) for index, one in enumerate(series)
     ]
 
 
@@ -53,7 +52,7 @@ def paint_chart(sheet: Sheet, series: list[Series], area: Rectangle) -> None:
         sheet.text(Text(words, theme.muted, 10), (area.left - 8, y), "right")
     for iteration in _ticks(trips):
         at = (place(iteration, 1)[0], area.top + area.height + 14)
-        sheet.text(Text(f"{iteration:,}", theme.muted, 10), at, "center")
+        sheet.text(Text(f"{series[0].first + iteration:,}", theme.muted, 10), at, "center")
 
     for index, one in enumerate(points):
         marker = _marker(theme, index)

@@ -124,7 +124,8 @@ class Diagram:
             attributes = {"label": f"<{table([title])}>", "labeljust": "l", "margin": "10", **style}
             clusters[frame.id] = Digraph(f"cluster_{frame.id}", graph_attr=attributes)
         for card in self.cards:
-            clusters[card.frame].node(card.id, **card.attributes(self.upward, blank))
+            order = {"ordering": "in" if self.upward else "out"} if len(card.outlets) > 1 else {}
+            clusters[card.frame].node(card.id, **card.attributes(self.upward, blank), **order)
         for frame in reversed(self.frames):
             clusters[frame.parent].subgraph(clusters[frame.id])
         for index, wire in enumerate(self.wires):

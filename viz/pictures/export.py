@@ -79,7 +79,9 @@ def export(
             result.files.append(target.write(_name(one.picture, one.format), one.content))
         if progress:
             progress(done, len(pictures))
-    result.notes += painter.problems
+    result.notes += [
+        f"{cause}, so DOT is written instead: {advice}" for cause, advice in painter.problems
+    ]
     result.complete = not painter.problems
     if format == "html":
         html = page(recording, embedded, faults, THEMES[theme], result.notes)

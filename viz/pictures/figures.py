@@ -1,22 +1,26 @@
 """Composes each planned picture, as DOT."""
 
+from functools import partial
+
+from ...tracer.analysis import Finding
 from ...tracer.recording import NONE, Recording
-from ..graph import Opened, View, draw, passes_through
+from ..graph import Drawing, Opened, View, draw, passes_through, scope_for
 from .excerpt import lines_of
 from .faults import Faults
 from .graph_figure import GraphFigure, arrange
 from .heading import heading_of
 from .layout import Layouts
 from .legend import entries_for
-from .overview import overview
+from .overview import carry_overview, training_overview
 from .plan import Picture
 from .sheet import Sheet
 from .theme import Theme
-from .timeline import carry_series
+from .timeline import carry_series, training_series
 from .tree import tree
 
 Figure = GraphFigure | Sheet
-_DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward"}
+_LOOPS = ("scan", "while_loop", "map", "associative_scan", "for", "while")
+_DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "overview": "backward"}
 
 
 def figure_of(
@@ -28,18 +32,23 @@ def figure_of(
     if picture.view == "tree":
         title = heading_of(recording, picture, findings)
         return tree(recording, picture, title, faults, theme)
-    if picture.view == "overview" and _has_chart(recording, picture):
-        title = heading_of(recording, picture, faults.within(picture.scope))
-        return overview(recording, picture.scope, title, faults, theme)
+    if picture.view == "overview":
+        title = heading_of(recording, picture._replace(pass_=NONE), faults.within(picture.scope))
+        # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
+        is_first = passes_through(recording, picture.scope)[:1] == [picture.pass_]
+        if is_first and (series := carry_series(recording, picture.scope)):
+            return carry_overview(recording, picture.scope, series, title, faults, theme)
+        if series := training_series(recording, picture.scope):
+            return training_overview(series, title, theme)
+        depth = 0
 
     view = _DRAWN_AS.get(picture.view, "joint") if picture.pass_ != NONE else "forward"
-    if picture.view == "overview":
-        depth = 0
-    # A rolled loop shows the iteration in which the finding lies.
-    step = findings[0].step if findings else NONE
-    drawing = draw(
-        recording, picture.scope, view, pass_=picture.pass_, opened=Opened(depth), step=step
-    )
+    step = _focus(recording, picture, findings)
+    drawn = partial(draw, recording, picture.scope, view, pass_=picture.pass_, step=step)
+    drawing = drawn(opened=Opened(depth))
+    if view == "joint" and depth is None and (loops := _open_loops(drawing)):
+        # Rolled on both sides, a loop fills no readable page. It has a joint graph of its own.
+        drawing = drawn(opened=Opened(closed=loops))
     return GraphFigure(
         heading_of(recording, picture, findings, drawing.notes),
         entries_for(drawing, theme),
@@ -59,7 +68,13 @@ def loose(figure: Figure) -> str:
     return figure.source() if isinstance(figure, Sheet) else figure.loose()
 
 
-def _has_chart(recording: Recording, picture: Picture) -> bool:
-    """The carries' gradients are those of the first pass, so a later one is drawn as a graph."""
-    is_first = passes_through(recording, picture.scope)[:1] == [picture.pass_]
-    return is_first and bool(carry_series(recording, picture.scope))
+def _open_loops(drawing: Drawing) -> frozenset[str]:
+    nodes = zip(drawing.structure.nodes, drawing.marks, strict=True)
+    return frozenset(marks.key for node, marks in nodes if node.open and node.label in _LOOPS)
+
+
+def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:
+    """A rolled loop shows the iteration of the first finding, if the drawn pass went through it."""
+    step = findings[0].step if findings else NONE
+    reached = passes_through(recording, scope_for(recording, step)) if step != NONE else []
+    return step if picture.pass_ in (NONE, *reached) else NONE

@@ -21,7 +21,7 @@ from .theme import Theme
 _PADDING = 14
 _TITLE = 28
 _GAP = 52
-_MOST_WIRED = 10
+_MOST_WIRED = 8
 """With more residuals than this their wires would hide the graphs, so readers name them."""
 
 

@@ -61,8 +61,10 @@ def heading_of(
     if path[-1].kind == ScopeKind.ITERATION:
         loop = recording.scope(recording.scope(path[-1].parent).original)
         place += f" of 0–{max(loop.index - 1, path[-1].index)}"
-    if picture.pass_ != NONE and picture.view != "overview":
+    if picture.pass_ != NONE:
         place += f"  ·  backward pass {recording.scope(picture.pass_).index}"
+    if path[-1].kind == ScopeKind.LOOP and path[-1].index == 0:
+        notes = ("The loop ran no iteration.", *notes)
     title = _SUBJECTS[picture.view].format(_subject(path[-1]))
     remarks = [f"✗ {f.message} ({place_of(f)})".removesuffix(" ()") for f in findings[:1]]
     # Notes come first: a reader must not miss that part of the graph is left out.

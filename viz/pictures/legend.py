@@ -33,7 +33,7 @@ def fault_entry(theme: Theme) -> Entry:
     return Entry("✗ carries a NaN or inf", styles.fault_wire(theme), True)
 
 
-def entries_for(drawing: Drawing, theme: Theme) -> list[Entry]:
+def entries_for(drawing: Drawing, theme: Theme, measured: bool = True) -> list[Entry]:
     """They depend on the structure alone, so the legend too stays still between iterations."""
     nodes, edges = drawing.structure.nodes, drawing.structure.edges
     forward = drawing.structure.view != "backward"
@@ -47,11 +47,11 @@ def entries_for(drawing: Drawing, theme: Theme) -> list[Entry]:
         (True, Entry("input or output", styles.operand(theme, not forward))),
         (saved and backward, Entry("saved by the forward", styles.saved(theme))),
         (untaken, Entry("branch not taken", styles.absent(theme))),
-        (True, Entry("a NaN or inf is born here", culprit)),
+        (measured, Entry("a NaN or inf is born here", culprit)),
         (forward, Entry("value", styles.value_wire(theme), True)),
         (any(edge.cut for edge in edges), Entry("detached", styles.cut_wire(theme), True)),
-        *((backward, entry) for entry in gradient_entries(theme)),
-        (True, fault_entry(theme)),
+        *((backward and measured, entry) for entry in gradient_entries(theme)),
+        (measured, fault_entry(theme)),
     ]
     return [entry for applies, entry in entries if applies]
 

@@ -15,18 +15,21 @@ from .legend import Entry, fault_entry, gradient_entries, paint_legend
 from .markup import Text, shortened
 from .sheet import MARGIN, Sheet
 from .theme import Theme
-from .timeline import Series, branches_taken, carry_series
+from .timeline import Series, branches_taken
 
 _MOST_BOXES = 12
 _BOX, _LINK, _LANE = 46, 54, 30
-_CHART = 190
+_CHART = 230
 
 
-def overview(
-    recording: Recording, loop: int, title: Heading, faults: Faults, theme: Theme
+def carry_overview(
+    recording: Recording,
+    loop: int,
+    every: list[Series],
+    title: Heading,
+    faults: Faults,
+    theme: Theme,
 ) -> Sheet:
-    """For a loop with a carry that a gradient reached."""
-    every = carry_series(recording, loop)
     series = every[: len(theme.series)]
     rows = recording.iterations(loop)
     numbers = recording.tables.scopes.index[rows]
@@ -36,11 +39,13 @@ def overview(
     stretches = _stretches(trips, faulty)
 
     sheet = Sheet(theme)
-    names = [Text(f"∇{shortened(one.name, 18)}", theme.text, 11, bold=True) for one in series]
+    names = [Text(shortened(one.name, 18), theme.text, 11, bold=True) for one in series]
     left = MARGIN + max(56, *(name.width + 10 for name in names))
     pitch = max(_BOX + _LINK, 480 / len(stretches))
     chart = Rectangle(left + _LINK / 2, heading.HEIGHT + 34, pitch * len(stretches), _CHART)
-    caption = "The gradient that each iteration hands back, in the first pass to reach it"
+    caption = (
+        "The norm of the gradient that each iteration hands back, in the first pass to reach it"
+    )
     sheet.text(Text(caption, theme.text, 11, bold=True), (MARGIN, heading.HEIGHT + 7))
     paint_chart(sheet, series, chart)
 
@@ -71,6 +76,20 @@ def overview(
     paint_legend(sheet, entries, (chart.left + chart.width + 30, heading.HEIGHT))
     if left_out := len(every) - len(series):
         title = title._replace(remark=f"{left_out} more carries are not drawn.  {title.remark}")
+    title.paint(sheet)
+    return sheet
+
+
+def training_overview(series: list[Series], title: Heading, theme: Theme) -> Sheet:
+    """No gradient crosses the iterations of a training loop, so it has only the chart."""
+    sheet = Sheet(theme)
+    chart = Rectangle(MARGIN + 56, heading.HEIGHT + 34, 600, 280)
+    caption = Text("Each training step", theme.text, 11, bold=True)
+    sheet.text(caption, (MARGIN, heading.HEIGHT + 7))
+    paint_chart(sheet, series, chart)
+    paint_legend(
+        sheet, series_entries(series, theme), (chart.left + chart.width + 30, heading.HEIGHT)
+    )
     title.paint(sheet)
     return sheet
 

@@ -78,7 +78,7 @@ function showTimeline() {
   const x = (iteration) => left + pitch * (iteration + 0.5);
   const y = (norm) => (norm ? bottom - ((bottom - top) * (Math.log10(norm) - low)) / (high - low) : zero);
 
-  const chart = shape("svg", { role: "img", "aria-label": "gradient norm by iteration" });
+  const chart = shape("svg", { role: "img", "aria-label": "timeline" });
   if (current.iteration !== null) {
     const width = Math.max(Math.min(pitch, 40), 3);
     chart.append(shape("rect", { class: "here", x: x(current.iteration) - width / 2, y: 1, width, height: 80 }));
@@ -96,7 +96,7 @@ function showTimeline() {
     let [path, pen] = ["", "M"];
     for (const [iteration, norm] of one.points) {
       const isFault = typeof norm === "string";
-      const tip = shape("title", {}, `∇${one.name} at ${iteration}: ${isFault ? norm : norm.toPrecision(3)}`);
+      const tip = shape("title", {}, `${one.name} at ${iteration}: ${isFault ? norm : norm.toPrecision(3)}`);
       chart.append(isFault
         ? shape("text", { class: "fault", x: x(iteration), y: 14 }, "✗", tip)
         : shape("circle", { cx: x(iteration), cy: y(norm), r: pitch > 8 ? 3 : 1, fill: color }, tip));
@@ -104,14 +104,14 @@ function showTimeline() {
       pen = isFault ? "M" : "L";
     }
     chart.append(shape("path", { d: path, fill: "none", stroke: color, "stroke-width": 1.6, "stroke-dasharray": dashes }));
-    return make("span", { style: `color: ${color}` }, `${["——", "– –", "···", "–·–"][index % 4]} ∇${one.name}`);
+    return make("span", { style: `color: ${color}` }, `${["——", "– –", "···", "–·–"][index % 4]} ${one.name}`);
   });
   chart.onclick = (event) => {
     const backwards = inFolder(current.folder, "backward");
     const iteration = (event.clientX - chart.getBoundingClientRect().left - left) / pitch - 0.5;
     if (backwards.length) show(nearest(backwards, iteration));
   };
-  holder.replaceChildren("Gradient norm by iteration", ...names, chart);
+  holder.replaceChildren("By iteration, on a log scale:", ...names, chart);
 }
 
 function goToFinding(finding) {

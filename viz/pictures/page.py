@@ -15,7 +15,7 @@ from .graph_figure import GraphFigure
 from .heading import run_name
 from .painter import Painted
 from .theme import Theme
-from .timeline import carry_series, sampled
+from .timeline import Series, carry_series, sampled, training_series
 
 
 def page(
@@ -75,14 +75,13 @@ def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
     # The timeline is of the first pass, and later ones have folders of their own.
     has_timeline = recording.scope(loop).kind == ScopeKind.LOOP and "pass-" not in folder.name
     code = one.figure.code if isinstance(one.figure, GraphFigure) else []
-    svg = one.content.decode()
     return {
         "folder": " › ".join(folder.parts) or "the run",
         "view": one.picture.view,
         "iteration": scope.index if is_iteration else None,
         "loop": loop if has_timeline else NONE,
         "lines": [(line.file, line.number, line.faulty) for line in code],
-        "svg": svg[svg.index("<svg") :],
+        "svg": one.svg,
     }
 
 
@@ -98,8 +97,14 @@ def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
                 if norm is not None
             ],
         }
-        for name, norms in carry_series(recording, loop)
+        for name, norms, _ in carry_series(recording, loop) or _by_iteration(recording, loop)
     ]
+
+
+def _by_iteration(recording: Recording, loop: int) -> list[Series]:
+    """The training steps of a loop in which each iteration is one."""
+    series = training_series(recording, loop)
+    return [one for one in series if len(one.norms) == recording.scope(loop).index]
 
 
 def _finding(finding: Finding, pictures: list[Painted], faults: Faults) -> dict[str, Any]:

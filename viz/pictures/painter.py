@@ -17,11 +17,21 @@ class Painted(NamedTuple):
     format: str
     content: bytes
 
+    @property
+    def svg(self) -> str:
+        """Without the XML prologue, to stand inside a page."""
+        return self.content[self.content.index(b"<svg") :].decode()
+
+
+class Problem(NamedTuple):
+    cause: str
+    advice: str
+
 
 class Painter:
     def __init__(self, format: str, layout_seconds: float) -> None:
-        self.problems: list[str] = []
-        """One line for each reason why DOT came instead, with what to do."""
+        self.problems: list[Problem] = []
+        """One for each reason why DOT came instead."""
         self._format, self._seconds = format, layout_seconds
         self._reported: set[str] = set()
 
@@ -48,7 +58,7 @@ class Painter:
             return None if self._format == "dot" else Renderer(self._format, self._seconds)
         except RenderError as error:
             advice = "install Graphviz (`apt install graphviz`, `brew install graphviz`)"
-            self._report(f"cannot draw {self._format} here ({error})", advice)
+            self.problems.append(Problem(f"cannot draw {self._format} here ({error})", advice))
             return None
 
     def _together(
@@ -68,11 +78,8 @@ class Painter:
             advice = "draw less with --depth 0, --loop or --view"
             if isinstance(error, TooSlow):
                 advice += ", or wait longer with --layout-seconds"
-            self._report(f"cannot draw {picture.path} and any like it ({error})", advice)
+            self.problems.append(Problem(f"cannot draw {picture.path} ({error})", advice))
         return _as_dot(picture, figure)
-
-    def _report(self, problem: str, advice: str) -> None:
-        self.problems.append(f"{problem}, so DOT is written instead: {advice}")
 
 
 def _as_dot(picture: Picture, figure: Figure) -> Painted:

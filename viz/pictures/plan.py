@@ -32,11 +32,13 @@ class Plan(NamedTuple):
 
 
 def plan(recording: Recording, selection: Selection, faults: Faults) -> Plan:
+    if not len(recording):
+        raise ExportError("the recording holds no step to draw")
     planner = _Planner(recording, selection, faults)
     limit = selection.limit
     pictures = list(islice(planner.pictures(thin=False), None if limit is None else limit + 1))
     if not pictures:
-        raise ExportError(planner.why_nothing())
+        raise ExportError("no picture fits that choice of loop, pass, view and iterations")
     if limit is None or len(pictures) <= limit:
         return Plan(pictures, thinned=False)
     pictures = list(planner.pictures(thin=True))
@@ -88,16 +90,6 @@ class _Planner:
                     inner = folder / f"iteration-{padded(number, call.index)}"
                     pending += self._inside(row, inner)[::-1]
 
-    def why_nothing(self) -> str:
-        if not len(self._recording):
-            return "the recording holds no step to draw"
-        loops = [call for call in self._all_calls() if call.kind == ScopeKind.LOOP]
-        trips = max((loop.index for loop in loops if self._is_chosen(loop)), default=0)
-        if self._selection.iterations and not self._selection.numbers(trips):
-            have = f"they run from 0 to {trips - 1}" if trips else "no loop ran any"
-            return f"no such iteration: {have}"
-        return "no picture fits that choice of loop, pass, view and iterations"
-
     def _of_whole(self, scope: int, folder: PurePosixPath) -> Iterator[Picture]:
         """The run, or a conditional. Passes inside a loop have their pictures in its folder."""
         passes = self._passes(scope)
@@ -120,16 +112,22 @@ class _Planner:
             yield Picture(folder / "tree", "tree", loop.id, first_pass)
         one_each = bool(selection.views and selection.iterations)
         if iterations and not one_each:
-            # The first and the last are seldom typical: a carry has no gradient at either end.
-            rows = list(iterations.values())
-            rows = rows[len(rows) // 2 :] + rows[: len(rows) // 2]
-            row = next((row for row in rows if passes and self._passes(row)), rows[0])
+            row = self._representative(list(iterations.values()), bool(passes))
             yield from self._of_body(row, self._passes(row), folder, "")
         for number, row in iterations.items():
             suffix, reached = f"-{padded(number, loop.index)}", self._passes(row)
             if one_each:
                 yield from self._of_body(row, reached, folder, suffix)
             yield from self._backwards(row, reached, folder, f"backward{suffix}")
+
+    def _representative(self, rows: list[int], has_backward: bool) -> int:
+        """One with a finding; or else from the middle, as the ends are seldom typical."""
+        middle = len(rows) // 2
+        order = [row for row in rows if row in self._faults] + rows[middle:] + rows[:middle]
+        is_forward_fault = any(f.phase == "forward" for f in self._faults.within(order[0]))
+        if is_forward_fault or not has_backward:
+            return order[0]
+        return next((row for row in order if self._passes(row)), order[0])
 
     def _of_body(
         self, scope: int, passes: list[int], folder: PurePosixPath, suffix: str
@@ -205,6 +203,11 @@ class _Planner:
             if not any(name in _names(call) for call in self._all_calls()):
                 known = ", ".join(list(dict.fromkeys(map(folder_name, self._all_calls())))[:12])
                 raise ExportError(f"no loop is called {name}; this run has {known or 'none'}")
+        loops = [call for call in self._all_calls() if call.kind == ScopeKind.LOOP]
+        trips = max((loop.index for loop in loops if self._is_chosen(loop)), default=0)
+        if self._selection.iterations and not self._selection.numbers(trips):
+            have = f"they run from 0 to {trips - 1}" if trips else "no loop ran any"
+            raise ExportError(f"no such iteration: {have}")
         scopes = self._recording.tables.scopes
         numbers = scopes.index[scopes.kind == ScopeKind.PASS.value].tolist()
         for number in self._selection.passes:

@@ -29,7 +29,7 @@ class Sheet:
     def source(self, bitmap: bool = False) -> str:
         """The finished DOT. A bitmap is drawn at twice the size, unless that would be huge."""
         self._node((0, 0), {**box(1, 1), "style": "invis"})
-        corner = (self.right + MARGIN, self.bottom + MARGIN)
+        corner = (round(self.right + MARGIN), round(self.bottom + MARGIN))
         self._node(corner, {**box(1, 1), "style": "invis"})
         self._graph.graph_attr.update(
             layout="nop2", bgcolor=self.theme.paper, outputorder="edgesfirst", pad="0"

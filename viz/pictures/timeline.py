@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracer.recording import Recording, ScopeKind
+from ...tracer.recording import NONE, Recording, ScopeKind
 
 MOST_POINTS = 240
 
@@ -15,12 +15,36 @@ class Series(NamedTuple):
     name: str
     norms: list[float | None]
     """By iteration. None where no gradient reached it."""
+    first: int = 0
+    """The number of the first entry."""
 
 
 def carry_series(recording: Recording, loop: int) -> list[Series]:
     """The carries that a gradient reached."""
-    series = [Series(carry.name, carry.grad_norms) for carry in recording.carries(loop)]
+    series = [Series(f"∇{carry.name}", carry.grad_norms) for carry in recording.carries(loop)]
     return [one for one in series if any(norm is not None for norm in one.norms)]
+
+
+def training_series(recording: Recording, loop: int) -> list[Series]:
+    """The loss and the gradient norm by training step, if the loop holds several."""
+    table, row = recording.tables.training_steps, recording.scope(loop)
+    starts = recording.tables.scopes.first[table.scope]
+    inside = np.flatnonzero((table.scope != NONE) & (row.first <= starts) & (starts < row.stop))
+    if len(inside) < 2:
+        return []
+    # Those between them may have been dropped, but their summaries stay.
+    rows = slice(inside[0], inside[-1] + 1)
+    numbers, losses = table.number[rows].tolist(), table.loss[rows]
+    columns = {
+        "|loss|" if (losses < 0).any() else "loss": np.abs(losses),
+        "gradient norm": table.gradient_norm[rows],
+    }
+    series = []
+    for name, column in columns.items():
+        known = dict(zip(numbers, column.tolist(), strict=True))
+        every = range(numbers[0], numbers[-1] + 1)
+        series.append(Series(name, [known.get(number) for number in every], numbers[0]))
+    return series
 
 
 def sampled(norms: Sequence[float | None]) -> list[tuple[int, float | None]]:

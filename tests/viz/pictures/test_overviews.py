@@ -1,0 +1,104 @@
+"""The overview of a loop, and the tree of an associative scan."""
+
+import math
+
+import pytest
+
+from gradwalk.viz import export
+from gradwalk.viz.pictures.levels import levels_of
+from gradwalk.viz.pictures.timeline import MOST_POINTS, sampled
+from support import record_case, record_source
+from support.pictures import card, texts
+
+
+def shown(recording, folder, view="overview", **choice):
+    (file,) = export(recording, folder, views=[view], **choice).files
+    return file
+
+
+def test_the_gradient_flows_back_through_the_iterations(tmp_path):
+    picture = shown(record_case("scan_particle_drag"), tmp_path)
+    flows = [line for line in texts(picture) if line in ("none", "✗ NaN", "2.63", "1.5")]
+    assert flows == ["none", "✗ NaN", "✗ NaN", "2.63", "1.5"]
+
+
+def test_a_long_loop_folds_its_middle_and_names_the_branches(tmp_path):
+    recording = record_source("""
+        import torch
+        def halve(h):
+            return h / 2
+        def stay(h):
+            return h * 1
+        h = torch.tensor(1.0, requires_grad=True)
+        for t in range(40):
+            h = torch.cond(torch.tensor(t >= 38), halve, stay, (h,))
+        h.backward()
+    """)
+    picture = shown(recording, tmp_path)
+    assert card(picture, "2") == ["⋮", "37"]
+    assert [line for line in texts(picture) if "✓" in line] == ["✓ stay"] * 2 + ["✓ halve"] * 2
+    assert [line for line in texts(picture) if line in ("0.25", "0.5")][-2:] == ["0.25", "0.5"]
+
+
+def test_a_later_pass_shows_its_own_gradients(tmp_path):
+    recording = record_source("""
+        import torch
+        h = torch.tensor(1.0, requires_grad=True)
+        for t in range(3):
+            h = h * 3
+        h.backward(retain_graph=True)
+        (7 * h).backward()
+    """)
+    assert {"21", "63"} <= set(texts(shown(recording, tmp_path, passes=[1])))
+
+
+def test_a_training_loop_shows_its_loss(tmp_path):
+    recording = record_source("""
+        import torch
+        w = torch.tensor(1.0, requires_grad=True)
+        for step in range(4):
+            (w * 10.0**-step).backward()
+    """)
+    assert {"loss", "gradient norm", "1", "0.1", "0.01"} <= set(texts(shown(recording, tmp_path)))
+
+
+def test_a_loop_that_never_ran_says_so(tmp_path):
+    recording = record_source("""
+        import torch
+        x = torch.tensor(1.0, requires_grad=True)
+        (y,) = torch.while_loop(lambda x: x < 0, lambda x: (x + 1,), (x,))
+        y.backward()
+    """)
+    assert any("ran no iteration" in line for line in texts(shown(recording, tmp_path)))
+
+
+def test_sampling_keeps_the_ends_the_extremes_and_the_faults():
+    norms = [1.0] * 100_000
+    norms[777], norms[40_001], norms[40_002], norms[9] = math.nan, 1e9, 1e-9, None
+    kept = dict(sampled(norms))
+    assert len(kept) <= MOST_POINTS + 3 and {0, 777, 40_001, 40_002, 99_999} <= kept.keys()
+
+
+@pytest.mark.parametrize("length", range(1, 40))
+def test_the_levels_compute_every_prefix(length):
+    prefixes = [[element] for element in range(length)]
+    for level in levels_of(length):
+        for target in level.targets:
+            prefixes[target] = prefixes[target - level.span] + prefixes[target]
+    assert prefixes == [list(range(end + 1)) for end in range(length)]
+
+
+@pytest.mark.parametrize(("length", "dim"), [(2, 0), (11, 1), (70, 0)])
+def test_the_tree_has_the_pairs_that_really_ran(tmp_path, length, dim):
+    recording = record_source(f"""
+        import torch
+        from torch._higher_order_ops import associative_scan
+        xs = torch.ones({length}, 3).transpose(0, {dim}).requires_grad_()
+        ys = associative_scan(lambda a, b: a * b, xs, {dim}, reverse=True, combine_mode="generic")
+        ys.sum().backward()
+    """)
+    steps = [recording.step(step) for step in range(len(recording))]
+    products = [s for s in steps if s.op == "aten.mul.Tensor" and s.phase == "forward"]
+    ran = [recording.value(step.outputs[0].value).type.size // 3 for step in products]
+    labels = [line for line in texts(shown(recording, tmp_path, "tree")) if ", " in line[:6]]
+    assert [n for line in labels if (n := int(line.split()[1]))] == ran

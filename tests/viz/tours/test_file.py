@@ -1,0 +1,93 @@
+from functools import cache
+
+import pytest
+
+from gradwalk.viz.tours import TourError, load_tour, read_tour
+from support import record_source
+
+SCRIPT = """
+    import torch
+    x = torch.tensor(3.0, requires_grad=True)
+    wide = torch.ones(16)
+    h = x
+    for outer in range(2):
+        for inner in range(3):
+            h = h * 2
+    square = h * h
+    square.backward(retain_graph=True)
+    (10 * square).backward()
+"""
+recorded = cache(record_source)
+
+
+def tour(folder, text):
+    path = folder / "tour.toml"
+    path.write_text(text, encoding="utf-8")
+    return load_tour(path, recorded(SCRIPT))
+
+
+def one_stop(text, at="{ line = 8 }", number="{ line = 8 }"):
+    return f'title = "T"\nnumbers.n = {number}\n[[stop]]\nat = {at}\ntext = "{text}"\n'
+
+
+@pytest.mark.parametrize(
+    ("number", "text", "expected"),
+    [
+        ("{ line = 7 }", "{n} {n.grad}", "6 1.23e+04"),
+        ("{ line = 7, iteration = 2 }", "{n}", "24"),
+        ("{ line = 7, iteration = [-1, 0] }", "{n}", "48"),
+        ("{ line = 8, pass = 1 }", "{n.grad}", "10"),
+        ("{ line = 8, operand = 1 }", "{n} {n.grad}", "192 192"),
+        ('{ loop = 6, carry = "h", iteration = [1, 2] }', "{n} {n.grad}", "96 768"),
+        ("{ loop = 6 }", "{n.iterations}", "3"),
+        ('{ file = "script.py", op = "ones" }', "{n}, {n.grad}", "norm 4, None"),
+        ("{ line = 8 }", "{{x}} is {x}", "{x} is 3"),
+        ("{ line = 8 }", "a\\n  b \\u001b[31m", "a b \\x1b[31m"),
+    ],
+)
+def test_numbers_come_from_the_recording(tmp_path, number, text, expected):
+    assert tour(tmp_path, one_stop(text, number=number)).stops[0].text == expected
+
+
+def test_a_bare_name_is_of_the_stops_iteration(tmp_path):
+    at = '{ line = 7, iteration = [1, 1], phase = "backward", pass = 1 }'
+    (stop,) = tour(tmp_path, one_stop("{h} {h.grad}", at)).stops
+    assert stop.text == "96 7.68e+03"
+    recording = recorded(SCRIPT)
+    step = recording.step(stop.step)
+    assert [within.iteration for within in recording.within(step.scope)] == [1, 1]
+    assert recording.array(step.outputs[0].value) == 15360
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("title = ", "not a TOML file"),
+        ('title = "T"', "the tour has no `stop`"),
+        ('title = "T"\nstop = [1]', "stop 1 must be a table"),
+        (one_stop("a") + "tex = 1", "stop 1 has the unknown key `tex`"),
+        (one_stop("a") + 'pane = "left"', "`pane` of stop 1 must be one of run"),
+        (one_stop("a") + 'question = "?"', "stop 1 has no `answer`"),
+        (one_stop("a", '{ line = "8" }'), "`line` of `at` of stop 1 must be a whole number"),
+        (one_stop("a", "{ iteration = 1.5 }"), "must be a whole number"),
+        (one_stop("a", "{ line = 99 }"), "stop 1: no step fits { line = 99 }"),
+        (one_stop("a", "{ line = 7, iteration = 3 }"), "no step fits"),
+        (one_stop("a", '{ line = 8, phase = "backward", pass = 5 }'), "no backward ran"),
+        (one_stop("{y}"), "stop 1: {y}: no step fits"),
+        (one_stop("{}"), "it names nothing"),
+        (one_stop("{x.shape}"), "after the dot comes grad"),
+        (one_stop("{n.iterations}"), "needs a number with a `loop`"),
+        (one_stop("{n}", number="{ loop = 6 }"), "a loop has no value"),
+        (one_stop("{n}", number="{ line = 8, operand = 2 }"), "no tensor operand 2"),
+        (one_stop("{n}", number='{ carry = "h" }'), "needs a `loop` and an `iteration`"),
+    ],
+)
+def test_a_bad_tour_is_refused_with_its_file_and_cause(tmp_path, text, message):
+    with pytest.raises(TourError) as caught:
+        tour(tmp_path, text)
+    assert "tour.toml" in str(caught.value) and message in str(caught.value)
+
+
+def test_a_missing_tour_is_named(tmp_path):
+    with pytest.raises(TourError, match=r"cannot read .*none\.toml"):
+        read_tour(tmp_path / "none.toml")
