@@ -153,7 +153,8 @@ class Session:
             _backward, frame, [*taken.values()], receivers, places, rest, self.observer
         )
         outputs = [results[position] for position in taken.values()]
-        aliases = take_over(inputs, outputs, tensors, _requires_grad, backward)
+        active = (position for position, tensor in enumerate(tensors) if tensor.requires_grad)
+        aliases = take_over(inputs, outputs, tensors, active, backward)
         by_id = dict(zip(taken, aliases, strict=True))
         results[:] = [by_id.get(id(result), result) for result in results]
         return replace(report, node=aliases[0].grad_fn, inputs=inputs)
@@ -176,10 +177,6 @@ class Session:
     def _report(self, reports: Sequence[tuple[Any, CallReport]], observer: Observer) -> None:
         for mark, report in reports:
             observer.report(mark, CallReport("autograd", self.reason) if self.reason else report)
-
-
-def _requires_grad(tensor: Tensor) -> bool:
-    return tensor.requires_grad
 
 
 def _graphs(variant: Variant) -> CallGraphs:

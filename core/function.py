@@ -6,7 +6,7 @@ this node as the temporary vjps.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -22,8 +22,8 @@ Gives a gradient for each input."""
 class Spoiled:
     """Stands for a saved tensor that was edited or freed. As in eager, only using it raises."""
 
-    def __init__(self, error: RuntimeError) -> None:
-        self._message = str(error)
+    def __init__(self, message: str) -> None:
+        self._message = message
 
     def fail(self) -> NoReturn:
         raise RuntimeError(self._message)
@@ -47,15 +47,16 @@ def take_over(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
     saved: Sequence[Tensor],
-    differentiable: Callable[[Tensor], bool],
+    active: Iterable[int],
     backward: Backward,
 ) -> Sequence[Tensor]:
     """Aliases of the outputs, whose gradients `backward` takes to the inputs.
 
-    No tensor may be twice among the outputs, nor among the saved.
+    No tensor may be twice among the outputs, nor among the saved. `active` has the positions of
+    the saved tensors that need a gradient.
     """
     known = {id(tensor) for tensor in (*inputs, *outputs)}
-    temporaries = [p for p, t in enumerate(saved) if id(t) not in known and differentiable(t)]
+    temporaries = [position for position in active if id(saved[position]) not in known]
     results: Any = ControlFlow.apply((outputs, saved, temporaries, backward), *inputs)
     return results[: len(outputs)]
 
@@ -64,7 +65,8 @@ class ControlFlow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, saved, temporaries, ctx.backward_function = job
-        ctx.outputs, ctx.temporaries, ctx.saved = len(outputs), temporaries, len(saved)
+        ctx.outputs, ctx.temporaries = len(outputs), temporaries
+        ctx.versions = [*map(torch_private.version, saved)]
         ctx.set_materialize_grads(False)
         aliases = {id(t): t.detach() for t in (*outputs, *map(saved.__getitem__, temporaries))}
         # Autograd cannot know that two of these share memory. As views, they refuse to be edited.
@@ -88,13 +90,20 @@ def _saved(ctx: Any) -> Sequence[Tensor | Spoiled]:
         return ctx.saved_tensors
     except RuntimeError as error:
         try:
-            return [*map(_or_spoiled, torch_private.saved_one_by_one(ctx))]
+            tensors = torch_private.saved_unchecked(ctx)
         except RuntimeError:
-            return [Spoiled(error)] * ctx.saved
+            return [Spoiled(str(error))] * len(ctx.versions)
+        if torch.is_grad_enabled():
+            raise  # unchecked tensors have no history, which a second derivative needs
+        return [*map(_unless_edited, tensors, ctx.versions)]
 
 
-def _or_spoiled(unpack: Callable[[], Tensor]) -> Tensor | Spoiled:
-    try:
-        return unpack()
-    except RuntimeError as error:
-        return Spoiled(error)
+def _unless_edited(tensor: Tensor, expected: int) -> Tensor | Spoiled:
+    version = torch_private.version(tensor)
+    if version == expected:
+        return tensor
+    return Spoiled(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{tensor.type()} {list(tensor.shape)}] is at version {version}; "
+        f"expected version {expected} instead."
+    )

@@ -14,11 +14,23 @@ class Handler(Protocol):
         ...
 
 
+class Batching:
+    """The handler while `associative_scan` tries `vmap`, under which no operator can run."""
+
+    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        raise RuntimeError(f"{operator.name} cannot be batched")
+
+
 _thread = threading.local()
 
 
 def current() -> Handler | None:
     return getattr(_thread, "handler", None)
+
+
+def is_batching() -> bool:
+    """Whether the innermost `vmap` is core's own, and not the user's."""
+    return isinstance(current(), Batching)
 
 
 @contextmanager

@@ -195,6 +195,20 @@ def _zeros_if_none(cotangent: Tensor | None, shape: list[int], **options: Any) -
     return torch.zeros(shape, **options) if cotangent is None else cotangent
 
 
+class Packed(tuple[Any, ...]):
+    """A frame: the residuals of one iteration or branch."""
+
+    __slots__ = ()
+    active: Mask
+    """Which of them need a gradient."""
+
+
+@cache
+def pack(active: Mask) -> Primitive:
+    kind = type("Frame", (Packed,), {"active": active, "__slots__": ()})
+    return Primitive("pack", lambda *residuals: kind(residuals))
+
+
 @cache
 def unpack(count: int) -> Primitive:
     return Primitive("unpack", partial(_unpack, count), returns_sequence=True)
@@ -202,7 +216,6 @@ def unpack(count: int) -> Primitive:
 
 ACCUMULATE = Primitive("accumulate", accumulate)
 ZEROS_IF_NONE = Primitive("zeros_if_none", _zeros_if_none)
-PACK = Primitive("pack", lambda *residuals: residuals)
 NEW_STACK = Primitive("new_stack", list)
 COPY_STACK = Primitive("copy_stack", lambda stack: stack and list(stack))
 PUSH = Primitive("push", _push)

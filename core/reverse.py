@@ -15,7 +15,7 @@ from .formulas import formula
 from .graph import Block, Mask, Node, Value
 from .observer import Residuals
 from .operators.base import Groups, Operator, Reversal
-from .ops import PACK, unpack
+from .ops import pack, unpack
 from .rules import rules_in_force
 
 
@@ -37,6 +37,10 @@ class Derivative:
     """The saved values that take a vjp."""
     backward: Block
     """Takes `[output vjps][saved vjps][saved]`. Gives a gradient, or None, for each input."""
+
+    def are_seeded(self, values: Iterable[Value]) -> Mask:
+        seeded = {self.saved[position] for position in self.seeded}
+        return tuple(value in seeded for value in values)
 
 
 def derivative(block: Block, mask: Mask, outputs: Mask, policy: Policy) -> Derivative:
@@ -213,7 +217,8 @@ class _GraphCall(CallBackward):
 
     def _saving(self, branch: int) -> Block:
         block, frame = self.blocks[branch], Value("frame", "frame")
-        nodes = [*self.derivatives[branch].forward, Node(PACK, self._in_frame(branch), [frame])]
+        found, packed = self.derivatives[branch], self._in_frame(branch)
+        nodes = [*found.forward, Node(pack(found.are_seeded(packed)), packed, [frame])]
         return Block(block.name, block.inputs, nodes, [*block.outputs, frame], block.note)
 
     def pull_back(

@@ -9,6 +9,7 @@ A write gives the tensor a new value. If the tensor is a view, each tensor benea
 value too, and the other views of these are taken again when they are next read.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def to_block(
     tape: Tape, outputs: Sequence[int | str | None], name: str, in_formula: bool = False
 ) -> Captured:
     """`outputs` are from `tape.refer`. In a formula, `detach` is autograd's own and cuts nothing."""
-    rewriter = _Rewriter(tape, in_formula)
+    rewriter = _Rewriter(tape, outputs, in_formula)
     for position, entry in enumerate(tape.entries):
         rewriter.add(position, Entry(*entry))
     results = [rewriter.operand(output) for output in outputs]
@@ -92,8 +93,14 @@ def to_block(
 
 
 class _Rewriter:
-    def __init__(self, tape: Tape, in_formula: bool) -> None:
+    def __init__(self, tape: Tape, outputs: Sequence[Any], in_formula: bool) -> None:
         self.tape = tape
+        self.uses = Counter(outputs)
+        for op, args, kwargs, *_ in tape.entries:
+            if isinstance(op, NestedCall):
+                self.uses.update(args)
+            else:
+                decode((list, (*args, *dict(kwargs).values())), lambda n: self.uses.update([n]))
         self.in_formula = in_formula
         self.captured = Captured()
         self.nodes: list[Node] = []
@@ -150,8 +157,12 @@ class _Rewriter:
         outputs = [Value(self._type(slot, position, entry)) for slot in slots]
         node = Node(self._op(op, entry, position), args, outputs, kwargs, site=entry.site)
         node.no_grad = entry.grad_mode == GRAD_OFF
-        if self.in_formula and node.op in (DETACH, ALIAS):
+        if (self.in_formula and node.op in (DETACH, ALIAS)) or self._resolves_a_bit(node, slots):
             self.tensors[slots[0]] = self.tensors[entry.args[0]]
+            return None
+        if node.op is DETACH and self._is_factorys_result(entry.args[0]):
+            tensor = self.tensors[slots[0]] = self.tensors[entry.args[0]]
+            tensor.slot = self.captured.slots[tensor.value] = slots[0]
             return None
         if op.written:
             self._write(op, node, self.tensors[entry.args[0]], slots[0])
@@ -164,6 +175,20 @@ class _Rewriter:
         if op.is_batch_norm:
             self.captured.volatile.update(filter(None, args[3:5]))
         return node
+
+    def _resolves_a_bit(self, node: Node, slots: range) -> bool:
+        """A lazy `conj` or `neg` is worked out by a clone, which runs beneath autograd."""
+        if node.op is not CLONE or node.no_grad or self.tape[slots[0]].requires_grad:
+            return False
+        source = self.tape[self.captured.slots[node.args[0]]]
+        return source.requires_grad and (source.is_conj() or source.is_neg())
+
+    def _is_factorys_result(self, slot: int) -> bool:
+        """`torch.zeros` and its like return a detached alias of what the mode saw them make."""
+        tensor = self.tensors[slot]
+        is_new = tensor.memory.input is None and not (tensor.base or tensor.memory.seen_by_call)
+        is_new = is_new and not tensor.memory.writes
+        return is_new and self.uses[slot] == 1 and not self.tape[slot].requires_grad
 
     def _op(self, op: Overload, entry: Entry, position: int) -> Op:
         name = op.overload.__name__

@@ -1,6 +1,6 @@
 """`Graph`: a block that can be called like the function that it came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from .function import take_over
 from .graph import Block, Mask
 from .lifting import whole_derivative
 from .observer import Residuals
-from .ops import Aten, Pullback
+from .ops import Aten, Packed, Pullback
 from .reverse import Derivative, Policy
 from .text import to_text
 from .trees import Tree
@@ -119,6 +119,34 @@ class _Place(int):
     """Where a tensor lies among the saved ones."""
 
 
+class _Saved:
+    """The tensors in a graph's residuals, each once."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.active: list[int] = []
+        self._places: dict[int, _Place] = {}
+
+    def add(self, items: Iterable[Any], active: Iterable[bool]) -> list[Any]:
+        """The items, with a place for each tensor."""
+        layout = []
+        for item, needed in zip(items, active, strict=False):
+            if isinstance(item, Packed):
+                item = self.add(item, item.active)
+            elif isinstance(item, list):
+                item = [self.add(frame, frame.active) for frame in item]
+            elif isinstance(item, Tensor):
+                place = self._places.get(id(item))
+                if place is None:
+                    place = self._places[id(item)] = _Place(len(self.tensors))
+                    self.tensors.append(item)
+                    if needed:
+                        self.active.append(place)
+                item = place
+            layout.append(item)
+        return layout
+
+
 def map_residuals(items: Any, kind: type, change: Callable[[Any], Any]) -> list[Any]:
     """Changes the items of one kind, also inside frames and stacks."""
     return [
@@ -138,17 +166,8 @@ def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list
     with torch.no_grad():
         results = compiled(block.cache[found])(*inputs)
     results, residuals = results[: len(block.outputs)], results[len(block.outputs) :]
-    saved: list[Tensor] = []
-    places: dict[int, _Place] = {}
-
-    def save(tensor: Tensor) -> _Place:
-        place = places.get(id(tensor))
-        if place is None:
-            place = places[id(tensor)] = _Place(len(saved))
-            saved.append(tensor)
-        return place
-
-    layout = map_residuals(residuals, Tensor, save)
+    saved = _Saved()
+    layout = saved.add(residuals, found.are_seeded(found.saved))
     taken = {id(results[position]): position for position in reversed(found.given)}
     for item in inputs:
         taken.pop(id(item), None)
@@ -168,8 +187,8 @@ def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list
     aliases = take_over(
         [inputs[position] for position in receivers],
         [results[position] for position in given],
-        saved,
-        lambda tensor: tensor.dtype.is_floating_point or tensor.dtype.is_complex,
+        saved.tensors,
+        saved.active,
         backward,
     )
     by_id = dict(zip(taken, aliases, strict=True))

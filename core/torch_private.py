@@ -106,9 +106,9 @@ def run_backward(
     )
 
 
-def saved_one_by_one(context: Any) -> list[Callable[[], Tensor]]:
-    """For each tensor that a Function saved, a call that unpacks it or raises."""
-    return [saved.unpack for saved in context._raw_saved_tensors]
+def saved_unchecked(context: Any) -> list[Tensor]:
+    """What a Function saved, even if it was edited since. It raises if they were freed."""
+    return [saved.data for saved in context._raw_saved_tensors]
 
 
 @contextmanager

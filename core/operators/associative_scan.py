@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..calls import apply
 from ..errors import OperatorError
+from ..handler import Batching, handling
 from ..observer import Observer
 from ..trees import Tree, describe
 from . import slices
@@ -71,7 +72,8 @@ class _Combiner:
     def __call__(self, earlier: Leaves, later: Leaves) -> Leaves:
         if self._batched:
             try:
-                return torch.vmap(self._pair)(earlier, later)
+                with handling(Batching()):
+                    return torch.vmap(self._pair)(earlier, later)
             except OperatorError:
                 raise
             except RuntimeError:  # a fault of the function's own is raised again below
