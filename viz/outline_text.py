@@ -127,8 +127,9 @@ def _ending(recording: Recording) -> list[str]:
     message = ending.message.partition("\n")[0]
     match ending.kind:
         case "raised":
-            site = recording.step(ending.step).site if 0 <= ending.step < len(recording) else None
-            where = f" at {site.file}:{site.line}" if site else ""
+            step = recording.step(ending.step) if 0 <= ending.step < len(recording) else None
+            how = "in the backward of" if step and step.origin != NONE else "at"
+            where = f" {how} {step.site.file}:{step.site.line}" if step and step.site else ""
             return [f"raised{where}: {ending.error_type}: {message}".removesuffix(": ")]
         case "exited":
             return [f"exited with status {ending.exit_code}"]

@@ -89,7 +89,7 @@ def plan_of(code: CodeType, outline: Outline) -> Plan:
     stored: dict[int, list[Path]] = defaultdict(list)
     for instruction, span in located:
         path = outline.targets.get(span.end) if instruction.opname.startswith("STORE_") else None
-        if path and (len(path) > 1 or path[0] not in syntax.UNNAMED):
+        if path and ".".join(path) not in syntax.UNNAMED:
             stored[span.start[0]].append(path)
             plan.names[instruction.offset] = [path]
         if instruction.opname == "YIELD_VALUE":

@@ -165,7 +165,8 @@ def resumed(item: Any, *loops: Loop) -> Any:
 def delegated(iterable: Any, *loops: Loop) -> Generator[Any, Any, Any]:
     """`yield from iterable` (PEP 380), with `loops` open only while the iterable runs."""
     inner = iter(iterable)
-    move, argument = next, inner
+    move: Callable[[Any], Any] = next
+    argument: Any = inner
     while True:
         try:
             # A list, so that this frame has let go of the item when the caller gets it.

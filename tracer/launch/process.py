@@ -38,7 +38,8 @@ def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
             sys.path_importer_cache.pop(entry, None)
         sys.path[:] = path
         _flush()
-        vars(sys).update(attributes)
+        for name, value in attributes.items():
+            setattr(sys, name, value)
         with suppress(OSError):
             os.chdir(directory)
         torch.set_grad_enabled(grad)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +33,7 @@ StrPath = str | os.PathLike[str]
 def save(recording: Recording, path: StrPath) -> None:
     """A reader sees the old file or the whole new one, even if this process is killed."""
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{secrets.token_hex(6)}{SUFFIX}.partial")
+    partial = path.with_name(f".{os.urandom(6).hex()}{SUFFIX}.partial")
     try:
         with partial.open("xb") as file:
             _write(recording, file)

@@ -25,9 +25,10 @@ def decode(kind: Any, data: Any, where: str) -> Any:
         return origin(decode(parts[0], item, where) for item in data)
     if origin is dict and isinstance(data, dict):
         return {key: decode(parts[1], item, where) for key, item in data.items()}
-    if hasattr(kind, "_fields") and isinstance(data, list) and len(data) <= len(kind._fields):
-        data = dict(zip(kind._fields, data, strict=False))
-    if (is_dataclass(kind) or hasattr(kind, "_fields")) and isinstance(data, dict):
+    names = getattr(kind, "_fields", ())
+    if names and isinstance(data, list) and len(data) <= len(names):
+        data = dict(zip(names, data, strict=False))
+    if (names or is_dataclass(kind)) and isinstance(data, dict):
         return _record(kind, data, where)
     raise Damaged(f"{where} has the wrong type")
 

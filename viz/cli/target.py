@@ -131,6 +131,8 @@ def record_here(
         recording = record_script(target, arguments, options, say, progress=True, restore=restore)
     except LaunchError as error:
         raise UsageError(str(error)) from None
+    if options.passes and not len(recording.tables.training_steps):
+        say(f"the run ended before training step {options.passes[0]}, where --passes begins")
     if recording.run.ending.kind == "stopped":
         say(f"stopped: {recording.run.ending.message}")
     return recording

@@ -133,7 +133,8 @@ SHAPES = {
         [2, 2, 2],
     ),
     "while last in while": (
-        "i = -1\nwhile (i := i + 1) < 2:\n    j = -1\n    while (j := j + 1) < 2:\n        at(i, j)",
+        "i = -1\nwhile (i := i + 1) < 2:\n    j = -1\n"
+        "    while (j := j + 1) < 2:\n        at(i, j)",
         [2, 2, 2],
     ),
     "continue through finally": (

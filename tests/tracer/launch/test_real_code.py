@@ -74,7 +74,8 @@ def test_an_ode_solvers_steps_are_iterations():
         import torch
         from torchdiffeq import odeint
         rate = torch.tensor(-1.0, requires_grad=True)
-        path = odeint(lambda t, y: (rate * y).sin(), torch.ones(1), torch.arange(4.0), method="euler")
+        times = torch.arange(4.0)
+        path = odeint(lambda t, y: (rate * y).sin(), torch.ones(1), times, method="euler")
         path[-1].sum().backward()
         """,
         include=("torchdiffeq",),

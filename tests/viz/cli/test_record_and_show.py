@@ -129,6 +129,10 @@ def test_a_module_is_saved_under_its_name_with_only_the_passes_asked_for(gradwal
     assert [step["number"] for step in steps if step["kept"]] == [1]
 
 
+def test_passes_beyond_the_run_are_pointed_out(gradwalk):
+    assert "ended before training step 2" in gradwalk("record", "loops.py", "--passes", "2:")[2]
+
+
 def test_a_notice_goes_to_stderr_and_is_no_part_of_the_scripts_output(gradwalk):
     err = gradwalk("record", "loops.py", "--quiet")[2]
     run = load("loops.gradwalk").run
