@@ -1,12 +1,10 @@
-"""Turns a drawable graph, or its forward or backward half, into a diagram."""
+"""What the nodes, tags and frames of a drawable graph say, and how they look."""
 
-from collections.abc import Callable
 
-from ...tracer.recording import NONE
-from ..graph import Drawing, Marks, Node, NodeKind, Outlet, Quantity, Tag
+from ..graph import Marks, Node, NodeKind, Outlet, Quantity, Tag
 from ..text import number
 from . import styles
-from .diagram import Card, Diagram, Frame, Row, Style, Wire, row_of
+from .diagram import Card, Frame, Row, row_of
 from .markup import Text, shortened
 from .theme import Theme
 
@@ -23,92 +21,15 @@ def node_id(index: int) -> str:
     return f"n{index}"
 
 
-def diagram_of(
-    drawing: Drawing,
-    theme: Theme,
-    backward: bool | None = None,
-    shows_tag: Callable[[Tag], bool] = lambda _: True,
-) -> Diagram:
-    """All of a drawing; or with `backward` one half of a joint one, the backward running upward."""
-    nodes = drawing.structure.nodes
-    diagram = Diagram(upward=bool(backward))
-    side = {None: "g", False: "f", True: "b"}[backward]
-    shown = {i for i, n in enumerate(nodes) if not n.open and backward in (None, n.backward)}
-    framing: set[int] = set()
-    for index in reversed(range(len(nodes))):
-        if index in shown or index in framing:
-            framing.add(nodes[index].parent)
-
-    arriving = _of_outputs(drawing)
-    for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
-        frame = f"{side}{node.parent}" if node.parent != NONE else ""
-        if index in framing:
-            diagram.frames.append(_frame(f"{side}{index}", node, marks, theme, frame))
-        if index not in shown:
-            continue
-        shows = arriving.get(index) or list(zip(node.outlets, marks.outlets, strict=True))
-        diagram.cards.append(_card(node_id(index), node, marks, shows, theme)._replace(frame=frame))
-        for place, (tag, quantity) in enumerate(zip(node.tags, marks.tags, strict=True)):
-            if shows_tag(tag):
-                _add_tag(diagram, f"t{index}_{place}", index, tag, quantity, theme, frame)
-
-    flows = zip(drawing.structure.edges, drawing.flows, strict=True)
-    for place, (edge, flow) in enumerate(sorted(flows, key=lambda pair: pair[0][:2])):
-        if edge.target not in shown:
-            continue
-        outlets = nodes[edge.source].outlets
-        if edge.source in shown:
-            style = styles.cut_wire(theme) if edge.cut else _wire(flow, edge.gradient, theme)
-            outlet = edge.outlet if len(outlets) > 1 else None
-            diagram.wires.append(Wire(node_id(edge.source), node_id(edge.target), style, outlet))
-        else:
-            name, shape, saved, bundle = outlets[edge.outlet]
-            tag = Tag(name or nodes[edge.source].title, shape, edge.slot, saved, bundle)
-            parent = nodes[edge.target].parent
-            frame = f"{side}{parent}" if parent != NONE else ""
-            _add_tag(diagram, f"e{place}", edge.target, tag, flow, theme, frame)
-    return diagram
-
-
-def tag_card(id_: str, tag: Tag, quantity: Quantity, theme: Theme, frame: str = "") -> Card:
-    style = styles.saved(theme) if tag.saved else styles.operand(theme, _is_gradient(tag))
+def tag_card(id_: str, tag: Tag, quantity: Quantity, theme: Theme) -> Card:
+    style = styles.saved(theme) if tag.saved else styles.operand(theme, is_gradient(tag))
     if quantity.fault:
         style = styles.tainted(theme, style)
-    return Card(id_, style, _value(tag, quantity, theme, theme.text), frame=frame)
+    return Card(id_, style, _value(tag, quantity, theme, theme.text))
 
 
-def _of_outputs(drawing: Drawing) -> dict[int, list[tuple[Outlet, Quantity]]]:
-    """An output has no outlet of its own, so it shows the value that arrives."""
-    nodes = drawing.structure.nodes
-    return {
-        edge.target: [
-            (nodes[edge.source].outlets[edge.outlet]._replace(name="", saved=False), flow)
-        ]
-        for edge, flow in zip(drawing.structure.edges, drawing.flows, strict=True)
-        if nodes[edge.target].kind == NodeKind.OUTPUT
-    }
-
-
-def _add_tag(
-    diagram: Diagram, id_: str, reader: int, tag: Tag, quantity: Quantity, theme: Theme, frame: str
-) -> None:
-    diagram.cards.append(tag_card(id_, tag, quantity, theme, frame))
-    style = _wire(quantity, _is_gradient(tag), theme)
-    if tag.saved and not quantity.fault:
-        style = styles.saved_wire(theme)
-    diagram.wires.append(Wire(id_, node_id(reader), style))
-
-
-def _is_gradient(tag: Tag) -> bool:
+def is_gradient(tag: Tag) -> bool:
     return tag.name.startswith(("∇", "gradient")) and not tag.saved
-
-
-def _wire(quantity: Quantity, gradient: bool, theme: Theme) -> Style:
-    if quantity.fault:
-        return styles.fault_wire(theme)
-    if gradient and quantity.magnitude is not None:
-        return styles.gradient_wire(theme, quantity.magnitude)
-    return styles.value_wire(theme)
 
 
 def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int]:
@@ -119,15 +40,15 @@ def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int
     return text, max(text.width, widest.width)
 
 
-def _frame(id_: str, node: Node, marks: Marks, theme: Theme, parent: str) -> Frame:
+def frame_of(id_: str, node: Node, marks: Marks, theme: Theme) -> Frame:
     title, width = _title(node, marks, theme.muted, 11)
     line = f"   line {node.line}" if node.line else ""
     width += title._replace(words=line).width
     title = title._replace(words=title.words + line)
-    return Frame(id_, title, width, styles.frame(theme.forward.line), parent)
+    return Frame(id_, title, width, styles.frame(theme.forward.line))
 
 
-def _card(
+def node_card(
     id_: str, node: Node, marks: Marks, values: list[tuple[Outlet, Quantity]], theme: Theme
 ) -> Card:
     is_end = node.kind in _ENDS

@@ -7,7 +7,6 @@ from graphviz import Digraph
 
 from ..graph import Drawing
 from . import heading, styles
-from .cards import diagram_of
 from .diagram import Card, Diagram, new_graph
 from .excerpt import Line, paint_excerpt
 from .heading import Heading
@@ -17,6 +16,7 @@ from .markup import Text, cell, table
 from .residuals import Residual, column_height, paint_residuals, residuals_of
 from .sheet import MARGIN, Sheet
 from .theme import Theme
+from .wiring import diagram_of
 
 _PADDING = 14
 _TITLE = 28
@@ -111,7 +111,7 @@ def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Block], lis
         return [Block(forward, "forward ↓"), Block(reverse, "reverse block ↑")], []
     residuals = residuals_of(drawing, theme)
     wired = len(residuals) <= _MOST_WIRED
-    df = diagram_of(drawing, theme, True, shows_tag=lambda tag: not (wired and tag.saved))
+    df = diagram_of(drawing, theme, True, saved_tags=not wired)
     if not wired:
         residuals = [Residual(residual.card, "", []) for residual in residuals]
     return [Block(forward, "f ↓"), Block(df, "df ↑")], residuals

@@ -3,8 +3,12 @@
 import json
 from typing import Any, NamedTuple
 
+from graphviz import Digraph
+
 from .diagram import Diagram, new_graph
 from .renderer import Renderer, RenderError
+
+_WIDE = 1.5
 
 Point = tuple[float, float]
 """In points, from the top left corner."""
@@ -45,13 +49,21 @@ class Layouts:
         source = graph.source
         if source not in self._known:
             try:
-                self._known[source] = _read(json.loads(self._renderer.lay_out(source)))
+                self._known[source] = self._lay_out(graph)
             except RenderError as error:
                 self._known[source] = error
         known = self._known[source]
         if isinstance(known, RenderError):
             raise known
         return known
+
+    def _lay_out(self, graph: Digraph) -> Layout:
+        layout = _read(json.loads(self._renderer.lay_out(graph.source)))
+        if layout.width < max(_WIDE * layout.height, 600):
+            return layout
+        # In a wide graph, wires run nearly level and merge unless the rows stand further apart.
+        graph.graph_attr["ranksep"] = "0.7"
+        return _read(json.loads(self._renderer.lay_out(graph.source)))
 
 
 def _read(graph: dict[str, Any]) -> Layout:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from ...tracer.recording import NONE, Recording
 from ..graph import passes_through
-from .cards import diagram_of
 from .faults import Faults
 from .figures import Figure, figure_of
 from .graph_figure import Block, GraphFigure
@@ -18,6 +17,7 @@ from .legend import entries_for
 from .painter import Painter
 from .plan import Picture
 from .theme import LIGHT
+from .wiring import diagram_of
 
 if TYPE_CHECKING:
     from ...core import Graph

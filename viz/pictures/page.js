@@ -85,7 +85,7 @@ function showTimeline() {
   }
   for (const [level, log] of [[top, high], [bottom, low]]) {
     chart.append(shape("path", { d: `M${left} ${level}h${pitch * series[0].trips}`, stroke: "var(--rule)" }));
-    chart.append(shape("text", { x: 0, y: level + 4 }, `1e${log}`));
+    chart.append(shape("text", { x: 0, y: level + 4 }, Math.abs(log) < 3 ? `${10 ** log}` : `1e${log}`));
   }
   for (const iteration of [0, series[0].trips - 1]) {
     chart.append(shape("text", { x: x(iteration), y: 94, "text-anchor": iteration ? "end" : "start" }, `${iteration}`));
@@ -122,6 +122,7 @@ function goToFinding(finding) {
 function listFindings() {
   const items = data.findings.map((finding) => {
     const button = make("button", {}, "show");
+    button.hidden = finding.picture === null && !finding.site;
     button.onclick = () => goToFinding(finding);
     const lesser = [finding.place, ...finding.evidence.map((row) => row.join(": "))];
     return make("div", { class: `finding ${finding.severity}` },
