@@ -28,7 +28,7 @@ def assert_wires_match(scene, step=10**9):
     traced = Counter()
     for (x, y), index in owner.items():
         sign, way = grid[y][x], None
-        if sign == "⊕":
+        if sign in "⊕○" and sign:
             way = N if structure.view == "joint" and structure.nodes[index].backward else S
             way = way if any(edge.source == index for edge in structure.edges) else None
         elif structure.nodes[index].kind != NodeKind.INPUT:
@@ -53,7 +53,7 @@ def _follow(grid, owner, x, y, way):
         x, y, back = x + way[0], y + way[1], (-way[0], -way[1])
         sign = grid[y][x]
         if (x, y) in owner:
-            assert sign in ("▼⊘╰╯┗┛╎" if way == S else "▲╔╭╮┏┓╎") and way in (N, S), (x, y, sign)
+            assert sign in ("▼⊘╰╯┗┛" if way == S else "▲╔╭╮┏┓") and way in (N, S), (x, y, sign)
             ends.append(owner[x, y])
         elif way in (W, E) and sign in "│║":
             stack.append((x, y, way))

@@ -9,7 +9,7 @@ CUT = "⊘"
 CLOSED, OPEN = "▸", "▾"
 CARRY = "↻"
 PARTNER = "·"
-SUM = "⊕"
+SUM, PENDING_SUM = "⊕", "○"
 SO_FAR = "…"
 
 
@@ -36,7 +36,7 @@ LEGEND = (
     ("╭╌╌╮", "a step still to come"),
     ("┬ [2×3] 0.5", "a result: its shape, and its norm or a scalar's value"),
     ("∇h", "the gradient of h"),
-    (f"╰{SUM}╯", "two gradients of one value are added"),
+    (f"╰{SUM}╯", "two gradients of one value are added; ○ until then"),
     (f"{SO_FAR}{SUM}╯", "a gradient is added to the sum so far"),
     (f"{SAVED}h", "saved for the backward"),
     (f"{CARRY} h", "a loop's carry"),

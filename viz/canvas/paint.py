@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len, split_graphemes
@@ -48,21 +50,28 @@ class Painter:
         self._nodes = scene.drawing.structure.nodes
         self._current, self._twin = scene.drawing.node_at(step), twin
 
+    @cached_property
+    def _starts(self) -> dict[bool, int]:
+        """The first step of the forward, and of the backward: the inputs are there from then."""
+        starts: dict[bool, int] = {}
+        for node, marks in zip(self._nodes, self._drawing.marks, strict=True):
+            starts[node.backward] = min(marks.first, starts.get(node.backward, marks.first))
+        return starts
+
     def cells(self, y: int, left: int, width: int) -> list[Word]:
         """Part of a row, one entry for each cell. The second half of a wide character is empty."""
         cells: list[Word] = [(" ", "text")] * width
         for x, text, ink, _ in self.strokes(y, left, left + width):
-            x -= left
-            if cell_len(text) == len(text) and all(map(_is_narrow, set(text))):
-                shown = text[max(-x, 0) : max(width - x, 0)]
-                cells[max(x, 0) : max(x, 0) + len(shown)] = [(sign, ink) for sign in shown]
-                continue
-            for sign in _graphemes(text):
-                size = cell_len(sign)
-                if x >= 0 and x + size <= width:
-                    halves: list[Word] = [(sign, ink), ("", ink)]
-                    cells[x : x + size] = halves[:size]
-                x += size
+            signs, start = _signs(text), x - left
+            shown = signs[max(-start, 0) : max(width - start, 0)]
+            if shown:
+                start = max(start, 0)
+                cells[start : start + len(shown)] = zip(shown, repeat(ink))
+        # A wide character that the pane's edge cuts in two is left out.
+        if cells and not cells[0][0]:
+            cells[0] = " ", "text"
+        if cells and cell_len(cells[-1][0]) > 1:
+            cells[-1] = " ", "text"
         return cells
 
     def text(self) -> str:
@@ -102,8 +111,10 @@ class Painter:
         return max(shapes[node].x + shapes[node].width, shapes[partner].x if partner != NONE else 0)
 
     def _is_pending(self, node: int) -> bool:
-        untaken = self._nodes[node].kind == NodeKind.UNTAKEN
-        return untaken or (self._drawing.marks[node].first > self._step and node != self._current)
+        kind, marks = self._nodes[node].kind, self._drawing.marks[node]
+        if kind == NodeKind.INPUT:
+            return self._starts[self._nodes[node].backward] > self._step
+        return kind == NodeKind.UNTAKEN or (marks.first > self._step and node != self._current)
 
     def _ink(self, node: int, ink: Ink) -> Ink:
         return "faint" if ink != "fault" and self._is_pending(node) else ink
@@ -148,10 +159,10 @@ class Painter:
         shape, node, face = self._parts(index)
         marks = self._drawing.marks[index]
         border, ink = self._border(index)
-        arms = border.corners[:2] if face.rises else border.corners[2:]
-        left, right = border.side * 2 if border == glyphs.PENDING else arms
+        left, right = border.corners[:2] if face.rises else border.corners[2:]
+        sign = glyphs.PENDING_SUM if border == glyphs.PENDING else glyphs.SUM
         value = marks.outlets[0].value if marks.outlets else NONE
-        yield Stroke(shape.x, left + glyphs.SUM + right, ink, value)
+        yield Stroke(shape.x, left + sign + right, ink, value)
         for x, size in zip((shape.x, shape.x + 2), marks.tags, strict=False):
             so_far: Word = (glyphs.FAULT, "fault") if size.fault else (glyphs.SO_FAR, ink)
             yield Stroke(x, *so_far, size.value)
@@ -265,9 +276,8 @@ def _words(x: int, words: list[Word], value: int = NONE, trailing: bool = True) 
         yield Stroke(x, " ", "text", value)
 
 
-def _is_narrow(sign: str) -> bool:
-    return cell_len(sign) == 1
-
-
-def _graphemes(text: str) -> list[str]:
-    return [text[start:stop] for start, stop, _ in split_graphemes(text)[0]]
+@lru_cache(maxsize=4096)
+def _signs(text: str) -> tuple[str, ...]:
+    """One entry for each cell that a text takes."""
+    spans = split_graphemes(text)[0]
+    return tuple(sign for start, stop, size in spans for sign in (text[start:stop], "")[:size])

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress, groupby
 from typing import ClassVar, get_args
 
 from rich.segment import Segment
@@ -109,9 +109,11 @@ class GraphCanvas(Widget, can_focus=True):
 
     def render_line(self, y: int) -> Strip:
         width, base = self.size.width, self.rich_style
-        if self._note and y == self.size.height - 1:
-            note = Segment(f" {self._note}", self.get_component_rich_style("graph--faint"))
-            return Strip([note]).adjust_cell_length(width, base)
+        if self._has_footer() and y == self.size.height - 1:
+            more = self._more()
+            note = Strip([Segment(f" {self._note}")]).adjust_cell_length(max(width - len(more), 0))
+            footer = Strip.join([note, Strip([Segment(more)])]).adjust_cell_length(width)
+            return footer.apply_style(self.get_component_rich_style("graph--faint"))
         if self._painter is None:
             return Strip.blank(width, base)
         cells = self._painter.cells(self.corner.y + y, self.corner.x, width)
@@ -150,7 +152,12 @@ class GraphCanvas(Widget, can_focus=True):
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        if offset is None or self._dragged or not (self._made and self._painter):
+        if (
+            offset is None
+            or offset.y >= self._rows()
+            or self._dragged
+            or not (self._made and self._painter)
+        ):
             return
         scene, (x, y) = self._made[1], self.corner + offset
         index = scene.layout.node_at(x, y)
@@ -209,8 +216,15 @@ class GraphCanvas(Widget, can_focus=True):
         """Pans as little as will show the current node with so much around it."""
         x, y = self.corner
         if self._made and self._focus != NONE:
-            shape = self._made[1].layout.shapes[self._focus]
-            x = _into_sight(x, self.size.width, shape.x, shape.width, around.x)
+            scene = self._made[1]
+            shape = scene.layout.shapes[self._focus]
+            partner = scene.drawing.structure.nodes[self._focus].partner
+            if partner != NONE:
+                left, right = sorted((shape, scene.layout.shapes[partner]), key=lambda s: s.x)
+                x = _into_sight(
+                    x, self.size.width, left.x, right.x + right.width - left.x, around.x
+                )
+            x = _into_sight(x, self.size.width, shape.x, shape.width, around.x * (partner == NONE))
             y = _into_sight(y, self._rows(), shape.y, shape.height, around.y)
         self._move(Offset(x, y))
 
@@ -224,7 +238,24 @@ class GraphCanvas(Widget, can_focus=True):
         self.refresh()
 
     def _rows(self) -> int:
-        return self.size.height - bool(self._note)
+        return self.size.height - self._has_footer()
+
+    def _has_footer(self) -> bool:
+        if self._made is None:
+            return False
+        layout = self._made[1].layout
+        return (
+            bool(self._note) or layout.width > self.size.width or layout.height > self.size.height
+        )
+
+    def _more(self) -> str:
+        """The ways in which the picture goes on beyond the pane."""
+        if self._made is None:
+            return ""
+        layout, (x, y) = self._made[1].layout, self.corner
+        beyond = x > 0, y > 0, y + self._rows() < layout.height, x + self.size.width < layout.width
+        arrows = "".join(compress("←↑↓→", beyond))
+        return f" more {arrows} " if arrows else ""
 
     def _wheel(self, event: events.MouseEvent, way: int, sideways: bool) -> None:
         event.stop()

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ...tracer.recording import NONE, Role, ScopeFlag, StepFlag, ValueFlag
-from .boundary import Item
+from .boundary import Item, distinct
 from .ends import is_parameter, values_of
 from .facts import Facts
 from .model import Edge, Marks, Node, NodeKind, Outlet, Quantity, Span, Tag
@@ -14,6 +14,8 @@ from .wiring import Link, Wiring
 
 _MOST_OUTLETS = 6
 _MOST_TAGS = 4
+_COUNTLESS = 64
+"""Of a step with more results than this, only those that the drawing reads are shown."""
 _BOXES = (NodeKind.BOX, NodeKind.FOLD)
 _GRAVITY = ("", "inf", "NaN")
 
@@ -74,9 +76,17 @@ class Assembly:
         if part.kind == NodeKind.LEAF:
             items = [Item(*pair) for pair in self._facts.gradients(part.row, Role.HANDED)]
         elif part.kind == NodeKind.STEP or not (items or links or part.backward):
-            items += map(Item, self._facts.operands(part.stop - 1).outputs)
+            made = self._facts.operands(part.stop - 1).outputs
+            if len(made) <= _COUNTLESS:
+                items += map(Item, made)
+            elif not links:
+                items.append(Item(made[0], bundle=np.array(made)))
         places = {item.key: i for i, item in enumerate(items)}
+        by_value = {item.value: item for item in items}
         for link in links:
+            if link.made.primal == NONE and link.made.bundle is None:
+                # A box that resumes can read a gradient before the wiring knows its primal.
+                link.made = by_value.get(link.made.value, link.made)
             if link.made.key not in places:
                 places[link.made.key] = len(items)
                 items.append(link.made)
@@ -121,9 +131,9 @@ class Assembly:
                 named.append(link)
         for (source, outlet), shared in wired.items():
             # `x * x` has two edges from one outlet, but a bundle has one.
-            distinct = len({link.made.key for link in shared}) > 1
-            for link in shared[:1] if distinct else shared[:2]:
-                item = _bundle([each.read for each in shared]) if distinct else link.read
+            several = len({link.made.key for link in shared}) > 1
+            for link in shared[:1] if several else shared[:2]:
+                item = _bundle([each.read for each in shared]) if several else link.read
                 slot = slots[id(link)]
                 self.edges.append(Edge(source, outlet, index, slot, part.backward, link.cut))
                 self.flows.append(self._quantity(item))
@@ -262,7 +272,7 @@ class Assembly:
 def _bundle(items: list[Item]) -> Item:
     singles = np.array([item.value for item in items if item.bundle is None], np.int64)
     many = [values_of(item) for item in items if item.bundle is not None]
-    return items[0]._replace(bundle=np.unique(np.concatenate([singles, *many])))
+    return items[0]._replace(bundle=distinct(np.concatenate([singles, *many])))
 
 
 def _local(name: str, part: Part) -> str:

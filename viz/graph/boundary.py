@@ -50,10 +50,9 @@ def boundary(facts: Facts, part: Part, starts: Column) -> Boundary:
             return Boundary(_bundled(facts, np.array(inputs), None, starts), [])
         primals = dict(received_around(facts, part))
         return Boundary([Item(value, primals.get(value, NONE)) for value in inputs], [])
-    if part.kind in (NodeKind.OPERATOR, NodeKind.LEAF) and part.stop - part.first <= _MANY:
-        small = _of_operator(facts, part)
-        if len(small.reads) + len(small.hands) <= _MANY:
-            return small
+    is_operator = part.kind in (NodeKind.OPERATOR, NodeKind.LEAF)
+    if is_operator and max(part.stop - part.first, facts.port_count(part.row)) <= _MANY:
+        return _of_operator(facts, part)
     return _of_box(facts, part, starts)
 
 
@@ -91,19 +90,19 @@ def _of_box(facts: Facts, part: Part, starts: Column) -> Boundary:
         for column in (operands.value, operands.flags, operands.step)
     )
     read = flags & OperandFlag.OUTPUT.value == 0
-    outer = _distinct(values[read & ~inside(producers[values], part.ranges)])
+    outer = distinct(values[read & ~inside(producers[values], part.ranges)])
     if not facts.has(part.first, StepFlag.BACKWARD):
         return Boundary(_bundled(facts, outer, None, starts), [])
 
     received, handed, grads = _ports(facts, part.ranges)
-    entering = _distinct(received[~np.isin(received, handed)])
+    entering = distinct(received[~_among(received, handed)])
     entering = entering[~inside(producers[entering >> 32], part.ranges)]
     summing = tables.steps.flags[steps] & StepFlag.ACCUMULATES.value != 0
-    leaving = _distinct(handed[~np.isin(handed, received)])
-    leaving = leaving[~np.isin(leaving >> 32, values[read & summing])]
+    leaving = distinct(handed[~_among(handed, received)])
+    leaving = leaving[~_among(leaving >> 32, values[read & summing])]
     sums = values[~read & summing]
-    sums = sums[~np.isin(sums, values[read]) & ~np.isin(sums, received >> 32)]
-    outer = outer[~np.isin(outer, received >> 32)]
+    sums = sums[~_among(sums, values[read]) & ~_among(sums, received >> 32)]
+    outer = outer[~_among(outer, received >> 32)]
     return Boundary(
         _bundled(facts, *_unpack(entering), starts) + _bundled(facts, outer, None, starts),
         _bundled(facts, *_unpack(leaving), starts) + _bundled(facts, sums, None, starts),
@@ -138,7 +137,15 @@ def _unpack(packed: Column) -> tuple[Column, Column]:
     return packed >> 32, (packed & 0xFFFFFFFF) - 1
 
 
-def _distinct(values: Column) -> Column:
+def _among(values: Column, others: Column) -> Column:
+    """`np.isin`, which takes ten times as long over large ids."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    others = np.sort(others)
+    return others[np.minimum(others.searchsorted(values), len(others) - 1)] == values
+
+
+def distinct(values: Column) -> Column:
     return values[np.sort(np.unique(values, return_index=True)[1])]
 
 

@@ -17,16 +17,13 @@ from ...tracer.recording import (
     decode_type,
     rows_of,
 )
-from ...tracer.recording.names import short_op
-from ..text import number, plain
+from ..text import number, operator_label, plain
 from .model import Quantity
 
 _LONGEST_VIEW_CHAIN = 6
 _MOST_NAMED = 64
 _LONGEST_ARGUMENTS = 200
 _OUTPUT, _SAVED = OperandFlag.OUTPUT.value, OperandFlag.SAVED.value
-# PyTorch's own names for these say nothing to the user.
-_LABELS = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
 
 
 class Operands(NamedTuple):
@@ -49,12 +46,10 @@ class Facts:
         if step not in self._operands:
             table = self.tables.operands
             rows = rows_of(table.step, step, step + 1)
-            pairs = list(zip(table.value[rows].tolist(), table.flags[rows].tolist(), strict=True))
-            self._operands[step] = Operands(
-                [value for value, flags in pairs if not flags & _OUTPUT],
-                [value for value, flags in pairs if flags & _OUTPUT],
-                [value for value, flags in pairs if flags & _SAVED],
-            )
+            values, flags = table.value[rows], table.flags[rows]
+            made = flags & _OUTPUT != 0
+            chosen = values[~made], values[made], values[flags & _SAVED != 0]
+            self._operands[step] = Operands(*(column.tolist() for column in chosen))
         return self._operands[step]
 
     def arity(self, step: int) -> int:
@@ -66,8 +61,13 @@ class Facts:
         """The (gradient, primal) pairs that a scope received or handed."""
         ports = self.tables.ports
         rows = rows_of(ports.scope, row, row + 1)
-        columns = (column[rows].tolist() for column in (ports.role, ports.value, ports.primal))
-        return [(value, primal) for r, value, primal in zip(*columns, strict=True) if r == role]
+        chosen = ports.role[rows] == role.value
+        values, primals = ports.value[rows][chosen], ports.primal[rows][chosen]
+        return list(zip(values.tolist(), primals.tolist(), strict=True))
+
+    def port_count(self, row: int) -> int:
+        rows = rows_of(self.tables.ports.scope, row, row + 1)
+        return rows.stop - rows.start
 
     def has(self, step: int, flag: StepFlag) -> bool:
         return bool(self.tables.steps.flags.item(step) & flag.value)
@@ -76,8 +76,7 @@ class Facts:
         return self.recording.text(self.tables.steps.op.item(step))
 
     def label(self, step: int) -> str:
-        op = short_op(self.op(step))
-        return plain(_LABELS.get(op, op))
+        return operator_label(self.op(step))
 
     def constant(self, step: int) -> str:
         """A Python number that is the step's second operand: the 3 of `x ** 3`."""

@@ -69,24 +69,28 @@ def operator_part(facts: Facts, row: int, backward: bool) -> Part:
     scopes, steps = facts.tables.scopes, facts.tables.steps
     first, stop, origin = scopes.first.item(row), scopes.stop.item(row), scopes.origin.item(row)
     part = Part(NodeKind.OPERATOR, [(first, stop)], backward, row=row)
-    received = facts.gradients(row, Role.RECEIVED)
     if origin != NONE:
         part.label, part.name = "∇" + facts.label(origin), facts.result_name(origin)
         part.line = facts.step_line(origin)
         place = origin - scopes.first.item(steps.scope.item(origin))
         part.key = f"{scope_key(facts, steps.scope.item(origin))} {part.label} {place}"
-        adds = facts.label(origin) in _OVERLAPPING_VIEWS and any(
-            facts.op(step) != Event.PASS_ON and not facts.is_view(step)
-            for step in range(first, stop)
-        )
-        through = len(received) == len(facts.gradients(row, Role.HANDED)) == 1
-        part.folded = through and facts.is_view(origin) and not adds
+        part.folded = facts.is_view(origin) and _only_reshapes(facts, part, origin)
     elif facts.names_leaf(scopes.name.item(row)):
-        leaves = [primal for _, primal in received if primal != NONE]
+        leaves = [primal for _, primal in facts.gradients(row, Role.RECEIVED) if primal != NONE]
         part.kind, part.name = NodeKind.LEAF, f"{facts.name(leaves[0]) if leaves else ''}.grad"
     else:
         part.label = part.key = plain(facts.recording.text(scopes.name.item(row))) or "∇"
     return part
+
+
+def _only_reshapes(facts: Facts, part: Part, view: int) -> bool:
+    """Whether a view's backward hands on the one gradient that it received, and no other size."""
+    if any(len(facts.gradients(part.row, role)) != 1 for role in (Role.RECEIVED, Role.HANDED)):
+        return False
+    return facts.label(view) not in _OVERLAPPING_VIEWS or all(
+        facts.op(step) == Event.PASS_ON or facts.is_view(step)
+        for step in range(part.first, part.stop)
+    )
 
 
 def box_part(facts: Facts, rows: list[int], backward: bool) -> Part:

@@ -37,7 +37,12 @@ def passes_through(recording: Recording, scope: int) -> list[int]:
         else:
             stop = scopes.first.searchsorted(scopes.stop[row])
             inside = np.flatnonzero(scopes.kind[row:stop] == ScopeKind.PASS.value)
-            passes.update((inside + row).tolist())
+            inside = inside + row
+            # A reentrant checkpoint's pass is a part of the pass that it runs in.
+            ended = np.maximum.accumulate(scopes.stop[inside])
+            passes.update(
+                inside[:1].tolist(), inside[1:][scopes.first[inside[1:]] >= ended[:-1]].tolist()
+            )
     return sorted(passes - {NONE})
 
 

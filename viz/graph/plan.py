@@ -142,7 +142,7 @@ class Plan:
         inside = [end.row for end in ends if end and holds(ranges, end.first)]
         if loop and len(inside) == 2:
             low, high = sorted(self._scopes.index[inside].tolist())
-            part.label = "∇iterations" if backward else "iterations"
+            part.label = "∇" * backward + ("iterations" if low < high else "iteration")
             part.caption = f"{low}–{high}" if low < high else str(low)
         else:
             part.label = "earlier steps" if part.first == contents.ranges[0][0] else "later steps"
@@ -216,12 +216,14 @@ class Plan:
 
     def _pair(self, parts: list[Part]) -> None:
         steps = {p.first: p for p in parts if p.kind == NodeKind.STEP and not p.backward}
-        folds = {p.caption: p for p in parts if p.label == "iterations"}
+        folds = {("∇" + p.label, p.caption): p for p in parts if p.kind == NodeKind.FOLD}
         for part in parts:
             if part.backward and part.kind == NodeKind.OPERATOR:
                 forward = steps.get(self._scopes.origin.item(part.row))
             else:
-                forward = folds.get(part.caption) if part.label == "∇iterations" else None
+                forward = (
+                    folds.get((part.label, part.caption)) if part.kind == NodeKind.FOLD else None
+                )
             if forward:
                 pair(forward, part)
 

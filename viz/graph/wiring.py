@@ -26,6 +26,14 @@ class Link:
     cut: bool = False
 
 
+def _turn(part: Part) -> float:
+    """A frame's gradients are on offer once its own steps have run, before they are added up."""
+    if not part.open:
+        return part.first
+    own = (p.stop for p in part.children if p.kind not in (NodeKind.SUM, NodeKind.LEAF))
+    return max(own, default=part.stop) - 0.5
+
+
 class Wiring:
     def __init__(self, facts: Facts, parts: list[Part]) -> None:
         self._facts = facts
@@ -48,10 +56,10 @@ class Wiring:
         boundaries = {part: boundary(facts, part, starts) for part in closed}
         self.grads = {p: b.grads for p, b in boundaries.items() if b.grads is not None}
         self._received = {item.key for found in boundaries.values() for item in found.reads}
+        """The gradients that some part is known to read, so that no guess may take them."""
         self._summed = self._sums_primals(closed)
         frames = [part for part in parts if part.open and self._hands_gradients(part)]
-        # A frame's gradients are on offer once all its steps have run.
-        for part in sorted(closed + frames, key=lambda p: p.stop - 0.5 if p.open else p.first):
+        for part in sorted(closed + frames, key=_turn):
             if part.open:
                 self._leave(part)
             else:
@@ -66,7 +74,7 @@ class Wiring:
         return [link for offers in self._offers.values() for link in offers]
 
     def trace(self, item: Item, guess: bool = False) -> Link:
-        """With `guess`, a gradient whose primal is unknown is any on offer, if one part handed them all."""
+        """With `guess`, a gradient whose primal is unknown is any that one part alone offers."""
         found = self._take(item, guess) or self._views.get(item.value)
         if found:
             made = found.made if item.bundle is None else found.made._replace(bundle=item.bundle)
@@ -152,6 +160,8 @@ class Wiring:
                 told = self._facts.recording.gradient_primal(result)
                 primals[result] = primals.get(result, NONE) if told == NONE else told
                 primals.update(dict.fromkeys(operands.inputs, primals[result]))
+                if primals[result] != NONE:
+                    self._received.update((value, primals[result]) for value in operands.inputs)
         return primals
 
     def _summed_primal(self, reads: list[Item], result: int) -> int:

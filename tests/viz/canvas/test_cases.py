@@ -91,3 +91,60 @@ def test_users_names_stay_text_and_keep_the_borders_straight():
 )
 def test_a_magnitude_fits_its_cells(value, text):
     assert magnitude(value) == text
+
+
+AWKWARD = {
+    "generator": """
+        import torch
+        w = torch.rand(2, requires_grad=True)
+        def states(h):
+            for _ in range(3):
+                h = h * w
+                yield h
+                h = h.sin()
+        total = 0
+        for state in states(torch.ones(2)):
+            total = total + state.sum()
+        total.backward()
+    """,
+    "checkpoints": """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+        x = torch.rand(3, 2, requires_grad=True)
+        for reentrant in (False, True):
+            checkpoint(net, x, use_reentrant=reentrant).sum().backward()
+    """,
+    "writes through views": """
+        import torch
+        y = torch.rand(2, 2, requires_grad=True) * 2
+        row = y[0]
+        row.mul_(3)
+        y[1] += 1
+        (y.sum() + row.sum()).backward()
+    """,
+    "a pass through earlier iterations": """
+        import torch
+        w, h = torch.rand(2, requires_grad=True), torch.ones(2)
+        for _ in range(3):
+            h = (h * w).tanh()
+            h.sum().backward(retain_graph=True)
+    """,
+    "only views": """
+        import torch
+        x = torch.rand(2, 2, requires_grad=True)
+        for _ in range(2):
+            x = x.t()
+        x.sum().backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_scripts_are_drawn_at_every_step(name):
+    recording = record_source(AWKWARD[name])
+    for step in range(len(recording)):
+        for view, scope in ((recording.step(step).phase, 0), ("joint", -1)):
+            scene = Request(recording, step, view, scope, Opened(operators=step % 2 == 1)).make()
+            assert scene.drawing.node_at(step) != -1, (step, view)
+            assert_wires_match(scene, step)

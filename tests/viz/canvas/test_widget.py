@@ -99,7 +99,8 @@ def test_boxes_open_and_close_by_action_and_by_mouse():
         await settle()
         for action, shown in [
             ("open", "┃ div"), ("close", "┃ ∇sqrt"), ("toggle_open", "┃ div"),
-            ("toggle_open", "┃ ∇sqrt"), ("toggle_operators", "▾ ∇pow"), ("toggle_operators", "│ ∇pow"),
+            ("toggle_open", "┃ ∇sqrt"), ("toggle_operators", "▾ ∇pow"),
+            ("toggle_operators", "│ ∇pow"),
         ]:  # fmt: skip
             await app.canvas.run_action(action)
             await settle()
@@ -136,8 +137,9 @@ def test_it_pans_within_the_picture_and_centres_again():
         for _ in range(30):
             app.canvas.action_pan(0, 1)
         assert "loss = mean" in app.text() and "relu" not in app.text()
+        assert app.lines()[-1].strip() == "more ↑"
         app.canvas.action_centre()
-        assert app.place("┃ relu")[1] in (5, 6)
+        assert app.place("┃ relu")[1] == 5
 
     drive(scenario, (80, 12))
 
