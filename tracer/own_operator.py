@@ -84,11 +84,11 @@ def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..
 def _recorded_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
     for module in graph.modules():
         if isinstance(module, GraphModule) and module is not graph:
-            module.forward = partial(_run_at_lines, module)
+            torch_private.replace_module_call(module, partial(_run_at_lines, module))
 
     def run(*args: Any) -> Any:
         with torch_private.dispatch_modes_added(_thread.call.modes):
-            return graph.forward(*args)
+            return _run_at_lines(graph, *args)
 
     return run
 

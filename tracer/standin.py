@@ -37,8 +37,9 @@ Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 def stand_in(recorder: "Recorder", verifier: "Verifier | None") -> Iterator[None]:
     """Inside, `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` are core's."""
     handler = _StandIn(recorder, verifier)
-    torch_private.forget_dynamo_imports()
+    torch_private.refresh_dynamo_caches()
     with ExitStack() as stack:
+        stack.callback(torch_private.refresh_dynamo_caches)
         for operator in torch_private.control_flow_operators():
             stack.enter_context(_redirected(operator, handler))
         if verifier:

@@ -77,16 +77,23 @@ def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None
         utils.setup_compilation_env = original
 
 
-def forget_dynamo_imports() -> None:
-    """Dynamo remembers modules by name, and each script that is run is a new `__main__`."""
+def refresh_dynamo_caches() -> None:
+    """Dynamo remembers a function's signature, though its code may be swapped, and a module by
+    its name, though each script that is run is a new `__main__`."""
     if not (converter := sys.modules.get("torch._dynamo.symbolic_convert")):
         return
     converter._import_module.cache_clear()
+    import_module("torch._dynamo.variables.functions")._spec_cache.clear()
     for operator in control_flow_operators():
         namespace = operator.__globals__
         for alias, module in list(namespace.items()):
             if alias.startswith("__import_") and sys.modules.get(module.__name__) is not module:
                 del namespace[alias]
+
+
+def replace_module_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Unlike a new `forward`, this also keeps the module from becoming a scope."""
+    vars(module)["_call_impl"] = function
 
 
 def static_shapes() -> Any:
@@ -109,14 +116,10 @@ def as_eager_backend(backend: Any) -> Iterator[None]:
 # Verification
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes in rising order."""
-    return torch._C._autograd._get_sequence_nr()
-
-
 def made_since(tensor: torch.Tensor, node_number: int) -> bool:
+    """Autograd numbers the nodes that a thread makes in rising order."""
     node = tensor.grad_fn
-    return node is not None and node_number <= node._sequence_nr() < next_node_number()
+    return node is not None and node_number <= node._sequence_nr() < next_sequence_number()
 
 
 def running_pass() -> int:

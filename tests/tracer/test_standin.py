@@ -54,6 +54,22 @@ def test_an_operator_imported_earlier_is_stood_in_for_and_given_back():
     assert not [name for name in imported_before.__globals__ if "gradwalk" in name]
 
 
+def test_dynamo_can_inline_an_operator_before_during_and_after_a_recording():
+    def nested():
+        def row(total, xs):
+            return imported_before(lambda c, x: (c + x, c * 1), total, xs)[0], total * 1
+
+        return imported_before(row, torch.zeros(()), torch.ones(2, 3))[0]
+
+    assert nested() == 6
+    torch.compiler.reset()
+    with record(verify=True) as recording:
+        nested()
+    torch.compiler.reset()
+    assert [verdict.kind for verdict in recording.run.verdicts] == ["verified"]
+    assert nested() == 6
+
+
 def test_every_operator_is_stood_in_for():
     recording = record_source(
         """
@@ -90,24 +106,34 @@ def test_under_vmap_both_branches_are_recorded_at_their_lines():
     steps = [recording.step(i) for i in range(len(recording))]
     lines = {step.op: step.site.line for step in steps if step.phase == "forward"}
     assert (lines["aten.sqrt.default"], lines["aten.clone.default"]) == (8, 12)
+    assert ScopeKind.MODULE not in recording.tables.scopes.kind
     assert "nan" in last_line(recording)
     assert NOTICE not in recording.run.notices
 
 
-def test_under_vmap_a_loop_keeps_the_gradient_of_its_closure():
+@pytest.mark.parametrize(
+    ("row", "gradient"),
+    [
+        (
+            "torch.cond(r[0] > 1, lambda v: v * w, lambda v: v + w, (r,))",
+            "[2.0, 2.0, 1.0, 1.0] 7.0",
+        ),
+        ("torch.cond(w > 1, lambda v: v * w, lambda v: v + w, (r,))", "[2.0, 2.0, 2.0, 2.0] 10.0"),
+        ("scan(lambda h, e: (h * e, h * 2), r[0] * 1, r)[0] * w", "[24.0, 8.0, 16.0, 2.0] 16.0"),
+    ],
+)
+def test_under_vmap_pytorchs_own_operator_differentiates(row, gradient):
     recording = record_source(
-        """
+        f"""
         import torch
         from torch._higher_order_ops import scan
         w = torch.tensor(2.0, requires_grad=True)
-        def step(h, x):
-            h = h + w * x
-            return h, h.clone()
-        torch.vmap(lambda xs: scan(step, torch.zeros(()), xs)[0])(torch.ones(2, 3)).sum().backward()
-        print(w.grad.item())
+        xs = torch.tensor([[2.0, 3.0], [1.0, 4.0]], requires_grad=True)
+        torch.vmap(lambda r: {row})(xs).sum().backward()
+        print(xs.grad.flatten().tolist(), w.grad.item())
         """
     )
-    assert last_line(recording) == "6.0"
+    assert last_line(recording) == gradient
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..recording import Phase, Verdict
-from . import python_state, wording
+from . import operator_results, python_state
 from .comparison import Mismatch, mismatches
 from .cotangents import Arrival, Listener
 from .isolation import RandomState, UnverifiableError, isolated
@@ -30,32 +30,40 @@ if TYPE_CHECKING:
     from ..recorder import Recorder
 
 _MOST_PASSES = 6
-_MOST_SHOWN = 3
-_WITHOUT = "so the script is wrong when it runs without gradwalk"
 
 
 class Trial:
-    """Keeps `verdict` up to date until it is closed."""
+    """Keeps `verdict` up to date until it is finished."""
 
     def __init__(self, recorder: "Recorder", call: Call, outputs: Any, verdict: Verdict) -> None:
         self.verdict = verdict
-        self.passes = 0
-        self.training_step = recorder.training_step
+        self._passes = 0
+        self._training_step = recorder.training_step
         self._recorder = recorder
         self._name = call.name
         self._devices = call.random_state.devices
         self._listeners: list[Listener] = []
         self._eps = 0.0
         self._other_draws = False
+        self._if_trained: Result | None = None
         with self._attempt([*call.args, *call.kwargs.values()], "forward") as rewind:
             self._start(call, output_leaves(outputs), rewind)
 
     @property
-    def waiting(self) -> bool:
-        """Whether it could compare gradients, but no backward pass has reached it."""
-        return bool(self._listeners) and not self.passes
+    def passed_over(self) -> bool:
+        """Whether a training step has gone by without its gradients being compared."""
+        waiting = bool(self._listeners) and not self._passes
+        undecided = waiting or self.verdict.kind == "unverified"
+        return undecided and self._recorder.training_step > self._training_step
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """At the end of the run."""
+        trained = self._recorder.training_step > self._training_step
+        if self._if_trained and trained and self.verdict.kind == "verified":
+            self._if_trained.write_to(self.verdict)
+        self._close()
+
+    def _close(self) -> None:
         for listener in self._listeners:
             listener.close()
         self._listeners.clear()
@@ -66,13 +74,13 @@ class Trial:
             with isolated(self._recorder, roots, self._devices) as rewind:
                 yield rewind
         except RefusalError as error:
-            self._conclude(self._refusal(error.__cause__ or error, phase))
+            self._conclude(operator_results.refusal(self._name, error.__cause__ or error, phase))
         except Exception as error:
             self._conclude(unverified(self._name, error))
 
     def _conclude(self, result: Result) -> None:
         result.write_to(self.verdict)
-        self.close()
+        self._close()
 
     def _start(self, call: Call, outputs: list[Any], rewind: Callable[[], None]) -> None:
         replicated = replicate(call, rewind)
@@ -88,13 +96,35 @@ class Trial:
             unverified(self._name, error).write_to(self.verdict)
         elif differing:
             labels = [f"output {slot}" for slot in range(len(outputs))]
-            return self._conclude(self._mismatch("result", differing, labels, "forward"))
+            return self._conclude(operator_results.mismatch(self._name, 0, differing, labels))
         else:
-            self._agree("results")
+            operator_results.agreement(self._name, 0).write_to(self.verdict)
+        names = _names(call, inputs)
+        self._if_trained = self._spurious_gradient(replicated.pair, names)
         if any(isinstance(output, Tensor) and output.requires_grad for output in outputs):
             if call.name == "associative_scan":
                 pairs.append(replicate(call, rewind, inputs).pair)
-            self._listen(pairs, outputs, inputs, _names(call, inputs), order=1)
+            self._listen(pairs, outputs, inputs, names, order=1)
+
+    def _spurious_gradient(self, pair: Pair, names: list[str]) -> Result | None:
+        """PyTorch may differentiate an output that is a constant, as after a loop with no trips.
+        No cotangent will reach that output under gradwalk, so it gets ones."""
+        ones = {
+            slot: torch.ones_like(theirs)
+            for slot, (ours, theirs) in enumerate(zip(*(r.outputs for r in pair), strict=True))
+            if ours is not None and theirs is not None and theirs.requires_grad > ours.requires_grad
+        }
+        try:
+            gradients = refusing(lambda: pair.theirs.gradients(ones, create_graph=False))
+        except RefusalError:
+            return None  # That matters only if the script differentiates this call.
+        # A NaN here may come from the zeros that it pushes through the other outputs.
+        differing = mismatches([None] * len(names), gradients, self._eps, ones.values())
+        if not (differing := [mismatch for mismatch in differing if not mismatch.nonfinite]):
+            return None
+        result = operator_results.mismatch(self._name, 1, differing, [f"∇{name}" for name in names])
+        result.evidence.append(["cotangent", "ones, for an output that should be a constant"])
+        return result
 
     def _listen(
         self,
@@ -105,13 +135,14 @@ class Trial:
         order: int,
     ) -> None:
         def arrived(arrival: Arrival) -> None:
-            self.passes += 1
+            self._passes += 1
             with self._attempt([], "backward"), torch.enable_grad():
                 self._compare(pairs, inputs, names, order, arrival)
-            if self.passes >= _MOST_PASSES:
-                self.close()
-            elif not arrival.create_graph:
+            if self._passes >= _MOST_PASSES:
+                self._close()
+            elif not arrival.create_graph and listener in self._listeners:
                 listener.close()
+                self._listeners.remove(listener)
 
         listener = Listener(self._recorder, outputs, inputs, arrived)
         self._listeners.append(listener)
@@ -133,14 +164,14 @@ class Trial:
         derived = [differentiate(pair) for pair in pairs]
         redraws = state.has_advanced()
         differing = self._differing(derived, cotangents, arrival)
-        what = "gradient" if order == 1 else "second derivative" if order == 2 else "derivative"
         if self._other_draws and not redraws:
             return
         if differing:
             labels = [f"∇{name}" for name in names]
-            return self._conclude(self._mismatch(what, differing, labels, "backward", redraws))
+            result = operator_results.mismatch(self._name, order, differing, labels, redraws)
+            return self._conclude(result)
         if self.verdict.kind == "verified":
-            self._agree(f"{what}s")
+            operator_results.agreement(self._name, order).write_to(self.verdict)
         if arrival.create_graph:
             # The gradients are now outputs in their turn, and the cotangents are inputs.
             live = {s: v for s, v in arrival.cotangents.items() if v.requires_grad}
@@ -167,46 +198,6 @@ class Trial:
         # At a tie, the order of combining decides which valid subgradient comes out.
         at_tie = shaken and not shaken[0] and not any(mismatch.nonfinite for mismatch in found)
         return [] if at_tie else found
-
-    def _agree(self, what: str) -> None:
-        message = f"PyTorch's own {self._name} gives the same {what}"
-        Result("verified", message).write_to(self.verdict)
-
-    def _mismatch(
-        self,
-        what: str,
-        differing: list[Mismatch],
-        labels: list[str],
-        phase: Phase,
-        redraws: bool = False,
-    ) -> Result:
-        evidence = []
-        for slot, element, ours, theirs, _ in differing[:_MOST_SHOWN]:
-            evidence.append([f"{labels[slot]}, right", wording.elements(ours, element)])
-            evidence.append([f"{labels[slot]}, PyTorch's", wording.elements(theirs, element)])
-        if redraws:
-            evidence.append(["cause", "its backward draws new random numbers"])
-            remedy = "Draw the random numbers outside the operator and pass them in, or use "
-        elif any(mismatch.nonfinite for mismatch in differing):
-            remedy = "Detach the outputs that the loss does not use, inside the body, or use "
-        else:
-            remedy = "Use "
-        message = f"PyTorch's own {self._name} gives a wrong {what} here, {_WITHOUT}"
-        return Result("torch_mismatch", message, f"{remedy}{self._instead()}.", evidence, phase)
-
-    def _refusal(self, error: BaseException, phase: Phase) -> Result:
-        what = "this call" if phase == "forward" else "to differentiate this call"
-        return Result(
-            "torch_refusal",
-            f"PyTorch's own {self._name} refuses {what}, so the script fails without gradwalk",
-            f"Change what PyTorch objects to, or use {self._instead()}.",
-            [[f"torch {torch.__version__} says", wording.cause(error)]],
-            phase,
-        )
-
-    def _instead(self) -> str:
-        plain = "if" if self._name in ("cond", "switch") else "loop"
-        return f"gradwalk.core.{self._name} or a plain Python {plain}"
 
 
 def _differentiated(pair: Pair, cotangents: dict[int, Tensor], arrival: Arrival) -> Pair:

@@ -29,6 +29,11 @@ class Call(NamedTuple):
         return self.theirs.__name__
 
     @property
+    def rearranges(self) -> bool:
+        """Whether PyTorch's own flips or transposes its arguments before it compiles."""
+        return self.name == "associative_scan" or any(map(self.kwargs.get, ("dim", "reverse")))
+
+    @property
     def compiles(self) -> bool:
         """In its generic mode, associative_scan is eager code."""
         mode = self.args[4] if len(self.args) > 4 else self.kwargs.get("combine_mode")
@@ -105,7 +110,10 @@ def replicate(
 
 
 def _run_theirs(call: Call, twins: Twins) -> Any:
-    args, kwargs = torch_private.map_tensors(twins.of, (call.args, call.kwargs))
+    # Dynamo gets the script's own tensors where it can, to see which of them alias a closure.
+    args, kwargs = call.args, call.kwargs
+    if call.rearranges:
+        args, kwargs = torch_private.map_tensors(twins.of, (args, kwargs))
     call.random_state.restore()
     with (
         own_operator.as_without_gradwalk(substitute=twins.for_graph_input),

@@ -23,7 +23,7 @@ class Twins:
         self._twins: dict[int, Tensor] = {}
         self._own: set[int] = set()
         self._storages: dict[int, Any] = {}
-        self._first_node = torch_private.next_node_number()
+        self._first_node = torch_private.next_sequence_number()
         self._shaken = shaken
 
     def of(self, tensor: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ class Verifier:
     def close(self) -> None:
         for trials in self._trials.values():
             for _, trial in trials:
-                trial.close()
+                trial.finish()
 
     def _new_verdict(self, op: str) -> Verdict:
         here = self._recorder.here()
@@ -110,8 +110,7 @@ class Verifier:
             t.verdict.kind.startswith("torch_") for _, t in trials
         ):
             return False
-        now = self._recorder.training_step
-        return all(t.waiting and t.training_step < now for c, t in trials if c == callers)
+        return all(trial.passed_over for earlier, trial in trials if earlier == callers)
 
 
 def _can_be_rerun(cls: type) -> bool:

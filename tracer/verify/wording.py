@@ -1,11 +1,17 @@
 """Short texts of tensors and errors, for a verdict's evidence."""
 
+import re
+
 import torch
 from torch import Tensor
 
-from .isolation import UnverifiableError
-
 _MOST_ELEMENTS = 8
+_LONGEST_CAUSE = 240
+_CAUSES = (
+    re.compile(r"""\): got \w+\((["'])(?P<cause>.+?)(\1\)|\\n|$)""", re.MULTILINE),
+    re.compile(r"Explanation: (?P<cause>.+)"),
+    re.compile(r"^(?!This higher order operator doesn't work)(?P<cause>.*\S.*)", re.MULTILINE),
+)
 
 
 def elements(tensor: Tensor | None, first: int = 0) -> str:
@@ -26,13 +32,12 @@ def position(tensor: Tensor, flat_index: int) -> str:
 
 
 def cause(error: BaseException) -> str:
-    """One line, without the advice and the stack that Dynamo appends."""
-    if isinstance(error, UnverifiableError):
-        return str(error)
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    explanations = [line for line in lines if line.startswith("Explanation:")]
-    line = (explanations or lines or [type(error).__name__])[0].removeprefix("Explanation:").strip()
-    return line if len(line) <= 300 else line[:299] + "…"
+    """One line, without what Dynamo wraps around it."""
+    text = str(error)
+    matches = (pattern.search(text) for pattern in _CAUSES)
+    line = next((match["cause"] for match in matches if match), type(error).__name__)
+    line = line.partition(" Found in <")[0].strip()
+    return line if len(line) <= _LONGEST_CAUSE else line[: _LONGEST_CAUSE - 1] + "…"
 
 
 def _number(value: complex) -> str:

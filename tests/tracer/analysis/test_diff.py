@@ -179,7 +179,11 @@ def test_bfloat16_gets_a_wider_tolerance_unless_one_is_given():
     edit = "    z = h @ w", "    with torch.autocast('cpu'): z = h @ w"
     unsaturated = RNN.replace("(z + b)", "((z + b) / 8)")
     assert edited(unsaturated, *edit).parting is None
-    assert place(edited(unsaturated, *edit, rtol=1e-5).parting.a)[1:] == (8, [1])
+    assert place(edited(unsaturated, *edit, rtol=1e-5).parting.b) == (
+        "aten._to_copy.default",
+        8,
+        [1],
+    )
 
 
 def test_an_overflow_in_float16():

@@ -13,7 +13,7 @@ HEAD = """\
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops import associative_scan, map, scan, while_loop
-torch.manual_seed(0)
+torch.manual_seed(0); i0 = torch.tensor(0)
 w, x, xs = (torch.randn(shape, requires_grad=True) for shape in ((3,), (3,), (4, 3)))
 """
 
@@ -49,12 +49,33 @@ def test_a_mismatch_gives_both_gradients():
     assert "wrong when it runs without gradwalk" in verdict.message
 
 
+def test_a_refusal_gives_pytorchs_reason_and_its_remedy():
+    (verdict,) = record_case("scan_carry_as_output", verify=True).run.verdicts
+    assert verdict.details["evidence"][0][1] == "Higher order ops do not support aliasing."
+    assert verdict.details["remedy"].startswith("Clone")
+
+
 def test_a_wrong_second_derivative_is_called_one():
     (verdict,) = record_case("while_loop_slope_penalty", verify=True).run.verdicts
     assert "second derivative" in verdict.message
 
 
 SOUND = {
+    "dropout in a scan, which keeps its masks": """
+        scan(lambda h, r: (F.dropout(h + r) * w, h * 2), x, xs)[1].sum().backward()
+        """,
+    "a scan in a scan": """
+        inner = lambda h, row: scan(lambda c, e: (c * e + w, c * 1), h, row)[0]
+        scan(lambda h, row: (inner(h, row), h * 1), x, xs)[0].sum().backward()
+        """,
+    "a clock among the carries": """
+        body = lambda t, h: (t + 0.5, h * w * t)
+        while_loop(lambda t, h: t < 2, body, (torch.tensor(1.0), x))[1].sum().backward()
+        """,
+    "the second derivative of a map": """
+        y = map(lambda row, v: (row * v).sin(), xs, x).pow(2).sum()
+        torch.autograd.grad(y, x, create_graph=True)[0].pow(2).sum().backward()
+        """,
     "a cell with parameters": """
         cell = torch.nn.GRUCell(3, 3)
         def step(h, x):
@@ -84,7 +105,7 @@ SOUND = {
             for _ in range(2):
                 h = torch.tanh(h * w)
             return i + 1, h
-        while_loop(lambda i, h: i < 3, body, (torch.tensor(0), x))[1].sum().backward()
+        while_loop(lambda i, h: i < 3, body, (i0, x))[1].sum().backward()
         """,
     "a custom Function on a closure": """
         class Mul(torch.autograd.Function):
@@ -118,11 +139,11 @@ SOUND = {
         """,
     "only the gradient that is right is asked for": """
         body = lambda i, h, total: (i + 1, h * 0.5, total * w)
-        _, h, total = while_loop(lambda i, *_: i < 3, body, (torch.tensor(0), x, torch.ones(3)))
+        _, h, total = while_loop(lambda i, *_: i < 3, body, (i0, x, torch.ones(3)))
         torch.autograd.grad(h.sum() + total.sum(), x)
         """,
     "a graph that is created and never used": """
-        _, y = while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, (w * h).tanh()), (torch.tensor(0), x))
+        _, y = while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, (w * h).tanh()), (i0, x))
         torch.autograd.grad(y.sum(), x, create_graph=True)
         """,
     "in a checkpoint": """
@@ -145,9 +166,24 @@ def test_where_pytorch_is_right_there_is_no_alarm(name):
 
 
 FAULTY = {
-    "dropout in a scan": (
+    "dropout in a while_loop": (
         "torch_mismatch",
-        "scan(lambda h, r: (F.dropout(h + r) * w, h * 2), x, xs)[1].sum().backward()",
+        "while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, F.dropout(h) + x), (i0, x))"
+        "[1].sum().backward()",
+    ),
+    "a constant that makes no trip": (
+        "torch_mismatch",
+        "while_loop(lambda i, s: i < 0, lambda i, s: (i + 1, s + w), (i0, torch.ones(3)))"
+        "[1].dot(x).backward()",
+    ),
+    "the second derivative of a scan": (
+        "torch_mismatch",
+        "y = scan(lambda h, r: ((h * w + r).tanh(), h * 2), x, xs)[0].pow(2).sum(); "
+        "torch.autograd.grad(y, x, create_graph=True)[0].pow(2).sum().backward()",
+    ),
+    "an operand that is a view of a closure": (
+        "torch_refusal",
+        "torch.cond(x[0] < 9, lambda v: v * xs, lambda v: v + xs, (xs[0],))",
     ),
     "noise in a map": (
         "torch_mismatch",
@@ -155,7 +191,7 @@ FAULTY = {
     ),
     "a sum that starts as a constant": (
         "torch_mismatch",
-        "while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s + w), (torch.tensor(0), torch.zeros(3)))"
+        "while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s + w), (i0, torch.zeros(3)))"
         "[1].sum().backward()",
     ),
     "an unused output of a cond": (
@@ -190,7 +226,7 @@ def test_each_situation_is_verified_once_and_a_late_one_too():
         for trips in [3, 5, 1, 4, 1, 2, 0, 0]:
             limit = torch.tensor(trips)
             body = lambda i, h: (i + 1, h * w)
-            while_loop(lambda i, h: i < limit, body, (torch.tensor(0), x))[1].sum().backward()
+            while_loop(lambda i, h: i < limit, body, (i0, x))[1].sum().backward()
         """
     )
     assert [(verdict.within[0].iteration, verdict.kind) for verdict in found] == [
@@ -205,7 +241,7 @@ def test_a_first_call_that_is_never_differentiated_hides_nothing():
         """
         def model():
             body = lambda i, s: (i + 1, s * w)
-            return while_loop(lambda i, s: i < 3, body, (torch.tensor(0), torch.ones(3)))[1].sum()
+            return while_loop(lambda i, s: i < 3, body, (i0, torch.ones(3)))[1].sum()
         print(model())
         model().backward()
         """
