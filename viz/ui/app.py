@@ -67,9 +67,7 @@ class Debugger(Moving, Tools):
 
     def _open_on_finding(self) -> None:
         """After a raise, the first finding is its cause; undoing the jump leads to the raise."""
-        problems = [
-            finding for finding in self.session.findings or () if finding.severity != "note"
-        ]
+        problems = self.session.problems
         if not problems or self.tour_panel:
             return
         if self.decks["lists"].tab == "overview" and self.active is not self.decks["lists"]:

@@ -51,7 +51,7 @@ def status(session: Session, message: Line, width: int) -> Line:
     if session.findings is None:
         return ((" Checking the run…", "muted"),)
     here = session.finding_here
-    finding = here or next((f for f in session.findings if f.severity != "note"), None)
+    finding = here or next(iter(session.problems), None)
     if finding is None:
         return (
             (" ✓ ", "good"),

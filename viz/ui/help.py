@@ -32,7 +32,7 @@ class _HelpText(Listing):
             _block(title, [(" ".join(c.keys), c.title) for c in group if c.keys])
             for title, group in COMMANDS.items()
         ]
-        blocks.append(_block("Signs", [*_SIGNS, *LEGEND]))
+        blocks.insert(2, _block("Signs", [*_SIGNS, *LEGEND]))
         columns: list[list[Line]] = [[] for _ in range(max(width // _COLUMN, 1))]
         for block in blocks:
             min(columns, key=len).extend(block)

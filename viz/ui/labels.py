@@ -21,8 +21,8 @@ from ...tracer.recording import (
     StepFlag,
     Value,
 )
-from ...tracer.recording.names import short_op, value_name
-from ..text import number
+from ...tracer.recording.names import value_name
+from ..text import number, operator_label
 from .widgets.lines import Span
 
 SEVERITY_MARKS: dict[str, Span] = {
@@ -42,7 +42,7 @@ def site_label(site: Site | None) -> str:
 
 
 def operator_name(recording: Recording, step: int) -> str:
-    return short_op(recording.text(recording.tables.steps.op[step]))
+    return operator_label(recording.text(recording.tables.steps.op[step]))
 
 
 def step_label(recording: Recording, step: Step) -> str:
@@ -51,11 +51,11 @@ def step_label(recording: Recording, step: Step) -> str:
         return f"raise {step.arguments.get('type', '')}"
     if step.op == Event.DROPPED:
         return "… steps not kept"
-    name = short_op(step.op).replace("pass_on", "pass on")
+    name = operator_label(step.op)
     if not step.outputs:
         return name
     result = step.outputs[0].value
-    if step.flags & StepFlag.ACCUMULATES:
+    if step.flags & StepFlag.ACCUMULATES and len(step.outputs) == 1:
         made = value_name(recording, result)
     else:
         made = recording.text(recording.tables.values.name[result])
@@ -91,7 +91,7 @@ def _backward_label(recording: Recording, scope: Scope) -> str:
     if scope.origin != NONE:
         origin = recording.step(scope.origin)
         names = (recording.value(output.value).name for output in origin.outputs)
-        return " · ".join(filter(None, [f"∇{short_op(origin.op)}", next(names, "")]))
+        return " · ".join(filter(None, [f"∇{operator_label(origin.op)}", next(names, "")]))
     leaves = [port.primal for port in recording.ports(scope.id, Role.HANDED)]
     if scope.name.endswith("AccumulateGrad") and leaves and leaves[0] != NONE:
         return f"{value_name(recording, leaves[0])}.grad"
@@ -151,7 +151,7 @@ def call_label(recording: Recording, step: Step) -> str:
             isinstance(argument, dict) and "tensor" in argument
         )
         parts.append(text if positional else f"{key}={text}")
-    return f"{short_op(step.op)}({', '.join(parts or names)})"
+    return f"{operator_label(step.op)}({', '.join(parts or names)})"
 
 
 def _argument_label(argument: Any, names: list[str]) -> str:

@@ -19,6 +19,10 @@ from .widgets.dialogs import MOST_CHOICES, Choice, Prompt
 from .workbench import Workbench
 
 _PLAY_INTERVAL = 0.15
+_CHAIN_ENDS = {
+    1: "The chain ends here. W follows its effects; to dig on, select an operand with i, then w.",
+    -1: "The chain begins here. w leads towards the cause.",
+}
 
 
 class Moving(Workbench):
@@ -127,8 +131,7 @@ class Moving(Workbench):
         elif 0 <= session.link + direction < len(session.chain):
             session.follow_link(session.link + direction)
         else:
-            end = "cause" if direction == 1 else "effect"
-            raise Stuck(f"The chain ends here: this is the {end} that it reaches last.")
+            raise Stuck(_CHAIN_ENDS[direction])
         self.bring_forward("why", focus=False)
         link = session.chain[session.link]
         parts = (value_name(session.recording, link.value), link.arithmetic, link.number)

@@ -33,9 +33,14 @@ class Session:
         return stack[min(self.frame, len(stack) - 1)] if stack else None
 
     @property
+    def problems(self) -> list[Finding]:
+        """The findings that are more than notes."""
+        return [finding for finding in self.findings or () if finding.severity != "note"]
+
+    @property
     def finding_here(self) -> Finding | None:
         step = self.cursor.step.id
-        return next((finding for finding in self.findings or () if finding.step == step), None)
+        return next((finding for finding in self.problems if finding.step == step), None)
 
     def selected_value(self) -> int:
         if self.cursor.value == NONE:

@@ -40,6 +40,7 @@ from .widgets.pane import Changed, Jump, Pane
 
 VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
 _TILED_WIDTH, _TILED_HEIGHT = 120, 30
+_ROOMY_WIDTH = 200
 
 
 class Workbench(App[None]):
@@ -114,9 +115,11 @@ class Workbench(App[None]):
 
     def _arrange(self) -> None:
         tiled = self.tiled
-        for deck in self.decks.values():
-            idle = deck.id == "timeline" and not self._has_timeline
-            deck.display = deck is self.active or (tiled and not idle)
+        # The joint graph is twice as wide as the others, and takes the tree's room.
+        crowded = self.view == "joint" and self.size.width < _ROOMY_WIDTH
+        spared = {"run": crowded, "timeline": not self._has_timeline}
+        for id_, deck in self.decks.items():
+            deck.display = deck is self.active or (tiled and not spared.get(id_))
         for holder, held in self._holders.items():
             holder.display = any(child.display for child in held)
         self._body.set_class(tiled, "tiled").set_class(not tiled, "single")
@@ -139,7 +142,7 @@ class Workbench(App[None]):
             if isinstance(pane, Pane):
                 pane.follow()
         self.decks["source"].retitle("source", PurePath(self.source.file).name or "Source")
-        found = len(session.findings or ())
+        found = len(session.problems)
         self.decks["lists"].retitle("findings", f"Findings {found}" if found else "Findings")
         for bar in self._bars:
             bar.redraw()
@@ -152,7 +155,7 @@ class Workbench(App[None]):
         self.session.findings, self.session.faults = analysis
         self._has_timeline = has_timeline(recording)
         self._arrange()
-        problems = sum(finding.severity != "note" for finding in analysis[0])
+        problems = len(self.session.problems)
         verdict = count(problems, "finding") if problems else "nothing wrong was found"
         self.follow(f"Ran again: {summary(recording)}; {verdict}.")
 
@@ -170,7 +173,8 @@ class Workbench(App[None]):
         """Without `focus`, the keys stay where they are unless their pane goes out of sight."""
         deck = next(deck for deck in self.decks.values() if tab in deck.tabs)
         deck.show(tab)
-        self.view = next((view for view in VIEWS if view == tab), self.view)
+        if tab in VIEWS:
+            self.view = tab
         if focus or not self.tiled:
             self.active = deck
         self._arrange()

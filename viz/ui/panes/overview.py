@@ -54,7 +54,7 @@ def _places(recording: Recording) -> list[Row]:
     forward = (scopes.flags & ScopeFlag.BACKWARD.value == 0) | (scopes.kind == ScopeKind.PASS)
     own = scopes.original == np.arange(len(scopes))
     rows = np.flatnonzero(np.isin(scopes.kind, _LISTED) & forward & own)
-    keys = scopes.stack[rows].astype(np.int64) << 32 | scopes.name[rows] & 0xFFFFFFFF
+    keys = scopes.stack[rows].astype(np.int64) << 32 | scopes.name[rows] + 1
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     listed = []
     for row, runs in sorted(zip(rows[firsts].tolist(), counts.tolist(), strict=True))[

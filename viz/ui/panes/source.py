@@ -12,7 +12,7 @@ from ...text import source_lines
 from ..background import in_thread
 from ..labels import site_label
 from ..session import Session
-from ..widgets.lines import Line, fit_line
+from ..widgets.lines import Line, fit_line, folded, width_of
 from ..widgets.pane import Changed, Row, Rows, notice
 
 _INKS = (
@@ -28,6 +28,7 @@ _INKS = (
 )
 _QUICK_LINES = 300
 _MOST_FRAMES = 4
+_MOST_FOLDS = 4
 
 
 class SourcePane(Rows):
@@ -38,6 +39,8 @@ class SourcePane(Rows):
         self.file = next(iter(session.recording.run.sources), "")
         self._site: Site | None = None
         self._coloured: list[Line] | None = None
+        self._numbers: list[int] = []
+        """The index of the line at each height."""
 
     @property
     def line(self) -> places.Line:
@@ -51,16 +54,10 @@ class SourcePane(Rows):
             if site:
                 self.file = site.file
                 self.choose_row(site.line - 1)
-                self._reveal_columns(site)
         text = source_lines(self.session.recording, self.file)
-        work = partial(_colour, "\n".join(text))
+        work = partial(_colour, text)
         self.load(self.file, work, partial(setattr, self, "_coloured"), len(text) <= _QUICK_LINES)
         self.redraw()
-
-    def _reveal_columns(self, site: Site) -> None:
-        room = self.size.width - self._gutter - 2
-        hidden = site.end_column > room > 0 and site.end_line == site.line
-        self.left = max(min(site.end_column - room, site.column), 0) if hidden else 0
 
     @property
     def _gutter(self) -> int:
@@ -91,8 +88,8 @@ class SourcePane(Rows):
         points = self.session.breakpoints.on_line(places.Line(self.file, line))
         if points:
             return "●" if any(point.enabled for point in points) else "○", "fault"
-        for finding in self.session.findings or ():
-            if (finding.file, finding.line) == (self.file, line) and finding.severity != "note":
+        for finding in self.session.problems:
+            if (finding.file, finding.line) == (self.file, line):
                 return ("✗", "fault") if finding.severity == "error" else ("!", "accent bold")
         return " ", ""
 
@@ -102,14 +99,33 @@ class SourcePane(Rows):
         first = min(max(self.session.frame - shown + 1, 0), count - shown)
         return range(first, first + shown)
 
+    def _code(self, width: int, height: int) -> list[Line]:
+        """Long lines are cut, but the chosen one runs on below."""
+        lines = super().draw(width, height)
+        self._numbers = list(range(self.top, self.top + len(lines)))
+        y, room = self.chosen - self.top, width - self._gutter - 1
+        if 0 <= y < len(lines) and room > 0 and not self.left:
+            row = self.row(self.chosen, width)
+            whole = fit_line(row.line, min(width_of(row.line), room * _MOST_FOLDS))
+            parts = folded(whole, room)
+            gutters = [row.fixed, *[((f"{'↪ ':>{self._gutter}}", "muted"),)] * len(parts)]
+            lines[y : y + 1] = [
+                (*self.highlight((*gutter, *part), width - 1), lines[y][-1])
+                for gutter, part in zip(gutters, parts, strict=False)
+            ]
+            self._numbers[y : y + 1] = [self.chosen] * len(parts)
+            hidden = min(max(y + len(parts) - height, 0), y)
+            lines, self._numbers = lines[hidden:][:height], self._numbers[hidden:][:height]
+        return lines
+
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.row_count():
             return [notice("No source was recorded for this step.").line]
         stack, frames = self.session.cursor.step.stack, self._frames(height)
         if not frames:
-            return super().draw(width, height)
+            return self._code(width, height)
         room = height - len(frames) - 1
-        lines = super().draw(width, room)
+        lines = self._code(width, room)
         lines += [()] * (room - len(lines))
         lines.append(((f"─ call stack, {len(stack)} frames ".ljust(width, "─"), "faint"),))
         for frame in frames:
@@ -129,8 +145,8 @@ class SourcePane(Rows):
         if y >= height - len(frames):
             self.session.frame = frames[y - height]
             self.post_message(Changed())
-        elif self.top + y < self.row_count() and (not frames or y < height - len(frames) - 1):
-            self.chosen = self.top + y
+        elif y < len(self._numbers):
+            self.chosen = self._numbers[y]
             self.redraw()
             if x < self._gutter:
                 self.app.call_later(self.app.run_action, "toggle_breakpoint")
@@ -150,8 +166,12 @@ class SourcePane(Rows):
             self.jump(Position(found))
 
 
+def _colour(lines: list[str]) -> list[Line]:
+    return _colour_text("\n".join(lines))
+
+
 @lru_cache(maxsize=32)
-def _colour(source: str) -> list[Line]:
+def _colour_text(source: str) -> list[Line]:
     lines: list[list[tuple[str, str]]] = [[]]
     for _, token, text in PythonLexer().get_tokens_unprocessed(source + "\n"):
         ink = next((ink for kind, ink in _INKS if token in kind), "")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....tracer.analysis import Finding, check
-from ....tracer.recording import Column, OperandFlag, Recording
+from ....tracer.recording import Column, Event, OperandFlag, Recording
+from ...cursor.scanning import has_text
 
 
 def _no_steps() -> Column:
@@ -33,6 +34,8 @@ def analyse(recording: Recording) -> tuple[list[Finding], Faults]:
     findings = check(recording)
     tables = recording.tables
     made = tables.operands.flags & OperandFlag.OUTPUT.value != 0
+    # A backward with no arithmetic has no outputs: it hands on what it reads.
+    made |= has_text(recording, tables.steps.op, Event.PASS_ON.__eq__)[tables.operands.step]
     steps = tables.operands.step[made].astype(np.int64)
     contents = tables.values.content[tables.operands.value[made]]
     errors = sorted(f.step for f in findings if f.severity == "error" and f.step >= 0)
@@ -41,4 +44,4 @@ def analyse(recording: Recording) -> tuple[list[Finding], Faults]:
 
 
 def _any_in(steps: Column, first: int, stop: int) -> bool:
-    return bool(len(steps)) and steps.searchsorted(first) < steps.searchsorted(stop)
+    return bool(len(steps) and steps.searchsorted(first) < steps.searchsorted(stop))

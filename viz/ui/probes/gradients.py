@@ -38,14 +38,15 @@ def pair_of(recording: Recording, value: int, step: int) -> Pair:
     tables = recording.tables
     ports, scope = tables.ports, int(tables.steps.scope[step])
     own = [*recording.ports(scope, Role.HANDED), *recording.ports(scope, Role.RECEIVED)]
-    is_leaf = tables.scopes.origin[scope] == NONE
-    for port in own:
-        if port.value == value and port.primal != NONE:
-            return Pair(port.primal, value, port.role == Role.HANDED and not is_leaf)
-    primal = recording.gradient_primal(value)
-    if primal != NONE and primal < value:
-        received = _received(recording, primal)
-        return Pair(primal, value, value not in ports.value[received])
+    primal = next((port.primal for port in own if port.value == value), NONE)
+    if primal == NONE and recording.gradient_primal(value) < value:
+        primal = recording.gradient_primal(value)
+    if primal != NONE:
+        # What AccumulateGrad hands on is the leaf's .grad.
+        in_grad = recording.scope(scope).name.endswith("AccumulateGrad")
+        return Pair(
+            primal, value, not in_grad and value not in ports.value[_received(recording, primal)]
+        )
     rows = _received(recording, value)
     if not len(rows):
         return Pair(value, NONE)

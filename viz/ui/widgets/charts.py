@@ -1,21 +1,15 @@
 """Bars, histograms and heat maps, drawn in block characters that need no colour."""
 
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...text import number
-from .lines import Line, Span, justify
+from .lines import Line, justify, merged
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _SHADES = "·░▒▓█"
-
-
-def merged(spans: list[Span]) -> Line:
-    runs = groupby(spans, key=lambda span: span[1])
-    return tuple(("".join(text for text, _ in run), ink) for ink, run in runs)
 
 
 def column(fraction: float, height: int) -> str:

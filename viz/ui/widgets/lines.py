@@ -1,6 +1,7 @@
 """A line of text in several inks. It is never parsed as markup, so users' text stays text."""
 
 import textwrap
+from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
@@ -32,6 +33,24 @@ def fit_line(line: Line, width: int) -> Line:
         spans.append((text, ink))
         width -= cells
     return (*spans, (" " * width, ""))
+
+
+def folded(line: Line, width: int) -> list[Line]:
+    rows: list[list[Span]] = [[]]
+    room = width
+    for text, ink in line:
+        for character in plain(text):
+            if cell_len(character) > room:
+                rows.append([])
+                room = width
+            rows[-1].append((character, ink))
+            room -= cell_len(character)
+    return list(map(merged, rows))
+
+
+def merged(spans: list[Span]) -> Line:
+    runs = groupby(spans, key=lambda span: span[1])
+    return tuple(("".join(text for text, _ in run), ink) for ink, run in runs)
 
 
 def justify(left: Line, right: Line, width: int) -> Line:
