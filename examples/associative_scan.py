@@ -7,7 +7,7 @@ decays = torch.full((8,), 0.5, requires_grad=True)
 inputs = torch.tensor([8.0, 4.0, 2.0, 6.0, 0.0, 4.0, 2.0, 1.0], requires_grad=True)
 
 
-def compose(earlier, later):
+def compose(earlier: tuple, later: tuple) -> tuple:
     decay = later[0] * earlier[0]
     carried = later[0] * earlier[1]
     state = carried + later[1]

@@ -8,11 +8,11 @@ rail = torch.tensor(4.0)
 heights = torch.tensor([3.0], requires_grad=True)
 
 
-def free(y):
+def free(y: torch.Tensor) -> torch.Tensor:
     return torch.atan2(y, x)
 
 
-def on_rail(y):
+def on_rail(y: torch.Tensor) -> torch.Tensor:
     return torch.atan2(y, rail)
 
 

@@ -8,7 +8,7 @@ weights = torch.zeros(2, requires_grad=True)
 optimizer = torch.optim.SGD([weights], lr=1.0)
 
 
-def cross_entropy(p, labels):
+def cross_entropy(p: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     log_yes = torch.log(p)
     log_no = torch.log(1 - p)
     if_yes = labels * log_yes

@@ -3,11 +3,11 @@
 import torch
 
 
-def root(x):
+def root(x: torch.Tensor) -> torch.Tensor:
     return torch.sqrt(x)
 
 
-def slope(x):
+def slope(x: torch.Tensor) -> torch.Tensor:
     return 0.25 * x
 
 

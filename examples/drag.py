@@ -7,7 +7,7 @@ drag = torch.tensor(0.1, requires_grad=True)
 thrust = torch.tensor(1.0, requires_grad=True)
 
 
-def step(velocity, push):
+def step(velocity: torch.Tensor, push: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     velocity = velocity + thrust * push
     speed = torch.sqrt((velocity * velocity).sum())
     return velocity, drag * speed**3

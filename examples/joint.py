@@ -7,7 +7,7 @@ w = torch.tensor(0.5, requires_grad=True)
 samples = torch.tensor([2.0, -1.0])
 
 
-def neuron(x):
+def neuron(x: torch.Tensor) -> torch.Tensor:
     z = w * x
     h = torch.tanh(z)
     error = h - 0.25

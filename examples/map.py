@@ -9,15 +9,15 @@ experts = nn.ModuleDict({"high": nn.Linear(2, 1), "low": nn.Linear(2, 1)})
 tokens = torch.tensor([[1.0, 2.0], [-3.0, 1.0], [4.0, 0.5]])
 
 
-def high(token):
+def high(token: torch.Tensor) -> torch.Tensor:
     return experts["high"](token)
 
 
-def low(token):
+def low(token: torch.Tensor) -> torch.Tensor:
     return experts["low"](token)
 
 
-def route(token):
+def route(token: torch.Tensor) -> torch.Tensor:
     return torch.cond(token.sum() > 0, high, low, (token,))
 
 

@@ -9,13 +9,13 @@ inputs = torch.tensor([0.9, 0.4, -0.8, 0.6, 0.7, -0.3, 0.8, 0.5, -0.9, 0.3, 0.6,
 keep = 0.9  # The gate. A GRU learns it.
 
 
-def plain(h, x):
+def plain(h: torch.Tensor, x: torch.Tensor) -> tuple[torch.Tensor, list]:
     memory = w * h
     new = torch.tanh(memory + x)
     return new, []
 
 
-def gated(h, x):
+def gated(h: torch.Tensor, x: torch.Tensor) -> tuple[torch.Tensor, list]:
     candidate = torch.tanh(w * h + x)
     kept = keep * h
     new = kept + (1 - keep) * candidate

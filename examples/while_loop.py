@@ -5,11 +5,11 @@ import torch
 a = torch.tensor(9.0, requires_grad=True)
 
 
-def not_close(x):
+def not_close(x: torch.Tensor) -> torch.Tensor:
     return (x * x - a).abs() > 1e-3
 
 
-def improve(x):
+def improve(x: torch.Tensor) -> tuple[torch.Tensor]:
     miss = x * x - a
     slope = 2 * x
     correction = miss / slope

@@ -3,7 +3,7 @@
 import html
 import json
 import math
-from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
@@ -58,7 +58,7 @@ def page(
 
 
 def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _summary(recording: Recording) -> str:

@@ -5,6 +5,7 @@ from . import heading, styles
 from .diagram import Style
 from .faults import Faults
 from .heading import Heading
+from .layout import Point
 from .legend import Entry, paint_legend
 from .levels import Level, levels_of, scanned_length
 from .markup import Text
@@ -67,12 +68,15 @@ def _wire(theme: Theme, backward: bool) -> Style:
 def _paint_network(
     sheet: Sheet, levels: list[Level], columns: list[int], top: float, backward: bool
 ) -> None:
+    def connect(above: Point, below: Point, style: Style) -> None:
+        start, end = (below, above) if backward else (above, below)
+        sheet.arrow(start, end, style)
+
     theme, wire = sheet.theme, _wire(sheet.theme, backward)
     bottom = top + _ROW * (len(levels) + 0.7)
     for element, x in enumerate(columns):
         sheet.text(Text(str(element), theme.text, 10), (x, top - 6), "center")
-        ends = ((x, top + 4), (x, bottom))
-        sheet.arrow(*(ends[::-1] if backward else ends), {**wire, "penwidth": "0.7"})
+        connect((x, top + 4), (x, bottom), {**wire, "penwidth": "0.7"})
         if len(columns) <= 12:
             words = f"0–{element}" if element else "0"
             sheet.text(Text(words, theme.muted, 10), (x, bottom + 10), "center")
@@ -81,5 +85,4 @@ def _paint_network(
         for target in range(level.targets.start, len(columns), level.targets.step):
             sheet.shape((columns[target], y), 2 * _RADIUS, 2 * _RADIUS, _joint(theme, backward))
             fork = (columns[target - level.span], y - _ROW * 0.62)
-            ends = (fork, (columns[target] - _RADIUS, y - _RADIUS / 2))
-            sheet.arrow(*(ends[::-1] if backward else ends), wire)
+            connect(fork, (columns[target] - _RADIUS, y - _RADIUS / 2), wire)
