@@ -4,13 +4,16 @@ VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo test lint
+.PHONY: demo images test lint
 
 demo: $(INSTALLED)
 	$(BIN)/gradwalk demo scan
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto
+
+images: $(INSTALLED)
+	$(BIN)/python docs/images/regenerate.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
