@@ -8,7 +8,7 @@ from textual.binding import BindingType
 
 from ...tracer.recording import NONE, Recording
 from ..cursor import Position, Stuck
-from .background import QUICK_STEPS, in_thread
+from .background import in_thread, is_short
 from .help import HelpScreen, Palette
 from .keys import bindings
 from .moving import Moving
@@ -41,7 +41,7 @@ class Debugger(Moving, Tools):
         session.cursor.move(
             Position(max(recording.run.ending.step, 0) if self._at is None else self._at)
         )
-        if len(recording) <= QUICK_STEPS:
+        if is_short(recording):
             session.findings, session.faults = analyse(recording)
             self._open_on_finding()
         else:

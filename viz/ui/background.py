@@ -6,11 +6,17 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import TypeVar
 
+from ...tracer.recording import Recording
+
 T = TypeVar("T")
 
-QUICK_STEPS = 5_000
-"""Up to this many steps, a scan of the whole recording fits within a frame."""
+QUICK_STEPS = 2_000
 QUICK_ELEMENTS = 20_000
+
+
+def is_short(recording: Recording) -> bool:
+    """Whether a scan of the whole run fits within a frame."""
+    return len(recording) <= QUICK_STEPS
 
 
 async def in_thread(work: Callable[[], T]) -> T:

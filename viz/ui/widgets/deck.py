@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from rich.cells import cell_len
 from textual import events
 from textual.content import Content
 from textual.message import Message
-from textual.style import Style
 from textual.widget import Widget
 
 from ...text import plain
+
+_TABS_START = len("╭─ 1 ")
 
 
 class Deck(Widget):
@@ -46,8 +48,15 @@ class Deck(Widget):
         self._label()
 
     def on_click(self, event: events.Click) -> None:
-        if event.widget is self:
-            self.post_message(self.TabClicked(event.style.meta.get("tab", self.tab)))
+        if event.widget is not self:
+            return
+        x, clicked = event.screen_x - self.region.x - _TABS_START, self.tab
+        for tab, title in self.titles.items():
+            width = cell_len(title) + 2
+            if event.screen_y == self.region.y and 0 <= x < width:
+                clicked = tab
+            x -= width
+        self.post_message(self.TabClicked(clicked))
 
     def on_descendant_focus(self) -> None:
         hints = "  ".join(" ".join(hint) for hint in getattr(self.pane, "HINTS", ()))
@@ -62,10 +71,10 @@ class Deck(Widget):
         if state == self._labelled:
             return
         self._labelled = state
-        parts = [Content.styled(self.key, "$foreground 62%")]
+        parts = [Content.styled(f"{self.key} ", "$accent")]
         for tab, title in self.titles.items():
             chosen = tab == self.tab
             text = f"[{title}]" if chosen and len(self.tabs) > 1 else f" {title} "
             look = "bold $primary" if chosen else "$foreground 62%"
-            parts.append(Content.styled(text, look).stylize(Style.from_meta({"tab": tab})))
-        self.border_title = Content("").join([parts[0], Content(" "), *parts[1:]])
+            parts.append(Content.styled(text, look))
+        self.border_title = Content("").join(parts)

@@ -62,8 +62,14 @@ class Prompt(ModalScreen[None]):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._note.remove_class("wrong").update(Content(self._hint))
+        self._list_choices()
+
+    def on_mount(self) -> None:
+        self._list_choices()
+
+    def _list_choices(self) -> None:
         if self._choices:
-            self._listed = self._choices(event.value)[:MOST_CHOICES]
+            self._listed = self._choices(self._input.value)[:MOST_CHOICES]
             self._list.set_options(
                 Content.assemble((f"{plain(c.kind):10}", "$foreground 62%"), plain(c.text))
                 for c in self._listed

@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 
 from ...cursor import Position
-from ..background import QUICK_STEPS, in_thread
+from ..background import in_thread, is_short
 from ..session import Session
 from .lines import Line, fit_line, inked
 from .sheet import Sheet
@@ -76,7 +76,7 @@ class Pane(Sheet, can_focus=True):
 
     @property
     def small_run(self) -> bool:
-        return len(self.session.recording) <= QUICK_STEPS
+        return is_short(self.session.recording)
 
     def jump(self, position: Position) -> None:
         self.post_message(Jump(position))
