@@ -248,6 +248,17 @@ def set_mode_installed(mode: Any, installed: bool) -> None:
         modes[:] = [mode] * installed + [other for other in modes if other is not mode]
 
 
+@contextmanager
+def scriptable_as(function: Callable[..., Any], operator: str) -> Iterator[None]:
+    """TorchScript takes a wrapper for the operator that it wraps."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = operator
+    try:
+        yield
+    finally:
+        del table[id(function)]
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """False for a subclass that has its own `__torch_dispatch__`, and so its own idea of memory."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -37,14 +37,17 @@ def named(recording, name):
     return [recording.value(i) for i, text in enumerate(names) if recording.text(text) == name]
 
 
-def audit(recording):
+def audit(recording, batched=False):
+    """Under `vmap` a gradient is `batched`: it has more dimensions than its primal."""
     check_structure(recording)
+    if not batched:
+        check_gradient_shapes(recording)
     check_statistics(recording)
     check_replay(recording)
 
 
 def check_structure(recording):
-    steps, scopes, ports = recording.tables.steps, recording.tables.scopes, recording.tables.ports
+    steps, scopes = recording.tables.steps, recording.tables.scopes
     ids = np.arange(len(steps))
     assert (scopes.first[steps.scope] <= ids).all() and (ids < scopes.stop[steps.scope]).all()
     parents = scopes.parent[1:]
@@ -56,6 +59,10 @@ def check_structure(recording):
     assert (recording.tables.values.content != NONE).all()
     operators = scopes.kind == ScopeKind.OPERATOR
     assert (scopes.stop[operators] > scopes.first[operators]).all()
+
+
+def check_gradient_shapes(recording):
+    ports = recording.tables.ports
     for value, primal in zip(ports.value.tolist(), ports.primal.tolist(), strict=True):
         if primal != NONE:
             assert recording.value(value).type.shape == recording.value(primal).type.shape

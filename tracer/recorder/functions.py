@@ -26,7 +26,7 @@ from .tracker import Tracker
 
 OnFunction = Callable[[type, tuple[Any, ...]], None]
 
-_PLUMBING = ("gradwalk.", "torch._")
+_PLUMBING = ("gradwalk.", "torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 
 
 class Functions:
@@ -79,7 +79,7 @@ class Functions:
             return forward(*args, **kwargs)
         cls, given = (cls, args) if node is None else (torch_private.function_class(node), args[1:])
         self._links.settle()
-        if self.on_function:
+        if self.on_function and not cls.__module__.startswith("torch._"):
             self.on_function(cls, given)
         scopes, stack = self._scopes, self._scopes.place(sys._getframe())[0]
         inputs = self._read((*given, *kwargs.values()))

@@ -26,7 +26,18 @@ _SAMPLES = 1 << 10
 class Layout:
     """A geometry without its offset, and what follows from it."""
 
-    __slots__ = ("dtype", "group", "item_size", "shape", "size", "small", "span", "strides", "tight", "type")
+    __slots__ = (
+        "dtype",
+        "group",
+        "item_size",
+        "shape",
+        "size",
+        "small",
+        "span",
+        "strides",
+        "tight",
+        "type",
+    )
 
     def __init__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype

@@ -11,8 +11,11 @@ from .journal import Journal
 from .scopes import Frame
 from .tracker import Tracker
 
+Edges = Sequence[tuple[Any, int]]
+
 _SAVED = OperandFlag.SAVED.value
 _DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
+_EDGES = "gradwalk_edges"
 _MOST_WRAPPED = 1 << 16
 
 
@@ -44,12 +47,25 @@ class Links:
 
     def attach(self, node: Any, link: Link) -> None:
         node.metadata[self._key] = link
+        self.edges(node)
+
+    def edges(self, node: Any) -> Edges:
+        """A node's `next_functions`. Every node that the recorder touches must come through here.
+
+        PyTorch frees a chain of nodes that have Python objects recursively, so a long one overflows
+        the stack. Held through tuples, the chain is freed by Python, which limits the depth.
+        """
+        metadata = node.metadata
+        edges = metadata.get(_EDGES)
+        if edges is None:
+            edges = metadata[_EDGES] = node.next_functions
+        return edges
 
     def attach_by_number(self, number: int, link: Link) -> None:
         """Under `torch.func` the node belongs to a wrapper that the recorder never sees."""
         if len(self._wrapped) > _MOST_WRAPPED:
             del self._wrapped[next(iter(self._wrapped))]
-        self._wrapped[number] = link
+        self._wrapped[number] = link._replace(inputs=())
         self._mark_differentiable(link.step)
 
     def settle(self) -> None:
@@ -86,8 +102,10 @@ class Links:
             self._mark_differentiable(link.step)
 
     def _claim(self, node: Any, link: Link, first_operand: int) -> None:
-        if node.metadata.setdefault(self._key, link) is not link:
+        metadata = node.metadata
+        if metadata.setdefault(self._key, link) is not link:
             return
+        metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link.step)
         operands = self._journal.operands.hot
         for tensor in saved_tensors(node):

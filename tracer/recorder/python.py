@@ -72,9 +72,15 @@ class PythonEvents:
     def begin_iteration(self, loop: Loop | None) -> None:
         if loop is None or get_ident() != self._gate.following:
             return
-        if loop.iteration is not None:
+        training, values, frame = self._training, self._journal.values.count, loop.iteration
+        if frame is not None:
+            idle = frame.original == NONE and training.passes_done == loop.passes_done
+            if idle and frame is self._scopes.current:
+                # The hot path of plain Python: an iteration that left no trace is renumbered.
+                frame.index, frame.inflow.stop = loop.trips, values
+                loop.trips += 1
+                return
             self.end_iteration(loop)
-        training, values = self._training, self._journal.values.count
         if training.passes_done > loop.passes_done and training.ended:
             training.begin_next(self._journal.steps.count)
         loop.passes_done = training.passes_done
@@ -104,13 +110,20 @@ class PythonEvents:
             self._count_trips(loop)
 
     def suspend(self, loop: Loop | None) -> None:
-        self.leave_loop(loop)
+        if loop is None or get_ident() != self._gate.following:
+            return
+        frame, scopes = loop.frame, self._scopes
+        if frame.original == NONE and scopes.current is loop.iteration:
+            scopes.current = frame.parent or frame
+        else:
+            self.leave_loop(loop)
 
     def resume(self, loop: Loop | None) -> None:
         if loop is not None and get_ident() == self._gate.following:
-            loop.frame = self._scopes.enter(loop.frame.again())
-            if loop.iteration is not None:
-                loop.iteration = self._scopes.enter(loop.iteration.again())
+            used = loop.frame.original != NONE
+            loop.frame = self._scopes.enter(loop.frame.again() if used else loop.frame)
+            if (frame := loop.iteration) is not None:
+                loop.iteration = self._scopes.enter(frame.again() if used else frame)
 
     def assigned(self, name: str, obj: Any) -> None:
         if type(obj) not in _PLAIN and get_ident() == self._gate.following:

@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 from typing import ClassVar, Literal, NamedTuple
 
 from ...core.observer import observing
-from ..recording import NONE, Recording, Run, ScopeKind, Site, Verdict, Within
+from ..recording import Recording, Run, ScopeKind, Site, Verdict, Within
 from .assemble import Assembly
 from .budget import Budget
 from .control_flow import ControlFlow
@@ -77,7 +77,12 @@ class Recorder:
         modules = Modules(journal, tracker, scopes, training, gate)
         self._functions = Functions(journal, tracker, scopes, links, gate)
         self.on_function = on_function
-        self._watchers = (passes, modules, self._functions, Exits(tracker, scopes, training, gate))
+        self._watchers = (
+            passes,
+            modules,
+            self._functions,
+            Exits(journal, tracker, scopes, training, gate),
+        )
         self._observer = ControlFlow(
             options.residuals, run, journal, stacks, tracker, scopes, links, self._dispatch, passes,
             gate,

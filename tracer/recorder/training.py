@@ -160,9 +160,10 @@ def _readable(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _total(roots: Sequence[Tensor]) -> float:
     with unobserved():
-        return sum(
-            complex((t.sum() if t.numel() != 1 else t).item()).real for t in _readable(roots)
+        sums = (
+            t if t.numel() == 1 else t.cpu().to(torch.complex128).sum() for t in _readable(roots)
         )
+        return sum(complex(total.item()).real for total in sums)
 
 
 def _all_finite(tensors: Sequence[Tensor]) -> bool:

@@ -73,7 +73,9 @@ class Vault:
             return self._keep_compact(layout, storage, start, geometry[3], "cpu")
         data = bytes_of(storage)
         if not borrowed:
-            memory.blob = self._add_blob(storage, len(data), self._contents.count, fingerprint(data, 0))
+            memory.blob = self._add_blob(
+                storage, len(data), self._contents.count, fingerprint(data, 0)
+            )
         content = self._add_large(layout, layout.type, data, memory.blob, start)
         return content, memory.blob, content
 
@@ -158,7 +160,11 @@ class Vault:
         return Statistics(*(row[name].item() for name in Statistics._fields))
 
     def _layout(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: str = "cpu"
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: str = "cpu",
     ) -> Layout:
         key = (shape, strides, dtype) if device == "cpu" else (shape, strides, dtype, device)
         if key not in self._layouts:
@@ -225,15 +231,21 @@ class Vault:
     def _seal(self, layouts: list[Layout], blob: int) -> None:
         """Joins the waiting bytes of these layouts into one blob, and measures them."""
         # The widest dtypes go first, so that every tensor starts at a whole element.
-        groups = [(layout, layout.group or []) for layout in sorted(layouts, key=lambda a: -a.item_size)]
-        data = np.frombuffer(b"".join([part for _, group in groups for part in group[1::2]]), np.uint8)
+        groups = [
+            (layout, layout.group or []) for layout in sorted(layouts, key=lambda a: -a.item_size)
+        ]
+        data = np.frombuffer(
+            b"".join([part for _, group in groups for part in group[1::2]]), np.uint8
+        )
         self.blobs[blob] = Blob(data, len(data), range(self._contents.base, self._contents.count))
         self.nbytes += len(data)
         start = 0
         for layout, group in groups:
             layout.group = None
             if contents := group[::2]:
-                self._measured.append((contents, _rows(layout, layout.type, data, blob, start, len(contents))))
+                self._measured.append(
+                    (contents, _rows(layout, layout.type, data, blob, start, len(contents)))
+                )
                 start += len(contents) * layout.span
         self._count_bytes(0)
 
@@ -241,7 +253,9 @@ class Vault:
         contents, types, sources = np.array(self._reshaped, np.int64).reshape(-1, 3).T
         recent = sources >= base
         rows[contents[recent] - base] = rows[sources[recent] - base]
-        for content, source in zip(contents[~recent].tolist(), sources[~recent].tolist(), strict=True):
+        for content, source in zip(
+            contents[~recent].tolist(), sources[~recent].tolist(), strict=True
+        ):
             if row := self._contents.paged_row(source):
                 rows[content - base] = list(row.values())
         rows[contents - base, 0] = types

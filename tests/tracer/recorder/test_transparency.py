@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradwalk.tracer import record
 from support.audit import audit, record_call
-from support.workloads import WORKLOADS
+from support.workloads import WORKLOADS, func_transforms
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -28,7 +28,7 @@ def test_results_and_random_state_are_bit_for_bit_the_same(workload):
     torch.manual_seed(0)
     result, recording = record_call(workload)
     assert bits((result, torch.get_rng_state())) == expected
-    audit(recording)
+    audit(recording, batched=workload is func_transforms)
 
 
 def test_pytorch_is_left_as_it_was():
