@@ -53,6 +53,13 @@ def title(family: str) -> str:
     return known.get(family, name.removeprefix("native_").removesuffix("_forward"))
 
 
+def worked(subject: str, arithmetic: str) -> str:
+    """`div (0 ÷ 0)`; but `log(0)`, which has the name in it already."""
+    if arithmetic.startswith(f"{subject}("):
+        return arithmetic
+    return f"{subject} ({arithmetic})" if arithmetic else subject
+
+
 def write_out(call: Call, reading: Reading, numbers: Numbers) -> str:
     if reading.kind == "pointwise":
         return _pointwise(call, {s.name: n for s, n in zip(reading.sources, numbers, strict=True)})
@@ -60,6 +67,8 @@ def write_out(call: Call, reading: Reading, numbers: Numbers) -> str:
         return _product(numbers)
     if reading.kind != "gathered":
         return ""
+    if not any(part.size for part in numbers):
+        return f"{title(call.family)}(no elements)"
     if len(numbers) > 1 and all(part.ndim == 0 for part in numbers):
         numbers = [np.array(numbers)]
     lists = [_some([spell(part.flat[i]) for i in _notable(part)], part.size) for part in numbers]

@@ -8,7 +8,7 @@ import numpy as np
 from ..recording import NONE, ValueFlag
 from . import families
 from .chain import Hop
-from .flow import has
+from .flow import Flow, has
 
 
 class Cause(Enum):
@@ -31,10 +31,6 @@ _AVERAGES = frozenset(
 _LARGEST = {"float16": 65504.0, "float64": 1.8e308, "complex128": 1.8e308}
 
 
-def largest(dtype: str) -> float:
-    return _LARGEST.get(dtype, 3.4e38)
-
-
 def cause_of(hop: Hop) -> Cause:
     """Why this element is NaN or inf, given that no operand element is of the same kind."""
     if hop.step == NONE or hop.call.family in families.FROM_PYTHON:
@@ -55,7 +51,8 @@ def cause_of(hop: Hop) -> Cause:
         return Cause.DOMAIN
     if call.family in _AVERAGES and hop.is_nan and _count_read(hop) <= 1:
         return Cause.TOO_FEW
-    if call.family in families.GROWING or _reads_huge(hop):
+    operands = [source.value for source in hop.reading.sources]
+    if call.family in families.GROWING or reads_huge(hop.flow, operands, hop.value):
         return Cause.OVERFLOW
     return Cause.UNKNOWN
 
@@ -79,12 +76,11 @@ def _count_read(hop: Hop) -> int:
     return sum(hop.flow.type(source.value).size for source in hop.reading.sources)
 
 
-def _reads_huge(hop: Hop) -> bool:
-    """Whether squaring an operand would overflow."""
-    contents = hop.flow.contents
-    rows = hop.flow.values.content[[source.value for source in hop.reading.sources]]
-    limit = largest(hop.flow.type(hop.value).dtype) ** 0.5
-    return bool((np.fmax(-contents.minimum[rows], contents.maximum[rows]) > limit).any())
+def reads_huge(flow: Flow, operands: list[int], result: int) -> bool:
+    """Whether an operand's square comes near to overflowing the result's dtype."""
+    rows = flow.values.content[operands]
+    limit = _LARGEST.get(flow.type(result).dtype, 3.4e38) ** 0.45
+    return bool((np.fmax(-flow.contents.minimum[rows], flow.contents.maximum[rows]) > limit).any())
 
 
 def is_mask(birth: Hop) -> bool:

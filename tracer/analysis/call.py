@@ -37,8 +37,10 @@ class Call:
         if op.startswith(_LIST_OPERATORS):
             raw = {name: self._share(item) for name, item in raw.items()}
         self.arguments = {name: self._decode(item) for name, item in raw.items()}
-        if op.startswith(_LIST_OPERATORS):
-            self.inputs = list(self.tensors().values())
+        if self.arguments.pop("out", None) or op.startswith(_LIST_OPERATORS):
+            lists = [item for item in self.arguments.values() if isinstance(item, list)]
+            listed = [part.value for item in lists for part in item if isinstance(part, Tensor)]
+            self.inputs = [*self.tensors().values(), *listed]
 
     def get(self, name: str, default: Any = None) -> Any:
         found = self.arguments.get(name)

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recording import NONE, Recording, ValueFlag
+from ..recording import NONE, Event, Recording, ValueFlag
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
 from .call import Call
 from .finding import Element, Link
 from .flow import Flow, has
 from .sources import Reading, Source, reading_of
+
+_LOOKAHEAD = 32
 
 
 def why(recording: Recording, value: int, element: Element | None = None) -> list[Link]:
@@ -153,13 +156,24 @@ def nonfinite_leads(hop: Hop, wants_inf: bool = False) -> tuple[list[Lead], bool
 
 
 def _unmeasured(hop: Hop) -> list[Lead]:
-    """Buffers from `torch.empty` have no statistics, so what was written there may be the cause."""
+    """The operands with no statistics that may hold the cause, such as a half-filled buffer."""
+    flow = hop.flow
     sources = zip(hop.reading.sources, hop.parts, strict=True)
-    flags = hop.flow.values.flags
-    found = [
-        s for s, part in sources if part is None and has(flags[s.value], ValueFlag.UNINITIALISED)
-    ]
-    return [Lead(source.value, _single(source)) for source in found]
+    unknown = [s for s, part in sources if part is None and flow.nans[s.value] == NONE]
+    return [Lead(s.value, _single(s)) for s in unknown if _may_hold_the_cause(flow, s.value)]
+
+
+def _may_hold_the_cause(flow: Flow, value: int) -> bool:
+    pending = [value]
+    for value in islice(pending, _LOOKAHEAD):
+        if flow.nonfinite[value] or has(flow.values.flags[value], ValueFlag.UNINITIALISED):
+            return True
+        step = flow.producer(value)
+        if flow.nans[value] == NONE and step != NONE:
+            if flow.op(step) == Event.REFRESH:
+                return True
+            pending += flow.inputs(step)
+    return False
 
 
 def _single(source: Source) -> Element | None:
@@ -170,13 +184,16 @@ def _single(source: Source) -> Element | None:
 def _heaviest(hop: Hop) -> list[Lead]:
     """The operand element that weighs most in a finite one."""
     sources, numbers, kind = hop.reading.sources, hop.numbers, hop.reading.kind
+    picks = kind == "unknown" or (bool(sources) and hop.call.family in _PICKS)
+    if picks and hop.number is not None and (same := hop.leads_to(lambda part: part == hop.number)):
+        return same
+    if buffers := _unmeasured(hop):
+        return buffers
     if numbers is None or hop.number is None:
         norms = np.nan_to_num(
             [hop.flow.norms[s.value] * hop.flow.is_float(s.value) for s in sources]
         )
         return [Lead(s.value, _single(s)) for s in sources[norms.argmax() :]] if sources else []
-    if kind == "unknown" and (same := hop.leads_to(lambda part: part == hop.number)):
-        return same
     options = [(s, part) for s, part in zip(sources, numbers, strict=True) if part.size]
     options = [option for option in options if hop.flow.is_float(option[0].value)] or options
     if not options:
@@ -194,8 +211,6 @@ def _heaviest(hop: Hop) -> list[Lead]:
             factors[1] = 1 / complex(factors[1])
         source, part = options[_decisive_factor(factors, hop.number)]
         return [Lead(source.value, source.element(0, part))]
-    if hop.call.family in _PICKS and (same := hop.leads_to(lambda part: part == hop.number)):
-        return same
     sizes = [_sizes(part) for _, part in options]
     best = int(np.argmax([size.max() for size in sizes]))
     source, part = options[best]

@@ -65,7 +65,7 @@ def _analyse(flow: Flow, threshold: float) -> list[Finding]:
     findings += [cut for cut in other_cuts if cut.site not in faulty]
     findings += find_growth(flow, threshold) + find_undecided(flow)
     ranked = sorted(_distinct(findings), key=_rank)
-    # A cut that made backward raise is the cause, and stands before that exception.
+    # A cut that made the script raise is the cause, and stands before that exception.
     at = next((n for n, finding in enumerate(ranked) if _rank(finding)[0] >= 2), len(ranked))
     return ranked[:at] + causing + ranked[at:]
 

@@ -1,83 +1,62 @@
 """Finds leaves that need a gradient and influence a loss, but never get one."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
-from typing import NamedTuple
 
 import numpy as np
 
 from ..recording import (
     NONE,
     Column,
-    Event,
+    Ending,
     OperandFlag,
-    Role,
     ScopeKind,
     Site,
     StepFlag,
-    ValueFlag,
     decode_stack,
 )
 from . import families
+from .cut_wording import TO_PYTHON, Cut, cut_finding
 from .escapes import PythonFlow
 from .finding import Finding
 from .flow import Flow, has
 from .influence import descendants, influencing, starts_afresh, tracked_rows
-from .places import blame, context, name_of, operator_name, scope_place
+from .starving import starving_leaves
 
 _NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
-_TO_PYTHON = {"_local_scalar_dense": ".item()", Event.NUMPY: ".numpy()", Event.TOLIST: ".tolist()"}
 _HOLDS_A_NUMBER = re.compile(r'(?<!"tensor": )\b\d')
-_NAMES_SHOWN = 3
-
-
-class _Cut(NamedTuple):
-    step: int
-    value: int
-    """What it took out of autograd."""
-    reentry: int = NONE
-    """The step at which a number that left for Python came back."""
 
 
 def find_cuts(flow: Flow) -> tuple[list[Finding], list[Finding]]:
-    """The cuts that made a backward raise, and the others."""
-    starving = _starving(flow)
+    """The cuts that made the script raise, and the others."""
+    starving = starving_leaves(flow)
     refused = _refused_loss(flow)
     losses = flow.ports.primal[flow.loss_ports].tolist() + refused
     if not starving or not losses:
         return [], []
     findings = _Search(flow, starving, losses).findings()
-    return (findings, []) if refused else ([], findings)
-
-
-def _starving(flow: Flow) -> list[list[int]]:
-    """For each leaf that got no gradient, its values: an update gives it a new one."""
-    storage, ports = flow.values.storage, flow.ports
-    leaves = np.flatnonzero(has(flow.values.flags, ValueFlag.LEAF))
-    got = ports.primal[(ports.role <= Role.HANDED) & (ports.primal != NONE) & (ports.value != NONE)]
-    got = got[has(flow.values.flags[got], ValueFlag.LEAF)]
-    leaves = leaves[~np.isin(storage[leaves], storage[got])]
-    # `p.data = ...` moves a leaf to other memory, but leaves its name.
-    names = flow.values.name
-    leaves = leaves[
-        ~np.isin(names[leaves], names[got]) | (names[leaves] == NONE) | _is_parameter(flow, leaves)
+    ending = flow.recording.run.ending
+    if refused or (ending.kind == "raised" and _uses_a_missing_gradient(ending)):
+        return findings, []
+    if ending.kind in ("finished", "exited"):
+        return [], findings
+    # A later pass might have given the gradient, as a GAN's second does.
+    return [], [
+        replace(
+            cut,
+            kind="undecided",
+            severity="note",
+            message=f"until the run ended early, {cut.message}",
+        )
+        for cut in findings
     ]
-    trained = ports.value[flow.ports_of(ScopeKind.OPTIMIZER, Role.ARGUMENT)]
-    if len(trained):
-        # A module that no optimizer holds is frozen, as a teacher or a target network is.
-        leaves = leaves[~_is_parameter(flow, leaves) | np.isin(storage[leaves], storage[trained])]
-    groups = defaultdict(list)
-    for leaf, memory in zip(leaves.tolist(), storage[leaves].tolist(), strict=True):
-        groups[memory].append(leaf)
-    return list(groups.values())
 
 
-def _is_parameter(flow: Flow, values: Column) -> Column:
-    return has(flow.values.flags[values], ValueFlag.PARAMETER)
+def _uses_a_missing_gradient(ending: Ending) -> bool:
+    return "NoneType" in ending.message or bool(re.search(r"assert .*\.grad\b", ending.traceback))
 
 
 def _refused_loss(flow: Flow) -> list[int]:
@@ -113,14 +92,18 @@ class _Search:
         self.losses = losses
 
     def findings(self) -> list[Finding]:
-        found: dict[object, tuple[_Cut, int]] = {}
+        found: dict[object, tuple[Cut, int]] = {}
+        blocks: dict[int, object] = {}
         for cut in self._cuts():
             if leaves := self.masks[cut.value] & ~self.settled:
                 self.settled |= leaves
                 key = _line(self.flow, cut.step)
+                if not has(self.flow.steps.flags[cut.step], StepFlag.GRAD_ENABLED):
+                    # One no_grad block is one cause, however many lines it holds.
+                    key = blocks.setdefault(int(self._tracked_so_far[cut.step]), key)
                 first, earlier = found.get(key, (cut, 0))
                 found[key] = (first, earlier | leaves)
-        return [_finding(self.flow, cut, self._leaves(mask)) for cut, mask in found.values()]
+        return [cut_finding(self.flow, cut, self._leaves(mask)) for cut, mask in found.values()]
 
     def _leaves(self, mask: int) -> list[int]:
         names = self.flow.values.name
@@ -139,10 +122,15 @@ class _Search:
         return self.flow.steps_with(made) & ~afresh
 
     @cached_property
+    def _tracked_so_far(self) -> Column:
+        """For each step, how many so far ran with gradients enabled."""
+        return np.cumsum(has(self.flow.steps.flags, StepFlag.GRAD_ENABLED))
+
+    @cached_property
     def _python(self) -> PythonFlow:
         return PythonFlow(self.flow.recording.run.sources)
 
-    def _cuts(self) -> Iterator[_Cut]:
+    def _cuts(self) -> Iterator[Cut]:
         """The surest first: a float that went on as a tensor, via Python, or as an integer."""
         flow, operands = self.flow, self.flow.operands
         live = np.zeros(len(flow.values), bool)
@@ -153,15 +141,15 @@ class _Search:
         leaving &= has(operands.flags, OperandFlag.REQUIRES_GRAD)
         leaving &= ~flow.steps_of(families.SHAPE_ONLY)[operands.step]
         rows = np.flatnonzero(leaving)
-        cuts = list(map(_Cut, operands.step[rows].tolist(), operands.value[rows].tolist()))
+        cuts = list(map(Cut, operands.step[rows].tolist(), operands.value[rows].tolist()))
         direct = [cut for cut in cuts if self._influences[cut.step]]
         yield from (cut for cut in direct if any(map(flow.is_float, flow.outputs(cut.step))))
         yield from self._through_python(cuts)
         yield from self._rewrapped(live)
         yield from direct
 
-    def _through_python(self, cuts: list[_Cut]) -> Iterator[_Cut]:
-        exits = np.flatnonzero(self.flow.steps_of(_TO_PYTHON))
+    def _through_python(self, cuts: list[Cut]) -> Iterator[Cut]:
+        exits = np.flatnonzero(self.flow.steps_of(TO_PYTHON))
         if not len(exits):
             return
         # What leaves for Python was often detached first, and then copied or reduced.
@@ -175,9 +163,9 @@ class _Search:
                 tried.add(line)
                 if (reentry := self._reentry(step)) != NONE:
                     is_float = self.flow.is_float(self.flow.inputs(step)[0])
-                    yield _Cut(step if is_float else cut.step, cut.value, reentry)
+                    yield Cut(step if is_float else cut.step, cut.value, reentry)
 
-    def _cut_before(self, step: int, cuts: dict[int, _Cut]) -> _Cut | None:
+    def _cut_before(self, step: int, cuts: dict[int, Cut]) -> Cut | None:
         for _ in range(8):
             inputs = self.flow.inputs(step) if step != NONE else []
             # A condition only steers: a branch that is not taken rightly has no gradient.
@@ -215,7 +203,7 @@ class _Search:
             | flow.steps_of(families.FROM_PYTHON)
         )
 
-    def _rewrapped(self, live: Column) -> Iterator[_Cut]:
+    def _rewrapped(self, live: Column) -> Iterator[Cut]:
         """`torch.tensor([a, b])` reads the numbers of `a` and `b` without any operator."""
         flow = self.flow
         made = np.flatnonzero(flow.steps_of(families.FROM_PYTHON) & self._influences)
@@ -231,7 +219,7 @@ class _Search:
                 same = np.isin(numbers.astype(array.dtype), array)
             for value in candidates[same & (flow.values.producer[candidates] < step)].tolist():
                 if self._is_open(value) and self._is_written_in(value, site):
-                    yield _Cut(step, value)
+                    yield Cut(step, value)
 
     def _is_written_in(self, value: int, site: Site) -> bool:
         name = self.flow.name(value).rpartition(".")[2]
@@ -247,76 +235,3 @@ def _line(flow: Flow, step: int) -> object:
     functions = flow.enclosing(step, ScopeKind.FUNCTION)
     site = flow.recording.scope(functions[0]).site if functions else _site(flow, step)
     return (site.file, site.line) if site else None
-
-
-def _finding(flow: Flow, cut: _Cut, leaves: list[int]) -> Finding:
-    names = [name_of(flow, leaf) for leaf in leaves[:_NAMES_SHOWN]]
-    names = [name if name.startswith("`") else "a leaf" for name in names]
-    if len(leaves) > len(names):
-        names.append(f"{len(leaves) - len(names)} more")
-    who = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-    verbs = ("influences", "gets") if len(leaves) == 1 else ("influence", "get")
-    how, remedy = _explanation(flow, cut)
-    message = f"{who} {verbs[0]} the loss but {verbs[1]} no gradient: {how}"
-    finding = blame(flow, cut.step).finding("cut", "warning", message)
-    related = []
-    if cut.reentry != NONE:
-        related.append(
-            blame(flow, cut.reentry).place("the number comes back here, with no history")
-        )
-    if functions := flow.enclosing(cut.step, ScopeKind.FUNCTION):
-        call = scope_place(flow, functions[0], "")
-        finding = replace(finding, site=call.site or finding.site, within=call.within)
-    evidence = context(flow, cut.step)
-    if len(flow.gaps):
-        evidence.append(("not checked", "the training steps that are not in the recording"))
-    return replace(finding, remedy=remedy, evidence=tuple(evidence), related=tuple(related))
-
-
-def _explanation(flow: Flow, cut: _Cut) -> tuple[str, str]:
-    """What took the value out of autograd, and the remedy."""
-    family, operator = flow.family(cut.step), operator_name(flow, cut.step)
-    name = name_of(flow, cut.value)
-    if functions := flow.enclosing(cut.step, ScopeKind.FUNCTION):
-        function = flow.recording.text(flow.scopes.name[functions[0]])
-        if "Checkpoint" in function:
-            return (
-                "it is used inside a reentrant checkpoint none of whose inputs requires a gradient",
-                "Pass use_reentrant=False to checkpoint.",
-            )
-        return (
-            f"{function} gives {name} no gradient",
-            f"Pass it to {function}.apply as an argument, and return its gradient from backward.",
-        )
-    if family in _TO_PYTHON:
-        return (
-            f"{_TO_PYTHON[family]} takes {name} out of autograd",
-            "Keep it a tensor: use torch's functions in place of math's or NumPy's, and "
-            "torch.stack in place of torch.tensor.",
-        )
-    if family in families.FROM_PYTHON:
-        return (
-            f"a new tensor is built from the number in {name}, without its history",
-            "Build it with torch.stack, which keeps the history.",
-        )
-    if family == "detach":
-        return (
-            f"detach takes {name} out of autograd",
-            "Remove the detach (or .data, or torch.tensor(x)). If the leaf is meant to stay fixed, "
-            "set requires_grad=False on it.",
-        )
-    if not has(flow.steps.flags[cut.step], StepFlag.GRAD_ENABLED):
-        return (
-            f"{operator} reads {name} under no_grad",
-            "Move this out of torch.no_grad() or inference_mode(). If the leaf is meant to stay "
-            "fixed, set requires_grad=False on it.",
-        )
-    dtype = flow.type(flow.outputs(cut.step)[0]).dtype
-    verb = "it is cast to" if family in ("_to_copy", "copy") else f"{operator} turns {name} into"
-    return (
-        f"{verb} {dtype}, which has no gradient"
-        if "float" not in dtype
-        else f"{operator} has no gradient",
-        "Use a smooth form (sigmoid, softmax), or a straight-through estimator: "
-        "x + (hard(x) - x).detach().",
-    )

@@ -19,6 +19,8 @@ _REMEDIES = {
     "have been used in the graph": "An input does not reach the output through autograd. Pass "
     "allow_unused=True if that is meant.",
     "on Tensor that requires grad": "Call .detach() first, if no gradient should pass through.",
+    "modified by an inplace": "The write or the saving operator is not in the recording. Record "
+    "the whole run to have both named.",
     "is a view and": "Clone the view before writing to it.",
 }
 

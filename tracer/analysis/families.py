@@ -41,7 +41,7 @@ OVERWRITES = _names("""
 UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided")
 SHAPE_ONLY = UNINITIALISED | _names("""
     full_like new_full new_ones new_zeros ones_like rand_like randint_like randn_like zeros_like
-    zero normal uniform
+    zero normal_ uniform
 """)
 """They read the shape of `self`, not its elements."""
 

@@ -24,10 +24,15 @@ from ..recording.names import short_op
 
 @lru_cache(maxsize=4096)
 def family(op: str) -> str:
-    """`add` for `aten.add.Tensor`, `aten.add_.Tensor` and `aten._foreach_add_.List`."""
-    if op.startswith("gradwalk."):
+    """`add` for `aten.add.Tensor`, `aten.add_.Tensor` and `aten._foreach_add_.List`.
+
+    An operator that is not ATen's is a family of its own.
+    """
+    if not op.startswith("aten."):
         return op
-    return short_op(op).removeprefix("_foreach_").removesuffix("_")
+    name = short_op(op).removeprefix("_foreach_")
+    # normal reads its means, and normal_ reads nothing.
+    return name if name == "normal_" else name.removesuffix("_")
 
 
 def has(flags: Any, flag: int) -> Any:

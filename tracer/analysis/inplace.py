@@ -153,7 +153,10 @@ def _finding(flow: Flow, clash: _Clash, raised: int, owner: int) -> Finding:
             "in a list and stack them, or clone the view that is read."
         )
     if optimizers:
-        remedy = "Call backward before the optimizer's step, or run the forward again after it."
+        remedy = (
+            "Call backward before the optimizer's step, or run the forward again after it. If a "
+            "state carries this graph from an earlier training step, detach that state."
+        )
     related = [place._replace(label=f"{who} saves it here")]
     if raised == NONE:
         message += "; PyTorch does not notice, and the gradient is wrong"

@@ -9,12 +9,12 @@ import numpy as np
 
 from ..recording import NONE, Column, Role, ScopeKind, StepFlag
 from . import births, families
-from .arithmetic import spell
+from .arithmetic import spell, worked
 from .births import Cause, cause_of
 from .chain import Hop, Lead, follow, links, nonfinite_leads
 from .finding import Finding, Place
 from .flow import Flow, has
-from .places import Blame, blame, context, name_of, operator_name, training_row
+from .places import Blame, blame, context, operator_name, training_row
 from .symptoms import Scaler, Symptom, symptoms
 
 _VISITS = 3
@@ -171,9 +171,10 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
         there = blame(flow, turned.step)
-        how = f" ({turned.arithmetic})" if turned.arithmetic else ""
-        message += f", turns into NaN in {there.subject}{how},"
-        related.append(there.place(f"it turns into NaN here{how}"))
+        message += f"; it turns into NaN in {worked(there.subject, turned.arithmetic)}"
+        related.append(there.place("it turns into NaN here"))
+    elif cause == Cause.OVERFLOW:
+        message += ","
     if culprit < len(hops) - 1 and (mask := hops[_birth(hops)]).step != step:
         related.append(blame(flow, mask.step).place(f"the {mask.word} was written here"))
     if hider := _hider(flow, hops):
@@ -199,16 +200,15 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
 
 def _birth_text(flow: Flow, birth: Hop, blamed: Blame, cause: Cause) -> str:
     if cause == Cause.OUTSIDE:
-        name = name_of(flow, birth.value)
-        return f"{birth.word} comes in with {'the data' if name == 'a tensor' else name}"
+        name = flow.name(birth.value)
+        return f"{birth.word} comes in with {f'`{name}`' if name else 'the data'}"
     if cause == Cause.UNINITIALISED:
         return f"uninitialised memory from {blamed.subject} is read"
-    how = [birth.arithmetic] if birth.arithmetic else []
-    if cause == Cause.OVERFLOW:
-        dtype = flow.type(birth.value).dtype
-        how = [f"{how[0]} overflows {dtype}" if how else f"it overflows {dtype}"]
     verb = "is written by" if cause == Cause.CONSTANT else "is born in"
-    return f"{birth.word} {verb} {blamed.subject}" + "".join(f" ({text})" for text in how)
+    text = f"{birth.word} {verb} {worked(blamed.subject, birth.arithmetic)}"
+    if cause == Cause.OVERFLOW:
+        text += f", which overflows {flow.type(birth.value).dtype}"
+    return text
 
 
 def element_rows(flow: Flow, birth: Hop, blamed: Blame) -> list[tuple[str, str]]:

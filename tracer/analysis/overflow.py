@@ -6,7 +6,8 @@ import numpy as np
 
 from ..recording import NONE, StepFlag
 from . import families
-from .births import Cause, cause_of, remedy_for
+from .arithmetic import worked
+from .births import Cause, cause_of, reads_huge, remedy_for
 from .chain import Hop, Lead, follow, links
 from .finding import Finding
 from .flow import Flow, has
@@ -16,11 +17,41 @@ from .sources import Source
 from .symptoms import Scaler
 
 _SATURATING = {"tanh", "sigmoid", "atan", "erf"}
+_NORMALISING = {"native_layer_norm", "native_group_norm", "native_batch_norm"}
 _TRIES = 3
 """How many times the same line is looked at."""
 
 
 def find_silent_overflows(flow: Flow) -> list[Finding]:
+    return _absorbed_infs(flow) + _overflowed_variances(flow)
+
+
+def _overflowed_variances(flow: Flow) -> list[Finding]:
+    """A fused normalisation shows no inf, but its last output, 1 ÷ sqrt(variance), is 0."""
+    lowest = flow.contents.minimum[flow.values.content[flow.operands.value]]
+    is_last = np.diff(flow.operands.step, append=len(flow.steps)) != 0
+    steps = flow.steps_with(is_last & flow.is_output & (lowest == 0)) & flow.steps_of(_NORMALISING)
+    findings: dict[int, Finding] = {}
+    for step in np.flatnonzero(steps).tolist():
+        operand, line = flow.inputs(step)[0], int(flow.steps.stack[step])
+        if line in findings or flow.nonfinite[operand] or not reads_huge(flow, [operand], operand):
+            continue
+        if len(flow.recording.backward_scopes(step)):
+            blamed, hops = blame(flow, step), list(follow(flow, Lead(operand)))
+            message = (
+                f"the variance in {blamed.subject} overflows {flow.type(operand).dtype}, so its "
+                "input is lost and a gradient is silently zero"
+            )
+            findings[line] = replace(
+                blamed.finding("nonfinite", "error", message),
+                remedy=remedy_for(flow.family(step), Cause.OVERFLOW),
+                evidence=tuple(context(flow, step)),
+                chain=tuple(links(hops)),
+            )
+    return list(findings.values())
+
+
+def _absorbed_infs(flow: Flow) -> list[Finding]:
     if not (flow.infs > 0).any():
         return []
     reads_inf = flow.steps_with((flow.infs[flow.operands.value] > 0) & ~flow.is_output)
@@ -60,10 +91,9 @@ def _examine(flow: Flow, step: int) -> Finding | None:
         return None
     blamed, there = blame(flow, birth.step), blame(flow, step)
     dtype = flow.type(birth.value).dtype
-    how = f" ({birth.arithmetic})" if birth.arithmetic else ""
     message = (
-        f"{blamed.subject} overflows {dtype}{how}; {there.subject} turns the inf into "
-        f"{hop.word} ({hop.arithmetic}), so a gradient is silently zero"
+        f"{worked(blamed.subject, birth.arithmetic)} overflows {dtype}; "
+        f"{there.subject} turns the inf into {hop.word}, so a gradient is silently zero"
     )
     return replace(
         blamed.finding("nonfinite", "error", message),
@@ -102,7 +132,9 @@ def _loses_a_gradient(absorbing: Hop, birth: Hop) -> bool:
         inside_formula = has(born, StepFlag.BACKWARD) and birth.call.family != "exp"
         return inside_formula and (absorbing.call.family != "div" or absorbing.operand("self") != 0)
     if has(flow.steps.flags[absorbing.step], StepFlag.DIFFERENTIABLE):
-        return True
+        # A mask of very low numbers may well overflow when it is added, scaled or cast.
+        masks = birth.call.family in ("add", "sub") or not has(born, StepFlag.DIFFERENTIABLE)
+        return not (masks and absorbing.call.family in _SATURATING)
     return _reads_a_gradient(flow, birth)
 
 

@@ -1,6 +1,7 @@
 """Which elements of its operands one element of a step's output was made from."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,7 +45,9 @@ def reading_of(call: Call, element: Element | None) -> Reading:
     if call.family in families.SHAPE_ONLY or not call.inputs:
         return Reading("moved", [])
     if element is not None and call.family in _RULES:
-        reading = _RULES[call.family](call, element)
+        # An overload with other arguments than its family's is read as an unknown operator.
+        with suppress(LookupError, ValueError):
+            reading = _RULES[call.family](call, element)
     return reading or Reading("unknown", [_whole(call, value) for value in _read(call)])
 
 
@@ -71,7 +74,7 @@ def _moved(call: Call, element: Element) -> Reading | None:
 
 
 def _pointwise(call: Call, element: Element) -> Reading | None:
-    names = [name for name in call.tensors() if name != "out"]
+    names = call.tensors()
     if any(not _broadcasts(call.shape_of(name), call.shape) for name in names):
         return None
     return Reading("pointwise", [_at(call, name, element) for name in names])
@@ -128,7 +131,7 @@ def _layer_norm(call: Call, element: Element) -> Reading | None:
 
 
 def _product(call: Call, element: Element) -> Reading:
-    *added, left, right = (name for name in call.tensors() if name != "out")
+    *added, left, right = call.tensors()
     is_matrix = len(call.shape_of(right)) > 1
     row = (*(element[:-1] if is_matrix else element), _ALL)
     column = (*element[:-2], _ALL, element[-1]) if is_matrix else (_ALL,)

@@ -9,7 +9,7 @@ from ..recording import NONE, OperandFlag, Role, ScopeKind, StepFlag, ValueFlag
 from .flow import Flow, has
 from .places import name_of
 
-_MENTIONS_NONFINITE = re.compile(r"(?<![a-z])(nans?|infs?)(?![a-z])|finite", re.IGNORECASE)
+_MENTIONS_NONFINITE = re.compile(r"\b(nans?|infs?|(in|non-?)?finite)\b", re.IGNORECASE)
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _LONGEST_TEST = 50
 
@@ -139,6 +139,9 @@ def _tested_last(flow: Flow, raised: int) -> list[int]:
         return []
     here, there = (flow.recording.step(s).site for s in (raised, step))
     if not here or not there or here.file != there.file or not 0 <= here.line - there.line <= 3:
+        return []
+    lines = re.split(r"\r\n?|\n", flow.recording.run.sources.get(here.file, ""))
+    if not re.search(r"\b(raise|assert)\b", "".join(lines[here.line - 1 : here.line])):
         return []
     pending, floats = flow.inputs(step), []
     for value in pending:

@@ -24,9 +24,11 @@ LOSS = "\n(y * b).sum().backward()\nprint(a[0].item())\n"
         ("n = a.detach().cpu().numpy()  # here\ny = torch.tensor(n * 2)", ".numpy()"),
         ("n = a.tolist()  # here\ny = torch.tensor([v * v for v in n])", ".tolist()"),
         ("n = []\nfor v in a:\n    n.append(v.item())  # here\ny = torch.tensor(n)", ".item()"),
-        ("def f(t):\n    return t.sum().item()  # here\ndef g(k):\n    return b * k\ny = g(f(a))", ".item()"),
+        ("def f(t):\n return t.item()  # here\ndef g(k):\n return b*k\ny = g(f(a[0]))", ".item()"),
         ("y = torch.tensor([a[0].cos(), a[1].sin()])  # here", "`a`"),
         ("c, s = a[0].cos(), a[0].sin()\ny = torch.tensor([c, -s])  # here", "`a`"),
+        ("n = [v.exp() for v in a]\ny = torch.tensor(n, requires_grad=True)  # here", "`a`"),
+        ("y = torch.distributions.Normal(a, 1).sample()  # here", "no_grad"),
         ("h = a * 2\nwith torch.no_grad():\n    y = h.exp()  # here\n    y = y + 1", "no_grad"),
         ("with torch.inference_mode():\n    y = a.exp()  # here\ny = y.clone()", "no_grad"),
         ("k = (a * 10).long()  # here\ny = k.float() / 10", "int64"),
@@ -54,6 +56,21 @@ def test_a_reentrant_checkpoint_whose_inputs_need_no_gradient():
     ).only("cut")
     assert "checkpoint" in finding.message
     assert "use_reentrant=False" in finding.remedy
+
+
+def test_one_finding_for_a_whole_no_grad_block():
+    finding = Checked(
+        """
+        model = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+        optimizer = torch.optim.Adam(model.parameters())
+        with torch.no_grad():
+            h = model[0](torch.ones(2))  # here
+            h = model[1](h)
+        model[2](h).sum().backward()
+        optimizer.step()
+        """
+    ).only("cut")
+    assert "and 1 more" in finding.message
 
 
 def test_a_custom_backward_that_returns_none():
@@ -101,10 +118,16 @@ def test_one_finding_for_all_the_layers_below_a_detach():
     [
         "loss = a.detach().sum()  # here\nloss.backward()",
         "s = a.sum().item()  # here\nloss = torch.tensor(s)\nloss.backward()",
+        "(a.detach() * b).sum().backward()  # here\nprint(a.grad.norm())",
         "y = a.detach() * b  # here\ntorch.autograd.grad(y.sum(), a)",
     ],
 )
-def test_a_cut_that_makes_backward_raise_comes_before_the_exception(body):
+def test_a_cut_that_makes_the_script_raise_comes_before_the_exception(body):
     checked = Checked(LEAVES, body)
     assert [finding.kind for finding in checked.findings] == ["cut", "exception"]
     assert checked.findings[0].line == checked.line()
+
+
+def test_a_run_that_ends_early_cannot_show_that_a_gradient_never_comes():
+    checked = Checked(LEAVES, "(a.detach() * b).sum().backward()\n1 / 0\na.sum().backward()")
+    assert [finding.kind for finding in checked.findings] == ["exception", "undecided"]

@@ -75,11 +75,11 @@ def test_an_in_place_residual_deep_in_a_transformer():
         h = torch.randn(2, 5, 8)
         for depth, layer in enumerate(layers):
             if depth == 2:
-                h += layer(h)  # here
+                h += layer(layer.norm1(h))  # here
             else:
                 h = h + layer(h)
         h.sum().backward()
-        """.replace("layer(h)  # here", "layer(layer.norm1(h))  # here")
+        """
     ).only("inplace")
     assert iterations(finding) == [2]
     assert "layer_norm" in finding.message
@@ -197,7 +197,7 @@ def test_a_failing_operator_shows_its_operands():
     ],
 )
 def test_other_exceptions(statement, start):
-    masked = "unused = x.detach() * math.nan\n"
+    masked = "print((x.detach() * math.nan).sum().item())\n"
     finding = Checked(LEAF, masked, f"{statement}  # here").only("exception")
     assert finding.message.startswith(start)
 

@@ -27,6 +27,7 @@ SOUND = {
     "two lowest floats add up to -inf": """
         lowest = torch.tensor([0, torch.finfo().min, 0])
         (x + lowest + lowest).softmax(0)[0].backward()
+        (x + lowest + lowest).sigmoid().sum().backward()
         """,
     "-inf in a parameter": """
         moves = nn.Parameter(torch.tensor([0.5, -math.inf, 1.0]))
@@ -121,6 +122,14 @@ SOUND = {
             target = teacher(data)
         F.mse_loss(model(data), target).backward()
         optimizer.step()
+        """,
+    "a target network, with no optimizer": """
+        target = nn.Linear(3, 3)
+        target.load_state_dict(model.state_dict())
+        for step in range(2):
+            with torch.no_grad():
+                goal = target(data) + 1
+            F.mse_loss(model(data), goal).backward()
         """,
     "copies of a model and of a leaf": """
         import copy

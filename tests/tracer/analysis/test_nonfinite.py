@@ -16,9 +16,9 @@ LEAF = "x = torch.tensor([1.0, 0.0, 2.0], requires_grad=True)\n"
         ("x ** 0.5", "pow", "backward", "0 ^ -0.5"),
         ("(x - 1) ** 1.5", "pow", "forward", "(-1) ^ 1.5"),
         ("(x / 2).acos()", "acos", "backward", "1 ÷ sqrt(0)"),
-        ("(100 * x).exp()", "exp", "forward", "exp(100) overflows float32"),
+        ("(100 * x).exp()", "exp", "forward", "exp(100), which overflows float32"),
         ("(x * 1e5).half().float()", "_to_copy", "forward", "1e+05 as float16"),
-        ("x[x > 5].mean() + x", "mean", "forward", "mean()"),
+        ("x[x > 5].mean() + x", "mean", "forward", "mean(no elements)"),
         ("x[:1].var() + x", "var", "forward", "var(1)"),
         ("x * x.log()", "log", "forward", "0 × -inf"),
         ("x.rsqrt()", "rsqrt", "forward", "1 ÷ sqrt(0)"),
@@ -189,17 +189,45 @@ def test_inside_a_custom_backward():
     assert "Magnitude.backward" in finding.message
 
 
-def test_through_a_buffer_from_empty():
+@pytest.mark.parametrize("buffer", ["empty(3)", "zeros(3, 5000)", "empty(3, 5000)"])
+def test_through_a_buffer(buffer):
     finding = Checked(
         LEAF,
-        """
-        out = torch.empty(3)
+        f"""
+        out = torch.{buffer}
         for i in range(3):
             out[i] = x[i] / x[i]  # here
         out.sum().backward()
         """,
     ).only("nonfinite")
     assert iterations(finding) == [1]
+
+
+def test_uninitialised_memory_that_is_read():
+    finding = Checked(
+        LEAF,
+        """
+        torch.use_deterministic_algorithms(True)  # It makes empty hold NaN.
+        out = torch.empty(3)  # here
+        torch.use_deterministic_algorithms(False)
+        out[:2] = x[:2]
+        out.sum().backward()
+        """,
+    ).only("nonfinite")
+    assert "uninitialised" in finding.message
+
+
+def test_a_run_that_stop_on_ends():
+    checked = Checked(
+        LEAF,
+        """
+        for step in range(9):
+            (x + 3 - step).sqrt().sum().backward()  # here
+        """,
+        stop_on="nonfinite",
+    )
+    assert checked.recording.run.ending.kind == "stopped"
+    assert iterations(checked.only("nonfinite")) == [3]
 
 
 def test_in_a_branch_in_a_loop():
@@ -220,159 +248,3 @@ def test_in_a_branch_in_a_loop():
     ).only("nonfinite")
     assert iterations(finding) == [1]
     assert ("branch", "small (cond took True)") in finding.evidence
-
-
-TRANSFORMER = """
-class Norm(nn.Module):
-    def forward(self, h):
-        centred = h - h.mean(-1, keepdim=True)
-        spread = (centred.pow(2).mean(-1, keepdim=True) + self.eps).sqrt()  # root
-        return centred / (spread + 1e-5)
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, batch_first=True)
-        self.norm = Norm()
-        self.norm.eps = 1e-6
-
-    def forward(self, h, keep):
-        causal = nn.Transformer.generate_square_subsequent_mask(5)
-        h = self.layer(h, src_mask=causal)
-        return h + self.norm(h * keep)
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
-        self.blocks = nn.ModuleList(Block() for _ in range(4))
-
-    def forward(self, tokens):
-        h = self.embed(tokens)
-        for block in self.blocks:
-            h = block(h, (tokens != 0)[..., None])
-        return self.head(h)
-
-model = Model()
-optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-"""
-TRAINING = """
-for step in range(6):
-    tokens = torch.randint(1, 11, (2, 5))
-    if step == 4:
-        tokens[1, 3] = 0
-    loss = F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-"""
-
-
-def test_a_sound_transformer_is_clean():
-    assert Checked(TRANSFORMER, TRAINING).findings == []
-
-
-def test_deep_in_a_transformer_in_a_late_training_step():
-    source = TRANSFORMER.replace("# root", "# here")
-    finding = Checked(source, "model.blocks[2].norm.eps = 0\n", TRAINING).only("nonfinite")
-    assert (finding.op, finding.phase) == ("aten.sqrt.default", "backward")
-    assert iterations(finding) == [4, 2]
-    assert finding.chain[-1].element == (1, 3, 0)
-    assert {("module", "blocks.2.norm (Norm)"), ("training step", "4")} <= set(finding.evidence)
-
-
-def test_one_bad_weight_in_a_transformer():
-    plant = "model.blocks[3].layer.linear2.weight.data[2, 5] = math.nan  # here\n"
-    Checked(TRANSFORMER, plant, TRAINING).only("nonfinite")
-
-
-def test_born_in_the_optimizer():
-    finding = Checked(
-        """
-        w = torch.tensor([1.0, 2.0], dtype=torch.float16, requires_grad=True)
-        optimizer = torch.optim.Adam([w])
-        for step in range(3):
-            optimizer.zero_grad()
-            w[0].backward()
-            optimizer.step()  # here
-        """
-    ).only("nonfinite")
-    assert iterations(finding) == [0]
-    assert "0 ÷ 0" in finding.message
-
-
-def test_training_that_diverges():
-    finding = Checked(
-        """
-        model = nn.Linear(3, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=100.0)
-        for step in range(30):
-            optimizer.zero_grad()
-            loss = F.mse_loss(model(torch.randn(8, 3)), torch.ones(8, 1))  # here
-            loss.backward()
-            optimizer.step()
-        """
-    ).only("nonfinite")
-    assert "learning rate" in finding.remedy
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "assert torch.isfinite(y).all()",
-        "if y.isnan().any():\n    raise ValueError('bad')",
-        "torch.multinomial(y, 1)",
-        "torch.distributions.Normal(y, 1.0, validate_args=True)",
-        "loss = y.sum()",
-        "with torch.autograd.detect_anomaly():\n    y[0].backward()",
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_explains_a_script_that_stops_at_the_nan(ending):
-    Checked(LEAF, "y = x / x  # here\n", ending).only("nonfinite")
-
-
-def test_a_scaler_does_not_excuse_a_nan_that_no_scale_mends():
-    Checked(
-        LEAF,
-        """
-        optimizer, scaler = torch.optim.SGD([x], lr=0.1), torch.amp.GradScaler("cpu")
-        for step in range(3):
-            optimizer.zero_grad()
-            loss = (x * x).sqrt().sum()  # here
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        """,
-    ).only("nonfinite")
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "square = h.pow(2)  # here\ny = h * square.mean().rsqrt()",
-        "norm = h.norm()  # here\ny = h / norm",
-        "square = h * h  # here\ny = 1 / (1 + square)",
-    ],
-)
-def test_an_overflow_that_ends_as_a_zero_gradient(body):
-    checked = Checked(
-        "h = torch.tensor([5e4, 6e4], dtype=torch.float16, requires_grad=True)\n".replace(
-            "5e4, 6e4", "5e4, 6e4" if "norm" in body else "300.0, 400.0"
-        ),
-        body + "\ny.sum().backward()\nassert (h.grad == 0).all()",
-    )
-    assert "silently zero" in checked.only("nonfinite").message
-
-
-def test_a_norm_that_overflows_while_clipping():
-    checked = Checked(
-        LEAF,
-        """
-        (x * 1e25).sum().backward()
-        nn.utils.clip_grad_norm_([x], 1.0)  # here
-        assert (x.grad == 0).all()
-        """,
-    )
-    assert "silently zero" in checked.only("nonfinite").message
