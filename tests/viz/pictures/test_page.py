@@ -20,7 +20,7 @@ const problems = [];
 addEventListener("error", (event) => problems.push(event.message));
 addEventListener("securitypolicyviolation", (event) => problems.push(event.blockedURI));
 </script>"""
-DRIVER = """<script>
+DRIVER = r"""<script>
 const one = (query) => document.querySelector(query);
 const all = (query) => [...document.querySelectorAll(query)];
 const texts = (query) => all(query).map((element) => element.textContent);

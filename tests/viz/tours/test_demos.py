@@ -7,10 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 
+from gradwalk.viz import ui
 from gradwalk.viz.cli import main
 from gradwalk.viz.cli.demo import COURSE, EXAMPLES
 from gradwalk.viz.tours import load_tour, read_tour
 from support import record_file
+from support.ui import opened, piloted
 
 NAN = math.nan
 
@@ -189,6 +191,35 @@ def test_each_stop_lies_on_its_line_and_in_its_phase(name):
         assert at.line in [site.line for site in step.stack] or any(
             source[site.line - 1].strip().startswith(f"{at.name} =") for site in step.stack
         )
+
+
+@pytest.mark.parametrize("name", COURSE)
+@piloted
+async def test_the_tour_plays_to_its_end(name):
+    recording = recorded(name, residuals="save")
+    tour = load_tour(EXAMPLES / f"{name}.toml", recording)
+    async with opened(recording, tour=tour) as user:
+
+        def shows(text):
+            return "".join(text.split()) in "".join(user.text().replace("│", "").split())
+
+        for stop in tour.stops:
+            assert user.step.id == stop.step and shows(stop.text) and shows(stop.question)
+            if stop.question:
+                assert not shows(stop.answer)
+                await user.press(".")
+                assert shows(stop.answer) and user.step.id == (stop.answer_step or stop.step)
+            await user.press(".")
+        assert "last stop" in user.status
+
+
+@pytest.mark.parametrize("word", ["cond", "4"])
+def test_a_demo_opens_by_its_name_or_number(word, monkeypatch):
+    opened_with = {}
+    monkeypatch.setattr(ui, "require_terminal", lambda: None)
+    monkeypatch.setattr(ui, "view", lambda recording, **given: opened_with.update(given))
+    assert main(["demo", word]) == 0
+    assert opened_with["tour"].title == read_tour(EXAMPLES / "cond.toml").title
 
 
 def test_the_list_has_every_tour(capsys):
