@@ -289,6 +289,11 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def in_func_grad() -> bool:
+    """A mode's handler sees no transforms, but `torch.func.grad` and `vjp` forbid these hooks."""
+    return not torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
 def function_class(node: Any) -> type:
     return node._forward_cls
 

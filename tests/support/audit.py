@@ -78,9 +78,15 @@ def check_statistics(recording):
             wide = np.abs(array.astype(complex)) if array.dtype.kind == "c" else array.astype(float)
         nans = np.isnan(array).sum() if array.dtype.kind == "c" else np.isnan(wide).sum()
         finite = wide[np.isfinite(wide)]
-        assert (value.statistics.nans, value.statistics.infs) == (nans, wide.size - finite.size - nans)
+        assert (value.statistics.nans, value.statistics.infs) == (
+            nans,
+            wide.size - finite.size - nans,
+        )
         if finite.size:
-            assert (value.statistics.minimum, value.statistics.maximum) == (finite.min(), finite.max())
+            assert (value.statistics.minimum, value.statistics.maximum) == (
+                finite.min(),
+                finite.max(),
+            )
             slack = 1e-5 * np.abs(finite).max()
             assert value.statistics.mean == pytest.approx((finite / finite.size).sum(), abs=slack)
         norm = math.nan if nans else np.hypot.reduce(np.abs(wide.ravel()))
@@ -96,7 +102,9 @@ def check_replay(recording):
         inputs = [recording.tensor(operand.value) for operand in step.inputs]
         arguments = {name: _decode(item, inputs) for name, item in step.arguments.items()}
         schema = operator._schema.arguments
-        positional = [arguments.pop(a.name) for a in schema if a.name in arguments and not a.kwarg_only]
+        positional = [
+            arguments.pop(a.name) for a in schema if a.name in arguments and not a.kwarg_only
+        ]
         result = operator(*positional, **arguments)
         results = [t for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)]
         for again, operand in zip(results, step.outputs, strict=False):

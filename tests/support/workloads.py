@@ -74,7 +74,9 @@ def adam():
 
 def lbfgs():
     x = torch.randn(5, 4)
-    return trained(nn.Linear(4, 1), lambda m: (m(x) - 1).pow(4).mean(), torch.optim.LBFGS, max_iter=4)
+    return trained(
+        nn.Linear(4, 1), lambda m: (m(x) - 1).pow(4).mean(), torch.optim.LBFGS, max_iter=4
+    )
 
 
 def autocast_with_scaler():
@@ -155,7 +157,13 @@ def other_kinds_of_tensor():
     meta = torch.ones(2, device="meta") + 1
     small = torch.randn(4).to(torch.float8_e4m3fn)
     quantized = torch.quantize_per_tensor(torch.randn(4), 0.1, 0, torch.quint8)
-    return (nested * 2).unbind(), (jagged * 2).values(), meta.shape, small.float(), quantized.int_repr()
+    return (
+        (nested * 2).unbind(),
+        (jagged * 2).values(),
+        meta.shape,
+        small.float(),
+        quantized.int_repr(),
+    )
 
 
 def formulas_that_a_mode_changes():
@@ -228,7 +236,11 @@ def ode_solver():
 
     y, times = torch.randn(2), torch.tensor([0.0, 0.5])
     return [
-        trained(Field(2, 2), lambda model, s=solve: s(model, y, times, rtol=1e-2, atol=1e-2).sum(), steps=1)
+        trained(
+            Field(2, 2),
+            lambda model, s=solve: s(model, y, times, rtol=1e-2, atol=1e-2).sum(),
+            steps=1,
+        )
         for solve in (odeint, odeint_adjoint)
     ]
 

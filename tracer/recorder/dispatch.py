@@ -154,13 +154,13 @@ class Dispatch(torch_private.DispatchMode):
             number, before = next_sequence_number(), self._sequence_number
             self._sequence_number = number
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
-            if needing or (tracker.saw_complex and not torch_private.is_transforming()):
+            if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
                 link = Link(step, frame, stack, needing, [entry.value for entry in outputs])
                 through = written[0] if len(written) == 1 and operator.in_place else None
                 links.waiting = (link, results, first_operand, through)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
-            elif number != before and torch_private.is_transforming():
+            elif number != before and torch_private.in_func_grad():
                 links.attach_by_number(number - 1, self.last_link())
         return result
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..recording.tables import Column, Contents, Operands, Ports, Scopes, Steps, Table, Values
 
+_SHORT_PAGE = 1024
 _TEXT_OVERHEAD = 300
 """Bytes of Python objects for a text, with its entries in the caches."""
 _PAGE_OVERHEAD = 200
@@ -87,8 +88,18 @@ class Log:
 
     def add_page(self, columns: dict[str, Column]) -> None:
         page = Page(self.base, {name: _narrowed(column) for name, column in columns.items()})
-        self.pages.append(page)
         self.base += len(page)
+        last = self.pages[-1] if self.pages else None
+        if (
+            last
+            and last.survivors is None
+            and len(last) < _SHORT_PAGE
+            and last.first + len(last) == page.first
+        ):
+            self.nbytes -= self.pages.pop().nbytes
+            both = {name: joined((old, page.columns[name])) for name, old in last.columns.items()}
+            page = Page(last.first, both)
+        self.pages.append(page)
         self.nbytes += page.nbytes
 
     def keep(self, wanted: Callable[[Page], Column]) -> None:

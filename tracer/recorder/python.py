@@ -153,6 +153,8 @@ class PythonEvents:
         if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
             return
         entry, text = self._tracker.label(tensor), self._journal.texts[name]
+        if tensor.requires_grad and not entry.requires_grad:
+            self._tracker.needs_gradient(entry, tensor)
         if entry.name == NONE:
             self._tracker.rename(entry, text)
         elif entry.name != text and entry.value != NONE and not self._gate.paused:

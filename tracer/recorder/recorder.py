@@ -156,6 +156,11 @@ class Recorder:
         return self._training.number
 
     @property
+    def passes_done(self) -> int:
+        """How many training steps have had their backward pass."""
+        return self._training.passes_done
+
+    @property
     def bytes_held(self) -> int:
         return self._budget.held
 

@@ -1,7 +1,7 @@
 """What to call operators and values."""
 
 from .recording import Recording
-from .tables import NONE
+from .tables import NONE, StepFlag
 
 
 def short_op(op: str) -> str:
@@ -13,9 +13,24 @@ def short_op(op: str) -> str:
 def value_name(recording: Recording, value: int) -> str:
     """The user's name for a value, `∇h` for a gradient, or else its producer's operator."""
     row = recording.value(value)
-    primal = recording.gradient_primal(value)
-    if not row.name and primal != NONE and primal < value:
+    if row.name:
+        return row.name
+    primal = _primal(recording, value)
+    if primal != NONE and primal < value:
         return "∇" + value_name(recording, primal)
-    if row.name or row.producer == NONE:
-        return row.name or "tensor"
+    if row.producer == NONE:
+        return "tensor"
     return short_op(recording.text(recording.tables.steps.op[row.producer]))
+
+
+def _primal(recording: Recording, value: int) -> int:
+    """A sum of gradients that is still partial belongs to what its last share belongs to."""
+    primal, producer = recording.gradient_primal(value), recording.tables.values.producer[value]
+    if primal != NONE or producer == NONE:
+        return primal
+    step = recording.step(producer)
+    if StepFlag.ACCUMULATES not in step.flags or short_op(step.op) not in ("add", "add_"):
+        return NONE
+    # An `add` in the forward passes one gradient to several values, so the share must be clear.
+    shares = recording.primals(step.inputs[-1].value)
+    return shares[0] if len(shares) == 1 else NONE

@@ -240,8 +240,12 @@ class Recording:
 
     def gradient_primal(self, value: int) -> int:
         """The first value of which this one is a gradient. Add passes one gradient to several."""
+        return next(iter(self.primals(value)), NONE)
+
+    def primals(self, value: int) -> list[int]:
+        """Every value of which this one is a gradient, or a share of one, in order."""
         primals = self.tables.ports.primal[self._ports_by_value[value]]
-        return next((primal for primal in primals.tolist() if primal != NONE), NONE)
+        return [primal for primal in dict.fromkeys(primals.tolist()) if primal != NONE]
 
     def _port(self, row: int) -> Port:
         ports = self.tables.ports

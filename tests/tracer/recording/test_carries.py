@@ -1,0 +1,167 @@
+"""Carries and their gradients, against values worked by hand."""
+
+import textwrap
+
+import pytest
+
+from gradwalk.tracer.recording import ScopeKind
+from support import record_source
+from support.audit import scopes_of
+
+PRELUDE = """
+import torch
+from torch._higher_order_ops import scan
+h0 = torch.ones(1, requires_grad=True)
+w = torch.tensor(2.0, requires_grad=True)
+"""
+
+
+def carries(source, which=0):
+    recording = record_source(PRELUDE + textwrap.dedent(source))
+    assert recording.run.ending.kind == "finished"
+    loop = [s for s in scopes_of(recording, ScopeKind.LOOP) if s.original == s.id][which]
+    return {carry.name: carry.grad_norms for carry in recording.carries(loop.id)}
+
+
+def test_a_weight_is_no_carry():
+    assert carries("""
+        h = h0
+        for _ in range(3):
+            h = h * w
+        h.backward()
+    """) == {"h": [8, 4, 2]}
+
+
+def test_an_iteration_hands_on_the_sum_of_its_own_shares_only():
+    # An iteration triples h. Its loss term reaches the h that it made, not the one that entered.
+    assert carries("""
+        h, loss = h0, 0
+        for _ in range(3):
+            h = h * w + h
+            loss += h
+        loss.backward()
+    """) == {"h": [39, 12, 3], "loss": [None, 1, 1]}
+
+
+@pytest.mark.parametrize("factor", [1e-10, 1e10])
+def test_tiny_and_huge_gradients_are_true(factor):
+    found = carries(f"""
+        h = h0.expand(4)
+        for _ in range(3):
+            h = h * {factor}
+        h.sum().backward()
+    """)
+    assert found["h"] == pytest.approx([2 * factor**n for n in (3, 2, 1)], rel=1e-6, abs=0)
+
+
+def test_a_carry_goes_by_the_loops_own_name_for_it():
+    assert carries("""
+        def cell(state):
+            result = state * w
+            return result
+        h = h0
+        for _ in range(3):
+            h = cell(h)
+            last = h
+        last.backward()
+    """) == {"h": [8, 4, 2]}
+
+
+def test_an_iteration_that_is_skipped_keeps_its_number():
+    assert carries("""
+        h = h0
+        for i in range(4):
+            if i == 1:
+                continue
+            h = h * w
+        h.backward()
+    """) == {"h": [8, None, 4, 2]}
+
+
+def test_nested_loops_each_have_the_carry():
+    source = """
+        h = h0
+        for _ in range(2):
+            for _ in range(2):
+                h = h * w
+        h.backward()
+    """
+    assert [carries(source, loop) for loop in range(3)] == [
+        {"h": n} for n in ([16, 4], [16, 8], [4, 2])
+    ]
+
+
+def test_a_buffer_written_by_rows_is_a_carry():
+    found = carries("""
+        states = torch.ones(4)
+        for t in range(3):
+            states[t + 1] = states[t].clone() * w
+        states[3].backward()
+    """)
+    assert found == {"states": [None, 4, 2]}
+
+
+def test_a_generators_loop_has_carries():
+    assert carries("""
+        def doubling(h):
+            for _ in range(3):
+                h = h * w
+                yield h
+        list(doubling(h0))[-1].backward()
+    """) == {"h": [8, 4, 2]}
+
+
+def test_a_list_of_states_has_a_carry_for_each_layer():
+    found = carries("""
+        states = [h0 * 1, h0 * 1]
+        for _ in range(3):
+            states = [h * k for h, k in zip(states, (2, 3))]
+        sum(states).backward()
+    """)
+    assert found == {"states[0]": [8, 4, 2], "states[1]": [27, 9, 3]}
+
+
+@pytest.mark.parametrize(
+    "update", ["optimizer.step()", "with torch.no_grad(): w -= w.grad", "w.data -= w.grad"]
+)
+def test_parameters_and_an_optimizers_state_are_no_carries(update):
+    source = f"""
+        optimizer = torch.optim.Adam([w])
+        for _ in range(3):
+            (w * w).backward()
+            {update}
+    """
+    assert carries(source) == {}
+
+
+def test_a_cast_that_all_iterations_share_is_no_carry():
+    assert list(carries("""
+        weight, h = torch.eye(2, requires_grad=True), torch.ones(1, 2)
+        with torch.autocast("cpu"):
+            for _ in range(4):
+                h = h @ weight
+        h.sum().backward()
+    """)) == ["h"]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "line", ["pass", "h.register_hook(lambda g: None)"], ids=["core", "autograd"]
+)
+def test_an_operators_carries_have_gradients_whoever_differentiates_it(line):
+    found = carries(f"""
+        def body(h, x):
+            h = h * w + h
+            {line}
+            return h, h * x
+        scan(body, h0, torch.ones(3, 1))[1].sum().backward()
+    """)
+    assert found == {"h": [39, 12, 3]}
+
+
+def test_a_python_loop_around_an_operator_counts_its_gradient_once():
+    assert carries("""
+        h = h0
+        for _ in range(2):
+            h = scan(lambda h, x: (h * w, x.clone()), h, torch.ones(2))[0] + h
+        h.backward()
+    """) == {"h": [25, 5]}
