@@ -24,8 +24,25 @@ class _Unfinished(Recording):
         raise AttributeError(f"a recording has no {name} until its `with record()` block has ended")
 
 
+def _validate(options: Options) -> None:
+    if not isinstance(options.memory, int) or options.memory <= 0:
+        raise ValueError(f"memory is a number of bytes: {options.memory!r}")
+    if options.stop_on not in (None, "nonfinite"):
+        raise ValueError(f'stop_on is None or "nonfinite": {options.stop_on!r}')
+    if options.residuals not in ("save", "recompute"):
+        raise ValueError(f'residuals is "save" or "recompute": {options.residuals!r}')
+    match options.passes:
+        case None | (int(), None):
+            pass
+        case (int(first), int(stop)) if 0 <= first < stop:
+            pass
+        case _:
+            raise ValueError(f"passes is (first, stop) or (first, None): {options.passes!r}")
+
+
 @contextmanager
 def record_block(options: Options) -> Iterator[Recording]:
+    _validate(options)
     run = Run(directory=os.getcwd())
     ownership = Ownership(run, options.include)
     session, recording = Session(run, options, ownership, None), _Unfinished()

@@ -9,6 +9,9 @@ from types import ModuleType
 
 import torch
 
+_replaced_streams: list[object] = []
+"""A script's own `sys.stdout` often wraps the real one, and would close it if it were freed."""
+
 
 def become_main(argv: list[str], first_path: str | None) -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -39,6 +42,8 @@ def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
         sys.path[:] = path
         _flush()
         for name, value in attributes.items():
+            if name.startswith("std") and getattr(sys, name) is not value:
+                _replaced_streams.append(getattr(sys, name))
             setattr(sys, name, value)
         with suppress(OSError):
             os.chdir(directory)

@@ -1,18 +1,22 @@
 """A line on the terminal that says how far a long run has come."""
 
+import builtins
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 _PERIOD_SECONDS = 0.5
-_ERASE = "\r\x1b[K"
+_ERASE = "\x1b[K"
+# Drawn from the cursor on, unwrapped, and the cursor is put back: nothing printed is overwritten.
+_DRAW = f"\x1b7\x1b[?7l{_ERASE}{{}}\x1b[?7h\x1b8"
 
 
 class ProgressLine:
-    """It shows only while the cursor is at the start of an empty line, so it never cuts into a
-    prompt or the script's own progress bar."""
+    """It keeps away from a prompt, and from the script's own progress bar."""
 
     def __init__(self, status: Callable[[], str]) -> None:
         self._status = status
@@ -27,12 +31,14 @@ class ProgressLine:
             yield
             return
         self._descriptor, self._process = os.dup(sys.stderr.fileno()), os.getpid()
-        done = threading.Event()
+        done, ask = threading.Event(), builtins.input
         thread = threading.Thread(target=self._keep_drawing, args=[done], daemon=True)
         thread.start()
+        builtins.input = partial(self._input, ask)
         try:
             yield
         finally:
+            builtins.input = ask
             if self._process == os.getpid():
                 done.set()
                 thread.join()
@@ -50,24 +56,23 @@ class ProgressLine:
                 if text:
                     self._line_is_busy = not text.endswith("\n")
 
+    def _input(self, ask: Callable[..., str], *args: Any) -> str:
+        """On a terminal, `input` writes its prompt past `sys.stdout`."""
+        self.make_way("?")
+        try:
+            return ask(*args)
+        finally:
+            self.make_way("\n")
+
     def _keep_drawing(self, done: threading.Event) -> None:
-        last = None
+        drawn = ""
         while not done.wait(_PERIOD_SECONDS):
             status = self._status()
             with self._lock:
-                if status == last or not status:
-                    # The script may be waiting for input, or in a debugger.
-                    continue
-                if not (self._line_is_busy or self._just_written):
-                    self._draw(status)
-                    last = status
+                if status != drawn and not (self._line_is_busy or self._just_written):
+                    self._write(_DRAW.format(status))
+                    self._shown, drawn = True, status
                 self._just_written = False
-
-    def _draw(self, status: str) -> None:
-        with suppress(OSError):
-            width = os.get_terminal_size(self._descriptor).columns or 80
-            self._write(f"{_ERASE}{status[: width - 1]}\r")
-            self._shown = True
 
     def _write(self, text: str) -> None:
         with suppress(OSError):

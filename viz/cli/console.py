@@ -28,6 +28,12 @@ def say(message: str) -> None:
         print(f"gradwalk: {plain(message)}", file=sys.stderr, flush=True)
 
 
+def escape_unprintable() -> None:
+    """Keeps `∇` from failing on an ASCII stdout. Call it after the script, which could tell."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def print_json(data: Any) -> None:
     """Prints strict JSON, in which a non-finite number is "nan", "inf" or "-inf"."""
     stream = _json_stream.get(sys.stdout)

@@ -14,7 +14,7 @@ from typing import IO, Any
 from ...tracer.recorder.options import Options
 from ...tracer.recording import Recording
 from ...tracer.recording.file import SUFFIX, is_recording_file, load
-from .console import UsageError, say
+from .console import UsageError, escape_unprintable, say
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SMALLEST_MEMORY = 1 << 16
@@ -89,12 +89,13 @@ def open_words(
         recording = load(target[0])
         if ignored:
             say(f"{target[0]} is already recorded: ignoring {', '.join(ignored)}")
-        return recording
-    options = options_of(args, verify)
-    if apart:
-        return record_apart(target, args.script_arguments, options)
-    recording = record_here(target, args.script_arguments, options)
-    require_operators(recording)
+    elif apart:
+        recording = record_apart(target, args.script_arguments, options_of(args, verify))
+    else:
+        recording = record_here(target, args.script_arguments, options_of(args, verify))
+        require_operators(recording)
+    if args.owns_process:
+        escape_unprintable()
     return recording
 
 
@@ -169,7 +170,10 @@ def require_operators(recording: Recording) -> None:
 
 
 def nothing_recorded(recording: Recording) -> str:
-    return f"{' '.join(recording.run.target)} ran no tensor operation, so there is nothing to show"
+    return (
+        f"{' '.join(recording.run.target)} ran no tensor operation, so there is nothing to show "
+        "(other threads and child processes are not recorded)"
+    )
 
 
 def _off_terminal(output: IO[bytes]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Probes in real PyTorch programs: the user's modules, libraries, compilers and workers."""
 
+import linecache
 import sys
 import textwrap
 import weakref
@@ -221,9 +222,15 @@ def test_a_block_cannot_be_read_early_or_nested():
     assert len(recording) == 0
 
 
-def test_a_notebook_cell_has_its_loops(monkeypatch):
-    import linecache
+@pytest.mark.parametrize(
+    "option", [{"memory": "1G"}, {"stop_on": "nan"}, {"residuals": "keep"}, {"passes": (3, 3)}]
+)
+def test_a_block_refuses_an_option_that_it_would_misread(option):
+    with pytest.raises(ValueError, match=next(iter(option))), record(**option):
+        pass
 
+
+def test_a_notebook_cell_has_its_loops(monkeypatch):
     name, scope = "<ipython-input-1-0a>", {"record": record, "torch": torch}
     cell = textwrap.dedent("""
         with record() as recording:

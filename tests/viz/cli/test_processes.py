@@ -50,7 +50,7 @@ def test_a_long_run_shows_progress_and_a_signal_keeps_it(number):
             assert b"gradwalk: training step" in read_until(ours, b"steps recorded")
         finally:
             process.send_signal(number)
-        assert b"\r\x1b[K" in read_until(ours, b"gradwalk: saved")
+        assert b"\x1b[K" in read_until(ours, b"gradwalk: saved")
     os.close(ours)
     recording = load("s.gradwalk")
     assert (process.returncode, recording.run.ending.kind) == (-number, "interrupted")
@@ -85,6 +85,23 @@ def test_forks_spawns_threads_and_exit_handlers_end_as_under_python():
     assert "exit 10" in python.stdout
     assert (ours.stdout, ours.returncode) == (python.stdout, 0)
     assert ours.stderr.count("gradwalk: saved") == 1
+
+
+def test_show_prints_to_an_ascii_stdout_that_the_script_wrapped():
+    source = """
+        import io, sys, torch
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
+        print("é")
+        x = torch.ones((), requires_grad=True)
+        sum([x.exp() for _ in range(2)]).backward()
+    """
+    command, ascii_ = (
+        [*GRADWALK, "show", script(source)],
+        {**os.environ, "PYTHONIOENCODING": "ascii"},
+    )
+    shown = subprocess.check_output(command, env=ascii_, encoding="utf-8", timeout=100)
+    assert shown.startswith("é\ns.py: ")
+    assert "\\u2207for" in shown
 
 
 def test_each_rank_of_ddp_writes_its_own_file():
