@@ -32,7 +32,8 @@ def test_a_case_gets_the_plain_loops_gradients(name, verify):
     expected = EXPECTED[name]["grads"]
     grads = ", ".join(f"{leaf}.grad" for leaf in expected)
     source = (CASES / f"{name}.py").read_text() + (
-        f"import json\nprint(json.dumps([g if g is None else g.flatten().tolist() for g in [{grads}]]))"
+        f"grads = [g if g is None else g.flatten().tolist() for g in [{grads}]]\n"
+        "import json; print(json.dumps(grads))"
     )
     printed = json.loads(last_line(record_source(source, verify=verify)))
     assert printed == [g and pytest.approx(g, rel=1e-4, abs=1e-20) for g in expected.values()]

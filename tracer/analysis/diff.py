@@ -66,7 +66,7 @@ def diff(a: Recording, b: Recording, rtol: float | None = None, atol: float = AT
     result.paired = len(walk.partners.of_a)
     result.only_in_a, result.only_in_b = (_forward_steps(run) - result.paired for run in (a, b))
     if not result.paired and (result.only_in_a or result.only_in_b):
-        result.parting = result.parting or Parting("unrelated", "the runs have no step in common")
+        result.parting = Parting("unrelated", "the runs have no step in common")
     result.parting = result.parting or _ending_parting(a, b)
     result.caveats = _caveats(walk.comparer)
     return result

@@ -1,7 +1,7 @@
 """Measures how far a value of one run lies from its counterpart in another."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,9 +42,19 @@ class Comparer:
     """How many pairs of values it had to compare without their elements."""
     unmeasured: int = 0
     """How many it could not compare at all."""
+    _agreeing: set[tuple[int, int]] = field(default_factory=set)
 
     def gap(self, in_a: int, in_b: int) -> Gap | None:
         """None if they agree within the tolerance."""
+        contents = self.a.tables.values.content.item(in_a), self.b.tables.values.content.item(in_b)
+        if contents in self._agreeing:
+            return None
+        gap = self._measure(in_a, in_b)
+        if gap is None:
+            self._agreeing.add(contents)
+        return gap
+
+    def _measure(self, in_a: int, in_b: int) -> Gap | None:
         x, y = self.a.value(in_a), self.b.value(in_b)
         if (x.flags | y.flags) & ValueFlag.UNINITIALISED:
             return None

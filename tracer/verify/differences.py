@@ -1,7 +1,8 @@
 """Compares a claimed gradient with finite differences of a function's forward.
 
 A claim is wrong only if no step size agrees with it and the differences are steady: the same from
-both sides and at a third of the step. Kinks, jumps and rounding all fail that test.
+both sides and at a third of the step, and linear in the direction. Kinks, ties, jumps and rounding
+all fail that test.
 """
 
 import math
@@ -17,6 +18,7 @@ Outcome = Literal["agrees", "wrong", "flat", "undecided"]
 # Large steps serve a forward that rounds to a lower precision inside.
 _STEPS = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1)
 _TINY_STEP = 1e-10
+_BELOW_ANY_STAIR = 1e-4
 _DIRECTIONS = 3
 _TOLERANCE = 1e-2
 
@@ -33,8 +35,15 @@ class Slopes:
 
     def judge(self, claim: Tensor) -> tuple[Outcome, float]:
         """The outcome, and the step size that decided it."""
-        claim = widened(claim)
         scale = scale_of(self.point)
+        relative = self._judge(widened(claim), scale)
+        if relative[0] != "agrees" or scale.min() == scale.max():
+            return relative
+        # Steps in proportion to the elements overlook a fault at the small ones.
+        even = self._judge(widened(claim), (scale > 0) * scale.median())
+        return even if even[0] == "wrong" else relative
+
+    def _judge(self, claim: Tensor, scale: Tensor) -> tuple[Outcome, float]:
         directions = [self._direction(scale) for _ in range(_DIRECTIONS)]
         claimed = torch.tensor([dot(claim, d) for d in directions], dtype=torch.float64)
         typical = float((claim * scale).norm())
@@ -51,14 +60,19 @@ class Slopes:
             if not slopes.any() and not bend.any():
                 flat = True
             elif not wrong_at and _rms(bend) < gap / 10:
-                finer, _ = self.along(directions, step / 3)
-                steady = _rms(finer - slopes) < min(gap, _rms(slopes)) / 20
-                wrong_at = step if steady else 0.0
-        if wrong_at:
-            return "wrong", wrong_at
+                allowed = min(gap, _rms(slopes)) / 20
+                wrong_at = step if self._unsteadiness(directions, step, slopes) < allowed else 0.0
         if not flat and 4 * eps < _TINY_STEP:
             flat = not self.along(directions, _TINY_STEP)[0].any()
+        # Seen from afar, a fine staircase has a steady slope too.
+        if wrong_at and (wrong_at <= _BELOW_ANY_STAIR or not flat):
+            return "wrong", wrong_at
         return "flat" if flat else "undecided", 0.0
+
+    def _unsteadiness(self, directions: list[Tensor], step: float, slopes: Tensor) -> float:
+        """Slopes add up, unless this is a tie: a median of equals looks straight along any line."""
+        sums = [(d + directions[i - 1]) / 2 for i, d in enumerate(directions)]
+        return _rms(self.along(sums, step / 3)[0] - (slopes + slopes.roll(1)) / 2)
 
     def partial_derivative(self, index: int, step: float) -> float:
         """By one real element of the flattened point."""

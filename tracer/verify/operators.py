@@ -38,7 +38,7 @@ class Trial:
     def __init__(self, recorder: "Recorder", call: Call, outputs: Any, verdict: Verdict) -> None:
         self.verdict = verdict
         self._passes = 0
-        self._training_step = recorder.training_step
+        self._passes_before = recorder.passes_done
         self._recorder = recorder
         self._name = call.name
         self._devices = call.random_state.devices
@@ -54,11 +54,11 @@ class Trial:
         """Whether a training step has gone by without its gradients being compared."""
         waiting = bool(self._listeners) and not self._passes
         undecided = waiting or self.verdict.kind == "unverified"
-        return undecided and self._recorder.training_step > self._training_step
+        return undecided and self._recorder.passes_done > self._passes_before
 
     def finish(self) -> None:
         """At the end of the run."""
-        trained = self._recorder.training_step > self._training_step
+        trained = self._recorder.passes_done > self._passes_before
         if self._if_trained and trained and self.verdict.kind == "verified":
             self._if_trained.write_to(self.verdict)
         self._close()

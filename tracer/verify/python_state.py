@@ -1,6 +1,7 @@
 """The Python objects that the user's functions can reach, and how to put them back as they were."""
 
 import inspect
+import operator
 import random
 import sys
 from collections import deque
@@ -97,10 +98,11 @@ def _has_attributes(obj: Any) -> bool:
 
 
 def _undos(obj: Any) -> Iterator[Callable[[], Any]]:
-    if isinstance(obj, list):
-        yield partial(obj.__setitem__, slice(None), obj.copy())
-    elif isinstance(obj, dict | set):
-        yield partial(_refill, obj, dict(obj) if isinstance(obj, dict) else set(obj))
+    """Each leaves alone what has not changed: the script may be iterating over it."""
+    if isinstance(obj, list | deque | set):
+        yield partial(_reset_collection, obj, list(obj))
+    elif isinstance(obj, dict):
+        yield partial(_reset_mapping, obj, dict(obj))
     elif isinstance(obj, torch.Generator):
         yield partial(obj.set_state, obj.get_state())
     elif isinstance(obj, np.random.Generator):
@@ -113,14 +115,24 @@ def _undos(obj: Any) -> Iterator[Callable[[], Any]]:
         for cell in obj.__closure__ or ():
             if _contents(cell) is not _MISSING:
                 yield partial(setattr, cell, "cell_contents", cell.cell_contents)
+    elif _has_attributes(obj) and isinstance(obj, type):
+        yield partial(_reset_class, obj, dict(vars(obj)))
     elif _has_attributes(obj):
-        reset = _reset_class if isinstance(obj, type) else _refill
-        yield partial(reset, obj if isinstance(obj, type) else vars(obj), dict(vars(obj)))
+        yield partial(_reset_mapping, vars(obj), dict(vars(obj)))
 
 
-def _refill(container: Any, before: Any) -> None:
-    container.clear()
-    container.update(before)
+def _reset_collection(collection: Any, before: list[Any]) -> None:
+    if len(collection) != len(before) or not all(map(operator.is_, collection, before)):
+        collection.clear()
+        (collection.update if isinstance(collection, set) else collection.extend)(before)
+
+
+def _reset_mapping(mapping: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for key in mapping.keys() - before.keys():
+        del mapping[key]
+    for key, item in before.items():
+        if mapping.get(key, _MISSING) is not item:
+            mapping[key] = item
 
 
 def _reset_class(cls: type, before: dict[str, Any]) -> None:

@@ -192,6 +192,18 @@ def test_an_overflow_in_float16():
     assert (parting.a.op, parting.gap.what) == ("aten.exp.default", "element [1]")
 
 
+def test_steps_outside_the_recorded_passes_are_no_difference_and_it_says_so():
+    difference = diff(record_source(TRAINING), record_source(TRAINING, passes=(2, None)))
+    assert difference.parting is None
+    assert difference.paired
+    assert difference.caveats == ["some steps of B were not kept, and so not compared"]
+
+
+def test_runs_with_nothing_in_common_do_not_agree():
+    other = record_source("import torch\nfor _ in range(2):\n    torch.eye(2)")
+    assert diff(record_source("import torch\ntorch.ones(2)"), other).parting.kind == "unrelated"
+
+
 def test_a_run_that_raises():
     parting = edited(RNN, "loss.backward()", "loss.backward(); 1 / 0").parting
     assert (parting.kind, parting.gap.b) == ("ending", "ZeroDivisionError")

@@ -30,6 +30,11 @@ SOUND = {
     "relu at its kink": ("x.relu()", "g * (x > 0)", KINKS),
     "abs at its kink": ("x.abs()", "g * torch.where(x >= 0, 1, -1)", KINKS),
     "max at a tie": ("x.max()", "g * F.one_hot(x.argmax(), 6)", KINKS),
+    "median at a tie": (
+        "x.median()",
+        "g * (x == x.median()) / (x == x.median()).sum()",
+        "torch.ones(5)",
+    ),
     "clamp at its bounds": ("x.clamp(0, 1)", "g * ((x >= 0) & (x <= 1))", KINKS),
     "log near zero": ("x.log()", "g / x", "torch.tensor([1e-12, 1.0, 1e9])"),
     "sqrt at zero": ("x.sqrt()", "g / (2 * x.sqrt())", "torch.tensor([0.0, 1.0])"),
@@ -66,12 +71,18 @@ WRONG = {
     "tiny": ("x**3", "2 * x * x * g", "1e-6 * torch.randn(6)"),
     "no conjugate": ("x * x", "g * 2 * x", "torch.randn(3, dtype=torch.cfloat)"),
     "only in the tails": ("F.hardtanh(x, -3, 3)", "g", "torch.randn(100, 100)"),
+    "only at a small element": ("x.abs()", "g", "torch.tensor([100.0, -0.01, 50.0])"),
     "one value": ("x.exp()", "g", "torch.tensor(1.0)"),
 }
 DELIBERATE = {
     "round": ("x.round()", "g", "4 * torch.randn(6)"),
     "sign at zero": ("x.sign()", "g * (x.abs() <= 1)", KINKS),
     "eight bits": ("(x * 16).round() / 16", "g", "torch.randn(200, 200)"),
+    "twelve bits, clamped": (
+        "(x.clamp(-1, 1) * 2048).round() / 2048",
+        "g",
+        "torch.randn(100, 100)",
+    ),
     "a spike": ("(x > 0).to(x.dtype)", "g / (1 + x.abs()) ** 2", RANDOM),
     "a sample": ("torch.bernoulli(x)", "g", "torch.rand(6)"),
     "gradient reversal": ("x.view_as(x)", "-0.5 * g", RANDOM),

@@ -5,7 +5,8 @@ import pytest
 from support import record_source
 
 FUNCTION = """
-import logging, random, sys, warnings
+import random, sys
+from collections import OrderedDict
 import numpy as np
 import torch
 torch.manual_seed(0); random.seed(0); np.random.seed(0)
@@ -13,7 +14,7 @@ norm, inner = torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3)
 generator, total, log, calls = torch.Generator().manual_seed(1), torch.zeros(()), [], 0
 
 class Block(torch.autograd.Function):
-    backwards = 0
+    backwards, layers = 0, OrderedDict(a=1, b=2)
     @staticmethod
     def forward(ctx, x, counts):
         global calls
@@ -35,7 +36,7 @@ class Block(torch.autograd.Function):
 
 x, counts = torch.randn(4, 3, requires_grad=True), {}
 x.register_hook(lambda g: print("hook"))
-for _ in range(2):
+for _ in Block.layers.values():
     Block.apply(x, counts).sum().backward()
 print(calls, counts, log, total, total._version, Block.backwards, norm.state_dict())
 print(x.grad, inner.weight.grad, torch.rand(2), random.random(), np.random.rand())
