@@ -20,7 +20,7 @@ Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 SMALL = 1 << 16
 """Bytes up to which a copy costs less than measuring a tensor on its own."""
 _OVERLAP_WORK = 10_000
-_SAMPLES = 1 << 10
+_SAMPLES = 1 << 8
 
 
 class Layout:

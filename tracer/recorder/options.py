@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-SMALLEST_MEMORY = 1 << 16
-
 
 @dataclass(frozen=True)
 class Options:

@@ -16,7 +16,7 @@ Array = NDArray[Any]
 
 _ROW = 1 << 14
 """Elements summed at a time, which keeps a float32 sum accurate."""
-_BLOCK = 1 << 18
+_BLOCK = 1 << 17
 """Elements measured at a time, which keeps them in the cache for all four passes."""
 _SHORT_ROW = 64
 _ONES = {np.dtype(dtype): np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
@@ -39,10 +39,32 @@ def measure_rows(bits: Array, dtype: str) -> Array:
 
 
 def _measure_short_rows(bits: Array, dtype: str) -> Array:
-    stride = _BLOCK // bits.shape[1]
-    starts = range(0, len(bits), stride)
-    blocks = [_measure_block(_numbers(bits[start : start + stride], dtype)) for start in starts]
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    count, length = bits.shape
+    result = np.zeros((6, count))
+    low, high, mean, norm = result[:4]
+    stride = _BLOCK // length
+    for start in range(0, count, stride):
+        rows = slice(start, start + stride)
+        numbers = _numbers(bits[rows], dtype)
+        if length < _SHORT_ROW:
+            numbers = numbers.astype(np.float64, copy=False)
+        norm[rows] = np.vecdot(numbers, numbers)
+        mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
+        low[rows], high[rows] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
+    largest = np.maximum(high, -low)
+    # Beyond these, float32 squares overflow or vanish.
+    unsafe = np.flatnonzero(~((largest <= 1e16) & ((largest >= 1e-14) | (largest == 0))))
+    mean /= length
+    np.sqrt(norm, norm)
+    for start in range(0, len(unsafe), stride):
+        rows = unsafe[start : start + stride]
+        numbers = _numbers(bits[rows], dtype).astype(np.float64, copy=False)
+        if largest[rows].min() >= 1e-140 and largest[rows].max() <= 1e150:
+            mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length]) / length
+            norm[rows] = np.sqrt(np.vecdot(numbers, numbers))
+        else:
+            result.T[rows] = _measure_carefully(numbers)
+    return result.T
 
 
 def _measure_long_row(bits: Array, dtype: str) -> list[float]:
@@ -54,24 +76,6 @@ def _measure_long_row(bits: Array, dtype: str) -> list[float]:
     weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())
     length = np.nan if nans.any() else np.hypot.reduce(norm)
     return [np.fmin.reduce(low), np.fmax.reduce(high), weighted, length, nans.sum(), infs.sum()]
-
-
-def _measure_block(numbers: Array) -> Array:
-    count, length = numbers.shape
-    result = np.zeros((6, count))
-    low, high, mean, norm = result[:4]
-    low[:], high[:] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
-    largest = np.maximum(high, -low)
-    smallest, most = largest.min(where=largest != 0, initial=1), largest.max()
-    if length < _SHORT_ROW or not (smallest >= 1e-14 and most <= 1e16):
-        # In float32 the squares would overflow, or vanish.
-        numbers = numbers.astype(np.float64, copy=False)
-    np.divide(np.vecdot(numbers, _ONES[numbers.dtype][:length]), length, mean, dtype=np.float64)
-    np.sqrt(np.vecdot(numbers, numbers), norm, dtype=np.float64)
-    if not (smallest >= 1e-140 and most <= 1e150):
-        unsafe = ~((largest <= 1e150) & ((largest >= 1e-140) | (largest == 0)))
-        result.T[unsafe] = _measure_carefully(numbers[unsafe])
-    return result.T
 
 
 def _measure_carefully(numbers: Array) -> Array:
