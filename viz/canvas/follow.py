@@ -17,7 +17,8 @@ class Request(NamedTuple):
     opened: Opened
 
     def make(self) -> Scene:
-        """Slow the first time: it also builds the recording's indexes, which `fits` then uses."""
+        """Runs off the UI thread, so it also builds the indexes that the other methods use."""
+        self.recording.backward_scopes(0)
         scope = self._scope()
         return Scene.of(draw(self.recording, scope, self.view, opened=self.opened, step=self.step))
 

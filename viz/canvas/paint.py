@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import repeat
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len, split_graphemes
@@ -66,7 +65,8 @@ class Painter:
             shown = signs[max(-start, 0) : max(width - start, 0)]
             if shown:
                 start = max(start, 0)
-                cells[start : start + len(shown)] = zip(shown, repeat(ink))
+                words: list[Word] = [(sign, ink) for sign in shown]
+                cells[start : start + len(shown)] = words
         # A wide character that the pane's edge cuts in two is left out.
         if cells and not cells[0][0]:
             cells[0] = " ", "text"

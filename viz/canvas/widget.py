@@ -189,10 +189,15 @@ class GraphCanvas(Widget, can_focus=True):
             self._working = False
 
     def _replace(self, request: Request, scene: Scene) -> None:
-        same = self._made is not None and self._made[1].layout is scene.layout
+        """In another layout, the current node stays on the row of the pane where the last was."""
+        earlier, focus = self._made, self._focus
         self._made, self.drawing = (request, scene), scene.drawing
-        if not same:
-            self.corner = Offset(0, 0)
+        if earlier is None or earlier[1].layout is not scene.layout:
+            node, top = scene.drawing.node_at(request.shown_step(scene.drawing)), 0
+            if earlier and NONE not in (focus, node):
+                row = earlier[1].layout.shapes[focus].y - self.corner.y
+                top = scene.layout.shapes[node].y - row
+            self.corner = Offset(0, top)
         self._mark(request)
 
     def _mark(self, fallback: Request | None = None) -> None:

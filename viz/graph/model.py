@@ -173,7 +173,7 @@ class Span(NamedTuple):
     stop: int
     node: int
     settled: bool
-    """False if drawing again at one of these steps would show more of it."""
+    """False if drawing again at one of these steps would open or close something."""
     folded: bool = False
     """They are a view or its backward, and `node` is only a neighbour."""
 

@@ -58,11 +58,19 @@ def step_part(facts: Facts, step: int, backward: bool) -> Part:
     elif facts.has(step, StepFlag.ACCUMULATES) and part.label in ("add", "add_"):
         part.kind, part.label, part.line = NodeKind.SUM, "+", 0
     else:
-        part.name = facts.result_name(step)
+        part.name = facts.result_name(step) or _seed_name(facts, step)
         part.folded = facts.is_view(step)
         again = "again" if facts.has(step, StepFlag.RECOMPUTED) else ""
         part.caption = f"{facts.constant(step)} {again}".strip()
     return part
+
+
+def _seed_name(facts: Facts, step: int) -> str:
+    """`∇loss`, for the step with which `backward()` makes its first gradient."""
+    if facts.label(step) != "ones_like":
+        return ""
+    primals = map(facts.recording.gradient_primal, facts.operands(step).outputs)
+    return next(("∇" + facts.name(primal) for primal in primals if primal != NONE), "")
 
 
 def operator_part(facts: Facts, row: int, backward: bool) -> Part:

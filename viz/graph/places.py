@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...tracer.recording import NONE, Recording, ScopeFlag, ScopeKind
+from ...tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind
 
 
 def scope_for(recording: Recording, step: int) -> int:
@@ -29,34 +29,36 @@ def is_backward(recording: Recording, row: int) -> bool:
 
 def passes_through(recording: Recording, scope: int) -> list[int]:
     """The rows of the passes that ran a scope's backward or were called inside it, in order."""
-    scopes = recording.tables.scopes
-    passes: set[int] = set()
-    for row in recording.visits(scope).tolist():
-        if is_backward(recording, row):
-            passes.add(pass_around(recording, row))
-        else:
-            stop = scopes.first.searchsorted(scopes.stop[row])
-            inside = np.flatnonzero(scopes.kind[row:stop] == ScopeKind.PASS.value)
-            inside = inside + row
-            # A reentrant checkpoint's pass is a part of the pass that it runs in.
-            ended = np.maximum.accumulate(scopes.stop[inside])
-            passes.update(
-                inside[:1].tolist(), inside[1:][scopes.first[inside[1:]] >= ended[:-1]].tolist()
-            )
-    return sorted(passes - {NONE})
+    return _passes(recording, scope).tolist()
 
 
 def choose_pass(recording: Recording, scope: int, step: int) -> int:
     """The pass that `scope` or `step` lies in, or else the next to reach the scope, or the last."""
     if is_backward(recording, scope):
         return pass_around(recording, scope)
-    passes = passes_through(recording, scope)
-    if step != NONE:
+    passes = _passes(recording, scope)
+    if 0 <= step < len(recording):
         around = pass_around(recording, recording.tables.steps.scope[step])
         if around in passes:
             return around
-    stops = recording.tables.scopes.stop
-    return next((row for row in passes if stops[row] > step), passes[-1] if passes else NONE)
+    later = passes[recording.tables.scopes.stop[passes] > step]
+    return int(later[0] if len(later) else passes[-1] if len(passes) else NONE)
+
+
+def _passes(recording: Recording, scope: int) -> Column:
+    scopes = recording.tables.scopes
+    found: list[Column] = []
+    for row in recording.visits(scope).tolist():
+        if is_backward(recording, row):
+            found.append(np.array([pass_around(recording, row)]))
+            continue
+        stop = scopes.first.searchsorted(scopes.stop[row])
+        inside = row + np.flatnonzero(scopes.kind[row:stop] == ScopeKind.PASS.value)
+        # A reentrant checkpoint's pass is a part of the pass that it runs in.
+        ended = np.maximum.accumulate(scopes.stop[inside])
+        found += [inside[:1], inside[1:][scopes.first[inside[1:]] >= ended[:-1]]]
+    passes = np.sort(np.concatenate(found))
+    return passes[np.diff(passes, prepend=NONE) > 0]
 
 
 def mirror(recording: Recording, step: int, pass_: int) -> int:

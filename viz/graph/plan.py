@@ -35,6 +35,8 @@ class Plan:
         self._focus = [] if step == NONE else [step, mirror(facts.recording, step, pass_)]
         self._pass_step = self._scopes.first.item(pass_) if pass_ != NONE else NONE
         self._count = 0
+        self._visited: list[list[Range]] = []
+        """The boxes that are open only while the step is in them."""
         self.windowed = False
         self.root = Part(NodeKind.BOX, [], False, row=scope, open=True)
         if self._scopes.kind[scope] == ScopeKind.MODULE:
@@ -44,6 +46,8 @@ class Plan:
         self._waiting = deque([(self.root, self.halves, 0)])
         while self._waiting:
             self._fill(*self._waiting.popleft())
+        for part in self.parts() if self._visited else ():
+            part.settled &= all(holds(ranges, part.first) for ranges in self._visited)
 
     def parts(self) -> list[Part]:
         """Every part, each open one followed by what it holds."""
@@ -168,7 +172,10 @@ class Plan:
             open_ = False
         else:
             ranges = [range_ for part in parts for range_ in part.ranges]
-            open_ = any(holds(ranges, step) for step in self._focus) or self._opens(box, alone)
+            open_ = self._opens(box, alone)
+            if not open_ and any(holds(ranges, step) for step in self._focus):
+                open_ = True
+                self._visited.append(ranges)
             for part in parts:
                 part.settled = False
         if not open_:

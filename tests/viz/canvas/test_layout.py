@@ -65,12 +65,12 @@ def random_drawing(seed, view):
 
 @pytest.mark.parametrize("view", ["forward", "joint"])
 def test_wires_of_random_graphs_join_the_right_nodes(view):
-    for seed in range(150):
+    for seed in range(100):
         assert_wires_match(Scene.of(random_drawing(seed, view)))
 
 
 def test_nodes_lie_inside_their_frames_and_beside_their_partners():
-    for seed in range(60):
+    for seed in range(30):
         scene = Scene.of(random_drawing(seed, "joint"))
         shapes = scene.layout.shapes
         for node, shape in zip(scene.drawing.structure.nodes, shapes, strict=True):

@@ -1,11 +1,12 @@
 import asyncio
 import threading
 
+from textual import events
 from textual.app import App
 
 from gradwalk.viz.canvas import GraphCanvas
 from gradwalk.viz.canvas.follow import Request
-from support import record_case
+from support import record_case, record_source
 from support.graphs import TRANSFORMER, iteration, recorded, step_of
 
 
@@ -124,6 +125,48 @@ def test_a_folded_step_is_named_until_views_are_shown():
         app.canvas.action_toggle_views()
         await settle()
         assert "┃ transpose" in app.text() and "folded" not in app.text()
+
+    drive(scenario)
+
+
+def test_a_module_that_opened_for_the_cursor_closes_behind_it():
+    recording = recorded(TRANSFORMER)
+
+    async def scenario(app, pilot, settle):
+        for op, shown in (("bmm", "▾ self_attn"), ("relu", "▸ self_attn")):
+            app.canvas.show(recording, step_of(recording, op), "forward")
+            await settle()
+            assert shown in app.text()
+
+    drive(scenario, (160, 120))
+
+
+def test_dragging_pans_and_selects_nothing():
+    recording = recorded(TRANSFORMER)
+
+    async def scenario(app, pilot, settle):
+        app.canvas.show(recording, step_of(recording, "relu"), "forward")
+        await settle()
+        x, y = app.place("relu")
+        await pilot.mouse_down(GraphCanvas, (x, y))
+        for event in (events.MouseMove, events.Click):
+            app.canvas.post_message(event(app.canvas, x, y - 3, 0, 0, 1, False, False, False))
+        await settle()
+        assert app.place("relu") == (x, y - 3) and not app.selected
+
+    drive(scenario, (80, 12))
+
+
+def test_an_empty_recording_says_so():
+    recording = record_source("pass")
+
+    async def scenario(app, pilot, settle):
+        for step in (0, -1):
+            app.canvas.show(recording, step, "forward")
+            await settle()
+            await pilot.click(GraphCanvas, (1, 1))
+            app.canvas.action_toggle_open()
+            assert app.text().strip() == "No operator ran here."
 
     drive(scenario)
 
