@@ -13,6 +13,8 @@ _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int
 
 def plain(text: str) -> str:
     """One line of the user's text, with control characters spelled out so that they do nothing."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
