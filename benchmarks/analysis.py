@@ -61,7 +61,7 @@ def main() -> None:
     print("| Run | Steps | Findings | check ÷ record | µs of check for each step |")
     print("|---|--:|---|--:|--:|")
     for name, (source, fields) in RUNS.items():
-        for scale in (1, 4):
+        for scale in (1, 8):
             steps, recording, checking, kinds = measure(source.format(scale=scale, **fields))
             ratio, each = checking / recording, 1e6 * checking / steps
             print(f"| {name} | {steps:,} | {kinds} | {ratio:.2f} | {each:.1f} |", flush=True)

@@ -193,8 +193,8 @@ class _Search:
     def _takes_from_python(self) -> Column:
         """For each step, whether it has a number as an argument, or a tensor from outside."""
         flow = self.flow
-        texts = np.unique(flow.steps.arguments)
-        numeric = [t for t in texts.tolist() if _HOLDS_A_NUMBER.search(flow.recording.text(t))]
+        texts: list[int] = np.unique(flow.steps.arguments).tolist()
+        numeric = [t for t in texts if _HOLDS_A_NUMBER.search(flow.recording.text(t))]
         values = flow.operands.value
         foreign = (flow.values.producer[values] == NONE) & (flow.values.flags[values] == 0)
         return (

@@ -37,14 +37,14 @@ class Failure(NamedTuple):
 
 
 def backward_failures(flow: Flow, phrase: str) -> list[Failure]:
-    """Those whose message holds `phrase`, whether or not the script caught them."""
-    found = []
+    """The first at each line whose message holds `phrase`, even if the script caught it."""
+    found: dict[int, Failure] = {}
     raises = flow.steps_of({Event.RAISE}) & has(flow.steps.flags, StepFlag.BACKWARD)
     for step in np.flatnonzero(raises).tolist():
         message = flow.recording.step(step).arguments.get("message", "")
-        if phrase in message:
-            found.append(Failure(step, message, *_forward_of(flow, step)))
-    return found
+        if phrase in message and (line := int(flow.steps.stack[step])) not in found:
+            found[line] = Failure(step, message, *_forward_of(flow, step))
+    return list(found.values())
 
 
 def _forward_of(flow: Flow, step: int) -> tuple[int, range]:

@@ -86,7 +86,8 @@ def _differentiable_functions(flow: Flow) -> dict[int, set[int] | None]:
         served[int(scope)].add(int(primal))
     ran = has(scopes.flags, ScopeFlag.BACKWARD) & ~has(scopes.flags, ScopeFlag.FAILED)
     finished = scopes.original[ran & (scopes.kind == ScopeKind.FUNCTION)].tolist()
-    return found | {function: served[function] for function in finished if function in found}
+    found.update((function, served[function]) for function in finished if function in found)
+    return found
 
 
 def descendants(flow: Flow, groups: dict[int, int], tracked: NDArray[np.bool_]) -> dict[int, int]:

@@ -145,13 +145,15 @@ def _finding(flow: Flow, clash: _Clash, raised: int, owner: int) -> Finding:
     needed = f"{who} ({line_of(place.site, write.site)}) saved for its backward"
     message = f"{writer} overwrites {name}, which {needed}"
     remedy = "Write out of place (x = x + y, not x += y), or clone the tensor before the write."
-    if flow.type(written) != flow.type(clash.value) or _is_view(flow, clash.value):
+    if _is_view(flow, clash.value):
         shared = _base_name(flow, clash.value)
         message = f"{writer} writes to {shared}, a view of which {needed}"
         remedy = (
             "Views share one version counter, so a write to any part counts. Collect the results "
             "in a list and stack them, or clone the view that is read."
         )
+    elif flow.type(written).size != flow.type(clash.value).size:
+        message = f"{writer} overwrites part of {name}, which {needed}"
     if optimizers:
         remedy = (
             "Call backward before the optimizer's step, or run the forward again after it. If a "

@@ -56,7 +56,7 @@ class _Search:
                 self._explain(symptom, unseen)
                 if self.scaler.skipped(time):
                     break
-            if not self.scaler.skipped(time):
+            if self._has_error() or not self.scaler.skipped(time):
                 self.seen.update(self._signature(step) for step in steps.tolist())
         return list(self.findings.values())
 
@@ -107,7 +107,9 @@ class _Search:
         if cause == Cause.OVERFLOW and self.overflowed:
             return
         finding = _finding(self.flow, symptom, hops, culprit, cause)
-        if skipped and self.scaler.recovered(symptom.time):
+        if symptom.role == "result":
+            finding = replace(finding, kind="nan_result", severity="note")
+        elif skipped and self.scaler.recovered(symptom.time):
             message = f"{finding.message}; GradScaler skipped that step, and training went on"
             finding = replace(finding, kind="skipped_step", severity="note", message=message)
         else:

@@ -1,7 +1,7 @@
 """The places where a NaN or inf does harm: a loss, a gradient, a parameter, a check that fails."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,31 +12,28 @@ from .places import name_of
 _MENTIONS_NONFINITE = re.compile(r"\b(nans?|infs?|(in|non-?)?finite)\b", re.IGNORECASE)
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _LONGEST_TEST = 50
+_SEQUELS = {
+    "parameter": " in the optimizer's step",
+    "raise": ", on which the script raises",
+    "result": ", in a run with no backward pass",
+}
 
 
 class Symptom(NamedTuple):
     time: int
     """The step after its backward pass, or else its own step. Those of one pass share it."""
-    role: str
-    """`loss`, `gradient`, `parameter` or `raise`."""
+    role: Literal["loss", "gradient", "parameter", "raise", "result"]
     value: int
     owner: int = NONE
     """The value of which it is the gradient."""
 
     def label(self, flow: Flow) -> str:
-        if self.role == "gradient":
-            return (
-                "a gradient"
-                if self.owner == NONE
-                else f"the gradient of {name_of(flow, self.owner)}"
-            )
         if self.role == "loss":
             return "the loss"
-        name = name_of(flow, self.value)
+        if self.role != "gradient":
+            return name_of(flow, self.value) + _SEQUELS[self.role]
         return (
-            f"{name}, after the update"
-            if self.role == "parameter"
-            else f"{name}, and the script raised"
+            "a gradient" if self.owner == NONE else f"the gradient of {name_of(flow, self.owner)}"
         )
 
 
@@ -45,6 +42,8 @@ def symptoms(flow: Flow) -> list[Symptom]:
     found = _losses(flow) + _gradients(flow) + _parameters(flow) + _unused_losses(flow)
     if (value := raised_over(flow)) != NONE:
         found.append(Symptom(flow.recording.run.ending.step + 1, "raise", value))
+    if not found and not len(flow.passes):
+        found = _last_result(flow)
     return sorted(found, key=lambda symptom: symptom.time)
 
 
@@ -106,6 +105,14 @@ def _unused_losses(flow: Flow) -> list[Symptom]:
         if flow.type(value).size == 1
         and has(flow.steps.flags[flow.producer(value)], StepFlag.DIFFERENTIABLE)
     ]
+
+
+def _last_result(flow: Flow) -> list[Symptom]:
+    """With no loss to go by: the last NaN from which nothing more was computed."""
+    computing = flow.steps_with(flow.is_output)[flow.operands.step] & ~flow.is_output
+    final = (flow.nans > 0) & (flow.values.producer != NONE)
+    final[flow.operands.value[computing]] = False
+    return [Symptom(len(flow.steps), "result", int(value)) for value in np.flatnonzero(final)[-1:]]
 
 
 def raised_over(flow: Flow) -> int:

@@ -27,6 +27,7 @@ LOSS = "\n(y * b).sum().backward()\nprint(a[0].item())\n"
         ("def f(t):\n return t.item()  # here\ndef g(k):\n return b*k\ny = g(f(a[0]))", ".item()"),
         ("y = torch.tensor([a[0].cos(), a[1].sin()])  # here", "`a`"),
         ("c, s = a[0].cos(), a[0].sin()\ny = torch.tensor([c, -s])  # here", "`a`"),
+        ("k = torch.tensor(.5, requires_grad=True)\ny = torch.tensor([k, k])  # here", "`k`"),
         ("n = [v.exp() for v in a]\ny = torch.tensor(n, requires_grad=True)  # here", "`a`"),
         ("y = torch.distributions.Normal(a, 1).sample()  # here", "no_grad"),
         ("h = a * 2\nwith torch.no_grad():\n    y = h.exp()  # here\n    y = y + 1", "no_grad"),
@@ -40,7 +41,7 @@ LOSS = "\n(y * b).sum().backward()\nprint(a[0].item())\n"
 def test_names_what_cut_it(body, words):
     finding = Checked(LEAVES, body, LOSS).only("cut")
     assert finding.severity == "warning"
-    assert finding.message.startswith("`a` influences the loss")
+    assert finding.message.startswith(("`a` influences the loss", "`k` influences the loss"))
     assert words in finding.message
 
 

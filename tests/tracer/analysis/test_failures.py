@@ -50,6 +50,20 @@ def test_inplace_names_both_ends(saver, write, name):
     assert checked.related(finding, "saver")
 
 
+def test_a_mask_that_is_updated_in_a_loop():
+    finding = Checked(
+        LEAF,
+        """
+        taken, loss = torch.zeros(3, dtype=torch.bool), 0
+        for i in range(3):
+            loss = loss + x.masked_fill(taken, -9).softmax(0)[i]
+            taken[i] = True  # here
+        loss.backward()
+        """,
+    ).only("inplace")
+    assert "overwrites part of `taken`, which masked_fill" in finding.message
+
+
 def test_an_optimizer_steps_between_forward_and_backward():
     finding = Checked(
         """

@@ -173,7 +173,7 @@ def test_a_normalisation_of_huge_numbers(norm):
     checked = Checked(
         LEAF,
         f"""
-        h = x * 1e20
+        h = (x - 1) * 1e20
         y = {norm}  # here
         y.flatten()[0].backward()
         assert (x.grad == 0).all()

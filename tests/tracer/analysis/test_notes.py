@@ -60,3 +60,33 @@ def test_a_nan_in_a_long_run_under_a_small_budget_is_still_an_error():
     assert (checked.findings[0].kind, checked.findings[0].severity) == ("nonfinite", "error")
     assert "200" in checked.findings[0].message + str(checked.findings[0].evidence)
     assert checked.findings[-1].kind == "undecided"
+
+
+def test_a_nan_in_a_run_with_no_backward_pass():
+    checked = Checked("x = torch.zeros(2)\ny = x / x  # here\nprint(y + 1)")
+    assert [(f.kind, f.severity, f.line) for f in checked.findings] == [
+        ("nan_result", "note", checked.line())
+    ]
+
+
+def test_a_loss_that_is_not_measured():
+    (note,) = Checked("torch.ones(2, device='meta', requires_grad=True).sum().backward()").findings
+    assert "not measured" in note.message
+
+
+def test_a_nan_that_a_scaler_skips_once_is_a_note():
+    checked = Checked(
+        """
+        x = torch.ones(2, requires_grad=True)
+        optimizer, scaler = torch.optim.SGD([x], lr=0.01), torch.amp.GradScaler("cpu")
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = (x * (step != 1)).sqrt().sum()  # here
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        """
+    )
+    assert [(f.kind, f.severity, f.line) for f in checked.findings] == [
+        ("skipped_step", "note", checked.line())
+    ]
