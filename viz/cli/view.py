@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import signal
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -30,13 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        _view(args)
+        return _view(args)
     except (ui.NoTerminalError, TourError) as error:
         raise UsageError(str(error)) from None
-    return 0
 
 
-def _view(args: argparse.Namespace) -> None:
+def _view(args: argparse.Namespace) -> int:
     target = target_of(args)
     if len(target) == 1 and not os.path.exists(target[0]):
         raise UsageError(f"cannot read {target[0]}: there is no such file")
@@ -49,6 +49,10 @@ def _view(args: argparse.Namespace) -> None:
     rerun = _rerun(target, args, directory)
     recording = open_target(args)
     os.chdir(directory)
+    ending = recording.run.ending
+    # Ctrl-C asks to see what ran so far. After any other signal, the terminal may be gone.
+    if rerun and ending.kind == "interrupted" and ending.exit_code != 128 + signal.SIGINT:
+        return ending.exit_code
     if not len(recording):
         raise UsageError(nothing_recorded(recording))
     if args.at is not None and not 0 <= args.at < len(recording):
@@ -58,6 +62,7 @@ def _view(args: argparse.Namespace) -> None:
         # Or else a collection now and then walks all of torch's objects between two frames.
         gc.freeze()
     ui.view(recording, at=args.at, tour=tour, rerun=rerun)
+    return 0
 
 
 def _rerun(

@@ -104,7 +104,7 @@ class Workbench(App[None]):
         lower = Horizontal(*(in_lower := (decks["timeline"], decks["lists"])), id="lower")
         self._holders = {side: in_side, upper: in_upper, lower: in_lower}
         tour = [self.tour_panel] if self.tour_panel else []
-        self._body = Vertical(header, tabs, upper, lower, *tour, status, footer)
+        self._body = Vertical(header, tabs, upper, lower, *tour, status, footer, id="body")
         self._arrange()
         yield self._body
 

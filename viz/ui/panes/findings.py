@@ -19,7 +19,7 @@ class FindingsPane(Listing):
     def follow(self) -> None:
         finding = self.session.finding_here
         self._detailed = finding or self._detailed
-        self.redraw()
+        self.redraw_for((self.session.findings, self._detailed))
 
     def build(self, width: int) -> list[Row]:
         findings = self.session.findings

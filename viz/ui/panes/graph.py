@@ -2,9 +2,14 @@
 
 from typing import ClassVar
 
+from rich.style import Style
 from textual.binding import Binding, BindingType
+from textual.geometry import Region
+from textual.strip import Strip
 
 from ...canvas import GraphCanvas
+from ..theme import ink_style
+from ..widgets.sheet import filtered
 
 
 class GraphPane(GraphCanvas):
@@ -18,3 +23,11 @@ class GraphPane(GraphCanvas):
         Binding("enter", "toggle_open"),
     ]
     HINTS = (("↑↓←→", "pan"), ("+ -", "open, close"), ("v", "view"))
+
+    @property
+    def rich_style(self) -> Style:
+        """Textual would work it out again for each row."""
+        return ink_style(self.app.theme, "")
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        return filtered(self, [self.render_line(y) for y in crop.line_range], crop)

@@ -20,6 +20,9 @@ class OverviewPane(Listing):
 
     _places: list[Row] | None = None
 
+    def follow(self) -> None:
+        self.redraw_for(self.session.recording)
+
     def build(self, width: int) -> list[Row]:
         recording = self.session.recording
         self.load(

@@ -1,6 +1,7 @@
 """A line of text in several inks. It is never parsed as markup, so users' text stays text."""
 
 import textwrap
+from functools import lru_cache
 from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -24,6 +25,7 @@ def fit(text: str, width: int) -> str:
     return set_cell_size(text, max(width, 0))
 
 
+@lru_cache(maxsize=2048)
 def fit_line(line: Line, width: int) -> Line:
     spans = []
     for index, (text, ink) in enumerate(line):
@@ -35,6 +37,7 @@ def fit_line(line: Line, width: int) -> Line:
     return (*spans, (" " * width, ""))
 
 
+@lru_cache(maxsize=2048)
 def folded(line: Line, width: int) -> list[Line]:
     rows: list[list[Span]] = [[]]
     room = width
@@ -53,11 +56,13 @@ def merged(spans: list[Span]) -> Line:
     return tuple(("".join(text for text, _ in run), ink) for ink, run in runs)
 
 
+@lru_cache(maxsize=2048)
 def justify(left: Line, right: Line, width: int) -> Line:
     """One part at each edge. The left one gives way."""
     return (*fit_line(left, max(width - width_of(right), 0)), *right)
 
 
+@lru_cache(maxsize=2048)
 def inked(line: Line, ink: str) -> Line:
     return tuple((text, f"{own} {ink}") for text, own in line)
 

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 from textual import events
 from textual.binding import Binding, BindingType
+from textual.geometry import Size
 from textual.message import Message
 
 from ...cursor import Position
@@ -50,10 +51,17 @@ class Pane(Sheet, can_focus=True):
         super().__init__()
         self.session = session
         self._wanted: object = None
+        self._subject: object = None
 
     def follow(self) -> None:
         """Called while it is visible, whenever the session has changed."""
         self.redraw()
+
+    def redraw_for(self, subject: object) -> None:
+        """For a pane that most steps leave as it is."""
+        if subject != self._subject:
+            self._subject = subject
+            self.redraw()
 
     def load(
         self, key: object, work: Callable[[], T], show: Callable[[T | None], None], quick: bool
@@ -187,16 +195,16 @@ class Listing(Rows):
     """Rows that are few enough to build all at once."""
 
     _rows: list[Row] | None = None
-    _built_for = 0
+    _built_for = Size()
 
     def build(self, width: int) -> list[Row]:
         raise NotImplementedError
 
     @property
     def rows(self) -> list[Row]:
-        width = self.size.width - 1
-        if self._rows is None or width != self._built_for:
-            self._rows, self._built_for = self.build(width), width
+        width = self.drawn_size.width - 1
+        if self._rows is None or self.drawn_size != self._built_for:
+            self._rows, self._built_for = self.build(width), self.drawn_size
         return self._rows
 
     def redraw(self) -> None:

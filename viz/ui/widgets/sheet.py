@@ -4,6 +4,7 @@ from functools import lru_cache
 from itertools import zip_longest
 
 from rich.segment import Segment
+from textual.color import Color
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
@@ -17,30 +18,49 @@ class Sheet(Widget):
     ALLOW_SELECT = False
 
     _lines: list[Line] | None = None
-    _drawn_at = Size()
+    drawn_size = Size()
+    """`size` as it was at the last drawing. Textual's own is slow to read."""
 
     def draw(self, width: int, height: int) -> list[Line]:
         raise NotImplementedError
 
     def redraw(self) -> None:
         before, size = self._lines, self.size
-        if before is None or size != self._drawn_at or not size.area:
+        if before is None or size != self.drawn_size or not size.area:
             self._lines = None
             self.refresh()
             return
         self._lines = self.draw(*size)
-        for y, (old, new) in enumerate(zip_longest(before, self._lines)):
-            if old != new:
-                self.refresh(Region(0, y, size.width, 1))
+        pairs = enumerate(zip_longest(before, self._lines))
+        if changed := [Region(0, y, size.width, 1) for y, (old, new) in pairs if old != new]:
+            self.refresh(*changed)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        size, theme = self.size, self.app.theme
+        if self._lines is None or size != self.drawn_size:
+            self.drawn_size = size
+            self._lines = self.draw(*size)
+        if size != self.outer_size:
+            return super().render_lines(crop)
+        return filtered(self, [self._strip(y, theme) for y in crop.line_range], crop)
 
     def render_line(self, y: int) -> Strip:
-        size = self.size
-        if self._lines is None or size != self._drawn_at:
-            self._lines, self._drawn_at = self.draw(*size), size
-        return _strip(self._lines[y] if y < len(self._lines) else (), size.width, self.app.theme)
+        return self._strip(y, self.app.theme)
+
+    def _strip(self, y: int, theme: str) -> Strip:
+        lines = self._lines or []
+        return _strip_of(lines[y] if y < len(lines) else (), self.drawn_size.width, theme)
+
+
+def filtered(widget: Widget, strips: list[Strip], crop: Region) -> list[Strip]:
+    """All that is left of Textual's styling for a widget with no border: NO_COLOR and the like."""
+    background = Color.parse(str(widget.app.current_theme.background))
+    for line_filter in widget.get_line_filters():
+        strips = [strip.apply_filter(line_filter, background) for strip in strips]
+    return [strip.crop(crop.x, crop.right) for strip in strips]
 
 
 @lru_cache(maxsize=2048)
-def _strip(line: Line, width: int, theme: str) -> Strip:
+def _strip_of(line: Line, width: int, theme: str) -> Strip:
     segments = [Segment(plain(text), ink_style(theme, inks)) for text, inks in line if text]
     return Strip(segments).adjust_cell_length(width, ink_style(theme, ""))

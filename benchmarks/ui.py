@@ -1,0 +1,146 @@
+"""The terminal UI's CPU time: from a key to its frame, and from launch to the first screen.
+
+python benchmarks/ui.py [FOLDER]    # FOLDER keeps the recordings for the next run
+"""
+
+import asyncio
+import fcntl
+import os
+import pty
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from textual import events
+from textual.app import App, ComposeResult
+from textual.drivers.headless_driver import HeadlessDriver
+from textual.widgets import Static
+
+from gradwalk.tracer import load
+from gradwalk.viz.ui.app import Debugger
+
+WIDTH, HEIGHT = 160, 48
+KEYS = 55
+ROUNDS = 3
+GRADWALK = [sys.executable, "-m", "gradwalk.viz.cli"]
+SMALL_SCRIPTS = ("scan_particle_drag.py", "rnn_sigmoid_long.py")
+# Nine steps for each iteration: three in the forward and six in the backward.
+LOOP = """
+import torch
+weight = torch.full((8,), 0.5, requires_grad=True)
+state = torch.zeros(8, requires_grad=True)
+for _ in range({iterations}):
+    state = torch.sin(state * weight) * 2.0
+state.sum().backward()
+"""
+
+
+class Discarding(HeadlessDriver):
+    """Makes Textual render every escape code, as for a terminal, and throws them away."""
+
+    @property
+    def is_headless(self) -> bool:
+        return False
+
+
+class Bare(App[None]):
+    """One widget of plain text, all of which changes with each key."""
+
+    CSS = "Static { height: 100%; }"
+    presses = 0
+
+    def compose(self) -> ComposeResult:
+        yield Static()
+
+    def on_key(self) -> None:
+        self.presses += 1
+        rows = (f"{self.presses + row:7} " * (WIDTH // 8) for row in range(HEIGHT))
+        self.query_one(Static).update("\n".join(row[: WIDTH - 1] for row in rows), layout=False)
+
+
+def key_to_frame(app: App[None]) -> float:
+    """The mean CPU time of `s`, with all the work that follows it on any thread."""
+    times = []
+
+    async def rest() -> None:
+        await asyncio.sleep(0.06)
+        while any(not worker.is_finished for worker in app.workers):
+            await asyncio.sleep(0.06)
+
+    async def press_keys(_: Any) -> None:
+        for _ in range(KEYS):
+            await rest()
+            start = time.process_time()
+            app.post_message(events.Key("s", "s"))
+            await rest()
+            times.append(time.process_time() - start)
+        app.exit()
+
+    app.driver_class = Discarding
+    app.run(size=(WIDTH, HEIGHT), auto_pilot=press_keys)
+    return statistics.mean(times[10:])
+
+
+def cpu_time(command: list[str], screen: bool = False) -> float:
+    """The least of three whole processes on a terminal. A UI is quit at its first screen."""
+    times = []
+    for _ in range(ROUNDS):
+        ours, theirs = pty.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", HEIGHT, WIDTH, 0, 0))
+        environment = os.environ | {"TERM": "xterm-256color"}
+        child = subprocess.Popen(
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+        )
+        os.close(theirs)
+        seen, waiting = b"", screen
+        with suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                seen += chunk
+                # Only the graph has arrowheads, and it is the last part to be drawn.
+                if waiting and "▼".encode() in seen:
+                    os.write(ours, b"q")
+                    waiting = False
+        os.close(ours)
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0 and not waiting, seen[-2000:].decode(errors="replace")
+        times.append(usage.ru_utime + usage.ru_stime)
+    return min(times)
+
+
+def recorded(folder: Path, iterations: int) -> Path:
+    script, file = folder / f"loop{iterations}.py", folder / f"loop{iterations}.gradwalk"
+    if not file.exists():
+        script.write_text(LOOP.format(iterations=iterations))
+        subprocess.check_call([*GRADWALK, "record", script, "-q", "--memory=4G", "-o", file])
+    return file
+
+
+def main(folder: Path) -> None:
+    small, large = recorded(folder, 111), recorded(folder, 111_111)
+    recordings = [load(small), load(large)]
+    apps = [Bare, *(partial(Debugger, r, at=len(r) // 2) for r in recordings)]
+    rounds = [[key_to_frame(app()) for app in apps] for _ in range(ROUNDS)]
+    bare, *times = map(min, zip(*rounds, strict=True))
+    for recording, taken in zip(recordings, times, strict=True):
+        print(f"a step among {len(recording):,}: {taken / bare:.2f}× a bare app's repaint")
+    print(f"large against small: {times[1] / times[0]:.2f}×")
+    for name in SMALL_SCRIPTS:
+        script = str(Path(__file__).parent.parent / "tests" / "cases" / name)
+        ratio = cpu_time([*GRADWALK, script], screen=True) / cpu_time([sys.executable, script])
+        print(f"launch on {name}: {ratio:.2f}× python")
+    opening = cpu_time([*GRADWALK, str(large)], screen=True)
+    importing = cpu_time([sys.executable, "-c", "import torch"])
+    print(f"opening the large one: {opening / importing:.2f}× `import torch`")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else temporary))
