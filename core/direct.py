@@ -4,35 +4,28 @@ If every run was captured cleanly, core's `df` takes over the results and eager'
 If not, eager's results are returned as they are. Either way nothing runs twice.
 """
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import torch_private
 from .errors import CaptureError, user_site
-from .function import take_over
+from .handover import HOOKED, Handover
 from .lifting import CallGraphs
-from .names import name_inputs
 from .observer import CallReport, Observer, Residuals
 from .operators.base import Body, Operator
-from .replay import Context, Frame
-from .rewrite import NestedCall, to_block
-from .rules import rules_in_force
+from .replay import Frame
+from .rewrite import NestedCall
 from .tape import GRAD_ON, Captures, Overload, Tape, Watcher, input_key
 from .trees import function_name
-from .variants import Variant, variant_for
+from .variants import Variant, variant_of
 
 MOST_VARIANTS = 64
 """Each variant is differentiated and compiled. Beyond this many, eager autograd is quicker."""
-
-_HOOKED = "it puts a hook on a tensor, or retains its gradient"
 
 
 class Session:
@@ -44,346 +37,215 @@ class Session:
         """Why autograd keeps the call. Once there is one, nothing more is captured."""
         self.policy: Residuals = observer.residuals if observer else "save"
         self.watcher = Watcher(sites=bool(observer), mark=observer.mark if observer else None)
-        self.residuals = _Residuals()
-        self.made: list[Tensor] = []
-        """The tensors that bodies took or made, and that require a gradient."""
-        self.writes = 0
-        self.reports: list[tuple[Any, CallReport]] = []
+        self.handover = Handover(observer)
         self.mark: Any = None
         """Of the innermost open call."""
+        self._reports: dict[int, tuple[Any, CallReport]] = {}
 
     def outermost(
         self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]
     ) -> list[Any]:
-        observer, report = self.observer, CallReport("autograd")
+        observer = self.observer
         with observer.call(operator.name) if observer else nullcontext() as mark:
             try:
-                with torch_private.without_autocast_cache():
-                    results, root = self._run_outermost(_Call(self, operator, bodies, mark), args)
-                if root and not self.reason:
-                    with observer.hidden() if observer else nullcontext():
-                        report = self._take_over(results, *root)
-            except BaseException:
-                self.reason = self.reason or "it raised an exception"
-                raise
+                call = _Call(self, operator, bodies, mark)
+                with self._running(call), torch_private.without_autocast_cache():
+                    results = call.run(*args)
+                if not self.reason:
+                    with self._or_hand_back(), observer.hidden() if observer else nullcontext():
+                        variant, tape = call.alone(args, results)
+                        node, inputs, held = self.handover.finish(results, variant, tape)
+                        self._report(
+                            call, CallReport("core", "", node, inputs, held, _graphs(variant))
+                        )
             finally:
-                if observer:
-                    self._report([*self.reports, (mark, report)], observer)
+                for each, report in self._reports.values() if observer else ():
+                    assert observer
+                    observer.report(
+                        each, CallReport("autograd", self.reason) if self.reason else report
+                    )
         return results
 
     def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
         """A call inside a body: one entry on that body's tape."""
         observer, tape = self.observer if operator.is_call else None, self.watcher.tape
         with observer.call(operator.name) if observer else nullcontext(self.mark) as mark:
-            call, report = _Call(self, operator, bodies, mark), CallReport("autograd", "it raised")
-            if tape is None or torch_private.is_transforming():
-                # In a loop's test nothing is captured. Under vmap, the outer body takes the operators.
-                call.capturing = False
-                report = CallReport("autograd", "it runs in a loop's test or under a transform")
-            try:
-                before = self.residuals.bytes
-                results = self.watcher.watch(None if call.capturing else tape, call.run, args)
-                if tape and call.capturing and not self.reason:
-                    self._attempt(call.note_on, tape, args, results)
-                    if observer and (root := self._attempt(self._alone, call, args, results)):
-                        held = self.residuals.bytes - before
-                        report = CallReport("core", residual_bytes=held, graphs=_graphs(root[0]))
-            finally:
-                if observer:
-                    self.reports.append((mark, report))
+            # A loop's test is not captured. Under vmap, the outer body takes the operators.
+            capturing = tape is not None and not torch_private.is_transforming()
+            call, before = _Call(self, operator, bodies, mark, capturing), self.handover.bytes
+            with self._running(call):
+                results = self.watcher.watch(None if capturing else tape, call.run, args)
+            if tape and capturing and not self.reason:
+                with self._or_hand_back():
+                    call.note_on(tape, args, results)
+                    if observer:
+                        held, graphs = (
+                            self.handover.bytes - before,
+                            _graphs(call.alone(args, results)[0]),
+                        )
+                        self._report(call, CallReport("core", residual_bytes=held, graphs=graphs))
         return results
 
-    def _run_outermost(self, call: "_Call", args: Sequence[Any]) -> tuple[list[Any], Any]:
-        results = call.run(*args)
-        return results, None if self.reason else self._attempt(self._alone, call, args, results)
-
-    def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+    @contextmanager
+    def _running(self, call: "_Call") -> Iterator[None]:
+        outer, self.mark = self.mark, call.mark
         try:
-            return work(*args)
+            yield
+        except BaseException:
+            self.reason = self.reason or "it raised an exception"
+            raise
+        finally:
+            self.mark = outer
+            self._report(call, CallReport("autograd", "it runs in a loop's test or under vmap"))
+
+    @contextmanager
+    def _or_hand_back(self) -> Iterator[None]:
+        try:
+            yield
         except CaptureError as error:
-            self.reason = self.reason or str(error)
-            return None
+            self.reason = str(error)
 
-    def _alone(self, call: "_Call", args: Sequence[Any], results: Sequence[Any]) -> Any:
-        """The block that holds just this call, and the tape that it is made from."""
-        tape = Tape([], Captures())
-        call.note_on(tape, args, results)
-        return self.variant(tape, (), results, None, self.policy), tape
-
-    def variant(
-        self, tape: Tape, key: Any, results: Sequence[Any], body: Body | None, policy: Residuals
-    ) -> Variant:
-        outputs = tuple(map(tape.refer, results))
-        name = function_name(body.source) if body else "forward"
-
-        def make() -> Variant:
-            captured = to_block(tape, outputs, name)
-            name_inputs(captured.block, body, tape)
-            return Variant(captured, tape, policy)
-
-        key = tuple(tape.entries), outputs, key, tape.captures.key, name, policy, rules_in_force()
-        return variant_for(key, make)
-
-    def _take_over(self, results: list[Any], variant: Variant, tape: Tape) -> CallReport:
-        """Replaces the results that require a gradient."""
-        frame = Frame(variant, self.residuals.add(variant, tape), tape.marks, None, None)
-        outer = tape.captures.tensors
-        tape.items.clear()
-        self.reason = self.residuals.why_spoiled() or self._why_exposed(results, outer)
-        if self.reason:
-            return CallReport("autograd")
-        gradients = variant.derivative.backward.outputs
-        receivers = [position for position, gradient in enumerate(gradients) if gradient]
-        inputs = [outer[position] for position in receivers]
-        # A result that is an input, or a view of one, is already tied to it.
-        memory = {*map(torch_private.storage_id, outer)}
-        taken = {
-            id(result): position
-            for position, result in reversed(list(enumerate(results)))
-            if isinstance(result, Tensor)
-            and result.requires_grad
-            and torch_private.storage_id(result) not in memory
-        }
-        held = self.residuals.bytes_outside(memory) if self.observer else 0
-        report = CallReport("core", residual_bytes=held, graphs=_graphs(variant))
-        if not taken or not inputs:
-            return report
-        places, tensors, rest = self.residuals.split()
-        backward = partial(
-            _backward, frame, [*taken.values()], receivers, places, rest, self.observer
-        )
-        outputs = [results[position] for position in taken.values()]
-        active = (position for position, tensor in enumerate(tensors) if tensor.requires_grad)
-        aliases = take_over(inputs, outputs, tensors, active, backward)
-        by_id = dict(zip(taken, aliases, strict=True))
-        results[:] = [by_id.get(id(result), result) for result in results]
-        return replace(report, node=aliases[0].grad_fn, inputs=inputs)
-
-    def _why_exposed(self, results: Sequence[Any], outer: Sequence[Tensor]) -> str:
-        """Whether the user can tell which graph runs: by a hook, or by a tensor that was kept."""
-        outside = {*map(id, outer)}
-        made = [t for key, t in {id(t): t for t in self.made}.items() if key not in outside]
-        self.made.clear()
-        if any(map(torch_private.has_hooks, made)):
-            return _HOOKED
-        ours = Counter(map(id, (*results, *self.residuals.items)))
-        for tensor in made:
-            # Three references are `made`, `tensor` and the argument.
-            others = sys.getrefcount(tensor) - 3 - ours.get(id(tensor), 0)
-            if others > 0 and others > torch_private.held_by_torch(tensor):
-                return "a tensor that it made is kept outside it, and may be asked for its gradient"
-        return ""
-
-    def _report(self, reports: Sequence[tuple[Any, CallReport]], observer: Observer) -> None:
-        for mark, report in reports:
-            observer.report(mark, CallReport("autograd", self.reason) if self.reason else report)
+    def _report(self, call: "_Call", report: CallReport) -> None:
+        """Reports wait until the outermost call ends: until then it may be handed back."""
+        if self.observer and call.operator.is_call:
+            self._reports[id(call.mark)] = call.mark, report
 
 
 def _graphs(variant: Variant) -> CallGraphs:
     return CallGraphs(variant.block, variant.mask, variant.residuals)
 
 
-def _backward(
-    frame: Frame,
-    given: Sequence[int],
-    receivers: Sequence[int],
-    places: Sequence[int],
-    rest: Sequence[Any],
-    observer: Observer | None,
-    cotangents: Sequence[Any],
-    vjps: dict[int, Tensor],
-    saved: Sequence[Any],
-) -> list[Any]:
-    residuals = list(rest)
-    for place, tensor in zip(places, saved, strict=True):
-        residuals[place] = tensor
-    residuals[0] = Context(residuals, {places[p]: vjp for p, vjp in vjps.items()}, observer)
-    try:
-        gradients = residuals[0].backward(frame, dict(zip(given, cotangents, strict=True)))
-    finally:
-        residuals.clear()
-    return [gradients[position] for position in receivers]
-
-
-class _Residuals:
-    """What all the frames of a session saved, each thing once. The first place is the context's."""
-
-    def __init__(self) -> None:
-        self.items: list[Any] = [None]
-        self.places: dict[int, int] = {}
-        self.versions: dict[int, int] = {}
-        self.written: set[int] = set()
-        """The memory of the outer tensors that a body wrote to."""
-        self.sizes: dict[int, int] = {}
-        self.bytes = 0
-
-    def add(self, variant: Variant, tape: Tape) -> list[int]:
-        places = []
-        for slot in variant.saved_slots:
-            item = None if slot is None else tape[slot]
-            place = 0 if slot is None else self.places.get(id(item))
-            if place is None:
-                place = self.places[id(item)] = len(self.items)
-                self.items.append(item)
-                if isinstance(item, Tensor):
-                    self.versions[place] = torch_private.version(item)
-            places.append(place)
-        return places
-
-    def measure(self, places: Sequence[int], outer: Sequence[Tensor]) -> None:
-        """Counts the memory that these residuals hold, besides that of the outer tensors."""
-        memory = {*map(torch_private.storage_id, outer)}
-        for tensor in (self.items[place] for place in places if place in self.versions):
-            key = torch_private.storage_id(tensor)
-            if key not in self.sizes and key not in memory:
-                self.sizes[key] = tensor.untyped_storage().nbytes()
-                self.bytes += self.sizes[key]
-
-    def bytes_outside(self, memory: set[int]) -> int:
-        return sum(size for key, size in self.sizes.items() if key not in memory)
-
-    def why_spoiled(self) -> str:
-        for place, version in self.versions.items():
-            tensor = self.items[place]
-            if torch_private.version(tensor) != version or (
-                self.written and torch_private.storage_id(tensor) in self.written
-            ):
-                return "it writes to a tensor that its backward needs"
-            if tensor.is_inference():
-                return "its backward needs a tensor from inference mode"
-        return ""
-
-    def split(self) -> tuple[list[int], list[Tensor], list[Any]]:
-        """The places of the tensors, the tensors, and the items without them."""
-        rest = [None if place in self.versions else item for place, item in enumerate(self.items)]
-        return list(self.versions), [self.items[place] for place in self.versions], rest
-
-
 class _Call:
     """One call, outermost or not. It runs the operator, and captures each run of a body."""
 
     def __init__(
-        self, session: Session, operator: Operator, bodies: Sequence[Body], mark: Any
+        self,
+        session: Session,
+        operator: Operator,
+        bodies: Sequence[Body],
+        mark: Any,
+        capturing: bool = True,
     ) -> None:
-        self.session = session
         self.operator = operator
-        self.bodies = bodies
         self.mark = mark
-        self.capturing = True
-        self.captures = Captures()
-        self.frames: list[Frame] = []
-        self.runs: list[Counter[Variant]] = [Counter() for _ in bodies]
-        self.shapes: set[Any] = set()
-        self.iterations = 0
-        self.names: list[str] = []
+        self._session = session
+        self._bodies = bodies
+        self._capturing = capturing
+        self._captures = Captures()
+        self._frames: list[Frame] = []
+        self._runs: list[Counter[Variant]] = [Counter() for _ in bodies]
+        self._ways: set[Any] = set()
+        self._iterations = 0
+        self._names: list[str] = []
         if session.observer:
             sources = [function_name(body.source) for body in bodies]
-            self.names = bodies[-1].parameters() if operator.is_loop else sources
+            self._names = bodies[-1].parameters() if operator.is_loop else sources
 
     def run(self, *args: Any) -> list[Any]:
-        session, operator = self.session, self.operator
-        blocks = [partial(self._run_body, position) for position in range(len(self.bodies))]
-        if operator.tests:
-            # The test has no backward. It is captured once, for the text of the graph.
-            blocks[0] = self._run_test if session.observer else self.bodies[0].call
-        outer, session.mark = session.mark, self.mark
-        try:
-            return list(operator.run(blocks, *args))
-        finally:
-            session.mark = outer
+        blocks: list[Any] = [partial(self._run_body, p) for p in range(len(self._bodies))]
+        if self.operator.tests:
+            blocks[0] = self._run_test
+        return list(self.operator.run(blocks, *args))
 
     def _run_test(self, *inputs: Any) -> Any:
-        session, body = self.session, self.bodies[0]
-        if self.iterations or session.reason or not self.capturing:
-            return body.call(*inputs)
-        tape = Tape(inputs, self.captures)
-        key = tuple(map(input_key, inputs))
-        results = session.watcher.watch(tape, body.call, inputs)
-        try:
-            self.runs[0][session.variant(tape, key, results, body, session.policy)] += 1
-        except CaptureError:
-            pass  # the text says that it is missing
+        """The test has no backward. It is captured once, for the text of the graph."""
+        session, body = self._session, self._bodies[0]
+        active = [item for item in inputs if getattr(item, "requires_grad", False)]
+        versions = [*map(torch_private.version, active)]
+        if self._iterations or session.reason or not (session.observer and self._capturing):
+            results = body.call(*inputs)
+        else:
+            tape = Tape(inputs, self._captures)
+            results = session.watcher.watch(tape, body.call, inputs)
+            with suppress(CaptureError):
+                self._runs[0][variant_of(tape, results, body, session.policy)] += 1
+        if versions != [*map(torch_private.version, active)]:
+            session.reason = session.reason or "its test writes to a carry"
         return results
 
     def _run_body(self, position: int, *inputs: Any) -> Any:
-        observer = self.session.observer
-        index = self.iterations if self.operator.is_loop else position
-        self.iterations += 1
-        scope = observer and self.operator.scope(observer, index, self.names, inputs)
+        observer = self._session.observer
+        index = self._iterations if self.operator.is_loop else position
+        self._iterations += 1
+        scope = observer and self.operator.scope(observer, index, self._names, inputs)
         if scope is None:
             return self._capture(position, inputs, self.mark)
         with scope as mark:
             return self._capture(position, inputs, mark)
 
     def _capture(self, position: int, inputs: Sequence[Any], scope: Any) -> Any:
-        session, body = self.session, self.bodies[position]
-        if session.reason or not self.capturing:
+        session, body, runs = self._session, self._bodies[position], self._runs[position]
+        if session.reason or not self._capturing:
             return body.call(*inputs)
-        tape, writes = Tape(inputs, self.captures), session.writes
-        key = tuple(map(input_key, inputs))
+        tape, writes = Tape(inputs, self._captures), session.handover.writes
         results = session.watcher.watch(tape, body.call, inputs)
         if session.reason:
             return results
         try:
             # What a nested call wrote to is not on this tape, so nothing here can be run again.
-            policy = session.policy if session.writes == writes else "save"
-            variant = session.variant(tape, key, results, body, policy)
-            variant.check(tape)
-            if variant not in self.runs[position]:
+            policy = session.policy if session.handover.writes == writes else "save"
+            variant = variant_of(tape, results, body, policy)
+            if variant not in runs:
                 self._admit(tape)
-            saved = session.residuals.add(variant, tape)
+            saved = session.handover.add(variant, tape)
         except CaptureError as error:
             session.reason = str(error)
             return results
-        self.runs[position][variant] += 1
-        self.frames.append(Frame(variant, saved, tape.marks, scope, self.mark))
-        session.made += [t for t in tape.items if isinstance(t, Tensor) and t.requires_grad]
-        for slot in variant.captured.written:
-            session.writes += 1
-            session.residuals.written.add(torch_private.storage_id(tape[slot]))
-        if session.observer:
-            session.residuals.measure(saved, self.captures.tensors)
+        runs[variant] += 1
+        self._frames.append(Frame(variant, saved, tape.marks or (), scope, self.mark))
         return results
 
     def _admit(self, tape: Tape) -> None:
         """The checks that are too slow for every iteration, made on each new variant."""
         own = tuple(entry for entry in tape.entries if isinstance(entry[0], Overload))
-        self.shapes.add((own, len(self.captures.tensors)))
-        if len(self.shapes) > MOST_VARIANTS:
+        self._ways.add((own, len(self._captures.tensors)))
+        if len(self._ways) > MOST_VARIANTS:
             raise CaptureError(f"its iterations differ in more than {MOST_VARIANTS} ways")
-        for item in tape.items[tape.parameters :]:
-            if isinstance(item, Tensor) and torch_private.has_hooks(item, on_its_node=True):
-                raise CaptureError(_HOOKED)
+        for slot, item in enumerate(tape.items[tape.parameters :], tape.parameters):
+            is_own = isinstance(item, Tensor) and tape.slots.get(id(item)) == slot
+            if is_own and torch_private.has_hooks(item, on_its_node=True):
+                raise CaptureError(HOOKED)
+
+    def alone(self, args: Sequence[Any], results: Sequence[Any]) -> tuple[Variant, Tape]:
+        """The block that holds just this call, and the tape that it is made from."""
+        tape = Tape([], Captures())
+        self.note_on(tape, args, results)
+        return variant_of(tape, results, None, self._session.policy), tape
 
     def note_on(self, tape: Tape, args: Sequence[Any], results: Sequence[Any]) -> None:
         """Writes the finished call on the tape of the block that holds it."""
-        if not self.frames or not results:
+        if not self._frames or not results:
             return
-        operator, operands = self.operator, [*args, *self.captures.tensors]
-        inputs = operands[operator.selectors :]
-        needs = [
-            isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
-            for item in inputs[: operator.carries]
-        ] + [False] * (len(inputs) - operator.carries)
-        for runs in self.runs[operator.tests :]:
-            for variant in runs:
-                for position, gradient in enumerate(variant.derivative.backward.outputs):
-                    needs[position] |= gradient is not None
-        gives = tuple(isinstance(result, Tensor) and result.requires_grad for result in results)
+        operands = [*args, *self._captures.tensors]
         blocks = tuple(
-            max(reversed(runs), key=runs.__getitem__).block if runs else function_name(body.source)
-            for body, runs in zip(self.bodies, self.runs, strict=True)
+            max(reversed(runs), key=runs.__getitem__).block if runs else body.name
+            for body, runs in zip(self._bodies, self._runs, strict=True)
         )
-        differ = len({variant.outline for variant in self.runs[-1]}) > 1
+        needs = self._needs(operands[self.operator.selectors :])
+        gives = tuple(isinstance(result, Tensor) and result.requires_grad for result in results)
+        differ = len({variant.outline for variant in self._runs[-1]}) > 1
         note = "iterations differ; this is the most frequent" if differ else ""
-        call = NestedCall(operator, blocks, tuple(needs), gives, note)
-        site = user_site() if self.session.observer else None
-        references = tuple(map(tape.refer, operands))
-        types = tuple(map(input_key, results))
+        call = NestedCall(self.operator, blocks, needs, gives, note)
+        site = user_site() if self._session.observer else None
+        references, types = tuple(map(tape.refer, operands)), tuple(map(input_key, results))
         tape.entries.append((call, references, (), GRAD_ON, len(results) + 1, site, types))
         tape.marks.append(self.mark)
         for result in results:
             # A result that the tape knows already keeps its slot, and so its history.
-            tape.slots.setdefault(id(result), len(tape.items))
+            if isinstance(result, Tensor):
+                tape.slots.setdefault(id(result), len(tape.items))
             tape.items.append(result)
-        tape.items.append(operator.tape_of(self.frames))
+        tape.items.append(self.operator.tape_of(self._frames))
+
+    def _needs(self, inputs: Sequence[Any]) -> tuple[bool, ...]:
+        """The inputs to which some run of a body hands a gradient, and any carry that might."""
+        needs = [False] * len(inputs)
+        for position, item in enumerate(inputs[: self.operator.carries]):
+            needs[position] = isinstance(item, Tensor) and (
+                item.is_floating_point() or item.is_complex()
+            )
+        for runs in self._runs[self.operator.tests :]:
+            for variant in runs:
+                for position, gradient in enumerate(variant.derivative.backward.outputs):
+                    needs[position] |= gradient is not None
+        return tuple(needs)

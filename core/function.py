@@ -7,6 +7,7 @@ this node as the temporary vjps.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -81,8 +82,13 @@ class ControlFlow(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         rest = zip(ctx.temporaries, cotangents[ctx.outputs :], strict=True)
         vjps = {position: vjp for position, vjp in rest if vjp is not None}
-        with torch_private.without_autocast():
-            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, _saved(ctx))
+        is_plain = not (torch.is_grad_enabled() or torch_private.why_autograd_must_differentiate())
+        saved = _saved(ctx)
+        with (
+            torch_private.without_autocast(),
+            torch_private.beneath_autograd() if is_plain else nullcontext(),
+        ):
+            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, saved)
 
 
 def _saved(ctx: Any) -> Sequence[Tensor | Spoiled]:

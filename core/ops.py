@@ -14,39 +14,34 @@ from .torch_private import OpOverload, aten
 
 Function = Callable[..., Any]
 
-# A graph meets tensors with other strides than those it was captured on. Python's own bindings
-# are also a few microseconds faster than a call by schema.
-_FUNCTIONS: dict[OpOverload, Function] = {
+# Python's own bindings are a microsecond or two faster than a call by schema.
+_BINDINGS: dict[OpOverload, Function] = {
+    getattr(getattr(aten, name), overload): getattr(torch, name)
+    for overload, names in {
+        "default": "addmm bmm detach exp mm neg relu sigmoid t tanh unsqueeze",
+        "Tensor": "add div mul sub",
+        "Scalar": "gt lt",
+        "int": "select transpose",
+        "dim_IntList": "sum",
+    }.items()
+    for name in names.split()
+}
+
+# A graph meets tensors with other strides than those that it was captured on.
+_FOR_ANY_STRIDES: dict[OpOverload, Function] = {
     aten.view.default: torch.reshape,
     torch_private.UNSAFE_VIEW: torch.reshape,
     torch_private.RESHAPE_ALIAS: lambda x, shape, _strides: x.reshape(shape),
     aten.view_as_real.default: lambda x: torch.view_as_real(x.resolve_conj()),
     aten.view_as_complex.default: lambda x: torch.view_as_complex(x.resolve_neg().contiguous()),
-    aten.sum.dim_IntList: torch.sum,
-    aten.select.int: torch.select,
-    aten.transpose.int: torch.transpose,
-    aten.lt.Scalar: torch.lt,
-    torch_private.ITEM: Tensor.item,
-    **{getattr(aten, name).Tensor: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
-    **{
-        getattr(aten, name).default: getattr(torch, name)
-        for name in (
-            "t",
-            "mm",
-            "addmm",
-            "bmm",
-            "tanh",
-            "sigmoid",
-            "relu",
-            "neg",
-            "exp",
-            "unsqueeze",
-        )
-    },
 }
 
 # These update the running statistics, and their schemas do not say so.
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+def kernel_of(overload: OpOverload) -> Function:
+    return _BINDINGS.get(overload) or torch_private.kernel(overload)
 
 
 class Aten(Op):
@@ -64,7 +59,9 @@ class Aten(Op):
         )
 
     def function(self, blocks: Sequence[Function] = ()) -> Function:
-        kernel = _FUNCTIONS.get(self.overload) or torch_private.kernel(self.overload)
+        if self.overload is torch_private.ITEM:
+            return Tensor.item
+        kernel = _FOR_ANY_STRIDES.get(self.overload) or kernel_of(self.overload)
         if "_backward" in self.name and torch.Tag.pointwise not in self.overload.tags:
             # A formula's `contiguous()` leaves no trace if the example was contiguous.
             return lambda first, *args, **kwargs: kernel(_contiguous(first), *args, **kwargs)
@@ -109,6 +106,26 @@ class Scatter(Op):
             return result
 
         return scatter
+
+
+class StraightThrough(Op):
+    """`straight_through(old, new)` has the elements of `new` and the gradient of `old`.
+
+    That is what a write with gradients off leaves behind.
+    """
+
+    name = "straight_through"
+
+    def function(self, blocks: Sequence[Function] = ()) -> Function:
+        def straight_through(old: Tensor, new: Tensor) -> Tensor:
+            result = old.clone()
+            with torch.no_grad():
+                return result.copy_(new)
+
+        return straight_through
+
+
+STRAIGHT_THROUGH = StraightThrough()
 
 
 class Constant(Op):

@@ -182,11 +182,11 @@ class CallBackward:
     def pick(self, items: Sequence[Value | None]) -> Groups:
         return Groups(*([items[position] for position in group] for group in self.needed))
 
-    def slices(self) -> tuple[list[Value], list[Value]]:
-        outputs = self.node.blocks[-1].outputs
-        ys = [outputs[position] or Value("None") for position in self.given[len(self.d_carries) :]]
+    def per_iteration(self) -> tuple[list[Value], list[Value], list[Value]]:
+        outputs, count = self.node.blocks[-1].outputs, len(self.d_carries)
+        given = cotangents_of([outputs[position] or Value("None") for position in self.given])
         frame = Value("frame", "frame")
-        return cotangents_of(ys), [frame, frame.cotangent()][: len(self.tapes)]
+        return given[:count], given[count:], [frame, frame.cotangent()][: len(self.tapes)]
 
 
 class _GraphCall(CallBackward):

@@ -19,7 +19,7 @@ from torch import Tensor
 from .errors import CaptureError
 from .graph import Block, Mask, Node, Op, TensorType, Value, live_nodes
 from .operators.base import Operator
-from .ops import PYTHON, Aten, Constant, Scatter, aten_op, on_copy
+from .ops import PYTHON, STRAIGHT_THROUGH, Aten, Constant, Scatter, aten_op, on_copy
 from .tape import GRAD_OFF, IN_BACKWARD, IN_CUSTOM_FUNCTION, Entry, Overload, Tape, decode, type_of
 from .torch_private import aten
 
@@ -242,6 +242,7 @@ class _Rewriter:
 
     def _write(self, op: Overload, node: Node, target: _Tensor, slot: int) -> None:
         memory, chain = target.memory, _chain(target)
+        root, old = chain[-1], chain[-1].value
         if memory.seen_by_call and memory.input is None:
             problem = "writes to an argument or a result of a nested operator"
         elif op.changes_shape and (memory.input is not None or len(memory.values) > 1):
@@ -270,6 +271,12 @@ class _Rewriter:
                 replace(node, op=op_, args=args, kwargs=part.view.kwargs, outputs=[result])
             )
             self._set(base, result)
+        if node.no_grad and memory.input is None and self.tape[root.slot].requires_grad:
+            result = Value(root.value.type)
+            self.nodes.append(Node(STRAIGHT_THROUGH, [old, root.value], [result], site=node.site))
+            self.captured.overwritten.update(memory.values)
+            memory.values, memory.writes = [], memory.writes + 1
+            self._set(root, result)
 
     def _read_autograds_copy(self, node: Node) -> None:
         """Where the backward needs the value that is overwritten, autograd has just cloned it."""

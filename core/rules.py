@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from .graph import Op
-from .ops import Scatter, aten_op
+from .ops import STRAIGHT_THROUGH, Scatter, aten_op
 from .torch_private import OpOverload, OpOverloadPacket, aten
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-_rules: dict[Op, Rule] = {}
-_in_force: tuple[Rule, ...] = ()
+_rules: dict[Op, Rule] = {STRAIGHT_THROUGH: lambda d, _result, _old, _new: (d, None)}
+_registrations = 0
 
 
 def rule(operator: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
@@ -39,9 +39,9 @@ def rule(operator: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
     op = aten_op(operator)
 
     def register(function: R) -> R:
-        global _in_force
+        global _registrations
         _rules[op] = function
-        _in_force = tuple(_rules.values())
+        _registrations += 1
         return function
 
     return register
@@ -49,7 +49,7 @@ def rule(operator: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
 
 def rules_in_force() -> int:
     """Changes with each new rule. It is part of the key of whatever is derived from the rules."""
-    return hash(_in_force)
+    return _registrations
 
 
 def rule_for(op: Op) -> Rule | None:

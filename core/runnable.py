@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import observer, torch_private
+from . import observer, serialise, torch_private
 from .codegen import compiled
 from .errors import CaptureError, OperatorError
 from .function import take_over
@@ -61,10 +62,23 @@ class Graph:
                 pending += reversed(block.nodes)
         return names
 
+    def to_data(self) -> dict[str, Any]:
+        """The block of a traced graph as plain data. The captures' elements are not in it."""
+        return serialise.to_data(self.block)
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> "Graph":
+        """A graph that takes all its inputs flat, the captures too, and returns a tuple."""
+        return Graph(serialise.from_data(data))
+
     def __str__(self) -> str:
         return to_text(self.block, self.forward)
 
     __repr__ = __str__
+
+    def _repr_svg_(self) -> str | None:
+        """For notebooks. The import waits until one asks, so core runs without `viz`."""
+        return import_module("gradwalk.viz.pictures.notebook").graph_svg(self)
 
     def _run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         mask = tuple(isinstance(item, Tensor) and item.requires_grad for item in inputs)
@@ -163,7 +177,7 @@ def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list
     if found not in block.cache:
         outputs = [*block.outputs, *found.saved]
         block.cache[found] = replace(block, nodes=found.forward, outputs=outputs)
-    with torch.no_grad():
+    with torch.no_grad(), torch_private.beneath_autograd():
         results = compiled(block.cache[found])(*inputs)
     results, residuals = results[: len(block.outputs)], results[len(block.outputs) :]
     saved = _Saved()

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import torch_private
 from .errors import CaptureError, Site, user_site
 from .graph import TensorType
-from .ops import BATCH_NORMS
+from .ops import BATCH_NORMS, kernel_of
 from .torch_private import OpOverload, aten
 
 GRAD_ON, GRAD_OFF, IN_CUSTOM_FUNCTION, IN_BACKWARD = range(4)
@@ -27,7 +27,7 @@ class Overload:
     def __init__(self, overload: OpOverload) -> None:
         schema, tags = torch_private.schema(overload), overload.tags
         self.overload = overload
-        self.kernel = torch_private.kernel(overload)
+        self.kernel = kernel_of(overload)
         self.written = [
             position
             for position, argument in enumerate(schema.arguments)
@@ -69,7 +69,7 @@ def constant(item: Any, encode: Callable[[Any], Any]) -> tuple[type, Any]:
     kind = type(item)
     if kind is float or kind is complex:
         return kind, repr(item)
-    if isinstance(item, list | tuple):
+    if kind is not int and isinstance(item, (list, tuple)):
         return list, tuple(map(encode, item))
     return kind, item
 
@@ -112,6 +112,7 @@ class Tape:
 
     def __init__(self, parameters: Sequence[Any], captures: Captures) -> None:
         self.parameters = len(parameters)
+        self.key = tuple(map(input_key, parameters))
         self.captures = captures
         self.items = list(parameters)
         self.entries: list[tuple[Any, ...]] = []
@@ -122,12 +123,16 @@ class Tape:
         self.indices: dict[int, int] = {}
         """The slots of Python ints, by value. A `select` at one of these reads the slot."""
         for slot, item in enumerate(parameters):
-            self.slots[id(item)] = slot
-            if type(item) is int:
+            if isinstance(item, Tensor):
+                self.slots[id(item)] = slot
+            elif type(item) is int:
                 self.indices[item] = slot
 
     def __getitem__(self, slot: int) -> Any:
         return self.items[slot] if slot >= 0 else self.captures.tensors[~slot]
+
+    def by_slot(self) -> list[Any]:
+        return self.items + self.captures.tensors[::-1]
 
     def encode(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
@@ -145,7 +150,8 @@ class Tape:
 
     def add_results(self, results: Sequence[Any]) -> None:
         for result in results:
-            self.slots[id(result)] = len(self.items)
+            if isinstance(result, Tensor):
+                self.slots[id(result)] = len(self.items)
             self.items.append(result)
 
     def index_slot(self, index: int) -> int | None:
@@ -197,17 +203,16 @@ class Watcher(torch_private.DispatchMode):
         detail = TensorType.of(args[0]) if op.changes_shape else None
         result = op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
 
-        slots, items, encode = tape.slots, tape.items, tape.encode
-        results = (
-            result if isinstance(result, (list, tuple)) else () if result is None else (result,)
-        )
-        if op.is_plain:
-            encoded = tuple(map(encode, args))
+        if type(result) is Tensor and op.is_plain:
+            # The usual call takes only tensors that are known, and gives one.
+            encoded, count = tuple(map(tape.slots.get, map(id, args))), 1
+            if None in encoded:
+                encoded = tuple(map(tape.encode, args))
         else:
-            encoded = _encode_special(op, args, tape)
-            if op.shape_varies:
-                detail = tuple(input_key(each) for each in results)
-        named = tuple((name, encode(item)) for name, item in kwargs.items()) if kwargs else ()
+            results = _listed(result)
+            encoded, count = _encode_special(op, args, tape), len(results)
+            detail = tuple(map(input_key, results)) if op.shape_varies else detail
+        named = tuple((name, tape.encode(item)) for name, item in kwargs.items()) if kwargs else ()
         if not torch.is_grad_enabled():
             grad_mode = GRAD_OFF if torch_private.forward_ad_enabled() else _off_for_what()
         elif torch_private.backward_pass_id() == self._backward_pass:
@@ -215,13 +220,19 @@ class Watcher(torch_private.DispatchMode):
         else:
             grad_mode = IN_BACKWARD
         site = self.find_site() if self.find_site else None
-        tape.entries.append((op, encoded, named, grad_mode, len(results), site, detail))
-        for each in results:
-            slots[id(each)] = len(items)
-            items.append(each)
+        tape.entries.append((op, encoded, named, grad_mode, count, site, detail))
+        if type(result) is Tensor:
+            tape.slots[id(result)] = len(tape.items)
+            tape.items.append(result)
+        else:
+            tape.add_results(_listed(result))
         if self._mark:
             tape.marks.append(self._mark())
         return result
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (list, tuple)) else () if result is None else (result,)
 
 
 def _off_for_what() -> int:

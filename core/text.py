@@ -1,5 +1,6 @@
 """Prints a block as Python-like text."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,12 @@ _INDENT = "    "
 
 def to_text(block: Block, forward: Block | None = None) -> str:
     """Values keep the names that they have in `forward`, so that related graphs read together."""
-    printer = _Printer(_forward_names(forward or block))
+    printer = _Printer(forward_names(forward or block))
     printer.function(block, {}, "")
     return "\n".join(printer.lines)
 
 
-def _forward_names(block: Block) -> dict[Value, str]:
+def forward_names(block: Block) -> dict[Value, str]:
     """A name for each value of a forward graph. A capture has the name that it has outside."""
     names: dict[Value, str] = {}
     used: set[str] = set()
@@ -56,6 +57,10 @@ def _in_text_order(block: Block) -> list[Node | tuple[Node, Block]]:
     return order
 
 
+def _typed(name: str, value: Value) -> str:
+    return name if value.type in ("frame", "stack") else f"{name}: {value.type}"
+
+
 def _unused(name: str, used: set[str]) -> str:
     if name in used:
         return _numbered(f"{name}_", used, 2)
@@ -82,7 +87,7 @@ class _Printer:
         for value in block.inputs:
             if value not in scope.names:
                 scope.define(value)
-        inputs = ", ".join(f"{scope.names[value]}: {value.type}" for value in block.inputs)
+        inputs = ", ".join(_typed(scope.names[value], value) for value in block.inputs)
         self.line(f"{indent}def {name or block.name}({inputs}):", block.note)
         for node in block.nodes:
             self.node(node, scope, indent + _INDENT)
@@ -97,7 +102,7 @@ class _Printer:
             return self.pullback(node, scope, indent)
         arguments = []
         for block in node.blocks:
-            arguments.append(_unused(block.name.strip("<>").replace("<", ""), scope.used))
+            arguments.append(_unused(block.name, scope.used))
             self.function(block, scope.names, indent, arguments[-1])
         if isinstance(node.op, Operator):
             selector, rest = node.args[: node.op.selectors], node.args[node.op.selectors :]
@@ -113,7 +118,7 @@ class _Printer:
         call = f"{node.op.name}({', '.join(arguments)})"
         targets = ", ".join(map(scope.define, node.outputs))
         if len(node.outputs) == 1:
-            targets += f": {node.outputs[0].type}"
+            targets = _typed(targets, node.outputs[0])
         text = f"{indent}{targets} = {call}" if targets else indent + call
         self.line(text, node.no_grad and "no_grad", None if node.origin else node.site)
 
@@ -163,6 +168,8 @@ class _Scope:
             return f"[{self.listed(item)}]"
         if isinstance(item, torch.dtype | torch.layout | torch.memory_format | torch.device):
             return str(item).removeprefix("torch.")
+        if type(item) is int and item == sys.maxsize:
+            return "end"
         return "generator" if isinstance(item, torch.Generator) else repr(item)
 
     def listed(self, items: Sequence[Any]) -> str:

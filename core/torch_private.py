@@ -24,8 +24,12 @@ push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 pop_mode: Callable[[None], Any] = _C._pop_torch_dispatch_stack
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+beneath_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+"""With gradients off, this saves each operator the visit to its autograd kernel."""
 forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+
+_TRACING_MODES = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 
 ITEM: OpOverload = aten._local_scalar_dense.default
 UNSAFE_VIEW: OpOverload = aten._unsafe_view.default
@@ -54,7 +58,10 @@ def kernel(overload: OpOverload) -> Callable[..., Any]:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # a tensor from inference mode has none
+        return -1
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -62,13 +69,16 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def has_hooks(tensor: Tensor, on_its_node: bool = False) -> bool:
-    node: Any = tensor.grad_fn if on_its_node else None
-    # A node's hooks can be seen only through the handle of one more.
-    for register in (node.register_hook, node.register_prehook) if node else ():
-        with register(print) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
-                return True
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+    if tensor._backward_hooks or tensor.retains_grad:
+        return True
+    node: Any = on_its_node and tensor.grad_fn
+    if node:
+        # A node's hooks can be seen only through the handle of one more.
+        for register in (node.register_hook, node.register_prehook):
+            with register(print) as handle:
+                if len(handle.hooks_dict_ref()) > 1:
+                    return True
+    return False
 
 
 def held_by_torch(tensor: Tensor) -> bool:
@@ -89,6 +99,8 @@ def why_autograd_must_differentiate() -> str:
     """The feature in use, if any, that has to see each operator's own autograd node."""
     if is_transforming():
         return "it runs under a transform of torch.func"
+    if torch.compiler.is_compiling() or any(map(_C._get_dispatch_mode, _TRACING_MODES)):
+        return "it runs under PyTorch's own tracing"
     if forward_ad._current_level >= 0:
         return "it runs under forward-mode differentiation"
     if _C._autograd._top_saved_tensors_default_hooks(True) is not None:

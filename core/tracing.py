@@ -64,7 +64,9 @@ def trace_function(
         torch_private.keeping_random_state(tensor.device for tensor in tensors),
         _NoValues(tracer),
     ):
-        block, _ = tracer.capture(Body(call, source, names), tensors, captures)
+        block, _ = tracer.capture(
+            Body(call, source, function_name(source, "forward"), names), tensors, captures
+        )
     return Graph(block, captures.tensors, arguments, patterns[0])
 
 
@@ -85,9 +87,9 @@ class _Tracer:
         # Each input is a new leaf, so that each is told apart and every gradient is seen to flow.
         tape = Tape([_leaf(item, requires_grad=True) for item in inputs], captures)
         results = self.watcher.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
-        captured = to_block(tape, [*map(tape.refer, results)], function_name(body.source))
+        captured = to_block(tape, [*map(tape.refer, results)], body.name)
         _check_indices([Entry(*entry) for entry in tape.entries])
-        Variant(captured, tape, "save").check(tape)
+        Variant(captured, tape, "save").check(tape.by_slot())
         for item in tape.items:
             if isinstance(item, Tensor) and torch_private.has_hooks(item, on_its_node=True):
                 raise CaptureError("trace cannot hold a hook on a tensor", self.find_site())

@@ -80,14 +80,15 @@ class Tree:
 class Results:
     """What several iterations or branches return. The first sets the pattern for the others."""
 
-    def __init__(self, operator: str) -> None:
+    def __init__(self, operator: str, first_label: str = "") -> None:
         self._operator = operator
+        self._first_label = first_label
         self._first: Tree | None = None
 
     def flatten(self, result: Any, label: str) -> list[Any]:
         if self._first is not None:
             return self._first.match(result, self._operator, label)
-        self._first = Tree(result, label)
+        self._first = Tree(result, self._first_label or label)
         leaves, self._first.leaves = self._first.leaves, []
         return leaves
 
@@ -145,6 +146,7 @@ def argument_names(function: Callable[..., Any], arguments: Sequence[Any]) -> li
     ]
 
 
-def function_name(function: Callable[..., Any]) -> str:
+def function_name(function: Callable[..., Any], for_a_lambda: str = "<lambda>") -> str:
     function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__)
+    name = getattr(function, "__name__", type(function).__name__)
+    return for_a_lambda if name == "<lambda>" else name

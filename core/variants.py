@@ -3,8 +3,10 @@
 Most loops have two: the first iteration's carry often needs no gradient, and the others' do.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
+from operator import ne
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +15,13 @@ from .activity import active_values
 from .builder import Builder, cotangents_of
 from .errors import CaptureError
 from .graph import Node, Value
+from .names import name_inputs
 from .observer import Residuals
-from .operators.base import Groups
+from .operators.base import Body, Groups
 from .replay import CONTEXT, Replay
 from .reverse import CallBackward, Derivative, Policy, Walk
-from .rewrite import CLONE, Captured
+from .rewrite import CLONE, Captured, to_block
+from .rules import rules_in_force
 from .tape import Tape
 
 _KEPT = 1024
@@ -33,17 +37,15 @@ class Variant:
         known = {node: call.gives for node, (call, _) in captured.calls.items()}
         self.active = active_values(block, self.mask, known)
         # A view that is taken with gradients off still says that it requires one.
-        skipped = (
-            v for node in block.nodes if node.no_grad and _is_view(node) for v in node.outputs
-        )
-        unseen = captured.overwritten.union(skipped)
-        made = (v for node in block.nodes for v in node.outputs)
-        self.expected = [
-            (captured.slots[value], value in self.active)
-            for value in (*made, *block.inputs)
-            if value.differentiable and value in captured.slots and value not in unseen
+        views = (node for node in block.nodes if node.no_grad and _is_view(node))
+        unseen = captured.overwritten.union(*(node.outputs for node in views))
+        values = [*(value for node in block.nodes for value in node.outputs), *block.inputs]
+        self._checked = [
+            v for v in values if v.differentiable and v in captured.slots and v not in unseen
         ]
-        """Whether each tensor requires a gradient, if the block is all that happened to it."""
+        self._slots = [captured.slots[value] for value in self._checked]
+        self._flags = [value in self.active for value in self._checked]
+        self._own = [slot for slot in compress(self._slots, self._flags) if slot >= 0]
 
     @cached_property
     def derivative(self) -> Derivative:
@@ -59,27 +61,32 @@ class Variant:
         nodes = (node for node in self.block.nodes if node.op is not CLONE)
         return repr([(node.op.name, node.arguments(lambda _: None)) for node in nodes])
 
-    def check(self, tape: Tape) -> None:
-        """Catches what no operator shows: `detach_()`, `requires_grad_()`, a custom Function."""
-        items = tape.items + tape.captures.tensors[::-1]
-        for slot, expected in self.expected:
-            if items[slot].requires_grad is not expected:
-                nodes = (
-                    n for n in self.block.nodes if slot in map(self.captured.slots.get, n.outputs)
-                )
-                site = next((node.site for node in nodes), None)
-                raise CaptureError("it changes whether a tensor requires a gradient", site)
+    def check(self, items: Sequence[Any]) -> list[Tensor]:
+        """Catches what no operator shows: `detach_()`, `requires_grad_()`, a custom Function.
+
+        Returns the tensors that require a gradient, but for the captures.
+        """
+        flags = [items[slot].requires_grad for slot in self._slots]
+        if flags != self._flags:
+            value = next(compress(self._checked, map(ne, flags, self._flags)))
+            site = next((node.site for node in self.block.nodes if value in node.outputs), None)
+            raise CaptureError("it changes whether a tensor requires a gradient", site)
         for slot in self.captured.written:
             if items[slot].requires_grad:
                 raise CaptureError("it writes to an outer tensor that requires a gradient")
+        return [*map(items.__getitem__, self._own)]
 
 
-def variant_for(key: Any, make: Callable[[], Variant]) -> Variant:
+def variant_of(tape: Tape, results: Sequence[Any], body: Body | None, policy: Residuals) -> Variant:
+    outputs, name = tuple(map(tape.refer, results)), body.name if body else "forward"
+    key = tuple(tape.entries), outputs, tape.key, tape.captures.key, name, policy, rules_in_force()
     variant = _variants.get(key)
     if variant is None:
         if len(_variants) >= _KEPT:
             _variants.clear()
-        variant = _variants[key] = make()
+        captured = to_block(tape, outputs, name)
+        name_inputs(captured.block, body, tape)
+        variant = _variants[key] = Variant(captured, tape, policy)
     return variant
 
 

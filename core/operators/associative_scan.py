@@ -57,7 +57,7 @@ def associative_scan(
     def body() -> Leaves:
         return flipped(_prefixes(_Combiner(combine_fn, inputs), flipped(leaves)))
 
-    results = apply(AssociativeScan(), [Body(body, combine_fn)], [])
+    results = apply(AssociativeScan(), [Body(body, combine_fn, "levels")], [])
     return inputs.build(slices.restored(results, dim))
 
 
@@ -90,7 +90,7 @@ class _Combiner:
 
 def _prefixes(combine: _Combiner, xs: Leaves) -> Leaves:
     def level(index: int, step: Function, *args: Leaves) -> Leaves:
-        body = Body(partial(step, combine, *args), step)
+        body = Body(partial(step, combine, *args), combine.source, step.__name__)
         return apply(Level(index=index), [body], [])
 
     below: list[Leaves] = []

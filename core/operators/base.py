@@ -27,6 +27,8 @@ class Body(NamedTuple):
     call: Function
     source: Function
     """The function as the user gave it."""
+    name: str
+    """Of its block."""
     parameters: Callable[[], list[str]] = list
     """The names of what `call` takes."""
     operands: Sequence[Any] = ()
@@ -55,8 +57,8 @@ class Reversal(Protocol):
     tapes: list[Value]
     """The residuals, as a frame or a stack of frames; then, for second derivatives, their vjps."""
 
-    def slices(self) -> tuple[list[Value], list[Value]]:
-        """New values for one iteration's share of `d_ys` and of `tapes`."""
+    def per_iteration(self) -> tuple[list[Value], list[Value], list[Value]]:
+        """New values for what one iteration takes of `d_carries`, `d_ys` and `tapes`."""
         ...
 
     def pull_back(

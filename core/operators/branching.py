@@ -10,7 +10,7 @@ from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..errors import OperatorError
 from ..graph import Value
-from ..trees import Results, describe
+from ..trees import Results, describe, function_name
 from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
 
 
@@ -42,7 +42,7 @@ def choose(
         def call() -> list[Any]:
             return results.flatten(branch(*operands), f"{label}'s result")
 
-        return Body(call, branch, operands=operands)
+        return Body(call, branch, function_name(branch, label), operands=operands)
 
     return results.build(apply(operator, [body(*item) for item in branches.items()], [selector]))
 

@@ -14,7 +14,7 @@ from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..graph import Value
 from ..ops import accumulate
-from ..trees import Results, Tree, parameter_names
+from ..trees import Results, Tree, function_name, parameter_names
 from . import slices
 from .base import Body, Function, Operator, Reversal, require_callable
 
@@ -22,7 +22,7 @@ from .base import Body, Function, Operator, Reversal, require_callable
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """Stacks `f(x, *args)` for each slice `x` of `xs` along its first dimension."""
     require_callable("map", f=f)
-    inputs, ys = Tree(xs, "xs"), Results("map")
+    inputs, ys = Tree(xs, "xs"), Results("map", "an earlier result")
     sliced, _ = slices.leading("map", inputs, 0)
 
     def body(*flat: Any) -> list[Any]:
@@ -32,7 +32,11 @@ def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
         return inputs.names(*parameter_names(f, ["x"]))
 
     operator = Map(xs=len(sliced), length=len(sliced[0]))
-    results = apply(operator, [Body(body, f, parameters, args, operands_from=1)], sliced)
+    results = apply(
+        operator,
+        [Body(body, f, function_name(f, "body"), parameters, args, operands_from=1)],
+        sliced,
+    )
     return ys.build(results if operator.length else slices.empty_results("map", body, [], sliced))
 
 
@@ -56,7 +60,8 @@ class Map(Operator):
 
     def backward(self, builder: Builder, call: Reversal) -> list[Value]:
         body = Builder("d_body")
-        d_ys, frames = builtins.map(body.take, call.slices())
+        _, d_ys, frames = call.per_iteration()
+        body.take([*d_ys, *frames])
         d = call.pull_back(body, frames, d_ys)
         blocks, captures = capture(body.finish([*d.captures, *d.xs]))
 

@@ -16,7 +16,7 @@ from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..errors import OperatorError
 from ..graph import Value
-from ..trees import Results, Tree, describe, parameter_names
+from ..trees import Results, Tree, describe, function_name, parameter_names
 from . import slices
 from .base import Body, Function, Operator, Reversal, require_callable
 
@@ -40,7 +40,7 @@ def scan(
         raise OperatorError("scan", f"reverse must be a bool, but is {describe(reverse)}")
     if length is not None and (type(length) is not int or length < 0):
         raise OperatorError("scan", f"length must be an int of 0 or more, but is {length!r}")
-    carry, inputs, ys = Tree(init, "init"), Tree(xs, "xs"), Results("scan")
+    carry, inputs, ys = Tree(init, "init"), Tree(xs, "xs"), Results("scan", "an earlier y")
     count = len(carry.leaves)
     sliced: list[Tensor] = []
     if any(leaf is not None for leaf in inputs.leaves):
@@ -67,7 +67,11 @@ def scan(
         return carry.names(carry_name) + (inputs.names(x_name) if sliced else [])
 
     operator = Scan(carries=count, xs=len(sliced), length=length, reverse=reverse)
-    results = apply(operator, [Body(body, combine_fn, parameters)], [*carry.leaves, *sliced])
+    results = apply(
+        operator,
+        [Body(body, combine_fn, function_name(combine_fn, "body"), parameters)],
+        [*carry.leaves, *sliced],
+    )
     stacked = results[count:] if length else slices.empty_results("scan", body, results, sliced)
     return carry.build(results[:count]), ys.build(slices.restored(stacked, dim))
 
@@ -92,9 +96,9 @@ class Scan(Operator):
 
     def backward(self, builder: Builder, call: Reversal) -> list[Value]:
         body = Builder("d_body")
-        d_carries = body.take(cotangents_of(call.inputs.carries))
-        sums = body.take(cotangents_of(call.inputs.captures))
-        d_ys, frames = map(body.take, call.slices())
+        d_carries, d_ys, frames = call.per_iteration()
+        sums = cotangents_of(call.inputs.captures)
+        body.take([*d_carries, *sums, *d_ys, *frames])
         d = call.pull_back(body, frames, d_carries + d_ys, sums)
         blocks, captures = capture(body.finish([*d.carries, *d.captures, *d.xs]))
 

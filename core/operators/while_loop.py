@@ -15,7 +15,7 @@ from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..graph import Block, Node, Value
 from ..ops import COPY_STACK, NEW_STACK, NOT_EMPTY, POP, PUSH
-from ..trees import Tree, argument_names
+from ..trees import Tree, argument_names, function_name
 from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
 from .branching import require_scalar
 
@@ -39,7 +39,10 @@ def while_loop(
     def parameters() -> list[str]:
         return argument_names(body_fn, carried_inputs)
 
-    bodies = [Body(test, cond_fn, parameters), Body(body, body_fn, parameters)]
+    bodies = [
+        Body(test, cond_fn, function_name(cond_fn, "test"), parameters),
+        Body(body, body_fn, function_name(body_fn, "body"), parameters),
+    ]
     return carries.build(apply(WhileLoop(carries=len(carries.leaves)), bodies, carries.leaves))
 
 
@@ -80,12 +83,13 @@ class WhileLoop(Operator):
             return [replace(tape) for tape in call.tapes]
 
         test, body = Builder("d_test"), Builder("d_body")
-        test.take(cotangents_of([*call.inputs.carries, *call.inputs.captures]))
-        go_on = test.emit(NOT_EMPTY, test.take(stacks())[:1], [Value("bool")])
+        d_carries, _, frames = call.per_iteration()
+        sums = cotangents_of(call.inputs.captures)
+        test.take([*d_carries, *sums])
+        go_on = test.emit(NOT_EMPTY, test.take(stacks())[:1], [Value("bool", "go_on")])
 
-        d_carries = body.take(cotangents_of(call.inputs.carries))
-        sums = body.take(cotangents_of(call.inputs.captures))
-        rests, (_, frames) = stacks(), call.slices()
+        body.take([*d_carries, *sums])
+        rests = stacks()
         for stack, rest, frame in zip(body.take(stacks()), rests, frames, strict=True):
             body.emit(POP, [stack], [rest, frame])
         d = call.pull_back(body, frames, d_carries, sums)

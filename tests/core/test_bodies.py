@@ -43,7 +43,18 @@ def constant_scale(h, x):
     return h * x / scale
 
 
+def write_without_grad(h, x):
+    y = h * x
+    row = y[0]
+    with torch.no_grad():
+        y.clamp_(-0.5, 0.5)
+        row.add_(x[1])
+    return (y + row).sin()
+
+
 BODIES = {
+    "write with gradients off": write_without_grad,
+    "cosine similarity": lambda h, x: x * F.cosine_similarity(h, x)[:, None],
     "dropout": lambda h, x: F.dropout(h + x, 0.5),
     "noise": lambda h, x: h * torch.randn_like(x) + torch.rand(4),
     "relu in place": lambda h, x: F.relu(h + x, inplace=True),
@@ -178,13 +189,6 @@ def hooked_node(h, x):
     return y.sin()
 
 
-def write_without_grad(h, x):
-    y = h * x
-    with torch.no_grad():
-        y.clamp_(-0.5, 0.5)
-    return y + x
-
-
 def write_through_detach(h, x):
     y = h * x
     y.detach().mul_(2)
@@ -203,7 +207,6 @@ def inner_backward(h, x):
         (hooked_carry, "hook"),
         (hooked_node, "hook"),
         (lambda h, x: (h * x).detach_() + x, "requires a gradient"),
-        (write_without_grad, "requires a gradient"),
         (write_through_detach, "detached alias"),
         (inner_backward, "backward pass"),
         (lambda h, x: (h * x).to_sparse().to_dense(), "sparse"),

@@ -1,5 +1,6 @@
 """Plain Python loops under eager autograd, and a comparison of core's operators with them."""
 
+import re
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -170,3 +171,14 @@ def check(program, *inputs, parameters=(), traced=True, reason=None, order=2, **
         graph = core.trace(ours, *inputs)
         same(graph, exact_nones=False)
         same(core.differentiate(graph, residuals="recompute"), exact_nones=False)
+
+
+def text(*graphs):
+    """Without the source lines, which change with a test's file."""
+    return re.sub(r"(  #| at) \w+.py:\d+", "", "\n\n".join(map(str, graphs)))
+
+
+def graphs(function, *args):
+    graph = core.trace(function, *args)
+    gradient = core.differentiate(graph)
+    return text(graph, gradient.joint, gradient.df)
