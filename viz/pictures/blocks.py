@@ -5,7 +5,7 @@ from ...core.graph import Node as CoreNode
 from ...core.ops import Pullback
 from ...core.text import forward_names
 from ...tracer.recording import NONE
-from ..graph import Drawing, Edge, Marks, Node, NodeKind, Outlet, Quantity, Structure, Tag
+from ..graph import Drawing, Edge, Marks, Node, NodeKind, Outlet, Quantity, Structure
 from ..text import plain
 
 _UNMEASURED = Quantity(NONE, None)
@@ -18,10 +18,7 @@ def drawing_of(block: Block, forward: Block | None) -> Drawing:
     for inner, parent in pending:
         pending += builder.add_block(inner, parent)
     nodes, edges = tuple(builder.nodes), tuple(builder.edges)
-    marks = tuple(
-        Marks(0, 0, "", (_UNMEASURED,) * len(node.outlets), (_UNMEASURED,) * len(node.tags))
-        for node in nodes
-    )
+    marks = tuple(Marks(0, 0, "", (_UNMEASURED,) * len(node.outlets)) for node in nodes)
     view = "joint" if any(node.backward for node in nodes) else "forward"
     return Drawing(
         Structure(view, nodes, edges), marks, (_UNMEASURED,) * len(edges), 0, NONE, (), ()
@@ -66,17 +63,11 @@ class _Builder:
         return len(self.nodes) - 1
 
     def _add(self, node: Node, reads: list[Value], makes: list[Value]) -> None:
-        index, tags = len(self.nodes), []
-        for slot, value in enumerate(reads):
-            source, outlet = self._made[value]
-            maker = self.nodes[source]
-            if node.backward and not maker.backward and maker.kind != NodeKind.INPUT:
-                tags.append(Tag(self._name(value), _type(value), slot, saved=True))
-            else:
-                self.edges.append(Edge(source, outlet, index, slot, maker.backward))
+        index = len(self.nodes)
+        self.edges += [Edge(*self._made[value], index, slot) for slot, value in enumerate(reads)]
         self._made.update({value: (index, outlet) for outlet, value in enumerate(makes)})
-        outlets = tuple(Outlet(self._name(value), _type(value)) for value in makes)
-        self.nodes.append(node._replace(outlets=outlets, tags=tuple(tags)))
+        outlets = tuple(Outlet(self._name(value), _shape(value)) for value in makes)
+        self.nodes.append(node._replace(outlets=outlets))
 
     def _name(self, value: Value) -> str:
         if value.primal and value not in self._names:
@@ -84,6 +75,6 @@ class _Builder:
         return plain(self._names.get(value) or value.name)
 
 
-def _type(value: Value) -> str:
+def _shape(value: Value) -> str:
     type_ = value.type
-    return "×".join(map(str, type_.shape)) if isinstance(type_, TensorType) else type_
+    return "×".join(map(str, type_.shape)) if isinstance(type_, TensorType) else ""

@@ -1,6 +1,5 @@
 """What the nodes, tags and frames of a drawable graph say, and how they look."""
 
-
 from ..graph import Marks, Node, NodeKind, Outlet, Quantity, Tag
 from ..text import number
 from . import styles
@@ -14,7 +13,6 @@ _BETWEEN = 10
 _WIDEST_CAPTION = " 8888–8888"
 _LONGEST_NAME = 34
 _ENDS = {NodeKind.INPUT: "in", NodeKind.OUTPUT: "out"}
-_CAPTIONED = (NodeKind.BOX, NodeKind.FOLD, NodeKind.GAP, NodeKind.UNTAKEN)
 
 
 def node_id(index: int) -> str:
@@ -36,7 +34,7 @@ def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int
     """The title, and the width to reserve for it whatever the caption."""
     title = node._replace(name=shortened(node.name, _LONGEST_NAME)).title
     text = Text(f"{title} {marks.caption}".strip(), color, size, bold=True)
-    widest = text._replace(words=title + (_WIDEST_CAPTION if node.kind in _CAPTIONED else ""))
+    widest = text._replace(words=title + (_WIDEST_CAPTION if marks.caption else ""))
     return text, max(text.width, widest.width)
 
 
@@ -65,8 +63,8 @@ def node_card(
     title, width = _title(node, marks, ink, 12)
     note = Text(_note(node), faint, 9)
     if marks.failed or (marks.born and not is_tainted):
-        title = title._replace(words=f"✗ {title.words}")
-    width = max(title.width, width + _BETWEEN + 4)
+        title = title._replace(words=f"✗ {title.words} {'raised' if marks.failed else marks.born}")
+    width = max(title.width, width) + _BETWEEN
     head = Row((title, note), width + note.width) if note.words else Row((title,), width)
     rows = [
         _value(

@@ -59,16 +59,11 @@ def export(
     target = Folder(folder)
     target.require_writable()
     faults = Faults(recording)
-    pictures, thinned = plan(recording, selection, faults)
+    pictures, notes = plan(recording, selection, faults)
     names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
     target.require_free(names)
 
-    result = Exported()
-    if thinned:
-        result.notes.append(
-            f"there are over {limit} pictures, so only the first and last iterations and those "
-            "with findings are drawn: choose with --loop and --iterations, or take all with --all"
-        )
+    result = Exported(notes=notes)
     painter = Painter("svg" if format == "html" else format, layout_seconds)
     figures = ((p, figure_of(recording, p, faults, THEMES[theme], depth)) for p in pictures)
     embedded: list[Painted] = []

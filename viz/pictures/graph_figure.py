@@ -54,7 +54,7 @@ class GraphFigure:
         for card, maker, readers in self.residuals:
             graph.node(card.id, **card.attributes())
             for ends in [(maker, card.id)] * bool(maker) + [(card.id, r) for r in readers]:
-                graph.edge(*ends, constraint="false", **styles.saved_wire(self.theme))
+                graph.edge(*ends, **styles.saved_wire(self.theme))
         legend = table(legend_rows(self.legend, self.theme))
         graph.node("legend", f"<{legend}>", shape="none")
         return graph.source

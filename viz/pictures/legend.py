@@ -47,7 +47,7 @@ def entries_for(drawing: Drawing, theme: Theme, measured: bool = True) -> list[E
         (True, Entry("input or output", styles.operand(theme, not forward))),
         (saved and backward, Entry("saved by the forward", styles.saved(theme))),
         (untaken, Entry("branch not taken", styles.absent(theme))),
-        (measured, Entry("a NaN or inf is born here", culprit)),
+        (measured, Entry("a NaN, inf or error starts here", culprit)),
         (forward, Entry("value", styles.value_wire(theme), True)),
         (any(edge.cut for edge in edges), Entry("detached", styles.cut_wire(theme), True)),
         *((backward and measured, entry) for entry in gradient_entries(theme)),

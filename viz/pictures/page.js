@@ -28,6 +28,7 @@ function show(picture) {
   const siblings = inFolder(picture.folder, picture.view);
   if (siblings.length > 1) lastIteration = picture.iteration;
   byId("picture").innerHTML = picture.svg;
+  byId("picture").firstChild.setAttribute("preserveAspectRatio", "xMinYMin");
   byId("folder").value = picture.folder;
   byId("stepper").hidden = siblings.length < 2;
   byId("slider").max = siblings.length - 1;
@@ -36,7 +37,8 @@ function show(picture) {
   showViews();
   showTimeline();
   const line = picture.lines.find(([, , faulty]) => faulty) ?? picture.lines[0];
-  if (line) showSource(line[0], line[1]);
+  const file = line?.[0] ?? Object.keys(data.sources)[0];
+  if (file) showSource(file, line?.[1]);
 }
 
 function showViews() {
@@ -159,7 +161,8 @@ function start() {
   };
   window.onresize = showTimeline;
   fit();
-  open((data.pictures.find((picture) => picture.iteration !== null) ?? data.pictures[0]).folder);
+  const inLoop = (picture) => picture.view === "backward" && picture.iteration !== null;
+  open((data.pictures.find(inLoop) ?? data.pictures[0]).folder);
   if (data.findings.length && data.findings[0].picture !== null) goToFinding(data.findings[0]);
 }
 

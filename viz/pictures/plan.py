@@ -1,7 +1,8 @@
 """Lists the pictures of a recording, each with its path. Folders nest as scopes do."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Picture(NamedTuple):
 
 class Plan(NamedTuple):
     pictures: list[Picture]
-    thinned: bool
+    notes: list[str]
 
 
 def plan(recording: Recording, selection: Selection, faults: Faults) -> Plan:
@@ -36,21 +37,29 @@ def plan(recording: Recording, selection: Selection, faults: Faults) -> Plan:
         raise ExportError("the recording holds no step to draw")
     planner = _Planner(recording, selection, faults)
     limit = selection.limit
-    pictures = list(islice(planner.pictures(thin=False), None if limit is None else limit + 1))
+    pictures = list(islice(planner.pictures(), None if limit is None else limit + 1))
     if not pictures:
         raise ExportError("no picture fits that choice of loop, pass, view and iterations")
     if limit is None or len(pictures) <= limit:
-        return Plan(pictures, thinned=False)
-    pictures = list(planner.pictures(thin=True))
-    if selection.iterations:
-        return Plan(pictures, planner.thinned)
-    # Very many loops stay too many. The sort is stable, so the first ones stay beside the faults.
-    kept = set(sorted(pictures, key=lambda picture: picture.scope not in faults)[:limit])
-    return Plan([picture for picture in pictures if picture in kept], thinned=True)
+        return Plan(pictures, [])
+    planner.thin = True
+    pictures = list(planner.pictures())
+    drawn = "the first and last iterations and those with findings"
+    if len(pictures) > limit and not selection.iterations:
+        # Very many loops stay too many. The sort is stable, so the first stay beside the faults.
+        kept = set(sorted(pictures, key=lambda picture: picture.scope not in faults)[:limit])
+        pictures = [picture for picture in pictures if picture in kept]
+        drawn += ", of the first loops,"
+    elif not planner.thinned:
+        return Plan(pictures, [])
+    advice = "choose with --loop and --iterations, or take all with --all"
+    return Plan(pictures, [f"there are over {limit} pictures, so only {drawn} are drawn: {advice}"])
 
 
 def folder_name(scope: Scope) -> str:
-    return f"{scope.name}-L{scope.site.line}" if scope.site else scope.name
+    name = f"{scope.name}-L{scope.site.line}" if scope.site else scope.name
+    # A recording's texts come from a file, and must not lead out of the folder.
+    return re.sub(r"[^\w-]", "_", name)[:64] or "_"
 
 
 def padded(number: int, trips: int) -> str:
@@ -60,7 +69,7 @@ def padded(number: int, trips: int) -> str:
 class _Planner:
     def __init__(self, recording: Recording, selection: Selection, faults: Faults) -> None:
         self._recording, self._selection, self._faults = recording, selection, faults
-        self.thinned = False
+        self.thin = self.thinned = False
         scopes = recording.tables.scopes
         is_call = np.isin(scopes.kind, (ScopeKind.LOOP, ScopeKind.CONDITIONAL))
         is_call &= scopes.original == np.arange(len(scopes))
@@ -70,7 +79,7 @@ class _Planner:
             self._calls[self._holder(row)].append(recording.scope(row))
         self._refuse_unknown()
 
-    def pictures(self, thin: bool) -> Iterator[Picture]:
+    def pictures(self) -> Iterator[Picture]:
         root = PurePosixPath()
         if not self._selection.loops and not self._selection.iterations:
             yield from self._of_whole(0, root)
@@ -82,7 +91,7 @@ class _Planner:
                     yield from self._of_whole(call.id, folder)
                 pending += self._inside(call.id, folder)[::-1]
                 continue
-            iterations = self._iterations(call, thin)
+            iterations = self._iterations(call)
             if self._is_chosen(call):
                 yield from self._of_loop(call, iterations, folder)
             for number, row in reversed(iterations.items()):
@@ -145,11 +154,12 @@ class _Planner:
         if not (passes and self._selection.wants("backward")):
             return
         first = passes_through(self._recording, scope)[0]
-        for row in passes:
+        faulty = {self._faults.pass_of(finding) for finding in self._faults.within(scope)}
+        for row in passes if self._selection.passes else self._thinned(passes, faulty):
             home = folder if row == first else folder / f"pass-{self._recording.scope(row).index}"
             yield Picture(home / name, "backward", scope, row)
 
-    def _iterations(self, loop: Scope, thin: bool) -> dict[int, int]:
+    def _iterations(self, loop: Scope) -> dict[int, int]:
         """The rows of the iterations to draw or look inside, by number."""
         rows = self._recording.iterations(loop.id)
         numbers = self._recording.tables.scopes.index[rows]
@@ -157,11 +167,14 @@ class _Planner:
         if self._selection.iterations and self._is_chosen(loop):
             chosen = self._selection.numbers(max(loop.index, max(iterations, default=-1) + 1))
             return {number: row for number, row in iterations.items() if number in chosen}
-        if not thin or len(rows) <= 2:
-            return iterations
-        ends = (rows[0], rows[-1])
-        kept = {n: row for n, row in iterations.items() if row in ends or row in self._faults}
-        self.thinned |= len(kept) < len(iterations)
+        kept = set(self._thinned(rows.tolist(), self._faults))
+        return {number: row for number, row in iterations.items() if row in kept}
+
+    def _thinned(self, rows: list[int], faulty: Container[int]) -> list[int]:
+        if not self.thin:
+            return rows
+        kept = [row for row in rows if row in (rows[0], rows[-1]) or row in faulty]
+        self.thinned |= len(kept) < len(rows)
         return kept
 
     def _passes(self, scope: int) -> list[int]:

@@ -24,7 +24,7 @@ DRIVER = r"""<script>
 const one = (query) => document.querySelector(query);
 const all = (query) => [...document.querySelectorAll(query)];
 const texts = (query) => all(query).map((element) => element.textContent);
-const title = () => texts("#picture text").find((text) => /^[A-Z]\w+ of (the|iteration) /.test(text));
+const title = () => one('#picture text[font-size^="20"]').textContent;
 const fire = (element, event) => element.dispatchEvent(event);
 const seen = { problems };
 STEPS

@@ -95,6 +95,39 @@ def test_named_iterations_and_no_limit_draw_all(tmp_path):
     assert len(written(drag, tmp_path / "all", limit=None, **choice)) == 5
 
 
+def test_many_passes_and_many_loops_are_limited_too(tmp_path):
+    recording = record_source("""
+        import torch
+        w = torch.tensor(1.0, requires_grad=True)
+        list(map(lambda _: (w * 2).backward(), range(9)))
+        list(map(lambda _: [w * 3 for _ in range(2)], range(9)))
+    """)
+    found = written(recording, tmp_path / "passes", views=["backward"], limit=5)
+    assert found == ["backward", "pass-8/backward"]
+    exported = export(recording, tmp_path / "loops", "dot", limit=8)
+    assert len(exported.files) == 8 and "of the first loops" in exported.notes[0]
+
+
+def test_a_recordings_texts_cannot_lead_out_of_the_folder(tmp_path):
+    recording = record_source(NESTED)
+    recording.texts[recording.texts.index("scan")] = "../../../x"
+    export(recording, tmp_path / "a" / "b", "dot", views=["forward"])
+    assert all(name.startswith("a/b/") for name in names(tmp_path))
+
+
+@pytest.mark.parametrize("options", [{"passes": (2, 4)}, {"memory": 1 << 17}, {}])
+def test_a_run_with_gaps_or_a_raise_is_drawn(tmp_path, options):
+    script = """
+        import torch
+        w = torch.ones(500, requires_grad=True)
+        for step in range(60):
+            torch.stack([(w * k).sum() for k in range(2)]).sum().backward()
+        w @ torch.ones(3)
+    """
+    found = written(record_source(script, **options), tmp_path, limit=40)
+    assert "for-L3/overview" in found and any("for-L3/backward-" in name for name in found)
+
+
 def test_an_iteration_that_no_gradient_reached_has_no_backward(tmp_path):
     recording = record_source("""
         import torch
