@@ -276,6 +276,10 @@ def is_leaf(tensor: torch.Tensor) -> bool:
     return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_only_owner(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
 

@@ -15,9 +15,10 @@ from ..torch_private import count_dispatch_modes, next_sequence_number
 from .gate import Gate
 from .journal import Journal
 from .links import Link, Links
+from .memory import Entry
 from .operators import Operator, tensors_in
 from .scopes import Scopes
-from .tracker import Entry, Tracker
+from .tracker import Tracker
 from .training import Training
 
 _OUTPUT = OperandFlag.OUTPUT.value

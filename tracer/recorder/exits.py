@@ -1,6 +1,7 @@
 """Watches the ways in which a script's tensors get past the dispatcher, or change under a mode."""
 
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -52,6 +53,15 @@ class Exits:
             return scale(scaler, *args, **kwargs)
 
         patch(undo, torch.amp.GradScaler, "scale", note_scaling)
+        start = threading.Thread.start
+
+        @wraps(start)
+        def note_thread(thread: threading.Thread) -> None:
+            self._tracker.saw_threads = True
+            start(thread)
+
+        self._tracker.saw_threads = threading.active_count() > 1
+        patch(undo, threading.Thread, "start", note_thread)
 
     def _watched(self, method: Callable[..., Any], event: str) -> Callable[..., Any]:
         @wraps(method)
@@ -74,7 +84,7 @@ class Exits:
         def whole(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or get_ident() != self._gate.recording or is_tracing():
                 return function(*args, **kwargs)
-            matrix = args[0] if args else None
+            matrix: Any = args[0] if args else None
             if type(matrix) not in (Tensor, Parameter) or "out" in kwargs or is_transforming():
                 return function(*args, **kwargs)
             if matrix.requires_grad and torch.is_grad_enabled():

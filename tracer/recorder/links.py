@@ -93,7 +93,7 @@ class Links:
 
     def _settle_through_view(self, link: Link, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
-        if (node := base.grad_fn) is not None and self._key not in node.metadata:
+        if (node := _history(base)) is not None and self._key not in node.metadata:
             inputs = link.inputs
             if node.next_functions[0][0] is not None:
                 entry = self._tracker.peek(base)

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..recording import NONE, Event, ValueFlag
-from ..torch_private import impl_address, is_leaf, is_plain, unwrapped
+from ..torch_private import impl_address, is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
-from .layouts import Geometry, bytes_of, fingerprint, overlap
+from .layouts import Geometry
+from .memory import NEVER, Entry, Memory, checksum_of
 from .scopes import Scopes
 from .vault import Kept, Vault
 
@@ -21,51 +22,8 @@ _ATTRIBUTE = "_gradwalk"
 _LEAF = ValueFlag.LEAF.value
 _UNINITIALISED = ValueFlag.UNINITIALISED.value
 _MOST_GEOMETRIES = 1 << 10
-_MOST_WRITES = 1 << 12
 _MOST_OPAQUE = 1 << 14
-_COMPARED_EXACTLY = 1 << 22
 _CHEAP_TO_REFRESH = 1 << 12
-_NEVER = -1
-_NOTHING: Kept = (NONE, NONE, NONE)
-
-
-class Entry:
-    """The value that a tensor held when it was last seen."""
-
-    __slots__ = (
-        "checksum", "flags", "geometry", "kept", "name", "requires_grad", "seen", "valid", "value",
-    )  # fmt: skip
-
-    def __init__(self, geometry: Any, name: int = NONE, flags: int = 0) -> None:
-        self.geometry, self.name, self.flags = geometry, name, flags
-        self.value = NONE
-        self.kept = _NOTHING
-        self.seen = self.valid = _NEVER
-        """The clock when it was last right; `valid` stays `_NEVER` if each use must look again."""
-        self.requires_grad = False
-        self.checksum: int | None = None
-        """None until it is measured; only shared memory has a real one."""
-
-
-class Memory:
-    """One storage."""
-
-    __slots__ = (
-        "blob", "by_geometry", "id", "owner", "shared", "tensors", "unfilled", "writes", "written",
-    )  # fmt: skip
-
-    def __init__(self, owner: object, id_: int) -> None:
-        self.owner, self.id = owner, id_
-        self.tensors: dict[int, Entry] = {}
-        self.by_geometry: dict[Geometry, Entry] = {}
-        """The first tensor with each geometry since the last write."""
-        self.written = 0
-        self.writes: tuple[()] | list[tuple[int, int, Geometry | None]] = ()
-        """The clock, the value and the place of recent writes. One with no place hits all."""
-        self.blob = NONE
-        self.shared = False
-        """Whether it can change unseen, through NumPy or another process."""
-        self.unfilled = False
 
 
 class Tracker:
@@ -78,6 +36,7 @@ class Tracker:
         self._opaque: dict[int, Entry] = {}
         """Tensors with no storage of their own, such as sparse ones."""
         self.saw_complex = False
+        self.saw_threads = False
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
@@ -89,6 +48,8 @@ class Tracker:
             except (AttributeError, KeyError, RuntimeError):
                 pass
             else:
+                if self.saw_threads and version_of(tensor) > memory.version:
+                    self._written_by_a_thread(tensor, memory)
                 if (
                     memory.written <= entry.valid >= self._doubted
                     and entry.geometry == geometry
@@ -183,9 +144,9 @@ class Tracker:
         if memory is not None and not memory.shared:
             memory.shared = True
             for entry in memory.tensors.values():
-                entry.valid = _NEVER
+                entry.valid = NEVER
                 if entry.checksum is not None:
-                    entry.checksum = _checksum(tensor, entry.geometry)
+                    entry.checksum = checksum_of(tensor, entry.geometry)
 
     def written_unseen(self, tensor: Tensor) -> None:
         """Called before a write that is not recorded, and may yet be undone."""
@@ -246,7 +207,7 @@ class Tracker:
             memory.tensors[impl_address(tensor)] = entry
             if memory.shared:
                 if entry.checksum is not None:
-                    entry.checksum = _checksum(tensor, entry.geometry)
+                    entry.checksum = checksum_of(tensor, entry.geometry)
             elif entry.checksum is not None:
                 entry.valid = self._clock
             # The elements of a conjugated view are not those that its geometry shows.
@@ -283,7 +244,7 @@ class Tracker:
             entry.kept = twin.kept
         else:
             entry.kept = self._vault.keep(tensor, entry.geometry, memory)
-            if twin is not None and twin is not entry and twin.valid != _NEVER:
+            if twin is not None and twin is not entry and twin.valid != NEVER:
                 del memory.by_geometry[entry.geometry]
         entry.checksum = 0
 
@@ -292,15 +253,14 @@ class Tracker:
         return self._vault.keep_copy(tensor) if sparse else self._vault.describe(tensor)
 
     def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
-        memory.written = self._clock = self._clock + 1
-        memory.by_geometry.clear()
-        if place is None or not memory.writes:
-            memory.writes = [(self._clock, value, place)]
-            return
-        memory.writes.append((self._clock, value, place))
-        if len(memory.writes) > _MOST_WRITES:
-            clock = memory.writes[_MOST_WRITES // 2][0]
-            memory.writes[: _MOST_WRITES // 2 + 1] = [(clock, NONE, None)]
+        self._clock += 1
+        memory.note_write(self._clock, value, place)
+
+    def _written_by_a_thread(self, tensor: Tensor, memory: Memory) -> None:
+        if memory.owner is self._owner:
+            self.before_write(tensor)
+            self._note_write(memory, NONE, None)
+            memory.version = version_of(tensor)
 
     def _look_again(self, tensor: Tensor, computing: bool) -> Entry:
         memory, geometry = self._locate(tensor)
@@ -312,11 +272,11 @@ class Tracker:
         )
         if memory is None:
             return old if known else self._arrived(tensor, memory, old, [], computing)
-        causes = _writes_to(memory, geometry, max(old.seen, self._forgotten))
+        causes = memory.writes_to(geometry, max(old.seen, self._forgotten))
         if not known or causes:
             return self._arrived(tensor, memory, old, [old.value] * known + causes, computing)
         measured = old.checksum is not None
-        if measured and memory.shared and old.checksum != _checksum(tensor, geometry):
+        if measured and memory.shared and old.checksum != checksum_of(tensor, geometry):
             self._note_write(memory, NONE, geometry)
             return self._arrived(tensor, memory, old, [old.value], computing)
         if measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
@@ -324,13 +284,13 @@ class Tracker:
         if computing and not measured:
             self._measure_late(old, tensor, memory)
         old.seen = self._clock
-        old.valid = _NEVER if memory.shared or old.checksum is None else self._clock
+        old.valid = NEVER if memory.shared or old.checksum is None else self._clock
         return old
 
     def _measure_late(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
         self._measure(entry, tensor, memory)
         if memory.shared:
-            entry.checksum = _checksum(tensor, entry.geometry)
+            entry.checksum = checksum_of(tensor, entry.geometry)
         self._values.set(entry.value, "content", entry.kept[0])
         if memory.writes and entry.flags & _UNINITIALISED:
             entry.flags &= ~_UNINITIALISED
@@ -341,6 +301,8 @@ class Tracker:
     ) -> Entry:
         """A value that no operator returned: from outside, or changed through another view."""
         entry = Entry(old.geometry, old.name, old.flags & ~_UNINITIALISED)
+        if memory is not None:
+            memory.version = max(memory.version, version_of(tensor))
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
         elif computing or not (memory.unfilled or (causes and tensor.nbytes > _CHEAP_TO_REFRESH)):
@@ -361,23 +323,3 @@ class Tracker:
 
 def _has_lazy_sign(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
-
-
-def _writes_to(memory: Memory, geometry: Geometry, since: int) -> list[int]:
-    values = []
-    for clock, value, place in reversed(memory.writes):
-        if clock <= since:
-            break
-        if place is None or overlap(place, geometry):
-            values.append(value)
-    return values[::-1]
-
-
-def _checksum(tensor: Tensor, geometry: Geometry) -> int:
-    """Of the bytes that a view of the tensor's storage spans."""
-    if not tensor.is_cpu:
-        return 0
-    offset, shape, strides, dtype = geometry
-    reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    data = bytes_of(tensor.untyped_storage())
-    return fingerprint(data[offset * dtype.itemsize :][: reach * dtype.itemsize], _COMPARED_EXACTLY)

@@ -76,7 +76,7 @@ def _handed(
 def _ports_of(recording: "Recording", scopes: np.ndarray, role: Role) -> np.ndarray:
     ports = recording.tables.ports
     firsts, stops = ports.scope.searchsorted(
-        scopes.astype(ports.scope.dtype) + np.int32([[0], [1]])
+        scopes.astype(ports.scope.dtype) + np.array([[0], [1]], np.int32)
     )
     lengths = stops - firsts
     rows = np.arange(lengths.sum()) + np.repeat(firsts - (lengths.cumsum() - lengths), lengths)

@@ -101,8 +101,8 @@ class Recording:
 
         return check(self)
 
-    def text(self, id_: int) -> str:
-        return self.texts[id_] if id_ != NONE else ""
+    def text(self, id_: int | Column) -> str:
+        return self.texts[int(id_)] if id_ != NONE else ""
 
     def step(self, id_: int) -> Step:
         steps, operands = self.tables.steps, self.tables.operands
@@ -197,7 +197,7 @@ class Recording:
         scopes = self.tables.scopes
         for ancestor in reversed(self.path(scope)):
             if scopes.origin[ancestor] != NONE:
-                return self.within(self.tables.steps.scope[scopes.origin[ancestor]])
+                return self.within(int(self.tables.steps.scope[scopes.origin[ancestor]]))
             if (
                 scopes.flags[ancestor] & ScopeFlag.BACKWARD
                 and scopes.original[ancestor] != ancestor

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -53,6 +54,23 @@ def test_a_write_through_numpy_is_a_new_value(size):
     _, recording = record_call(program)
     assert first_input(recording, "neg", 0).id == output(recording, "ones").id
     assert [recording.array(first_input(recording, "neg", i).id)[1] for i in (0, 1)] == [1, 5]
+
+
+@SIZES
+def test_a_write_by_another_thread_is_a_new_value(size):
+    def program():
+        x = torch.ones(size)
+        worker = threading.Thread(target=x.mul_, args=(5,))
+        worker.start()
+        worker.join()
+        x.neg()
+        x.add_(1)
+        x.neg()
+
+    _, recording = record_call(program)
+    assert [first_input(recording, "neg", i).statistics.mean for i in (0, 1)] == [5, 6]
+    assert len(steps_of(recording, "refresh")) == 1
+    audit(recording)
 
 
 def test_borrowed_elements_that_changed_unseen_are_dropped_rather_than_shown():
