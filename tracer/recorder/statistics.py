@@ -75,7 +75,8 @@ def _measure_long_row(bits: Array, dtype: str) -> list[float]:
     finite = np.minimum(len(bits) - np.arange(len(low)) * _ROW, _ROW) - nans - infs
     weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())
     length = np.nan if nans.any() else np.hypot.reduce(norm)
-    return [np.fmin.reduce(low), np.fmax.reduce(high), weighted, length, nans.sum(), infs.sum()]
+    low, high = np.fmin.reduce(low), np.fmax.reduce(high)
+    return [low, high, min(max(weighted, low), high), length, nans.sum(), infs.sum()]
 
 
 def _measure_carefully(numbers: Array) -> Array:

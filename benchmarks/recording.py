@@ -1,0 +1,209 @@
+"""What recording costs, as ratios of CPU time to the same script run by Python alone.
+
+python benchmarks/recording.py [cost] [scale] [memory] [torchlens]
+"""
+
+import gc
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._debug_mode import DebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradwalk.tracer.launch import record_script
+from gradwalk.tracer.recorder import Options
+from gradwalk.tracer.recording import Recording
+
+ROUNDS = 7
+
+# The models are built once, outside the scripts, so that only forward and backward are timed.
+GRU = """
+import sys, torch
+cell, inputs = sys.modules["__benchmark__"].gru
+for _ in range({passes}):
+    cell.zero_grad()
+    h = torch.zeros(16, 64)
+    for x in inputs:
+        h = cell(x, h)
+    h.sum().backward()
+"""
+
+TRANSFORMER = """
+import sys, torch
+model, inputs = sys.modules["__benchmark__"].transformer
+model.zero_grad()
+model(inputs).pow(2).mean().backward()
+"""
+
+TRAINING = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+optimizer = torch.optim.Adam(model.parameters())
+x = torch.randn(16, 64)
+for step in range({passes}):
+    optimizer.zero_grad()
+    loss = model(x).pow(2).mean()
+    loss.backward()
+    optimizer.step()
+"""
+
+
+class EmptyMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def script(source: str) -> str:
+    path = Path(tempfile.mkdtemp(), "script.py")
+    path.write_text(source)
+    return str(path)
+
+
+def plainly(path: str, context: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+    with context():
+        runpy.run_path(path)
+
+
+def recorded(path: str, **options: Any) -> Recording:
+    recording = record_script([path], [], Options(**options))
+    assert recording.run.ending.kind == "finished", recording.run.ending.traceback
+    return recording
+
+
+def cpu_time(run: Callable[[], object]) -> float:
+    gc.collect()
+    start = time.process_time()
+    run()
+    return time.process_time() - start
+
+
+def compare(title: str, path: str, runs: dict[str, Callable[[], object]]) -> None:
+    """Takes turns, so that a busy machine slows all alike, and keeps the best of each."""
+    runs = {"eager": lambda: plainly(path), **runs}
+    rounds = [{name: cpu_time(run) for name, run in runs.items()} for _ in range(ROUNDS)]
+    best = {name: min(times[name] for times in rounds) for name in runs}
+    ratios = ", ".join(f"{name} {best[name] / best['eager']:.2f}×" for name in list(runs)[1:])
+    print(f"{title} (eager {best['eager'] * 1e3:.0f} ms): {ratios}")
+
+
+def rivals(path: str) -> dict[str, Callable[[], object]]:
+    return {
+        "gradwalk": lambda: recorded(path),
+        "empty mode": lambda: plainly(path, EmptyMode),
+        "anomaly mode": lambda: plainly(path, torch.autograd.detect_anomaly),
+        "DebugMode": lambda: plainly(path, DebugMode),
+    }
+
+
+class Unrolled(torch.nn.Module):
+    """TorchLens takes a module, not a script."""
+
+    def __init__(self, cell: torch.nn.GRUCell) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        h = torch.zeros(16, 64)
+        for x in inputs:
+            h = self.cell(x, h)
+        return h
+
+
+def torchlens() -> None:
+    """Last of all, since it patches torch for good."""
+    if find_spec("torchlens") is None:
+        return
+    (cell, steps), transformer = models().gru, models().transformer
+    works = {"GRU cell": (Unrolled(cell), steps), "Transformer": transformer}
+    eager = {
+        title: min(cpu_time(lambda m=model, x=x: m(x).sum().backward()) for _ in range(ROUNDS))
+        for title, (model, x) in works.items()
+    }
+    lens = import_module("torchlens")
+
+    def traced(model: torch.nn.Module, inputs: torch.Tensor) -> None:
+        log = lens.trace(model, inputs, capture=lens.options.CaptureOptions(save_grads=True))
+        log.log_backward(log[log.output_layers[0]].out.sum())
+
+    for title, work in works.items():
+        best = min(cpu_time(lambda w=work: traced(*w)) for _ in range(2))
+        print(f"{title}: TorchLens {best / eager[title]:.1f}×")
+
+
+@cache
+def models() -> Any:
+    shared: Any = sys.modules.setdefault("__benchmark__", type(sys)("__benchmark__"))
+    layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+    shared.transformer = torch.nn.TransformerEncoder(layer, 4), torch.randn(8, 128, 256)
+    shared.gru = torch.nn.GRUCell(64, 64), torch.randn(200, 16, 64)
+    return shared
+
+
+def cost() -> None:
+    models()
+    for title, source in (("GRU cell", GRU.format(passes=1)), ("Transformer", TRANSFORMER)):
+        path = script(source)
+        compare(title, path, rivals(path))
+    for title, source in (
+        ("GRU cell, outside --passes", GRU.format(passes=10)),
+        ("small MLP with Adam, outside --passes", TRAINING.format(passes=1000)),
+    ):
+        path = script(source)
+        compare(title, path, {"gradwalk": lambda p=path: recorded(p, passes=(10**9, None))})
+
+
+def scale() -> None:
+    steps_in_pass = len(recorded(script(TRAINING.format(passes=100)))) / 100
+    costs = []
+    for steps in (100_000, 1_000_000):
+        path, kept = script(TRAINING.format(passes=round(steps / steps_in_pass))), []
+        seconds = cpu_time(lambda p=path, k=kept: k.append(recorded(p)))
+        recording = kept.pop()
+        tables = vars(recording.tables).values()
+        size = sum(column.nbytes for table in tables for column in vars(table).values())
+        size += sum(map(len, recording.texts))
+        costs.append(seconds / len(recording))
+        print(f"{len(recording):,} steps: {size / len(recording):.0f} bytes a step without values")
+    print(f"CPU time a step, long run ÷ short run: {costs[1] / costs[0]:.2f}×")
+
+
+def memory() -> None:
+    """Peak resident memory beyond that of a run of ten training steps, over `--memory`."""
+    limit = 64 << 20
+
+    def peak(passes: int) -> int:
+        report = "\nimport atexit, resource as r\natexit.register(lambda: print(r.getrusage(0)[2]))"
+        path = script(TRAINING.format(passes=passes) + report)
+        command = ["record", path, "-o", path + ".gradwalk", f"--memory={limit}"]
+        done = subprocess.run(
+            [sys.executable, "-m", "gradwalk.viz.cli", *command], capture_output=True
+        )
+        return int(done.stdout) * 1024
+
+    floor = peak(10)
+    for passes in (5_000, 20_000):
+        print(f"{passes:,} training steps: {(peak(passes) - floor) / limit:.2f}× --memory")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for part in (cost, scale, memory, torchlens):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
