@@ -4,7 +4,7 @@ VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo images test lint
+.PHONY: demo images snapshots test lint
 
 demo: $(INSTALLED)
 	$(BIN)/gradwalk demo scan
@@ -14,6 +14,9 @@ test: $(INSTALLED)
 
 images: $(INSTALLED)
 	$(BIN)/python docs/images/regenerate.py
+
+snapshots: $(INSTALLED)
+	$(BIN)/pytest -q tests/viz/ui/test_snapshots.py --snapshot-update
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

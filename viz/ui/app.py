@@ -18,6 +18,8 @@ from .tools import Tools
 from .tour import Tour
 from .workbench import VIEWS
 
+_CAUSES_OF_A_RAISE = ("exception", "inplace", "freed_graph")
+
 
 class Debugger(Moving, Tools):
     TITLE = "gradwalk"
@@ -66,17 +68,18 @@ class Debugger(Moving, Tools):
             self.follow()
 
     def _open_on_finding(self) -> None:
-        """After a raise, the first finding is its cause; undoing the jump leads to the raise."""
+        """After a raise it is the raise's own cause, and undoing the jump leads to the raise."""
         problems = self.session.problems
         if not problems or self.tour_panel:
             return
         if self.decks["lists"].tab == "overview" and self.active is not self.decks["lists"]:
             self.decks["lists"].show("findings")
-        if self._at is None and problems[0].step != NONE:
-            failed = self.session.recording.run.ending.step != NONE
-            (self.session.cursor.jump if failed else self.session.cursor.move)(
-                Position(problems[0].step)
-            )
+        ending = self.session.recording.run.ending
+        if ending.kind == "raised":
+            problems = [finding for finding in problems if finding.kind in _CAUSES_OF_A_RAISE]
+        if self._at is None and problems and problems[0].step != NONE:
+            cursor = self.session.cursor
+            (cursor.move if ending.step == NONE else cursor.jump)(Position(problems[0].step))
 
     async def run_action(
         self,

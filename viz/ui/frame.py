@@ -1,5 +1,6 @@
 """What the header, the status line and the footer say."""
 
+from ..text import source_lines
 from .labels import SEVERITY_MARKS, breadcrumbs, place_label, run_title
 from .panes.overview import summary
 from .session import Session
@@ -7,6 +8,7 @@ from .widgets.bars import Button
 from .widgets.lines import Line, justify, width_of
 
 _WIDE = 120
+_SHORTEST_SOURCE = 16
 _FOOTER = [
     Button("s", "step", "step(1)"),
     Button("n", "next", "next(1)"),
@@ -24,24 +26,29 @@ _FOOTER = [
 ]
 
 
-def header(session: Session, width: int) -> Line:
+def header(session: Session, width: int, with_source: bool) -> Line:
+    """`with_source` adds the current line, for a screen on which the source is not shown."""
     recording, step = session.recording, session.cursor.step
-    left: Line = ((" gradwalk ", "name reverse bold"), (f" {run_title(recording)}  ", "bold"))
-    left = left if width >= _WIDE else ()
-    right = (
+    left: Line = ()
+    right: Line = (
         ("  step ", "muted"),
         (f"{step.id:,}", "bold"),
         (f" of 0–{len(recording) - 1:,} ", "muted"),
     )
+    if width >= _WIDE:
+        left = ((" gradwalk ", "name reverse bold"), (f" {run_title(recording)}  ", "bold"))
+        if recording.run.ending.kind == "raised":
+            right = ((f"  ✗ raised {recording.run.ending.error_type}", "fault"), *right)
     crumbs = breadcrumbs(recording, step)
     room = width - width_of(left) - width_of(right) - 1
     while len(crumbs) > 3 and len(" › ".join(crumbs)) > room:
         crumbs[1:3] = ["…"] if crumbs[1] == "…" else ["…", crumbs[2]]
-    phase = (f" {crumbs[0]}", "gradient bold" if step.phase == "backward" else "good bold")
-    trail = (span for crumb in crumbs[1:] for span in ((" › ", "muted"), (crumb, "")))
-    return tuple(
-        (text, f"bar {ink}") for text, ink in justify((*left, phase, *trail), right, width)
-    )
+    left += ((f" {crumbs[0]}", "gradient bold" if step.phase == "backward" else "good bold"),)
+    left += tuple(span for crumb in crumbs[1:] for span in ((" › ", "muted"), (crumb, "")))
+    if with_source and step.site and width - width_of(left + right) > _SHORTEST_SOURCE:
+        code = "".join(source_lines(recording, step.site.file)[step.site.line - 1 : step.site.line])
+        left += ((f"   {step.site.line} ", "accent"), (code.strip(), "muted"))
+    return tuple((text, f"bar {ink}") for text, ink in justify(left, right, width))
 
 
 def status(session: Session, message: Line, width: int) -> Line:
@@ -58,7 +65,7 @@ def status(session: Session, message: Line, width: int) -> Line:
             (f"Nothing wrong was found: {summary(session.recording)}.", "muted"),
         )
     mark, ink = SEVERITY_MARKS[finding.severity]
-    key, hint = ("w", "why") if here and session.cursor.value >= 0 else ("!", "go there")
+    key, hint = ("w", "why") if here and here.chain else ("!", "details" if here else "go there")
     place = f"  {place_label(finding)}" if width >= _WIDE else ""
     left = ((f" {mark}", ink), (finding.message, "bold" if here else "muted"))
     return justify(left, ((place, "muted"), (f"  {key}", "accent bold"), (f" {hint} ", "")), width)

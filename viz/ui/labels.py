@@ -22,9 +22,13 @@ from ...tracer.recording import (
     Value,
 )
 from ...tracer.recording.names import value_name
+from ..cursor.scanning import scopes_around
+from ..graph.facts import Facts
 from ..text import number, operator_label
 from .widgets.lines import Span
 
+_MOST_NAMED = 12
+_HOUSEKEEPING = ("layout", "pin_memory", "memory_format")
 SEVERITY_MARKS: dict[str, Span] = {
     "error": ("✗ ", "fault"),
     "warning": ("! ", "accent bold"),
@@ -43,6 +47,21 @@ def site_label(site: Site | None) -> str:
 
 def operator_name(recording: Recording, step: int) -> str:
     return operator_label(recording.text(recording.tables.steps.op[step]))
+
+
+@lru_cache(maxsize=1024)
+def name_at(recording: Recording, step: int, value: int) -> str:
+    """A value's name as the graph has it at a step, where it may be a carry or a gradient."""
+    facts, scope = Facts(recording), int(recording.tables.steps.scope[step])
+    for row in scopes_around(recording, step, ScopeKind.ITERATION)[-1:]:
+        carries = recording.ports(recording.scope(row).original, Role.CARRY)
+        facts.carries = {port.value: port.name for port in carries}
+    for role in (Role.RECEIVED, Role.HANDED):
+        for gradient, primal in facts.gradients(scope, role):
+            if gradient == value and primal != NONE:
+                return f"∇{facts.name(primal)}"
+    name = value_name(recording, value)
+    return name if name.startswith("∇") else facts.name(value)
 
 
 def step_label(recording: Recording, step: Step) -> str:
@@ -101,7 +120,7 @@ def _backward_label(recording: Recording, scope: Scope) -> str:
 def breadcrumbs(recording: Recording, step: Step) -> list[str]:
     """`backward`, `scan :16`, `iteration 2 of 0–4`, `∇sqrt · speed`."""
     scopes = [recording.scope(row) for row in recording.path(step.scope)]
-    crumbs = [] if any(scope.kind == ScopeKind.PASS for scope in scopes) else ["forward"]
+    crumbs = [] if len(scopes) > 1 and scopes[1].kind == ScopeKind.PASS else [step.phase]
     for parent, scope in pairwise(scopes):
         crumbs.append(scope_label(recording, scope.id))
         trips = recording.scope(parent.original).index
@@ -127,6 +146,8 @@ def magnitude(value: Value) -> Span:
         return f"✗ {kind}" if single else f"✗ {count:,} {kind}", "fault"
     if single and value.type.dtype == "bool":
         return str(bool(statistics.mean)), ""
+    if value.type.dtype == "bool":
+        return f"{round(statistics.mean * value.type.size):,} true" if value.type.size else "", ""
     if single and "int" in value.type.dtype and abs(statistics.mean) < 1e9:
         return str(int(statistics.mean)), ""
     if single and not value.type.dtype.startswith("complex"):
@@ -143,9 +164,11 @@ def element_label(element: np.generic, digits: int = 4) -> str:
 
 def call_label(recording: Recording, step: Step) -> str:
     """`sum(h, dim=[1])`: the call with its operands' names."""
-    names = [value_name(recording, operand.value) for operand in step.inputs]
+    names = [name_at(recording, step.id, operand.value) for operand in step.inputs[:_MOST_NAMED]]
     parts = []
     for key, argument in step.arguments.items():
+        if key in _HOUSEKEEPING:
+            continue
         text = _argument_label(argument, names)
         positional = key in ("self", "other", "tensors") or (
             isinstance(argument, dict) and "tensor" in argument
@@ -156,12 +179,13 @@ def call_label(recording: Recording, step: Step) -> str:
 
 def _argument_label(argument: Any, names: list[str]) -> str:
     match argument:
-        case {"tensor": int(index)} if 0 <= index < len(names):
-            return names[index]
+        case {"tensor": int(index)}:
+            return names[index] if index < len(names) else "…"
         case dict() if len(argument) == 1:
             return str(*argument.values())
         case list():
-            return f"[{', '.join(_argument_label(item, names) for item in argument)}]"
+            items = (_argument_label(item, names) for item in argument[: _MOST_NAMED + 1])
+            return f"[{', '.join(items)}{', …' * (len(argument) > _MOST_NAMED + 1)}]"
         case float():
             return number(argument, 6)
         case str():

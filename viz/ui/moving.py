@@ -111,10 +111,11 @@ class Moving(Workbench):
             self.pause()
 
     def action_next_finding(self) -> None:
-        findings = self.session.findings
-        steps = list(dict.fromkeys(f.step for f in findings or () if f.step != NONE))
+        """The first press shows the details of the finding at the cursor, if they are hidden."""
+        steps = list(dict.fromkeys(f.step for f in self.session.problems if f.step != NONE))
+        unread = not (self.decks["lists"].display and self.decks["lists"].tab == "findings")
         self.bring_forward("findings", focus=False)
-        if not steps:
+        if not steps or (unread and self.session.finding_here):
             self.follow()
             return
         here = self.session.cursor.step.id

@@ -90,7 +90,10 @@ class Workbench(App[None]):
         self._phase = ""
         self._has_timeline = has_timeline(recording)
         self._bars = (
-            Bar("header", lambda width: frame.header(session, width)),
+            Bar(
+                "header",
+                lambda width: frame.header(session, width, not self.decks["source"].display),
+            ),
             Buttons("tabs", self._tab_buttons),
             Bar("status", lambda width: frame.status(session, self.message, width)),
             Buttons("footer", self._footer_buttons),

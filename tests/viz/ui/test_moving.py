@@ -60,6 +60,17 @@ async def test_a_run_that_raised_opens_at_the_failure():
 
 
 @piloted
+async def test_a_raise_opens_at_its_own_cause_and_not_at_an_earlier_nan():
+    async with opened(record_case("rnn_state_buffer")) as user:
+        assert user.where == ("forward", "copy_", 3) and "raised RuntimeError" in user.text()
+        await user.press("<")
+        assert user.step.id == user.session.recording.run.ending.step
+    source = "import torch\nw = torch.zeros(1, requires_grad=True)\n(w / 0).backward()\n[][0]"
+    async with opened(recorded(source)) as user:
+        assert user.step.site.line == 4 and "IndexError" in user.status
+
+
+@piloted
 async def test_stepping_both_ways():
     recording = recorded(DOUBLING)
     async with opened(recording, SMALL) as user:

@@ -1,7 +1,7 @@
 """What is wrong with the run, and the chain of causes behind a value."""
 
 from ....tracer.analysis import Finding
-from ....tracer.recording import NONE
+from ....tracer.recording import NONE, Recording
 from ....tracer.recording.names import value_name
 from ...cursor import Position
 from ..labels import SEVERITY_MARKS, place_label, scope_label, site_label, step_label
@@ -47,7 +47,17 @@ class FindingsPane(Listing):
                     (f"  {site_label(place.site)}", "muted"),
                 )
                 rows.append(Row(line, Position(place.step) if place.step != NONE else None))
-        return rows
+        return rows + self._failure(width)
+
+    def _failure(self, width: int) -> list[Row]:
+        """The exception itself, where a finding stands for its cause."""
+        ending = self.session.recording.run.ending
+        if ending.step == NONE or any(f.kind == "exception" for f in self.session.problems):
+            return []
+        text = f"The script raised {ending.error_type}: {ending.message}"
+        return [
+            Row(line, Position(ending.step)) for line in wrap(text, width, "muted", (" → ", "name"))
+        ]
 
 
 def _details(finding: Finding, width: int) -> list[Line]:
@@ -78,38 +88,32 @@ class WhyPane(Rows):
         if not session.chain:
             return notice("Press w to ask why the selected value is what it is.")
         link = session.chain[index]
-        element = str(list(link.element)) if link.element else ""
-        operator, site = "from outside", None
-        if link.step != NONE:
-            step = recording.step(link.step)
-            site = step.site
-            is_backward = step.origin != NONE
-            operator = (
-                scope_label(recording, step.scope) if is_backward else step_label(recording, step)
-            )
-            within = recording.within(step.scope)
-            operator += "".join(f" #{entry.iteration}" for entry in within[-1:])
-        line = (
+        name = value_name(recording, link.value) + (str(list(link.element)) if link.element else "")
+        line, operator = _maker(recording, link.step)
+        faulty = link.number.lstrip("-") in ("NaN", "inf")
+        spans = (
             ("▶" if index == session.link else " ", "accent"),
-            (
-                fit(
-                    site_label(site) if width > 110 else f":{site.line}" if site else "",
-                    22 if width > 110 else 5,
-                ),
-                "muted",
-            ),
-            (fit(operator, 24) + " ", "gradient" if operator.startswith("∇") else "name"),
-            (value_name(recording, link.value) + element, ""),
-            (f" = {link.arithmetic}" if link.arithmetic else "", "accent"),
-            (
-                f" = {link.number}" if link.number else "",
-                "fault" if link.number.lstrip("-") in ("NaN", "inf") else "bold",
-            ),
+            (fit(line, 5), "muted"),
+            (fit(operator, 22) + " ", "gradient" if operator.startswith("∇") else "name"),
+            (name, ""),
+            (f" = {link.number}" if link.number else "", "fault" if faulty else "bold"),
+            (f"  ← {link.arithmetic}" if link.arithmetic else "", "accent"),
             (f"  {link.remark}", "bold"),
         )
-        return Row(line)
+        return Row(spans)
 
     def action_choose(self) -> None:
         if 0 <= self.chosen < len(self.session.chain):
             self.session.follow_link(self.chosen)
             self.post_message(Changed())
+
+
+def _maker(recording: Recording, id_: int) -> tuple[str, str]:
+    """A step's line, and its operator with the iteration: `:12` and `∇sqrt #2`."""
+    if id_ == NONE:
+        return "", "from outside"
+    step = recording.step(id_)
+    is_backward = step.origin != NONE
+    label = scope_label(recording, step.scope) if is_backward else step_label(recording, step)
+    iteration = "".join(f" #{within.iteration}" for within in recording.within(step.scope)[-1:])
+    return f":{step.site.line}" if step.site else "", label + iteration

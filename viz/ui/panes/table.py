@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from textual.binding import Binding, BindingType
 
 from ....tracer.recording import NONE, Recording
-from ....tracer.recording.names import value_name
 from ...cursor import Stuck
 from ...text import tensor_type
 from ..background import QUICK_ELEMENTS
-from ..labels import element_label
+from ..labels import element_label, name_at
+from ..probes.gradients import pair_of
 from ..probes.slices import Plane, first_fault, parse_plane, plane_through
 from ..widgets.lines import Line, justify
 from ..widgets.pane import Pane, notice
@@ -77,10 +77,12 @@ class TablePane(Pane):
         recording, id_, array = self.session.recording, self.session.cursor.value, self._array
         if id_ == NONE:
             return [notice("This step has no tensor.").line]
-        value, name = recording.value(id_), value_name(recording, id_)
+        value, name = recording.value(id_), name_at(recording, self.session.cursor.step.id, id_)
         if array is None:
             problem = "Reading…" if value.kept else "Its elements were not kept."
             return [notice(problem if value.type.size else "It has no elements.").line]
+        pair = pair_of(recording, id_, self.session.cursor.step.id)
+        name = f"share of {name}" if pair.partial else name
         label, cell, across = self._grid(width)
         (row, column), down = self.cell, max(height - _HEADER, 1)
         top, left = self._corner = (

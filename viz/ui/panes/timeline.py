@@ -40,11 +40,7 @@ class TimelinePane(Listing):
         self.load((originals, size), work, partial(setattr, self, "_plots"), self.small_run)
         self._owners = []
         if not self._plots:
-            return [
-                notice(
-                    "Reading…" if self._plots is None else "No gradient flows through a loop here."
-                )
-            ]
+            return [notice("Reading…" if self._plots is None else "This run has no loop to plot.")]
         rows = []
         for owner, plot in self._plots.items():
             lines = self._plot_lines(owner, plot)
@@ -108,8 +104,11 @@ def _plots(
         if chart.series or chart.branches is not None:
             charts[loop] = chart
             break
-    if len(recording.tables.training_steps) > 1:
+    # Two lone passes are not worth the loop's room.
+    if len(recording.tables.training_steps) > 1 + len(charts):
         charts[NONE] = training_chart(recording)
+    if loops and not charts and len((chart := loop_chart(recording, loops[0])).positions):
+        charts[loops[0]] = chart
     room = height - sum(1 + (chart.branches is not None) for chart in charts.values())
     count = sum(len(chart.series) for chart in charts.values())
     bar_height = min(max(room // max(count, 1), 1), _TALLEST_BAR)

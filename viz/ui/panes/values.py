@@ -6,11 +6,10 @@ from itertools import zip_longest
 import numpy as np
 
 from ....tracer.recording import NONE, Event, Operand, OperandFlag, Recording, ScopeKind, StepFlag
-from ....tracer.recording.names import value_name
 from ...cursor import Position
 from ...text import number, tensor_type
 from ..background import QUICK_ELEMENTS
-from ..labels import call_label, element_label, magnitude, scope_label
+from ..labels import call_label, element_label, magnitude, name_at, scope_label
 from ..probes.gradients import Pair, pair_of
 from ..widgets.charts import heat_map, histogram, real_numbers
 from ..widgets.lines import Line, fit, fit_line, width_of, wrap
@@ -18,7 +17,10 @@ from ..widgets.pane import Changed, Listing, Row, notice
 
 _MOST_OPERANDS = 8
 _FEW_ELEMENTS = 4
-_STATISTICS_LINES = 9
+_EVENTS = {
+    Event.REFRESH: "It has changed: another view of its memory was written to.",
+    Event.DROPPED: "The steps here were not kept: see --memory and --passes.",
+}
 
 
 class ValuesPane(Listing):
@@ -36,10 +38,13 @@ class ValuesPane(Listing):
         if cursor.value == NONE:
             return rows
         pair = pair_of(recording, cursor.value, cursor.step.id)
-        room = max(self.size.height - len(rows) - _STATISTICS_LINES, 2)
-        work = partial(_side_by_side, recording, pair, cursor.value, width, room)
+        name = name_at(recording, cursor.step.id, pair.value)
+        room = self.drawn_size.height - len(rows) - 2
+        work = partial(_side_by_side, recording, pair, name, cursor.value, width, room)
         quick = recording.value(cursor.value).type.size <= QUICK_ELEMENTS
-        self.load((pair, cursor.value, width, room), work, partial(setattr, self, "_detail"), quick)
+        self.load(
+            (pair, name, cursor.value, width, room), work, partial(setattr, self, "_detail"), quick
+        )
         detail = map(Row, self._detail) if self._detail else [notice("Reading…")]
         return [*rows, Row((("─" * width, "faint"),)), *detail]
 
@@ -49,6 +54,8 @@ class ValuesPane(Listing):
             error = f"{step.arguments.get('type')}: {step.arguments.get('message')}"
             return wrap(error, width, "", (" ✗ ", "fault"))
         lines = wrap(call_label(recording, step)[: 3 * width], width, "bold", (" ", ""))
+        if step.op in _EVENTS:
+            lines = wrap(_EVENTS[step.op], width, "bold", (" ", ""))
         if recording.tables.scopes.kind[step.scope] == ScopeKind.OPERATOR:
             operator = (f" {scope_label(recording, step.scope)}", "gradient")
             if step.op == Event.PASS_ON:
@@ -69,7 +76,7 @@ class ValuesPane(Listing):
         selected = values.index(cursor.value) if cursor.value in values else NONE
         first = max(min(selected - _MOST_OPERANDS // 2, len(operands) - _MOST_OPERANDS), 0)
         shown = operands[first : first + _MOST_OPERANDS]
-        names = [value_name(recording, operand.value) for operand in shown]
+        names = [name_at(recording, cursor.step.id, operand.value) for operand in shown]
         types = [tensor_type(recording.value(operand.value).type) for operand in shown]
         type_width = max(map(len, types), default=0)
         name_width = min(max(map(len, names), default=0), max(width - type_width - 19, 8))
@@ -118,9 +125,8 @@ class ValuesPane(Listing):
 
 
 def _side_by_side(
-    recording: Recording, pair: Pair, selected: int, width: int, room: int
+    recording: Recording, pair: Pair, name: str, selected: int, width: int, room: int
 ) -> list[Line]:
-    name = value_name(recording, pair.value)
     columns = [(pair.value, name, "name")]
     if pair.gradient != NONE:
         columns.append((pair.gradient, f"{'share of ' * pair.partial}∇{name}", "gradient"))
@@ -163,7 +169,8 @@ def _describe(recording: Recording, id_: int, ink: str, width: int, room: int) -
     if array.size <= _FEW_ELEMENTS:
         elements = np.ndenumerate(array)
         return [*lines, *(_fact(str(list(at)), element_label(item)) for at, item in elements)]
-    return [*lines, *histogram(numbers.ravel(), width, ink), *heat_map(numbers, width, room)]
+    lines += histogram(numbers.ravel(), width, ink)
+    return [*lines, *heat_map(numbers, width, max(room - len(lines), 3))]
 
 
 def _fact(label: str, text: str) -> Line:

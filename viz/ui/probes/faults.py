@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....tracer.analysis import Finding, check
-from ....tracer.recording import Column, Event, OperandFlag, Recording
+from ....tracer.recording import NONE, Column, Event, OperandFlag, Recording
 from ...cursor.scanning import has_text
 
 
@@ -38,7 +38,8 @@ def analyse(recording: Recording) -> tuple[list[Finding], Faults]:
     made |= has_text(recording, tables.steps.op, Event.PASS_ON.__eq__)[tables.operands.step]
     steps = tables.operands.step[made].astype(np.int64)
     contents = tables.values.content[tables.operands.value[made]]
-    errors = sorted(f.step for f in findings if f.severity == "error" and f.step >= 0)
+    blamed = {finding.step for finding in findings if finding.severity == "error"}
+    errors = sorted((blamed | {recording.run.ending.step}) - {NONE})
     nans, infs = tables.contents.nans[contents] > 0, tables.contents.infs[contents] > 0
     return findings, Faults(np.array(errors, np.int64), steps[nans], steps[infs])
 

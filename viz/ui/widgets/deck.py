@@ -48,7 +48,7 @@ class Deck(Widget):
         self._label()
 
     def on_click(self, event: events.Click) -> None:
-        if event.widget is not self:
+        if event.screen_offset in self.content_region:
             return
         x, clicked = event.screen_x - self.region.x - _TABS_START, self.tab
         for tab, title in self.titles.items():

@@ -39,13 +39,17 @@ def fit_line(line: Line, width: int) -> Line:
 
 @lru_cache(maxsize=2048)
 def folded(line: Line, width: int) -> list[Line]:
+    """Breaks after a space where there is one in the second half of a row."""
     rows: list[list[Span]] = [[]]
     room = width
     for text, ink in line:
         for character in plain(text):
             if cell_len(character) > room:
-                rows.append([])
-                room = width
+                row = rows.pop()
+                spaces = [x + 1 for x in range(len(row) // 2, len(row)) if row[x][0] == " "]
+                end = spaces[-1] if spaces else len(row)
+                rows += [row[:end], row[end:]]
+                room = width - width_of(tuple(rows[-1]))
             rows[-1].append((character, ink))
             room -= cell_len(character)
     return list(map(merged, rows))

@@ -1,5 +1,6 @@
 """Draws a chart of the timeline: its bars, labels and axis."""
 
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .lines import Line, Span, fit, fit_line, justify, merged
 
 LABEL_WIDTH = 15
 _WIDEST_BAR = 4
+_BAR_INKS = ("gradient", "name")
 
 
 class Plot(NamedTuple):
@@ -38,8 +40,12 @@ class Plot(NamedTuple):
 def plot_lines(plot: Plot, title: str, index: int, errors: list[int]) -> list[Line]:
     """`index` is the cursor's, and `errors` are those at which something went wrong."""
     lines: list[Line] = []
-    for series, bars, extent in zip(plot.chart.series, plot.bars, plot.extents, strict=True):
-        name, (now, ink) = (f" {series.name}", "gradient"), _number_at(series, index)
+    if not plot.chart.series:
+        lines.append(((" No carry of this loop got a gradient.", "muted"),))
+    for series, bars, extent, colour in zip(
+        plot.chart.series, plot.bars, plot.extents, cycle(_BAR_INKS), strict=False
+    ):
+        name, (now, ink) = (f" {series.name}", colour), _number_at(series, index)
         if len(bars) == 1:
             labels = [justify((name,), ((f" {now} " if now else " ", ink),), LABEL_WIDTH)]
         else:
@@ -56,7 +62,8 @@ def plot_lines(plot: Plot, title: str, index: int, errors: list[int]) -> list[Li
 def plot_of(chart: Chart, width: int, height: int) -> Plot:
     starts = bucket_starts(len(chart.positions), width)
     bar_width = min(width // len(starts), _WIDEST_BAR)
-    bars = [_bars(series, starts, bar_width, height) for series in chart.series]
+    inks = zip(chart.series, cycle(_BAR_INKS), strict=False)
+    bars = [_bars(series, starts, bar_width, height, ink) for series, ink in inks]
     branches: Line = ()
     if chart.branches is not None:
         codes = chart.branches.view(np.uint32)
@@ -76,7 +83,9 @@ def _extent(series: Series) -> list[str]:
     return [f"max {number(finite.max())}", f"min {number(finite.min())}", scale]
 
 
-def _bars(series: Series, starts: np.ndarray, bar_width: int, height: int) -> list[Line]:
+def _bars(
+    series: Series, starts: np.ndarray, bar_width: int, height: int, colour: str
+) -> list[Line]:
     """On a log scale, unless a number is negative, as a loss may be."""
     finite = series.present & np.isfinite(series.numbers)
     faults = np.maximum.reduceat(series.present & ~finite, starts)
@@ -92,7 +101,7 @@ def _bars(series: Series, starts: np.ndarray, bar_width: int, height: int) -> li
         if faults[bar]:
             cells.append(("✗".ljust(height, "┊"), "fault"))
         elif drawn[bar]:
-            cells.append((column(1 - 0.95 * (high - levels[bar]) / span, height), "gradient"))
+            cells.append((column(1 - 0.95 * (high - levels[bar]) / span, height), colour))
         else:
             cells.append((("0" if peaks[bar] == 0 else "·").rjust(height), "muted"))
     solid = bar_width - (bar_width > 2)
@@ -101,7 +110,7 @@ def _bars(series: Series, starts: np.ndarray, bar_width: int, height: int) -> li
             [
                 (
                     (text[row] * solid).ljust(bar_width)
-                    if ink == "gradient"
+                    if ink == colour
                     else _centred(text[row], bar_width),
                     ink,
                 )
