@@ -1,5 +1,6 @@
 """What verification adds to recording, and how long `diff` takes at two lengths of a run."""
 
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ def record(forward: str, steps: int, verify: bool = False) -> tuple[Recording, f
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
         script.write_text(TRAINING.format(forward=forward, steps=steps))
+        gc.collect()
         start = time.process_time()
         recording = record_script([str(script)], [], Options(verify=verify))
         return recording, time.process_time() - start
@@ -58,6 +60,7 @@ def main() -> None:
     for steps in (40, 160):
         a, time_a = record(LOOP.format("torch.tanh(h @ w + x)"), steps)
         b, time_b = record(LOOP.format("torch.tanh(h.clone() @ w + x)"), steps)
+        gc.collect()
         start = time.process_time()
         assert diff(a, b).parting is None
         taken = time.process_time() - start

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from .. import core
+from ..core.handler import is_batching
 from . import own_operator, torch_private
 
 if TYPE_CHECKING:
@@ -93,7 +94,8 @@ class _StandIn(threading.local):
         if not self._in_core and torch_private.is_tracing():
             with self._recorder.hidden(), own_operator.as_without_gradwalk():
                 return original(*args, **kwargs)
-        if torch_private.is_transforming():
+        # Where core batches a level itself, it redoes a nested call pair by pair.
+        if torch_private.is_transforming() and not is_batching():
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)

@@ -102,6 +102,21 @@ def test_standing_in_does_not_import_dynamo():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+def test_a_cond_in_an_associative_scan_runs_only_the_branch_taken():
+    recording = record_source(
+        """
+        import torch
+        from torch._higher_order_ops import associative_scan
+        def combine(a, b):
+            return torch.cond(b > 0, lambda a, b: a + b.sqrt() ** 2, torch.add, (a, b))
+        xs = torch.tensor([1.0, -4.0, 4.0, -9.0], requires_grad=True)
+        associative_scan(combine, xs, 0, combine_mode="generic").sum().backward()
+        print(xs.grad.tolist())
+        """
+    )
+    assert last_line(recording) == "[4.0, 3.0, 2.0, 1.0]"
+
+
 def test_under_vmap_both_branches_are_recorded_at_their_lines():
     recording = record_case("cond_under_vmap")
     steps = [recording.step(i) for i in range(len(recording))]
