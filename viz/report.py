@@ -91,7 +91,10 @@ class _Block:
             break_long_words=False,
             break_on_hyphens=False,
         ) or [""]
-        self.lines += [lead + Text(first.lstrip(), style), *(Text(line, style) for line in rest)]
+        self.lines += [
+            Text.assemble(lead, (first.lstrip(), style)),
+            *(Text(line, style) for line in rest),
+        ]
 
     def _excerpt(self, site: Site, around: list[str], mark: str, label: str, colour: str) -> None:
         where = ", ".join([f"{site.file}:{site.line}", *around])

@@ -80,7 +80,7 @@ def _pointwise(call: Call, operands: dict[str, NDArray[Any]]) -> str:
     for name, argument in call.arguments.items():
         if isinstance(argument, Tensor) and name in operands:
             words[name] = spell(operands[name])
-        elif isinstance(argument, int | float | complex) and not isinstance(argument, bool):
+        elif isinstance(argument, int | float | complex) and not _is_switch(name, argument):
             words[name] = spell(argument)
     if call.family not in _FORMULAS:
         return f"{title(call.family)}({', '.join(words.values())})"
@@ -95,6 +95,10 @@ def _pointwise(call: Call, operands: dict[str, NDArray[Any]]) -> str:
             words[name] = f"({words[name]})"
     words["dtype"] = call.flow.type(call.value).dtype
     return _FORMULAS[call.family].format_map(_OrUnknown(words))
+
+
+def _is_switch(name: str, argument: Any) -> bool:
+    return isinstance(argument, bool) and name not in ("other", "exponent", "self")
 
 
 class _OrUnknown(dict[str, str]):

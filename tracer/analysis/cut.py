@@ -184,7 +184,7 @@ class _Search:
         for step in later[
             np.sort(np.unique(flow.steps.stack[later], return_index=True)[1])
         ].tolist():
-            targets = decode_stack(flow.recording.text(flow.steps.stack[step]))
+            targets = flow.recording.step(step).stack
             if any(self._python.reaches(s, target) for s in sources for target in targets):
                 return step
         return NONE

@@ -21,6 +21,7 @@ LEAF = "x = torch.tensor([1.0, 0.0, 2.0], requires_grad=True)\n"
         ("x[x > 5].mean() + x", "mean", "forward", "mean(no elements)"),
         ("x[:1].var() + x", "var", "forward", "var(1)"),
         ("x * x.log()", "log", "forward", "0 × -inf"),
+        ("x / False", "div", "forward", "0 ÷ False"),
         ("x.rsqrt()", "rsqrt", "forward", "1 ÷ sqrt(0)"),
         ("(x * 1e20) @ (x * 1e20)", "dot", "forward", "2e+20 × 2e+20"),
     ],

@@ -90,3 +90,10 @@ def test_a_nan_that_a_scaler_skips_once_is_a_note():
     assert [(f.kind, f.severity, f.line) for f in checked.findings] == [
         ("skipped_step", "note", checked.line())
     ]
+
+
+def test_a_nan_that_was_born_before_the_recorded_passes():
+    source = TRAINING.format(steps=5, bad=1) + "    w.data -= w.grad\n"
+    finding = Checked(source, passes=(3, 4)).findings[0]
+    assert finding.kind == "nonfinite"
+    assert "not recorded" in finding.remedy
