@@ -4,7 +4,7 @@ VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo images snapshots test lint
+.PHONY: op-db demo images snapshots test lint
 
 demo: $(INSTALLED)
 	$(BIN)/gradwalk demo scan
@@ -17,6 +17,9 @@ images: $(INSTALLED)
 
 snapshots: $(INSTALLED)
 	$(BIN)/pytest -q tests/viz/ui/test_snapshots.py --snapshot-update
+
+op-db: $(INSTALLED)
+	GRADWALK_ALL_OP_DB=1 $(BIN)/pytest -q -s tests/core/test_pytorch_samples.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
