@@ -31,8 +31,8 @@ class _Writer:
         names: dict[Value, str] = {}
         self.lines += [f"def block({self.define(block.inputs, names)}):", " try:"]
         last_use = {value: node for node in block.nodes for value in node.inputs}
-        for value in block.outputs:
-            last_use.pop(value, None)  # pyright: ignore[reportArgumentType]
+        for value in filter(None, block.outputs):
+            last_use.pop(value, None)
         for node in block.nodes:
             start = len(self.lines)
             self.node(node, names, "  ")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import torch_private
 from .errors import CaptureError, user_site
-from .handover import HOOKED, Handover
+from .handover import Handover
 from .lifting import CallGraphs
 from .observer import CallReport, Observer, Residuals
 from .operators.base import Body, Operator
@@ -167,7 +167,7 @@ class _Call:
         observer = self._session.observer
         index = self._iterations if self.operator.is_loop else position
         self._iterations += 1
-        scope = observer and self.operator.scope(observer, index, self._names, inputs)
+        scope = self.operator.scope(observer, index, self._names, inputs) if observer else None
         if scope is None:
             return self._capture(position, inputs, self.mark)
         with scope as mark:
@@ -196,15 +196,11 @@ class _Call:
         return results
 
     def _admit(self, tape: Tape) -> None:
-        """The checks that are too slow for every iteration, made on each new variant."""
+        """Counts a new variant. What nested calls did makes no difference."""
         own = tuple(entry for entry in tape.entries if isinstance(entry[0], Overload))
         self._ways.add((own, len(self._captures.tensors)))
         if len(self._ways) > MOST_VARIANTS:
             raise CaptureError(f"its iterations differ in more than {MOST_VARIANTS} ways")
-        for slot, item in enumerate(tape.items[tape.parameters :], tape.parameters):
-            is_own = isinstance(item, Tensor) and tape.slots.get(id(item)) == slot
-            if is_own and torch_private.has_hooks(item, on_its_node=True):
-                raise CaptureError(HOOKED)
 
     def alone(self, args: Sequence[Any], results: Sequence[Any]) -> tuple[Variant, Tape]:
         """The block that holds just this call, and the tape that it is made from."""

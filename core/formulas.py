@@ -135,12 +135,12 @@ class _Forward:
         self.result = Watcher().watch(self.tape, lambda: function(*self.args, **self.kwargs), [])
         self.outputs = list(self.result) if node.op.returns_sequence else [self.result]
         for output, value in zip(self.outputs, node.outputs, strict=True):
-            if isinstance(value.type, TensorType) and node.op.name not in _ANY_SHAPE:
-                if output.shape != value.type.shape:
-                    raise CaptureError("the shape of its result depends on values")
+            kind = value.type if node.op.name not in _ANY_SHAPE else None
+            if isinstance(kind, TensorType) and output.shape != kind.shape:
+                raise CaptureError("the shape of its result depends on values")
 
     def backward(self, given: Sequence[int]) -> tuple[Block, list[int]]:
-        """A block that takes the cotangents, then the inputs and outputs at the listed positions."""
+        """A block that takes the cotangents, then the listed inputs and outputs."""
         outputs = [self.outputs[position] for position in given]
         cotangents = [
             torch.ones(each.shape, dtype=each.dtype, device=each.device, requires_grad=True)

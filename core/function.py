@@ -5,9 +5,10 @@ edit in place, and frees them. And when `df` itself is differentiated, their cot
 this node as the temporary vjps.
 """
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -42,6 +43,18 @@ class Spoiled:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves, _ = torch_private.tree_flatten((args, kwargs))
         next(leaf for leaf in leaves if type(leaf) is cls).fail()
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """A long loop makes many small objects and no cycle. Searching them can cost a third more."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def take_over(
@@ -83,12 +96,12 @@ class ControlFlow(torch.autograd.Function):
         rest = zip(ctx.temporaries, cotangents[ctx.outputs :], strict=True)
         vjps = {position: vjp for position, vjp in rest if vjp is not None}
         is_plain = not (torch.is_grad_enabled() or torch_private.why_autograd_must_differentiate())
-        saved = _saved(ctx)
         with (
+            without_collections(),
             torch_private.without_autocast(),
             torch_private.beneath_autograd() if is_plain else nullcontext(),
         ):
-            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, saved)
+            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, _saved(ctx))
 
 
 def _saved(ctx: Any) -> Sequence[Tensor | Spoiled]:

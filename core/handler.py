@@ -1,4 +1,4 @@
-"""Who handles the operators that this thread calls: a trace, an outer direct call, or nobody yet."""
+"""Who handles the operators that this thread calls: a trace, an outer direct call, or nobody."""
 
 import threading
 from collections.abc import Iterator, Sequence

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from . import torch_private
 from .errors import CaptureError
-from .function import take_over
+from .function import take_over, without_collections
 from .observer import Observer
 from .replay import Context, Frame
 from .tape import Tape
 from .torch_private import storage_id
 from .variants import Variant
-
-HOOKED = "it puts a hook on a tensor, or retains its gradient"
 
 
 class Handover:
@@ -34,6 +32,7 @@ class Handover:
         self._versions: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
         self._written: set[int] = set()
+        self._variants: set[Variant] = set()
         self._hooked: list[Tensor] = []
         self._made: list[weakref.ref[Tensor]] = []
 
@@ -42,6 +41,10 @@ class Handover:
         items = tape.by_slot()
         active = variant.check(items)
         self._hooked += filter(torch_private.has_hooks, active)
+        if variant not in self._variants:
+            # Looking at nodes is too slow for every iteration, and slows their release too.
+            self._variants.add(variant)
+            self._hooked += (t for t in active if torch_private.has_hooks(t, on_its_node=True))
         self._made += map(weakref.ref, active)
         for slot in variant.captured.written:
             self.writes += 1
@@ -67,6 +70,7 @@ class Handover:
             if memory not in map(storage_id, outer):
                 self.bytes += self._sizes[memory]
 
+    @without_collections()
     def finish(
         self, results: list[Any], variant: Variant, tape: Tape
     ) -> tuple[Any, list[Tensor], int]:
@@ -119,7 +123,7 @@ class Handover:
         """With a hook on a body's tensor, or the tensor itself, one could miss eager's graph."""
         outside = {*map(id, outer)}
         if not outside.issuperset(map(id, self._hooked)):
-            raise CaptureError(HOOKED)
+            raise CaptureError("it puts a hook on a tensor, or retains its gradient")
         ours = Counter(map(id, (*results, *self._items)))
         for reference in self._made:
             tensor = reference()

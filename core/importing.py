@@ -77,7 +77,7 @@ class _Module(fx.Interpreter):
             if target.name() not in _OPERATORS:
                 raise CaptureError(f"trace cannot hold PyTorch's {target.name()}", self.sites[-1])
             return _OPERATORS[target.name()](*args)
-        # An integer that was read from a tensor stays a tensor, and checks of its range are dropped.
+        # An integer that is read from a tensor stays one, and checks of its range are dropped.
         if target in (aten.item.default, torch_private.ITEM):
             return args[0].reshape(())
         if target in torch_private.RANGE_CHECKS:

@@ -1,4 +1,4 @@
-"""Puts a derivative's two halves together as the joint graph, or lifts them apart as `f` and `df`."""
+"""Joins a derivative's two halves as the joint graph, or lifts them apart as `f` and `df`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

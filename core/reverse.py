@@ -78,7 +78,7 @@ class Walk:
         for value in given.values():
             self.add(value, *self.builder.take([value.cotangent()]))
         for node in reversed(block.nodes):
-            if any(self.cotangents.get(output) for output in node.outputs):
+            if self.reached(node):
                 self.builder.origin = node
                 if isinstance(node.op, Operator):
                     self.reverse_call(node, node.op)
@@ -94,6 +94,10 @@ class Walk:
         backward = self.builder.finish([self.cotangents.get(value) for value in block.inputs])
         seeded = [position for position, vjp in enumerate(vjps) if vjp]
         return Derivative(forward, saved, list(given), seeded, backward)
+
+    def reached(self, node: Node) -> list[int]:
+        """The node's outputs that have a cotangent."""
+        return [p for p, value in enumerate(node.outputs) if self.cotangents.get(value)]
 
     def add(self, value: Value, cotangent: Value | None) -> None:
         self.cotangents[value] = self.builder.accumulate(self.cotangents.get(value), cotangent)
@@ -117,15 +121,17 @@ class Walk:
                     self.add(value, vjp)
 
     def reverse_aten(self, node: Node) -> None:
-        inputs, given = node.inputs, None
-        primals = [*inputs, *node.outputs]
-        # An output that the formula reads is saved, and may then have a vjp of its own.
-        while given != (now := [p for p, v in enumerate(node.outputs) if self.cotangents.get(v)]):
-            given = now
-            found = formula(node, tuple(value in self.active for value in inputs), given)
+        inputs = node.inputs
+        primals, mask = [*inputs, *node.outputs], tuple(value in self.active for value in inputs)
+        while True:
+            given = self.reached(node)
+            found = formula(node, mask, given)
             reads = [primals[position] for position in found.reads]
             self.check_reads(node, reads)
             self.need(reads)
+            # An output that the formula reads is saved, and may now have a vjp of its own.
+            if given == self.reached(node):
+                break
         cotangents = [self.cotangents[node.outputs[position]] for position in found.op.given]
         receivers = [inputs[position] for position in found.op.handed]
         args = [*cotangents, *reads]

@@ -12,6 +12,7 @@ value too, and the other views of these are taken again when they are next read.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -82,7 +83,7 @@ class _Tensor:
 def to_block(
     tape: Tape, outputs: Sequence[int | str | None], name: str, in_formula: bool = False
 ) -> Captured:
-    """`outputs` are from `tape.refer`. In a formula, `detach` is autograd's own and cuts nothing."""
+    """`outputs` are from `tape.refer`. In a formula, autograd's `detach` cuts nothing."""
     rewriter = _Rewriter(tape, outputs, in_formula)
     for position, entry in enumerate(tape.entries):
         rewriter.add(position, Entry(*entry))
@@ -263,7 +264,7 @@ class _Rewriter:
         memory.values, memory.writes = [], memory.writes + 1
         self.tensors[slot] = target
         self._set(target, node.outputs[0])
-        for part, base in zip(chain, chain[1:], strict=False):
+        for part, base in pairwise(chain):
             assert part.view and isinstance(part.view.op, Aten)
             args = [base.value, part.value, *part.view.args[1:]]
             op_, result = Scatter(part.view.op, part.position), Value(base.value.type)
@@ -281,9 +282,9 @@ class _Rewriter:
     def _read_autograds_copy(self, node: Node) -> None:
         """Where the backward needs the value that is overwritten, autograd has just cloned it."""
         last = next((each for each in reversed(self.nodes) if each.op is not DETACH), None)
-        if last and last.op is CLONE and last.args[0] is node.args[0] and not last.kwargs:
-            if last.no_grad == node.no_grad:
-                node.args = [last.outputs[0], *node.args[1:]]
+        is_copy = last and last.op is CLONE and last.args[0] is node.args[0] and not last.kwargs
+        if last and is_copy and last.no_grad == node.no_grad:
+            node.args = [last.outputs[0], *node.args[1:]]
 
 
 def padded(block: Block, types: Sequence[TensorType | str]) -> Block:

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import observer, serialise, torch_private
 from .codegen import compiled
 from .errors import CaptureError, OperatorError
-from .function import take_over
+from .function import take_over, without_collections
 from .graph import Block, Mask
 from .lifting import whole_derivative
 from .observer import Residuals
@@ -86,9 +86,9 @@ class Graph:
         ours = not (
             self.forward or observer.current() or torch_private.why_autograd_must_differentiate()
         )
-        if ours and any(mask) and torch.is_grad_enabled():
-            if found := _derivative(self.block, mask, self.residuals):
-                return _run_with_df(self.block, found, inputs)
+        needed = ours and any(mask) and torch.is_grad_enabled()
+        if needed and (found := _derivative(self.block, mask, self.residuals)):
+            return _run_with_df(self.block, found, inputs)
         return compiled(self.block)(*inputs)
 
 
@@ -132,6 +132,8 @@ def _derivative(block: Block, mask: Mask, residuals: Residuals) -> Derivative | 
 class _Place(int):
     """Where a tensor lies among the saved ones."""
 
+    __slots__ = ()
+
 
 class _Saved:
     """The tensors in a graph's residuals, each once."""
@@ -173,6 +175,7 @@ def map_residuals(items: Any, kind: type, change: Callable[[Any], Any]) -> list[
     ]
 
 
+@without_collections()
 def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list[Any]:
     if found not in block.cache:
         outputs = [*block.outputs, *found.saved]

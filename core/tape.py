@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .errors import CaptureError, Site, user_site
+from .errors import CaptureError, OperatorError, Site, user_site
 from .graph import TensorType
 from .ops import BATCH_NORMS, kernel_of
 from .torch_private import OpOverload, aten
@@ -168,6 +168,8 @@ _overloads: dict[int, Overload] = {}
 class Watcher(torch_private.DispatchMode):
     """Writes to `tape`, while there is one."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, sites: bool = False, mark: Callable[[], Any] | None = None) -> None:
         super().__init__()
         self.tape: Tape | None = None
@@ -194,8 +196,13 @@ class Watcher(torch_private.DispatchMode):
                 self._installed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = _overloads.get(id(func)) or _overloads.setdefault(id(func), Overload(func))
-        tape = self.tape
+        op, tape = _overloads.get(id(func)), self.tape
+        if op is None:
+            if not isinstance(func, OpOverload):
+                # Dynamo steps aside under a mode, so its closures would lose their gradients.
+                problem = "PyTorch's own operator cannot run in a body; use gradwalk.core's"
+                raise OperatorError(func.name(), problem)
+            op = _overloads[id(func)] = Overload(func)
         if tape is None:
             return op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
         if self.before:

@@ -38,6 +38,12 @@ RANGE_CHECKS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.d
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init_subclass__(cls) -> None:
+        """`torch.compile` in a body must not compile the handler, nor what it calls."""
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or its first use imports Dynamo, which takes over a second
@@ -83,7 +89,7 @@ def has_hooks(tensor: Tensor, on_its_node: bool = False) -> bool:
 
 def held_by_torch(tensor: Tensor) -> bool:
     """Whether C++ holds the tensor, which adds one to its Python reference count."""
-    return tensor._use_count() > 1
+    return _C.TensorBase._use_count(tensor) > 1
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -76,6 +76,11 @@ def test_message(message):
     assert message in str(raised.value)
 
 
+def test_pytorchs_own_operator_in_a_body():
+    with pytest.raises(OperatorError, match="cannot run in a body"):
+        map(lambda x: torch.cond(YES, torch.sin, torch.cos, (x,)), XS)
+
+
 def test_an_exception_in_a_body_leaves_nothing_behind():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(ZeroDivisionError):

@@ -150,6 +150,18 @@ def test_inner_loops_of_every_length():
     check(program, random(2))
 
 
+def test_filling_a_buffer_at_a_tensor_index():
+    def program(ops, xs):
+        def body(i, old):
+            new = old.clone()
+            new[i] = xs[i].sin() * old[i - 1]
+            return i + 1, new
+
+        return ops.while_loop(lambda i, _: i < 3, body, (torch.tensor(0), xs.detach()))
+
+    check(program, random(3, 2))
+
+
 def test_iterations_that_differ_a_little():
     check_body(lambda h, x: h * x if x[0, 0] > 0 else h[h > 0].sum() + x, traced=False)
 

@@ -1,5 +1,7 @@
 """The graphs of the operators with several iterations. `EXPECTTEST_ACCEPT=1` rewrites them."""
 
+# ruff: noqa: E501
+
 import torch
 from expecttest import assert_expected_inline
 

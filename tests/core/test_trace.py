@@ -162,13 +162,15 @@ class Everything(nn.Module):
         cond, loop, over, each = self.ops
 
         def step(h, x):
-            h = cond(x.sum() > 0, lambda v: (v * w).sin(), lambda v: v + x, (h,))
+            h = (h * w + x).sin()
             return h, h * 2
 
-        h, ys = over(step, xs[0] * 1, xs)
+        h = cond(xs.sum() > 0, lambda v: v * w, lambda v: v.cos(), (xs[0] * 1,))
         start = torch.zeros((), dtype=torch.long)
         _, h = loop(lambda i, v: i < 2, lambda i, v: (i + 1, v * w), (start, h))
-        return {"h": h.reshape(1, xs.shape[1]), "ys": each(lambda y, v: y * v, ys, h)}
+        # In real mode, PyTorch's scan gives fake tensors that its other operators refuse.
+        h, ys = over(step, h, each(lambda x, v: x * v, xs, h))
+        return {"h": h.reshape(1, xs.shape[1]), "ys": ys}
 
 
 @pytest.mark.parametrize("how", ["real", "fake", "symbolic", "export"])
