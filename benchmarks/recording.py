@@ -59,6 +59,12 @@ for step in range({passes}):
     optimizer.step()
 """
 
+# Linux only. `getrusage` would count the memory of the process that started this one.
+PEAK_MEMORY = """
+import atexit, re
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+"""
+
 
 class EmptyMode(TorchDispatchMode):
     @classmethod
@@ -188,8 +194,7 @@ def memory() -> None:
     limit = 64 << 20
 
     def peak(passes: int) -> int:
-        report = "\nimport atexit, resource as r\natexit.register(lambda: print(r.getrusage(0)[2]))"
-        path = script(TRAINING.format(passes=passes) + report)
+        path = script(TRAINING.format(passes=passes) + PEAK_MEMORY)
         command = ["record", path, "-o", path + ".gradwalk", f"--memory={limit}"]
         done = subprocess.run(
             [sys.executable, "-m", "gradwalk.viz.cli", *command], capture_output=True

@@ -194,7 +194,6 @@ def is_batched(tensor: torch.Tensor) -> bool:
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The last Python frame before autograd's engine."""
 CHECKPOINT_FILE = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 FunctionMeta = torch.autograd.function.FunctionMeta
 FunctionNode = torch.autograd.function.BackwardCFunction
 AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[reportAttributeAccessIssue]

@@ -32,7 +32,9 @@ class ProgressLine:
             return
         self._descriptor, self._process = os.dup(sys.stderr.fileno()), os.getpid()
         done, ask = threading.Event(), builtins.input
-        thread = threading.Thread(target=self._keep_drawing, args=[done], daemon=True)
+        thread = threading.Thread(
+            target=self._keep_drawing, args=[done], daemon=True, name="gradwalk"
+        )
         thread.start()
         builtins.input = partial(self._input, ask)
         try:

@@ -32,12 +32,8 @@ _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Dispatch(torch_private.DispatchMode):
+class Dispatch(torch_private.QuietDispatchMode):
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes over a second.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

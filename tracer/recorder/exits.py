@@ -27,6 +27,7 @@ from .scopes import Scopes
 from .tracker import Tracker
 from .training import Training
 
+_OUR_THREAD = "gradwalk"
 _CHANGED_BY_A_MODE = ("eigvalsh", "svdvals")
 """Under a mode these also compute the vectors, which changes the values' last digits."""
 
@@ -57,10 +58,10 @@ class Exits:
 
         @wraps(start)
         def note_thread(thread: threading.Thread) -> None:
-            self._tracker.saw_threads = True
+            self._tracker.saw_threads |= thread.name != _OUR_THREAD
             start(thread)
 
-        self._tracker.saw_threads = threading.active_count() > 1
+        self._tracker.saw_threads = sum(t.name != _OUR_THREAD for t in threading.enumerate()) > 1
         patch(undo, threading.Thread, "start", note_thread)
 
     def _watched(self, method: Callable[..., Any], event: str) -> Callable[..., Any]:
