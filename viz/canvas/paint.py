@@ -42,9 +42,13 @@ class Scene:
 
 
 class Painter:
-    """`twin` is the node to point out when the step itself is in the other half of the run."""
+    """`twin` is the node to point out when the step itself is in the other half of the run.
 
-    def __init__(self, scene: Scene, step: int, twin: int = NONE) -> None:
+    `conceal` writes `?` for the numbers that are still to come.
+    """
+
+    def __init__(self, scene: Scene, step: int, twin: int = NONE, conceal: bool = False) -> None:
+        self._conceal = conceal
         self._drawing, self._layout, self._step = scene.drawing, scene.layout, step
         self._nodes = scene.drawing.structure.nodes
         self._current, self._twin = scene.drawing.node_at(step), twin
@@ -247,6 +251,8 @@ class Painter:
         yield Stroke(shape.x + shape.width - 2 - len(line), line, "faint")
 
     def _size(self, index: int, size: Quantity) -> Word:
+        if self._conceal and self._is_pending(index):
+            return "?", "faint"
         if size.fault:
             return f"{glyphs.FAULT} {size.fault}", "fault"
         return magnitude(size.magnitude), self._ink(index, "text")

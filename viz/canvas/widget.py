@@ -50,8 +50,16 @@ class GraphCanvas(Widget, can_focus=True):
         step: int
         value: int = NONE
 
+    @dataclass
+    class Drawn(Message):
+        """There is a new picture, so many cells wide."""
+
+        width: int
+
     drawing: Drawing | None = None
     opened = Opened()
+    conceal = False
+    """Keeps back the numbers that are still to come, from the next `show` on."""
     corner = Offset(0, 0)
     """The cell of the picture that is at the top left."""
 
@@ -198,6 +206,7 @@ class GraphCanvas(Widget, can_focus=True):
                 row = earlier[1].layout.shapes[focus].y - self.corner.y
                 top = scene.layout.shapes[node].y - row
             self.corner = Offset(0, top)
+            self.post_message(self.Drawn(scene.layout.width))
         self._mark(request)
 
     def _mark(self, fallback: Request | None = None) -> None:
@@ -209,7 +218,8 @@ class GraphCanvas(Widget, can_focus=True):
         shown = request.shown_step(scene.drawing)
         span = scene.drawing.span_at(shown)
         self._focus = span.node if span else NONE
-        self._painter = Painter(scene, request.step, NONE if shown == request.step else self._focus)
+        twin = NONE if shown == request.step else self._focus
+        self._painter = Painter(scene, request.step, twin, self.conceal)
         notes = list(scene.drawing.notes)
         if span and span.folded and shown == request.step:
             op = plain(request.recording.step(request.step).op)

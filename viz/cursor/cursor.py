@@ -62,8 +62,10 @@ class Cursor:
 
     def _most_telling(self, operands: tuple[Operand, ...]) -> int:
         """The first that is not finite, or else the first."""
-        for operand in operands:
-            statistics = self.recording.value(operand.value).statistics
-            if statistics and not statistics.finite:
-                return operand.value
-        return operands[0].value if operands else NONE
+        if not operands:
+            return NONE
+        tables, values = self.recording.tables, [operand.value for operand in operands]
+        rows = tables.values.content[values]
+        return values[
+            ((tables.contents.nans[rows] > 0) | (tables.contents.infs[rows] > 0)).argmax()
+        ]

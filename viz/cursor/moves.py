@@ -1,11 +1,11 @@
 """Where each move leads. Each takes a step and gives another, or raises `Stuck`."""
 
 import re
-from functools import lru_cache
 
 import numpy as np
 
 from ...tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind, StepFlag
+from .caching import per_recording
 from .counterparts import counterpart
 from .scanning import Direction, Stuck, find_step, has_text, scopes_around
 
@@ -169,7 +169,7 @@ def nearest_loop(recording: Recording, step: int) -> int:
     return scopes_around(recording, start, ScopeKind.LOOP)[0]
 
 
-@lru_cache(maxsize=1)
+@per_recording(1)
 def _loop_starts(recording: Recording) -> Column:
     scopes = recording.tables.scopes
     return scopes.first[(scopes.kind == ScopeKind.LOOP) & (scopes.first < scopes.stop)].astype(int)

@@ -1,7 +1,6 @@
 """What the panes call steps, scopes and values."""
 
 import json
-from functools import lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
@@ -22,6 +21,7 @@ from ...tracer.recording import (
     Value,
 )
 from ...tracer.recording.names import value_name
+from ..cursor.caching import per_recording
 from ..cursor.scanning import scopes_around
 from ..graph.facts import Facts
 from ..text import number, operator_label
@@ -49,7 +49,7 @@ def operator_name(recording: Recording, step: int) -> str:
     return operator_label(recording.text(recording.tables.steps.op[step]))
 
 
-@lru_cache(maxsize=1024)
+@per_recording(1024)
 def name_at(recording: Recording, step: int, value: int) -> str:
     """A value's name as the graph has it at a step, where it may be a carry or a gradient."""
     facts, scope = Facts(recording), int(recording.tables.steps.scope[step])
@@ -81,7 +81,7 @@ def step_label(recording: Recording, step: Step) -> str:
     return f"{made} = {name}" if made not in ("", name) else name
 
 
-@lru_cache(maxsize=1024)
+@per_recording(1024)
 def scope_label(recording: Recording, row: int) -> str:
     scope = recording.scope(row)
     line = f" :{scope.site.line}" if scope.site else ""
@@ -108,9 +108,10 @@ def branch_name(recording: Recording, branch: Scope) -> str:
 
 def _backward_label(recording: Recording, scope: Scope) -> str:
     if scope.origin != NONE:
-        origin = recording.step(scope.origin)
-        names = (recording.value(output.value).name for output in origin.outputs)
-        return " · ".join(filter(None, [f"∇{operator_label(origin.op)}", next(names, "")]))
+        facts = Facts(recording)
+        return " · ".join(
+            filter(None, [f"∇{facts.label(scope.origin)}", facts.result_name(scope.origin)])
+        )
     leaves = [port.primal for port in recording.ports(scope.id, Role.HANDED)]
     if scope.name.endswith("AccumulateGrad") and leaves and leaves[0] != NONE:
         return f"{value_name(recording, leaves[0])}.grad"

@@ -10,6 +10,8 @@ from .probes.faults import Faults
 class Session:
     def __init__(self, recording: Recording) -> None:
         self.breakpoints = Breakpoints()
+        self.predicting = False
+        """A tour has asked for a number, so the panes keep back what is still to come."""
         self.open(recording, 0)
 
     def open(self, recording: Recording, step: int) -> None:

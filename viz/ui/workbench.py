@@ -40,7 +40,8 @@ from .widgets.pane import Changed, Jump, Pane
 
 VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
 _TILED_WIDTH, _TILED_HEIGHT = 120, 30
-_ROOMY_WIDTH = 200
+_GRAPH_SHARE = 0.49
+"""What app.tcss leaves between the tree and the source."""
 
 
 class Workbench(App[None]):
@@ -88,6 +89,7 @@ class Workbench(App[None]):
         self.view: View = "forward"
         self.message: Line = ()
         self._phase = ""
+        self._picture_width = 0
         self._has_timeline = has_timeline(recording)
         self._bars = (
             Bar(
@@ -118,8 +120,8 @@ class Workbench(App[None]):
 
     def _arrange(self) -> None:
         tiled = self.tiled
-        # The joint graph is twice as wide as the others, and takes the tree's room.
-        crowded = self.view == "joint" and self.size.width < _ROOMY_WIDTH
+        # A graph that does not fit beside the tree takes the tree's room.
+        crowded = self._picture_width > self.size.width * _GRAPH_SHARE - 2
         spared = {"run": crowded, "timeline": not self._has_timeline}
         for id_, deck in self.decks.items():
             deck.display = deck is self.active or (tiled and not spared.get(id_))
@@ -135,6 +137,9 @@ class Workbench(App[None]):
         if step.phase != self._phase and self.view != "joint":
             self.view = step.phase
         self._phase = step.phase
+        self.canvas.conceal = session.predicting = bool(
+            self.tour_panel and self.tour_panel.predicting
+        )
         if graph.pane is self.canvas:
             graph.show(self.view)
             if graph.display:
@@ -210,9 +215,9 @@ class Workbench(App[None]):
         self.follow()
 
     def on_resize(self, event: events.Resize) -> None:
-        self.call_later(self._resized)
+        self.call_later(self._rearrange)
 
-    def _resized(self) -> None:
+    def _rearrange(self) -> None:
         message = self.message
         self._arrange()
         self.follow(*(message[0] if message else ()))
@@ -230,6 +235,13 @@ class Workbench(App[None]):
 
     def on_changed(self, event: Changed) -> None:
         self.follow(event.message)
+
+    def on_graph_canvas_drawn(self, event: GraphCanvas.Drawn) -> None:
+        tree = self.decks["run"]
+        self._picture_width, shown = event.width, tree.display
+        self._arrange()
+        if tree.display and not shown:
+            self._rearrange()
 
     def on_graph_canvas_selected(self, event: GraphCanvas.Selected) -> None:
         if event.step != NONE:

@@ -4,7 +4,7 @@ from gradwalk.viz.ui import background
 from gradwalk.viz.ui.keys import ALL_COMMANDS
 from gradwalk.viz.ui.tour import Stop, Tour
 from support import record_case, record_source
-from support.graphs import TRAINING, recorded
+from support.graphs import LSTM, TRAINING, recorded, step_of
 from support.ui import DOUBLING, LARGE, SMALL, opened, piloted
 
 CUBE = """
@@ -68,6 +68,16 @@ async def test_the_graph_changes_view_opens_and_takes_clicks():
 
 
 @piloted
+async def test_a_wide_graph_takes_the_trees_room():
+    recording = recorded(LSTM)
+    async with opened(recording, at=step_of(recording, "tanh_backward", "backward", 2)) as user:
+        assert not user.app.decks["run"].display
+        assert user.text("graph").count("∇sigmoid") == 3
+        await user.press("1")
+        assert "▶" in user.text("run")
+
+
+@piloted
 async def test_the_timeline_shows_norms_and_branches_and_takes_clicks():
     async with opened(recorded(DOUBLING), at=3) as user:
         assert "▲ 8" in user.text("timeline") and "min 2" in user.text("timeline")
@@ -85,6 +95,8 @@ async def test_the_timeline_shows_norms_and_branches_and_takes_clicks():
     """
     async with opened(record_source(source)) as user:
         assert "branch T T F" in " ".join(user.text("timeline").split())
+    async with opened(record_case("rnn_chunked_training")) as user:
+        assert "first of 2 passes" in user.text("timeline")
     async with opened(recorded(TRAINING)) as user:
         await user.press("5", "right", "right")
         assert user.where == ("backward", "mean", 2) and "loss" in user.text("timeline")
@@ -195,7 +207,9 @@ async def test_a_tour_moves_asks_and_answers(size):
     async with opened(recorded(DOUBLING), size, tour=Tour("Doubling", stops)) as user:
         assert user.step.id == 2 and "[Joint]" in user.text()
         assert "First [b]stop." in user.text() and "Two." not in user.text()
+        assert "?" in user.text("graph")
         await user.press("enter")
+        assert "?" not in user.text("graph")
         assert user.step.id == 3 and "Two." in user.text()
         await user.press(".", ".")
         assert user.step.id == 5 and "[Memory]" in user.text() and "last stop" in user.status

@@ -92,6 +92,15 @@ def test_the_console_sees_copies_of_this_iterations_values():
         assert reply(code).failed
 
 
+def test_the_console_finds_a_parameter_through_its_model():
+    recording = recorded(TRAINING)
+    position = Position(step_of(recording, "tanh"))
+    assert (
+        Evaluator().evaluate(recording, position, "model[2].weight.grad.shape").text
+        == "torch.Size([1, 4])"
+    )
+
+
 @pytest.mark.parametrize("index", ["1, :, ::2", "-1, 1:", "..., 3", "[0, 0, 0]", "0,"])
 def test_a_slice_selects_what_numpy_does(index):
     array = np.arange(24).reshape(2, 3, 4)

@@ -5,11 +5,13 @@ import pty
 import select
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from gradwalk.viz import ui
 from gradwalk.viz.cli import main
+from gradwalk.viz.ui.keys import ALL_COMMANDS
 from support.graphs import recorded
 from support.ui import DOUBLING
 
@@ -71,3 +73,10 @@ def test_a_saved_recording_opens_in_a_terminal_without_torch(saved):
         child.wait()
         os.close(ours)
         os.close(theirs)
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[3] / "docs" / "ui.md").read_text(encoding="utf-8")
+    keys = [key for command in ALL_COMMANDS for key in command.keys]
+    assert len(keys) == len(set(keys))
+    assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -1,10 +1,11 @@
 """What each scope around the cursor saved for the backward."""
 
-from functools import lru_cache, partial
+from functools import partial
 
 from ....tracer.recording import NONE, Recording, ScopeKind
 from ....tracer.recording.names import value_name
 from ...cursor import Position
+from ...cursor.caching import per_recording
 from ...cursor.moves import forward_of
 from ...text import byte_size, tensor_type
 from ..labels import operator_name, scope_label
@@ -13,7 +14,7 @@ from ..widgets.charts import beam
 from ..widgets.lines import fit
 from ..widgets.pane import Listing, Row, notice
 
-_saved_by = lru_cache(maxsize=64)(saved_by)
+_saved_by = per_recording(64)(saved_by)
 
 
 class MemoryPane(Listing):

@@ -1,12 +1,12 @@
 """The run as a tree of scopes and steps. Only the rows around the chosen one are ever built."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from ....tracer.recording import NONE, Recording, ScopeKind
 from ...cursor import Position
+from ...cursor.caching import per_recording
 from ..labels import scope_label, step_label
 from ..session import Session
 from ..widgets.lines import Line, justify
@@ -139,12 +139,12 @@ class RunPane(Pane):
             self.action_choose()
 
 
-@lru_cache(maxsize=4096)
+@per_recording(4096)
 def _path(recording: Recording, scope: int) -> tuple[int, ...]:
     return tuple(recording.path(scope)[1:])
 
 
-@lru_cache(maxsize=1024)
+@per_recording(1024)
 def _label(recording: Recording, entry: _Entry) -> tuple[str, str]:
     if entry.scope == NONE:
         step = recording.step(entry.step)

@@ -39,6 +39,8 @@ class TimelinePane(Listing):
         work = partial(_plots, recording, originals, *size)
         self.load((originals, size), work, partial(setattr, self, "_plots"), self.small_run)
         self._owners = []
+        if self.session.predicting:
+            return [notice("Hidden until you have made your prediction.")]
         if not self._plots:
             return [notice("Reading…" if self._plots is None else "This run has no loop to plot.")]
         rows = []
@@ -109,7 +111,9 @@ def _plots(
         charts[NONE] = training_chart(recording)
     if loops and not charts and len((chart := loop_chart(recording, loops[0])).positions):
         charts[loops[0]] = chart
-    room = height - sum(1 + (chart.branches is not None) for chart in charts.values())
+    room = height - sum(
+        1 + (chart.branches is not None) + bool(chart.note) for chart in charts.values()
+    )
     count = sum(len(chart.series) for chart in charts.values())
     bar_height = min(max(room // max(count, 1), 1), _TALLEST_BAR)
     return {owner: plot_of(chart, width, bar_height) for owner, chart in charts.items()}

@@ -38,6 +38,12 @@ class TourPanel(Pane):
     def asking(self) -> bool:
         return bool(self.stop.answer) and not self.answered
 
+    @property
+    def predicting(self) -> bool:
+        """Moving off the stop gives up the guess. A stop on the timeline shows all the run."""
+        there = self.session.cursor.step.id == self.stop.step
+        return self.asking and there and self.stop.pane != "timeline"
+
     def advance(self, direction: int) -> None:
         if direction == 1 and self.asking:
             self.answered = True

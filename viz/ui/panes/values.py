@@ -5,14 +5,23 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ....tracer.recording import NONE, Event, Operand, OperandFlag, Recording, ScopeKind, StepFlag
+from ....tracer.recording import (
+    NONE,
+    Event,
+    Operand,
+    OperandFlag,
+    Recording,
+    ScopeKind,
+    StepFlag,
+    rows_of,
+)
 from ...cursor import Position
 from ...text import number, tensor_type
 from ..background import QUICK_ELEMENTS
 from ..labels import call_label, element_label, magnitude, name_at, scope_label
 from ..probes.gradients import Pair, pair_of
 from ..widgets.charts import heat_map, histogram, real_numbers
-from ..widgets.lines import Line, fit, fit_line, width_of, wrap
+from ..widgets.lines import Line, fit, fit_line, wrap
 from ..widgets.pane import Changed, Listing, Row, notice
 
 _MOST_OPERANDS = 8
@@ -38,6 +47,8 @@ class ValuesPane(Listing):
         if cursor.value == NONE:
             return rows
         pair = pair_of(recording, cursor.value, cursor.step.id)
+        if self.session.predicting and pair.value == cursor.value:
+            pair = Pair(pair.value, NONE)
         name = name_at(recording, cursor.step.id, pair.value)
         room = self.drawn_size.height - len(rows) - 2
         work = partial(_side_by_side, recording, pair, name, cursor.value, width, room)
@@ -108,8 +119,11 @@ class ValuesPane(Listing):
             return "overwritten"
         saved = OperandFlag.SAVED in operand.flags
         if step.origin != NONE and OperandFlag.OUTPUT not in operand.flags:
-            origin = session.recording.step(step.origin)
-            saved = any(other.value == operand.value for other in (*origin.inputs, *origin.outputs))
+            operands = session.recording.tables.operands
+            saved = (
+                operand.value
+                in operands.value[rows_of(operands.step, step.origin, step.origin + 1)]
+            )
         return "saved" if saved else ""
 
     def action_travel(self, rows: int) -> None:
@@ -158,15 +172,14 @@ def _describe(recording: Recording, id_: int, ink: str, width: int, room: int) -
     if faults:
         lines = [((f"✗ {', '.join(faults)}", "fault"), (f" of {value.type.size:,}", "muted"))]
     if statistics.nans + statistics.infs < value.type.size:
-        extent = _fact("range", f"{number(statistics.minimum)} … {number(statistics.maximum)}")
-        if width_of(extent) > width:
-            extent = ((f"{number(statistics.minimum, 2)} … {number(statistics.maximum, 2)}", ""),)
-        lines += [_fact("mean", number(statistics.mean, 4)), extent]
+        facts = {"mean": statistics.mean, "min": statistics.minimum, "max": statistics.maximum}
+        lines += [_fact(label, number(fact, 4)) for label, fact in facts.items()]
     array = recording.array(id_)
     if array is None:
         return [*lines, (("elements not kept", "muted"),)]
     numbers = real_numbers(array).reshape(array.shape or 1)
     if array.size <= _FEW_ELEMENTS:
+        lines = lines[:1]
         elements = np.ndenumerate(array)
         return [*lines, *(_fact(str(list(at)), element_label(item)) for at, item in elements)]
     lines += histogram(numbers.ravel(), width, ink)

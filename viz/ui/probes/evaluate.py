@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ....tracer.recording import NONE, Operand, Recording
+from ....tracer.recording import NONE, Operand, Recording, ScopeKind
 from ...cursor import Position, Stuck
 from ...cursor.moves import forward_of
+from ...cursor.scanning import enclosing
 from .gradients import pair_of
 
 _NEED_THE_TERMINAL = ("exit", "quit", "input", "help", "breakpoint")
@@ -130,7 +131,9 @@ class _Names(ast.NodeTransformer):
             if recording.text(values.name[operand.value]) == name:
                 return operand.value
         if name not in recording.texts:
-            return NONE
+            # Parameters are named from within their outermost module.
+            root, _, rest = name.partition(".")
+            return self._find(rest) if rest and self._is_only_root(root) else NONE
         origin = forward_of(recording, step.id)
         now = origin if origin != NONE else step.id
         newest = operands.value[: operands.step.searchsorted(now, "right")].max(initial=NONE)
@@ -141,6 +144,16 @@ class _Names(ast.NodeTransformer):
         if producer != NONE:
             self.notes.append(f"{name} is from step {producer}")
         return int(named[-1])
+
+    def _is_only_root(self, name: str) -> bool:
+        """With two, `a.weight` and `b.weight` could not be told apart."""
+        recording, scopes = self._recording, self._recording.tables.scopes
+        modules = np.flatnonzero(scopes.kind == ScopeKind.MODULE)
+        around = enclosing(
+            recording, scopes.parent[modules], lambda rows: scopes.kind[rows] == ScopeKind.MODULE
+        )
+        roots = np.unique(scopes.name[modules[around == NONE]]).tolist()
+        return list(map(recording.text, roots)) == [name]
 
     def _copy(self, value: int, name: str) -> Any:
         tensor = self._recording.tensor(value)

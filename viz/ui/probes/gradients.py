@@ -37,8 +37,9 @@ def pair_of(recording: Recording, value: int, step: int) -> Pair:
     """A value with its whole gradient in the pass at hand, or a gradient with its value."""
     tables = recording.tables
     ports, scope = tables.ports, int(tables.steps.scope[step])
-    own = [*recording.ports(scope, Role.HANDED), *recording.ports(scope, Role.RECEIVED)]
-    primal = next((port.primal for port in own if port.value == value), NONE)
+    own = rows_of(ports.scope, scope, scope + 1)
+    primals = ports.primal[own][(ports.value[own] == value) & (ports.primal[own] != NONE)]
+    primal = int(primals[0]) if len(primals) else NONE
     if primal == NONE and recording.gradient_primal(value) < value:
         primal = recording.gradient_primal(value)
     if primal != NONE:

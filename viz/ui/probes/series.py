@@ -6,6 +6,7 @@ import numpy as np
 
 from ....tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind
 from ...cursor.scanning import enclosing, has_text
+from ...graph.places import is_backward, pass_around
 
 
 class Series(NamedTuple):
@@ -21,6 +22,7 @@ class Chart(NamedTuple):
     series: list[Series]
     branches: Column | None = None
     """A character for each index: the branch that was taken, `*` for several, a space for none."""
+    note: str = ""
 
 
 def loop_chart(recording: Recording, loop: int) -> Chart:
@@ -35,7 +37,10 @@ def loop_chart(recording: Recording, loop: int) -> Chart:
             series.append(
                 Series(f"‖∇{carry.name}‖", np.where(present, norms, 0).astype(float), present)
             )
-    return Chart(np.arange(trips), series, _branches(recording, rows, trips))
+    visits = recording.visits(loop).tolist()
+    passes = {pass_around(recording, row) for row in visits if is_backward(recording, row)}
+    note = f"In the first of {len(passes)} passes through it:" if series and len(passes) > 1 else ""
+    return Chart(np.arange(trips), series, _branches(recording, rows, trips), note)
 
 
 def training_chart(recording: Recording) -> Chart:

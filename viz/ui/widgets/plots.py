@@ -39,7 +39,7 @@ class Plot(NamedTuple):
 
 def plot_lines(plot: Plot, title: str, index: int, errors: list[int]) -> list[Line]:
     """`index` is the cursor's, and `errors` are those at which something went wrong."""
-    lines: list[Line] = []
+    lines: list[Line] = [((f" {plot.chart.note}", "muted"),)] if plot.chart.note else []
     if not plot.chart.series:
         lines.append(((" No carry of this loop got a gradient.", "muted"),))
     for series, bars, extent, colour in zip(
