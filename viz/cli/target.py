@@ -1,6 +1,7 @@
 """TARGET and the recording flags, which all commands share, and the Recording that they mean."""
 
 import argparse
+import atexit
 import errno
 import os
 import re
@@ -153,7 +154,7 @@ def record_apart(
         command += ["--quiet", *flags_for(options), "--", *arguments]
         with log.open("wb") as output:
             streams = _off_terminal(output) if quiet else {}
-            status = subprocess.call(command, cwd=directory, **streams)
+            status = _wait_for(subprocess.Popen(command, cwd=directory, **streams))
         if not file.exists():
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
             cause = last_line.removeprefix("gradwalk: ") or f"exit status {status}"
@@ -174,6 +175,15 @@ def nothing_recorded(recording: Recording) -> str:
         f"{' '.join(recording.run.target)} ran no tensor operation, so there is nothing to show "
         "(other threads and child processes are not recorded)"
     )
+
+
+def _wait_for(child: subprocess.Popen[Any]) -> int:
+    """The child ends with this process, even if the user quits while a thread waits for it."""
+    atexit.register(child.kill)
+    with child:
+        status = child.wait()
+    atexit.unregister(child.kill)
+    return status
 
 
 def _off_terminal(output: IO[bytes]) -> dict[str, Any]:

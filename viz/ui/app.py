@@ -126,3 +126,7 @@ class Debugger(Moving, Tools):
 
     async def action_help(self) -> None:
         await self.push_screen(HelpScreen(self.session))
+
+    def action_help_quit(self) -> None:
+        """Textual calls this for Ctrl-C."""
+        self.say("Press q to quit, or ctrl+q while typing.")

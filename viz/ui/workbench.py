@@ -159,6 +159,9 @@ class Workbench(App[None]):
         self, recording: Recording, step: int, analysis: tuple[list[Finding], Faults]
     ) -> None:
         """Takes a new run of the same script."""
+        # An open prompt may offer steps of the old run.
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
         self.session.open(recording, step)
         self.session.findings, self.session.faults = analysis
         self._has_timeline = has_timeline(recording)
