@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import torch_private
 from .errors import CaptureError, user_site
+from .graph import Mask
 from .handover import Handover
 from .lifting import CallGraphs
 from .observer import CallReport, Observer, Residuals
@@ -217,8 +218,8 @@ class _Call:
             max(reversed(runs), key=runs.__getitem__).block if runs else body.name
             for body, runs in zip(self._bodies, self._runs, strict=True)
         )
-        needs = self._needs(operands[self.operator.selectors :])
         gives = tuple(isinstance(result, Tensor) and result.requires_grad for result in results)
+        needs = self._needs(len(operands) - self.operator.selectors, gives)
         differ = len({variant.outline for variant in self._runs[-1]}) > 1
         note = "iterations differ; this is the most frequent" if differ else ""
         call = NestedCall(self.operator, blocks, needs, gives, note)
@@ -233,13 +234,10 @@ class _Call:
             tape.items.append(result)
         tape.items.append(self.operator.tape_of(self._frames))
 
-    def _needs(self, inputs: Sequence[Any]) -> tuple[bool, ...]:
-        """The inputs to which some run of a body hands a gradient, and any carry that might."""
-        needs = [False] * len(inputs)
-        for position, item in enumerate(inputs[: self.operator.carries]):
-            needs[position] = isinstance(item, Tensor) and (
-                item.is_floating_point() or item.is_complex()
-            )
+    def _needs(self, count: int, gives: Mask) -> Mask:
+        """The inputs to which a run of a body hands a gradient, and the carries that get one."""
+        carries = self.operator.carries
+        needs = [*gives[:carries], *[False] * (count - carries)]
         for runs in self._runs[self.operator.tests :]:
             for variant in runs:
                 for position, gradient in enumerate(variant.derivative.backward.outputs):

@@ -49,7 +49,10 @@ class Handover:
         for slot in variant.captured.written:
             self.writes += 1
             self._written.add(storage_id(items[slot]))
-        places = []
+        return self._save(variant, tape)
+
+    def _save(self, variant: Variant, tape: Tape) -> list[int]:
+        items, places = tape.by_slot(), []
         for slot in variant.saved_slots:
             item = None if slot is None else items[slot]
             place = self._places.get(id(item))
@@ -78,7 +81,7 @@ class Handover:
 
         Returns the autograd node, if one is needed, its inputs, and the bytes that it holds.
         """
-        frame = Frame(variant, self.add(variant, tape), tape.marks, None, None)
+        frame = Frame(variant, self._save(variant, tape), tape.marks, None, None)
         outer = tape.captures.tensors
         tape.items.clear()
         self._check_residuals()

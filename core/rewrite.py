@@ -193,7 +193,7 @@ class _Rewriter:
 
     def _op(self, op: Overload, entry: Entry, position: int) -> Op:
         name = op.overload.__name__
-        if name.startswith("as_strided") and not self.in_formula:
+        if name.startswith("as_strided"):
             raise CaptureError(f"{name} depends on how its input lies in memory", entry.site)
         if op.is_literal:
             return ALIAS if entry.args else Constant(self.tape.literals.get(position))

@@ -6,6 +6,7 @@ that never runs on the example is captured on fake tensors.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from .operators.base import Body, Operator
 from .rewrite import NestedCall, padded, to_block
 from .runnable import Graph, Pattern
 from .tape import GRAD_ON, Captures, Entry, Overload, Tape, Watcher, type_of
-from .trees import NUMBERS, Tree, argument_names, describe, function_name
+from .trees import Tree, argument_names, describe, function_name
 from .variants import Variant
 
 _READS_VALUES = {"item", "tolist", "numpy"} | {
@@ -112,6 +113,7 @@ class _Tracer:
         blocks = [
             padded(block, [*map(type_of, operands[operator.selectors :])]) for block in blocks
         ]
+        _check_dtypes(operator, blocks, site)
         node = Node(operator, [], [Value(type_of(result)) for result in results], blocks=blocks)
         needs = tuple(isinstance(item, Tensor) and item.requires_grad for item in operands)
         _, active = call_activity(node, needs)
@@ -147,12 +149,12 @@ class _Tracer:
         return [first[position][0] for position in range(len(bodies))], results
 
     def _tensors(self, items: Sequence[Any]) -> list[Any]:
-        """In a graph, a Python number that an operator carries or returns is a tensor."""
+        """In a graph, a Python int that an operator carries or returns is a tensor."""
         for item in items:
-            if not isinstance(item, (Tensor, *NUMBERS, type(None))):
-                problem = f"an operator in a trace cannot carry or return {describe(item)}"
+            if not isinstance(item, Tensor | int | None):
+                problem = f"an operator in a trace needs a tensor, not {describe(item)}"
                 raise CaptureError(problem, self.find_site())
-        return [torch.full((), item) if isinstance(item, NUMBERS) else item for item in items]
+        return [torch.full((), item) if isinstance(item, int) else item for item in items]
 
     def _before(self, op: Overload, args: Sequence[Any], tape: Tape) -> None:
         name = op.overload.__name__
@@ -184,6 +186,17 @@ def _leaf(item: Any, requires_grad: bool) -> Any:
     differentiable = item.is_floating_point() or item.is_complex()
     leaf = item.clone() if item.is_inference() else item.detach()
     return leaf.requires_grad_(requires_grad and differentiable)
+
+
+def _check_dtypes(operator: Operator, blocks: Sequence[Block], site: Site | None) -> None:
+    """A direct call lets a Python int turn into any scalar. In a graph each value has one type."""
+    bodies = blocks[operator.tests :]
+    rows = [bodies[0].inputs[: operator.carries], *(body.outputs for body in bodies)]
+    for one, other in pairwise(rows):
+        for a, b in zip(one, other, strict=False):
+            if a and b and str(a.type) != str(b.type):
+                problem = f"a Python int in {operator.name} is {a.type} here and {b.type} there"
+                raise CaptureError(f"{problem}; make it a tensor", site)
 
 
 def _check_indices(entries: Sequence[Entry]) -> None:

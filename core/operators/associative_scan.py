@@ -54,11 +54,9 @@ def associative_scan(
     def flipped(leaves: Leaves) -> Leaves:
         return [leaf.flip(0) for leaf in leaves] if reverse else leaves
 
-    def body() -> Leaves:
-        return flipped(_prefixes(_Combiner(combine_fn, inputs), flipped(leaves)))
-
-    results = apply(AssociativeScan(), [Body(body, combine_fn, "levels")], [])
-    return inputs.build(slices.restored(results, dim))
+    levels = partial(_prefixes, _Combiner(combine_fn, inputs), flipped(leaves))
+    results = apply(AssociativeScan(), [Body(levels, combine_fn, "levels")], [])
+    return inputs.build(slices.restored(flipped(results), dim))
 
 
 class _Combiner:
