@@ -191,7 +191,7 @@ def scale() -> None:
 
 def memory() -> None:
     """Peak resident memory beyond that of a run of ten training steps, over `--memory`."""
-    limit = 64 << 20
+    limit = 128 << 20
 
     def peak(passes: int) -> int:
         path = script(TRAINING.format(passes=passes) + PEAK_MEMORY)
@@ -202,7 +202,7 @@ def memory() -> None:
         return int(done.stdout) * 1024
 
     floor = peak(10)
-    for passes in (5_000, 20_000):
+    for passes in (10_000, 30_000):
         print(f"{passes:,} training steps: {(peak(passes) - floor) / limit:.2f}× --memory")
 
 

@@ -1,16 +1,19 @@
 """Turns a journal into a recording's tables: serial numbers become row numbers."""
 
+import ctypes
 import json
+import sys
 from typing import Any
 
 import numpy as np
 
 from ..recording.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
-from .journal import Gap, Journal, Log, among, joined
+from .journal import Gap, Journal
+from .log import Log, among
 
 
 class Assembly:
-    """Empties the journal column by column, so that the run is never held twice."""
+    """Empties the journal page by page, so that the run is never held twice."""
 
     def __init__(self, journal: Journal, blobs: list[int]) -> None:
         self._journal = journal
@@ -30,11 +33,11 @@ class Assembly:
         self.texts = list(journal.texts)
 
     def step(self, serial: int) -> int:
-        return int(self._renumbered(np.array([serial]), "steps")[0])
+        return int(self._renumbered(self._key(serial), "steps")[0])
 
     def bound(self, serial: int) -> int:
         """How many of the steps that stay come before this one."""
-        return int(self._ids["steps"].searchsorted(serial))
+        return int(self._ids["steps"].searchsorted(self._key(serial))[0])
 
     def tables(self, training: dict[str, Column]) -> Tables:
         journal, ids = self._journal, self._ids
@@ -55,6 +58,10 @@ class Assembly:
         scopes.index[loops] = scopes.index[scopes.original[loops]]
         return Tables(steps, operands, values, contents, scopes, ports, TrainingSteps(**summaries))
 
+    def _key(self, serial: int) -> Column:
+        # A key of a wider dtype would make NumPy convert all the ids.
+        return np.array([serial], np.int32 if serial < 1 << 31 else np.int64)
+
     def _mark(self, gap: Gap) -> None:
         """Makes the gap's first step say what is missing, in the deepest scope around it all."""
         journal, around = self._journal, 0
@@ -62,6 +69,8 @@ class Assembly:
             first, stop = (page.columns[name].astype(np.int64) for name in ("first", "stop"))
             covers = (first <= gap.first) & (stop >= gap.stop)
             around = int(page.ids[covers][-1]) if covers.any() else around
+            if not ((first < gap.stop) & (stop > gap.first) & ~covers).any():
+                continue
             page.columns["first"] = np.where(
                 ~covers & (first >= gap.first) & (first < gap.stop), gap.stop, first
             )
@@ -75,10 +84,19 @@ class Assembly:
             journal.steps.set(gap.first, column, value)
 
     def _table(self, log: Log) -> Any:
-        columns = {}
-        for name, dtype, refers in log.table.columns():
-            column = joined(page.columns.pop(name) for page in log.pages)
-            columns[name] = (self._renumbered(column, refers) if refers else column).astype(dtype)
+        specs, stop = log.table.columns(), sum(map(len, log.pages))
+        columns = {spec.name: np.empty(stop, spec.dtype) for spec in specs}
+        between_trims = max(len(log.pages) // 8, 32)
+        while log.pages:
+            page = log.pages.pop()
+            for name, _, refers in specs:
+                column = (
+                    self._renumbered(page.columns[name], refers) if refers else page.columns[name]
+                )
+                columns[name][stop - len(page) : stop] = column
+            stop -= len(page)
+            if len(log.pages) % between_trims == between_trims - 1:
+                _trim_heap()
         return log.table(**columns)
 
     def _renumbered(self, column: Column, table: str) -> Column:
@@ -92,6 +110,12 @@ class Assembly:
         if table == "steps" and self._journal.gaps:
             rows[self._journal.in_gap(column)] = NONE
         return rows
+
+
+def _trim_heap() -> None:
+    """glibc keeps the pages' memory, and takes new memory for whole columns."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _sort_by(table: Table, key: Column) -> None:

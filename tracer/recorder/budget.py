@@ -12,11 +12,11 @@ from .tracker import Tracker
 from .training import Training
 from .vault import Vault
 
-_USABLE = 0.85
-"""The rest is for what has not been flushed yet, and for the work of dropping."""
-_MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.6, 0.4
+_USABLE = 0.75
+"""The rest is for what has not been flushed yet, and for the work of dropping and of saving."""
+_MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.55, 0.35
 """Elements keep the rest, so that the latest steps always have theirs."""
-_PINNED = 0.2
+_PINNED = 0.15
 _MOST_STEPS_UNFLUSHED = 2048
 _UNFLUSHED_STEP_BYTES = 1500
 
