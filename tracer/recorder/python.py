@@ -140,7 +140,7 @@ class PythonEvents:
             if kind is Tensor or not (is_lazy(obj) or is_tracing()):
                 self._name_tensor(name, obj)
         elif issubclass(kind, Module):
-            self._modules.assigned(name, obj)
+            self._modules.names.assigned(name, obj)
         elif depth and issubclass(kind, tuple) and hasattr(kind, "_fields"):
             for key, item in zip(obj._fields, obj, strict=False):
                 self._name(f"{name}.{key}", item, depth - 1)

@@ -240,6 +240,20 @@ def test_parameters_go_by_their_state_dict_names_through_casts_and_updates():
     audit(recording)
 
 
+def test_models_with_the_same_keys_go_by_their_variables():
+    recording = record_source("""
+        import torch
+        def build():
+            net = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False))
+            return net
+        generator, critic, norm = build(), build(), torch.nn.PReLU()
+        norm(critic(generator(torch.ones(1, 2))))
+    """)
+    weights = [step.inputs[0].value for step in steps_of(recording, "t")]
+    assert [recording.value(w).name for w in weights] == ["generator.0.weight", "critic.0.weight"]
+    assert named(recording, "weight")[-1].type.shape == (1,)
+
+
 def test_gradients_and_their_partial_sums_are_named_after_their_primal():
     recording = record_source("""
         import torch

@@ -1,0 +1,116 @@
+"""Names modules by their paths, and their parameters and buffers as `state_dict` does."""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..recording import ValueFlag
+from ..torch_private import own_tensors
+from .journal import Texts
+from .tracker import Tracker
+
+_PARAMETER = ValueFlag.PARAMETER.value
+_MOST_MODELS = 16
+_MOST_VARIABLES = 4
+
+
+@dataclass
+class Known:
+    name: int
+    kind: int
+    path: str
+    """What its tensors' names begin with. A root has none, unless another's would be the same."""
+    is_root: bool = False
+    variables: list[str] = field(default_factory=list)
+    """Those to which a root was assigned."""
+    tables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """The parameters and buffers of it and its descendants, with their prefixes."""
+
+    def keys(self) -> set[str]:
+        start = len(self.path) + bool(self.path)
+        return {prefix[start:] + key for prefix, table in self.tables for key in table}
+
+
+class ModuleNames:
+    def __init__(self, texts: Texts, tracker: Tracker) -> None:
+        self._texts, self._tracker = texts, tracker
+        self._known = WeakIdKeyDictionary()
+        self._models: deque[weakref.ref[Module]] = deque(maxlen=_MOST_MODELS)
+        """The latest roots that plain variables hold."""
+
+    def of(self, module: Module, outermost: Module | None) -> Known:
+        """Also for one that was added to its parent late, or a root that no variable names."""
+        if known := self._known.get(module):
+            return known
+        if outermost is not None and (outer := self._known.get(outermost)):
+            self._learn_below(outermost, outer)
+        return self._known.get(module) or self._learn_root(module, type(module).__name__)
+
+    def assigned(self, variable: str, module: Module) -> None:
+        known = self._known.get(module)
+        if variable == "self" or (known and not known.is_root):
+            return
+        if known is None or not known.variables:
+            known = self._learn_root(module, variable.removeprefix("self."))
+        if variable not in known.variables and len(known.variables) < _MOST_VARIABLES:
+            known.variables.append(variable)
+            if not variable.startswith("self."):
+                self._tell_apart(module, known)
+
+    def name_tensors(self, known: Known) -> None:
+        """Needed at each outermost call, since `.to()` and loading give tensors new storages."""
+        tracker, texts = self._tracker, self._texts
+        named = set()
+        for prefix, table in known.tables:
+            for key, tensor in table.items():
+                if isinstance(tensor, Tensor) and id(tensor) not in named and not is_lazy(tensor):
+                    named.add(id(tensor))
+                    entry, name = tracker.label(tensor), texts[prefix + key]
+                    if entry.name != name or not entry.flags & _PARAMETER:
+                        tracker.rename(entry, name, _PARAMETER)
+
+    def _tell_apart(self, model: Module, known: Known) -> None:
+        """Two models that both have a `0.weight` get their variables' names in front."""
+        others = [other for ref in self._models if (other := ref()) is not None]
+        if not any(other is model for other in others):
+            self._models.append(weakref.ref(model))
+        keys = known.keys()
+        for other in others:
+            rival = self._known[other]
+            if other is model or not rival.is_root or keys.isdisjoint(rival.keys()):
+                continue
+            ours = [name for name in known.variables if name not in rival.variables]
+            theirs = [name for name in rival.variables if name not in known.variables]
+            if ours and theirs:
+                for root, root_known, name in ((model, known, ours[0]), (other, rival, theirs[0])):
+                    if not root_known.path:
+                        root_known.name, root_known.path = self._texts[name], name
+                        self._learn_below(root, root_known)
+
+    def _learn_root(self, root: Module, name: str) -> Known:
+        known = Known(self._texts[name], self._texts[type(root).__name__], "", is_root=True)
+        self._known[root] = known
+        self._learn_below(root, known)
+        return known
+
+    def _learn_below(self, top: Module, known: Known) -> None:
+        if "_modules" not in vars(top):  # Its `__init__` is still to run.
+            return
+        known.tables = []
+        above = [known]
+        for path, module in top.named_modules(prefix=known.path):
+            if module is not top:
+                while above[-1] is not known and not path.startswith(above[-1].path + "."):
+                    above.pop()
+                above.append(Known(self._texts[path], self._texts[type(module).__name__], path))
+                self._known[module] = above[-1]
+            prefix = path + "." if path else ""
+            for holder in above:
+                holder.tables += [(prefix, table) for table in own_tensors(module)]
+        self.name_tensors(known)
