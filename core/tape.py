@@ -39,13 +39,13 @@ class Overload:
         self.is_item = overload is torch_private.ITEM
         self.index_position = _INDEX_POSITION.get(overload)
         self.reads_values = torch.Tag.data_dependent_output in tags
-        self.shape_varies = torch.Tag.dynamic_output_shape in tags or overload.namespace != "aten"
-        self.is_plain = not (
-            self.changes_shape
+        self.shape_varies = (
+            torch.Tag.dynamic_output_shape in tags
             or self.is_literal
-            or self.is_item
-            or self.index_position
-            or self.shape_varies
+            or overload.namespace != "aten"
+        )
+        self.is_plain = not (
+            self.changes_shape or self.is_item or self.index_position or self.shape_varies
         )
 
 

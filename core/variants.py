@@ -9,6 +9,7 @@ from itertools import compress
 from operator import ne
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .activity import active_values
@@ -79,7 +80,8 @@ class Variant:
 
 def variant_of(tape: Tape, results: Sequence[Any], body: Body | None, policy: Residuals) -> Variant:
     outputs, name = tuple(map(tape.refer, results)), body.name if body else "forward"
-    key = tuple(tape.entries), outputs, tape.key, tape.captures.key, name, policy, rules_in_force()
+    settings = policy, rules_in_force(), torch.get_default_dtype()
+    key = tuple(tape.entries), outputs, tape.key, tape.captures.key, name, settings
     variant = _variants.get(key)
     if variant is None:
         if len(_variants) >= _KEPT:

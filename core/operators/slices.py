@@ -51,18 +51,22 @@ def rows(xs: Sequence[Any], length: int) -> list[tuple[Any, ...]]:
 
 
 def stack(column: Sequence[Any]) -> Any:
-    """The reverse of `rows`, for one result. A missing gradient among others becomes zeros."""
-    example = next((item for item in column if item is not None), None)
+    """The reverse of `rows`, for one result. Among tensors, None becomes zeros."""
+    example = next((item for item in column if isinstance(item, Tensor)), None)
     if example is None:
-        return None
-    if isinstance(example, NUMBERS):
-        return torch.tensor(column)
-    if not isinstance(example, Tensor):
-        return list(column)
-    if any(item is None for item in column):
-        zeros = torch.zeros_like(example)
-        column = [zeros if item is None else item for item in column]
-    return torch.stack(column if isinstance(column, tuple) else list(column))
+        first = column[0]
+        return (
+            None
+            if first is None
+            else torch.tensor(column)
+            if isinstance(first, NUMBERS)
+            else list(column)
+        )
+
+    def as_tensor(item: Any) -> Tensor:
+        return item if isinstance(item, Tensor) else torch.full_like(example, item or 0)
+
+    return torch.stack([*map(as_tensor, column)])
 
 
 def empty_results(

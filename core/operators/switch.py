@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import OperatorError
 from ..observer import Observer
+from ..trees import describe
 from .base import Function, require_sequence
 from .branching import Branching, choose, require_scalar
 
@@ -21,6 +22,8 @@ def switch(
 ) -> Any:
     """Returns `branches[index](*operands)`. An index out of range is clamped."""
     require_scalar("switch", "index", index)
+    if isinstance(index, float) or (isinstance(index, Tensor) and index.is_floating_point()):
+        raise OperatorError("switch", f"index must be an integer, but is {describe(index)}")
     require_sequence("switch", "branches", branches)
     if not branches:
         raise OperatorError("switch", "branches is empty")

@@ -49,6 +49,7 @@ CASES = {
     "branches[0]'s result has the structure f32[2], but branches[1]'s result has [": lambda: trace(
         lambda x: switch(YES * 0, [x.sin, lambda: [x]]), X
     ),
+    "index must be an integer, but is f32[]": lambda: switch(X[0], [int]),
     "branches is empty": lambda: switch(0, []),
     "cond_fn's result must be a number or a tensor of one element, but is bool[2]": lambda: (
         while_loop(lambda x: x > 0, torch.neg, (X,))
@@ -78,7 +79,7 @@ def test_message(message):
 
 def test_pytorchs_own_operator_in_a_body():
     with pytest.raises(OperatorError, match="cannot run in a body"):
-        map(lambda x: torch.cond(YES, torch.sin, torch.cos, (x,)), XS)
+        map(lambda x: torch.ops.higher_order.cond(YES, torch.sin, torch.cos, (x,)), XS)
 
 
 def test_an_exception_in_a_body_leaves_nothing_behind():

@@ -166,6 +166,12 @@ def test_iterations_that_differ_a_little():
     check_body(lambda h, x: h * x if x[0, 0] > 0 else h[h > 0].sum() + x, traced=False)
 
 
+def test_a_literal_that_changes_shape():
+    check_body(
+        lambda h, x: h[0, 0] * torch.tensor([2.0] * (4 if x[0, 0] > 0 else 1)) + x, traced=False
+    )
+
+
 def test_iterations_that_all_differ():
     def program(ops, xs):
         return ops.map(lambda x: x * x.item(), xs)

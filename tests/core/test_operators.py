@@ -140,6 +140,17 @@ def test_python_int_carries():
     check(program, random(4, 2))
 
 
+@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("first", [0, 0.5])
+def test_a_python_number_that_becomes_a_tensor(length, first):
+    def program(ops, xs):
+        return ops.scan(lambda total, x: (total * 2 + x.sin(), total), first, xs)
+
+    check(program, random(length), traced=False)
+    with pytest.raises(core.CaptureError, match="a tensor"):
+        core.trace(lambda xs: program(core, xs), random(length))
+
+
 @pytest.mark.parametrize("first", [0, ZERO])
 def test_an_index_is_a_value_however_long_the_loop(first):
     def program(ops, xs):
@@ -204,7 +215,7 @@ def test_an_unused_result_of_one_operator_gets_no_zeros():
     check(program, torch.eye(2).double().expand(2, 2, 2).clone().requires_grad_(), order=1)
 
 
-@pytest.mark.parametrize("outer", PROGRAMS.keys() - {"associative_scan"})
+@pytest.mark.parametrize("outer", PROGRAMS)
 @pytest.mark.parametrize("middle", PROGRAMS)
 def test_three_deep(outer, middle):
     names = list(PROGRAMS)

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -33,7 +34,9 @@ def looped(ops, info, sample):
 
     def function(*inputs):
         xs = [torch.stack([x, x]) for x in inputs]
-        return ops.scan(step, torch.zeros(()), xs or None, length=2)[1]
+        _, ys = ops.scan(step, torch.zeros(()), xs or None, length=2)
+        # So that the cotangents have other strides than those that formulas are captured with.
+        return [y.permute(*reversed(range(y.ndim))) for y in ys]
 
     return function, [leaves[p] for p in places]
 
@@ -48,12 +51,22 @@ def outcome(info, sample):
             continue
     else:
         return None
+    function, inputs = looped(core, info, sample)
+
+    def compare(function):
+        found = derivatives(function, inputs, order=order)
+        assert_same(found, expected, exact_nones=False, rtol=1e-6, atol=1e-6)
+
     reasons = set()
     for residuals in ("save", "recompute"):
         with observing(spy := Spy(residuals)):
-            found = derivatives(*looped(core, info, sample), order=order)
-        assert_same(found, expected, exact_nones=False, rtol=1e-6, atol=1e-6)
+            compare(function)
         reasons |= spy.reasons
+    with suppress(core.CaptureError):
+        graph = core.trace(function, *inputs)
+        # The random operators' samples call `manual_seed`, which is no part of a graph.
+        if not any(getattr(node.op, "is_random", False) for node in graph.block.walk()):
+            compare(graph)
     return min(reasons, default="core")
 
 
