@@ -208,6 +208,23 @@ def copies_and_swaps():
     return [dict(state) for state in copies], a + 1, b + 1, gone() is None
 
 
+def changes_of_shape_in_place():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    w = torch.randn(3, 3, requires_grad=True)
+    Double.apply((torch.ones(3) @ w).unsqueeze_(0).t_()).sum().backward()
+    out = torch.add(w.grad, 1, out=torch.empty(0))
+    return out + 1, torch.ones(4).resize_(2) + 1, torch.ones(1).set_(out) + 1
+
+
 def version_counters():
     x = torch.randn(3, requires_grad=True)
     y = x.exp()
@@ -250,5 +267,5 @@ WORKLOADS = [
     autocast_with_scaler, checkpoints, create_graph, hooks, func_transforms, forward_mode,
     sparse_tensors, complex_tensors, other_kinds_of_tensor, formulas_that_a_mode_changes,
     dataloader_workers, threads, numpy_sharing, copies_and_swaps, version_counters,
-    hugging_face_model, ode_solver,
+    changes_of_shape_in_place,    hugging_face_model, ode_solver,
 ]  # fmt: skip

@@ -248,6 +248,8 @@ class Dispatch(torch_private.QuietDispatchMode):
                 entry = tracker.written(
                     tensor, step, before, operator.overwrites, not operator.pending
                 )
+            if before is not None and (operator.moves or operator.unfilled):
+                tracker.version_bumped(tensor)
             if before is not None and entry.name != before.name:
                 tracker.rename(entry, before.name)
             outputs.append(entry)

@@ -115,6 +115,8 @@ class Functions:
 
     def _attach(self, node: Any, link: Link) -> None:
         self._links.attach(node, link)
+        for tensor in node.dirty_tensors or ():
+            self._tracker.version_bumped(tensor)
         self._add_ports(link.frame.row, Role.SAVED, self._read(node.to_save or ()))
 
     def _read(self, items: Any) -> list[int]:

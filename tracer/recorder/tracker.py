@@ -154,6 +154,11 @@ class Tracker:
         if memory is not None and memory.owner is self._owner:
             self.share(tensor)
 
+    def version_bumped(self, tensor: Tensor) -> None:
+        """PyTorch counts a change that writes no element, which is then no thread's doing."""
+        if memory := self._locate(unwrapped(tensor))[0]:
+            memory.version += 1
+
     def doubt(self) -> None:
         """Rows or elements were dropped: each tensor's next use must check for its own."""
         self._doubted = self._clock = self._clock + 1
