@@ -200,6 +200,8 @@ AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[rep
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 
+past_overrides = torch._C.DisableTorchFunction
+"""Outside a mode's handler, even reading a shape would run the user's `__torch_function__`."""
 impl_address: Callable[[torch.Tensor], int] = attrgetter("_cdata")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
@@ -323,7 +325,12 @@ def _saved_attributes(node_type: type) -> list[str]:
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The module's live tables of parameters and of buffers."""
-    return module._parameters, module._buffers
+    return vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
+
+
+def child_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """Empty until its `__init__` has run. `named_children` hashes, which a dataclass forbids."""
+    return vars(module).get("_modules", {})
 
 
 def schema_of(operator: Any) -> Any:

@@ -31,7 +31,7 @@ class Budget:
         training: Training,
         printed: Printed,
         notice: Callable[[str], None],
-        forget_texts: Callable[[], None],
+        forget_texts: Callable[[], set[int]],
     ) -> None:
         self._memory, self._journal, self._vault, self._tracker = memory, journal, vault, tracker
         self._training, self._printed = training, printed
@@ -89,8 +89,7 @@ class Budget:
         slack = (_MOST_STRUCTURE - _STRUCTURE_AFTER_DROPPING) * self._memory
         if wanted * journal.nbytes / kept > slack / 2:
             self._cut_longest_stretch(wanted)
-        journal.drop_gaps()
-        self._forget_texts()
+        journal.drop_gaps(self._forget_texts())
         self._tracker.doubt()
         self._notice(
             "over --memory: steps were dropped; every training step kept its loss and gradient norm"

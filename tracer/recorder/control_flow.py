@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.observer import CallReport, Residuals
 from ..recording import NONE, OperatorCall, Role, Run, ScopeKind
 from .dispatch import Dispatch
-from .gate import Gate
+from .gate import Gate, unoverridden
 from .journal import Journal
 from .links import Link, Links
 from .mirror import Inflow
@@ -121,6 +121,7 @@ class ControlFlow:
         with self._inside(frame) as mark:
             yield mark
 
+    @unoverridden
     def report(self, call: int, report: CallReport) -> None:
         if not isinstance(call, Mark):
             return
@@ -170,6 +171,7 @@ class ControlFlow:
     def _mirror(self) -> Any:
         return self._passes.mirror if self._is_recording() else None
 
+    @unoverridden
     def _value(self, item: object) -> int:
         return self._tracker.read(item).value if isinstance(item, Tensor) else NONE
 

@@ -2,7 +2,6 @@
 
 import dis
 import sys
-from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -47,11 +46,10 @@ class Dispatch(torch_private.QuietDispatchMode):
         links: Links,
         training: Training,
         gate: Gate,
-        tidy: Callable[[], None],
     ) -> None:
         super().__init__()
         self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._training, self._gate, self._tidy = links, training, gate, tidy
+        self._links, self._training, self._gate = links, training, gate
         self.operators: dict[int, tuple[Operator, Any]] = {}
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = 0
@@ -69,6 +67,10 @@ class Dispatch(torch_private.QuietDispatchMode):
             or (count_dispatch_modes() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs)
+        # Autograd may still be saving the last step's output, so a detach must not settle it.
+        if self._journal.steps.count >= self._journal.due and not operator.is_detach:
+            self._links.settle()
+            self._journal.tidy()
         caller = sys._getframe().f_back
         place = self._scopes.place(caller)
         if operator.is_detach and self._is_autograds_own(args[0], caller, place):
@@ -88,8 +90,6 @@ class Dispatch(torch_private.QuietDispatchMode):
         steps, operands = journal.steps, journal.operands.hot
         if links.waiting is not None:
             links.settle()
-        if steps.count >= journal.due:
-            self._tidy()
         stack, origin, flags = place
         tensors, arguments = operator.split(args, kwargs)
         written: list[Tensor] = []

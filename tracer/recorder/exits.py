@@ -13,96 +13,180 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from ..recording import Event, OperandFlag, StepFlag
-from ..torch_private import (
-    count_dispatch_modes,
-    dispatch_modes_removed,
-    is_tracing,
-    is_transforming,
-    scriptable_as,
-)
+from .. import torch_private
+from ..recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
+from ..torch_private import is_tracing, past_overrides
 from .gate import Gate, patch
 from .journal import Journal
+from .links import Links
+from .memory import Entry
 from .scopes import Scopes
 from .tracker import Tracker
 from .training import Training
 
 _OUR_THREAD = "gradwalk"
+_DETACH = "aten.detach.default"
 _CHANGED_BY_A_MODE = ("eigvalsh", "svdvals")
 """Under a mode these also compute the vectors, which changes the values' last digits."""
+
+Method = Callable[..., Any]
 
 
 class Exits:
     def __init__(
-        self, journal: Journal, tracker: Tracker, scopes: Scopes, training: Training, gate: Gate
+        self,
+        journal: Journal,
+        tracker: Tracker,
+        scopes: Scopes,
+        links: Links,
+        training: Training,
+        gate: Gate,
     ) -> None:
-        self._tracker, self._scopes, self._training, self._gate = tracker, scopes, training, gate
-        self._steps = journal.steps
+        self._journal, self._tracker, self._scopes = journal, tracker, scopes
+        self._links, self._training, self._gate = links, training, gate
 
     def install(self, undo: ExitStack) -> None:
-        for name, event in (("numpy", Event.NUMPY), ("tolist", Event.TOLIST)):
-            patch(undo, Tensor, name, self._watched(getattr(Tensor, name), event))
+        patch(undo, Tensor, "numpy", self._leaving(Tensor.numpy, Event.NUMPY))
+        patch(undo, Tensor, "tolist", self._leaving(Tensor.tolist, Event.TOLIST))
+        patch(undo, Tensor, "detach_", self._detaching(Tensor.detach_))
+        patch(undo, Parameter, "__new__", staticmethod(self._adopting(Parameter.__new__)))
+        data: Any = Tensor.data
+        patch(undo, Tensor, "data", property(data.__get__, self._replacing(data.__set__)))
         for name in _CHANGED_BY_A_MODE:
             function = self._without_mode(getattr(torch.linalg, name), f"linalg_{name}")
-            undo.enter_context(scriptable_as(function, f"aten::linalg_{name}"))
+            undo.enter_context(torch_private.scriptable_as(function, f"aten::linalg_{name}"))
             patch(undo, torch.linalg, name, function)
-        scale = torch.amp.GradScaler.scale
-
-        @wraps(scale)
-        def note_scaling(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
-            self._training.scaled = scaler.is_enabled()
-            return scale(scaler, *args, **kwargs)
-
-        patch(undo, torch.amp.GradScaler, "scale", note_scaling)
-        start = threading.Thread.start
-
-        @wraps(start)
-        def note_thread(thread: threading.Thread) -> None:
-            self._tracker.saw_threads |= thread.name != _OUR_THREAD
-            start(thread)
-
+        patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         self._tracker.saw_threads = sum(t.name != _OUR_THREAD for t in threading.enumerate()) > 1
-        patch(undo, threading.Thread, "start", note_thread)
+        patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
 
-    def _watched(self, method: Callable[..., Any], event: str) -> Callable[..., Any]:
+    def _is_watching(self) -> bool:
+        # Printing a tensor takes all modes off, and is no step either.
+        recording = get_ident() == self._gate.recording
+        return recording and torch_private.count_dispatch_modes() > 0 and not is_tracing()
+
+    def _leaving(self, method: Method, event: str) -> Method:
         @wraps(method)
-        def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def leave(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or self._gate.paused:
                 return method(tensor, *args, **kwargs)
             with self._gate.hidden():
                 result = method(tensor, *args, **kwargs)
-            # Printing a tensor takes all modes off, and is no step either.
-            if get_ident() == self._gate.recording and count_dispatch_modes():
-                self._add_step(event, tensor)
-            if event == Event.NUMPY and tensor.is_cpu:
-                self._tracker.share(tensor)
+            with past_overrides():
+                if self._is_watching():
+                    self._add_step(event, self._read(tensor))
+                if event == Event.NUMPY and tensor.is_cpu:
+                    self._tracker.share(tensor)
             return result
 
-        return watched
+        return leave
 
-    def _without_mode(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def _detaching(self, detach: Method) -> Method:
+        @wraps(detach)
+        def detach_in_place(*args: Tensor) -> Any:
+            if is_dynamo_compiling() or not self._is_watching():
+                return detach(*args)
+            with past_overrides():
+                source = self._read(args[0])
+            result = detach(*args)
+            if source[1]:
+                with past_overrides():
+                    self._tracker.rename(self._add_step(_DETACH, source, args[0]), source[0].name)
+            return result
+
+        return detach_in_place
+
+    def _adopting(self, new: Method) -> Method:
+        @wraps(new)
+        def new_parameter(*args: Any, **kwargs: Any) -> Any:
+            parameter = new(*args, **kwargs)
+            if is_dynamo_compiling() or not self._is_watching():
+                return parameter
+            data: Any = args[1] if len(args) > 1 else kwargs.get("data")
+            with past_overrides():
+                if _are_real((data, parameter)) and data.requires_grad:
+                    self._add_step(_DETACH, self._read(data), parameter)
+            return parameter
+
+        return new_parameter
+
+    def _replacing(self, set_data: Method) -> Method:
+        def replace_data(*args: Any) -> None:
+            """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
+            tensor, new = args
+            if is_dynamo_compiling() or get_ident() != self._gate.following or not _are_real(args):
+                return set_data(*args)
+            with past_overrides():
+                old = self._tracker.label(tensor)
+                cuts = self._is_watching() and new.requires_grad and new is not tensor
+                source = self._read(new) if cuts else None
+            set_data(*args)
+            with past_overrides():
+                entry = (
+                    self._add_step(_DETACH, source, tensor)
+                    if source
+                    else self._tracker.label(tensor)
+                )
+                if old.name not in (NONE, entry.name):
+                    self._tracker.rename(entry, old.name, old.flags & ValueFlag.PARAMETER.value)
+
+        return replace_data
+
+    def _without_mode(self, function: Method, name: str) -> Method:
         @wraps(function)
         def whole(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or get_ident() != self._gate.recording or is_tracing():
+            if is_dynamo_compiling() or not (self._is_watching() and args and _are_real(args[:1])):
                 return function(*args, **kwargs)
-            matrix: Any = args[0] if args else None
-            if type(matrix) not in (Tensor, Parameter) or "out" in kwargs or is_transforming():
+            differentiated = args[0].requires_grad and torch.is_grad_enabled()
+            if differentiated or "out" in kwargs or torch_private.is_transforming():
                 return function(*args, **kwargs)
-            if matrix.requires_grad and torch.is_grad_enabled():
-                return function(*args, **kwargs)
-            with dispatch_modes_removed():
+            with torch_private.dispatch_modes_removed():
                 result = function(*args, **kwargs)
-            self._add_step(f"aten.{name}.default", matrix, result)
+            with past_overrides():
+                self._add_step(f"aten.{name}.default", self._read(args[0]), result)
             return result
 
         return whole
 
-    def _add_step(self, op: str, tensor: Tensor, result: Tensor | None = None) -> None:
+    def _scaling(self, scale: Method) -> Method:
+        @wraps(scale)
+        def note_scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
+            result = scale(scaler, *args, **kwargs)
+            if scaler.is_enabled() and get_ident() == self._gate.following:
+                with torch_private.unobserved():
+                    self._training.scale = scaler.get_scale()
+            return result
+
+        return note_scale
+
+    def _starting(self, start: Method) -> Method:
+        @wraps(start)
+        def note_thread(*args: threading.Thread) -> None:
+            self._tracker.saw_threads |= args[0].name != _OUR_THREAD
+            start(*args)
+
+        return note_thread
+
+    def _read(self, tensor: Tensor) -> tuple[Entry, bool]:
+        self._links.settle()
+        self._journal.tidy_if_due()
         entry = self._tracker.read(tensor)
         if tensor.requires_grad and not entry.requires_grad:
             self._tracker.needs_gradient(entry, tensor)
+        return entry, tensor.requires_grad
+
+    def _add_step(self, op: str, source: tuple[Entry, bool], result: Tensor | None = None) -> Entry:
+        """Gives the result's entry, or the source's if there is none."""
         stack, origin, flags = self._scopes.place(sys._getframe())
-        place = (stack, origin, flags | StepFlag.GRAD_ENABLED.value * torch.is_grad_enabled())
-        needs = OperandFlag.REQUIRES_GRAD.value * tensor.requires_grad
-        outputs = [] if result is None else [self._tracker.made(result, self._steps.count).value]
-        self._scopes.add_event(op, [entry.value], outputs, None, place, needs)
+        flags |= StepFlag.GRAD_ENABLED.value * torch.is_grad_enabled()
+        flags |= StepFlag.VIEW.value * (op == _DETACH)
+        entry, needs = source[0], OperandFlag.REQUIRES_GRAD.value * source[1]
+        made = [] if result is None else [self._tracker.made(result, self._journal.steps.count)]
+        arguments = {"self": {"tensor": 0}} if op == _DETACH else None
+        outputs = [output.value for output in made]
+        self._scopes.add_event(op, [entry.value], outputs, arguments, (stack, origin, flags), needs)
+        return made[0] if made else entry
+
+
+def _are_real(tensors: tuple[Any, ...]) -> bool:
+    return all(type(tensor) in (Tensor, Parameter) for tensor in tensors)

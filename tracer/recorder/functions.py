@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import torch_private
 from ..recording import NONE, Role, ScopeKind
 from ..torch_private import FunctionMeta, FunctionNode
-from .gate import Gate, patch
+from .gate import Gate, patch, unoverridden
 from .journal import Journal
 from .links import Link, Links
 from .scopes import Frame, Scopes
@@ -98,7 +98,8 @@ class Functions:
         self._add_ports(frame.row, Role.RESULT, outputs)
         scopes.leave(frame)
         pairs = zip((*given, *kwargs.values()), inputs, strict=True)
-        needing = [value for tensor, value in pairs if value != NONE and tensor.requires_grad]
+        with torch_private.past_overrides():
+            needing = [value for tensor, value in pairs if value != NONE and tensor.requires_grad]
         link = Link(NONE, frame, stack, needing, outputs)
         if node is None:
             self._without_node = link
@@ -113,12 +114,14 @@ class Functions:
             self._attach(args[0], link)
         return result
 
+    @unoverridden
     def _attach(self, node: Any, link: Link) -> None:
         self._links.attach(node, link)
         for tensor in node.dirty_tensors or ():
             self._tracker.version_bumped(tensor)
         self._add_ports(link.frame.row, Role.SAVED, self._read(node.to_save or ()))
 
+    @unoverridden
     def _read(self, items: Any) -> list[int]:
         values = []
         for item in items:

@@ -1,11 +1,15 @@
 """Decides when the recorder is looking."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from threading import get_ident
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from ..torch_private import set_mode_installed
+from ..torch_private import past_overrides, set_mode_installed
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Gate:
@@ -60,3 +64,14 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, replacement)
+
+
+def unoverridden(method: Callable[P, R]) -> Callable[P, R]:
+    """For a method that looks at tensors and runs none of the script's code."""
+
+    @wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        with past_overrides():
+            return method(*args, **kwargs)
+
+    return guarded

@@ -1,10 +1,11 @@
 """The tables of a recording while they grow. `assemble` renumbers their ids at the end."""
 
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from ..recording.tables import Column, Contents, Operands, Ports, Scopes, Steps, Values
+from ..recording.tables import Column, Contents, Operands, Ports, Role, Scopes, Steps, Values
 from .log import Log, Page, among, joined
 
 _TEXT_OVERHEAD = 300
@@ -51,6 +52,7 @@ class Journal:
         self.gaps: list[Gap] = []
         self.due = 0
         """The step at which the recorder next tidies up."""
+        self.tidy: Callable[[], None] = self.flush
 
     @property
     def logs(self) -> tuple[Log, ...]:
@@ -59,6 +61,11 @@ class Journal:
     @property
     def nbytes(self) -> int:
         return sum(log.nbytes for log in self.logs) + self.texts.nbytes
+
+    def tidy_if_due(self) -> None:
+        """Only between steps, and with the links settled."""
+        if self.steps.count >= self.due:
+            self.tidy()
 
     def flush(self) -> None:
         for log in self.logs:
@@ -84,7 +91,7 @@ class Journal:
             )
         return inside
 
-    def drop_gaps(self) -> None:
+    def drop_gaps(self, texts_in_use: Set[int] = frozenset()) -> None:
         """Removes the rows of every gap, and those that only they referred to. Flush first."""
         texts_before = self._changing_texts()
         markers = np.array([gap.first for gap in self.gaps], np.int64)
@@ -93,20 +100,28 @@ class Journal:
         self.scopes.keep(self._outlasts_gaps)
         scopes = self.scopes.ids()
         self.ports.keep(lambda page: among(page.columns["scope"], scopes))
-        ports = (self.ports.distinct("value"), self.ports.distinct("primal"))
-        values = np.unique(joined((self.operands.distinct("value"), *ports)))
+        # A loop outlasts the gaps in it, and so would the names that were given in its row.
+        read = self.operands.distinct("value")
+        self.ports.keep(
+            lambda p: (p.columns["role"] != Role.NAMED) | among(p.columns["value"], read)
+        )
+        values = np.unique(
+            joined((read, self.ports.distinct("value"), self.ports.distinct("primal")))
+        )
         self.values.keep(lambda page: among(page.ids, values))
         contents = self.values.distinct("content")
         self.contents.keep(lambda page: among(page.ids, contents))
-        self.texts.discard(texts_before - self._changing_texts())
+        self.texts.discard(texts_before - self._changing_texts() - texts_in_use)
 
     def _outlasts_gaps(self, page: Page) -> Column:
         first, stop = page.columns["first"], page.columns["stop"].astype(np.int64)
         return (stop < 0) | (page.ids == 0) | ~self.in_gap(first, stop)
 
     def _changing_texts(self) -> set[int]:
-        """Arguments and types can be new in every training step, as a learning rate is."""
+        """These can be new in every training step: a learning rate, a shape, a stack."""
+        columns = (self.steps, "arguments"), (self.steps, "stack"), (self.scopes, "stack")
         return {
-            *self.steps.distinct("arguments").tolist(),
-            *self.contents.distinct("type").tolist(),
+            id_
+            for log, name in (*columns, (self.contents, "type"))
+            for id_ in log.distinct(name).tolist()
         }

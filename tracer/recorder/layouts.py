@@ -19,6 +19,8 @@ Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 SMALL = 1 << 16
 """Bytes up to which a copy costs less than measuring a tensor on its own."""
+_MOST_DIMENSIONS = 63
+"""NumPy takes 64, and a group of tensors needs one more."""
 _OVERLAP_WORK = 10_000
 _SAMPLES = 1 << 8
 
@@ -44,8 +46,8 @@ class Layout:
     ) -> None:
         self.shape, self.strides = tuple(shape), strides
         self.dtype = str(dtype).removeprefix("torch.")
-        self.item_size = ITEM_SIZES.get(self.dtype, 0)
-        """0 for a dtype whose elements are not kept."""
+        self.item_size = ITEM_SIZES.get(self.dtype, 0) if len(shape) < _MOST_DIMENSIONS else 0
+        """0 where the elements are not kept."""
         self.size = math.prod(shape)
         reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         self.span = reach * self.item_size if self.size else 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..recording import NONE, OperandFlag, StepFlag
-from ..torch_private import saved_tensors, sequence_number, view_base
+from ..torch_private import past_overrides, saved_tensors, sequence_number, view_base
 from .journal import Journal
 from .scopes import Frame
 from .tracker import Tracker
@@ -73,13 +73,13 @@ class Links:
             return
         link, outputs, first_operand, written = self.waiting
         self.waiting = None
-        if written is not None and (base := view_base(written)) is not None:
-            self._settle_through_view(link, base)
-        elif len(outputs) == 1:
-            if (node := _history(outputs[0])) is not None:
+        with past_overrides():
+            if written is not None and (base := view_base(written)) is not None:
+                self._settle_through_view(link, base)
+            elif len(outputs) != 1:
+                self._settle_several(link, outputs, first_operand)
+            elif (node := _history(outputs[0])) is not None:
                 self._claim(node, link, first_operand)
-        else:
-            self._settle_several(link, outputs, first_operand)
 
     def _settle_several(self, link: Link, outputs: list[Tensor], first_operand: int) -> None:
         by_node: dict[Any, list[int]] = {}

@@ -18,12 +18,14 @@ class Entry:
     """The value that a tensor held when it was last seen."""
 
     __slots__ = (
-        "checksum", "flags", "geometry", "kept", "name", "requires_grad", "seen", "valid", "value",
+        "aliases", "checksum", "flags", "geometry", "kept", "name", "requires_grad", "seen",
+        "valid", "value",
     )  # fmt: skip
 
     def __init__(self, geometry: Any, name: int = NONE, flags: int = 0) -> None:
         self.geometry, self.name, self.flags = geometry, name, flags
         self.value = NONE
+        self.aliases: tuple[int, ...] = ()
         self.kept = _NOTHING
         self.seen = self.valid = NEVER
         """The clock when it was last right; `valid` stays `NEVER` if each use must look again."""

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..recording import ValueFlag
-from ..torch_private import own_tensors
+from ..torch_private import child_modules, is_leaf, own_tensors
 from .journal import Texts
 from .tracker import Tracker
 
@@ -72,7 +72,9 @@ class ModuleNames:
                 if isinstance(tensor, Tensor) and id(tensor) not in named and not is_lazy(tensor):
                     named.add(id(tensor))
                     entry, name = tracker.label(tensor), texts[prefix + key]
-                    if entry.name != name or not entry.flags & _PARAMETER:
+                    # `functional_call` lends a module tensors that have their own history.
+                    is_new = entry.name != name or not entry.flags & _PARAMETER
+                    if is_new and (is_leaf(tensor) or not tensor.requires_grad):
                         tracker.rename(entry, name, _PARAMETER)
 
     def _tell_apart(self, model: Module, known: Known) -> None:
@@ -100,17 +102,23 @@ class ModuleNames:
         return known
 
     def _learn_below(self, top: Module, known: Known) -> None:
-        if "_modules" not in vars(top):  # Its `__init__` is still to run.
-            return
-        known.tables = []
-        above = [known]
-        for path, module in top.named_modules(prefix=known.path):
+        known.tables, seen = [], {id(top)}
+        waiting = [(top, known.path, [known])]
+        while waiting:
+            module, path, holders = waiting.pop()
             if module is not top:
-                while above[-1] is not known and not path.startswith(above[-1].path + "."):
-                    above.pop()
-                above.append(Known(self._texts[path], self._texts[type(module).__name__], path))
-                self._known[module] = above[-1]
+                if id(module) in seen:
+                    continue
+                seen.add(id(module))
+                self._known[module] = own = Known(
+                    self._texts[path], self._texts[type(module).__name__], path
+                )
+                holders = [*holders, own]
             prefix = path + "." if path else ""
-            for holder in above:
+            for holder in holders:
                 holder.tables += [(prefix, table) for table in own_tensors(module)]
+            children = reversed(child_modules(module).items())
+            waiting += [
+                (child, prefix + key, holders) for key, child in children if child is not None
+            ]
         self.name_tensors(known)

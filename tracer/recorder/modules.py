@@ -6,17 +6,18 @@ from functools import wraps
 from threading import get_ident
 from typing import Any
 
+from torch.autograd.profiler import record_function
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
 from ..recording import Role, ScopeKind
-from .gate import Gate, patch
+from .gate import Gate, patch, unoverridden
 from .journal import Journal
 from .module_names import ModuleNames
 from .scopes import Frame, Scopes
@@ -34,7 +35,7 @@ class Modules:
         self._listed = WeakIdKeyDictionary()
         """The optimizers whose parameters have been listed."""
         self._running: list[Module] = []
-        self._updates: list[tuple[int, Frame]] = []
+        self._updates: list[Frame] = []
 
     def install(self, undo: ExitStack) -> None:
         # Global hooks would do, but `torch.compile` warns of them and Ctrl-C skips them.
@@ -58,19 +59,30 @@ class Modules:
 
         patch(undo, owner, name, call_in_scope)
         undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        # An exception skips an optimizer's other hook, but not the profiler's label around it.
+        leave_label = record_function.__exit__
 
+        @wraps(leave_label)
+        def leave_update(*args: Any) -> Any:
+            if not is_dynamo_compiling() and args[0].name.startswith("Optimizer.step#"):
+                self._after_update(args[2])
+            return leave_label(*args)
+
+        patch(undo, record_function, "__exit__", leave_update)
+
+    @unoverridden
     def _enter(self, module: Module) -> Frame:
         running = self._running
         known = self.names.of(module, running[0] if running else None)
         if not running:
             self.names.name_tensors(known)
-        stack = self._scopes.place(sys._getframe(2))[0]
+        stack = self._scopes.place(sys._getframe())[0]
         running.append(module)
         return self._scopes.enter(
             Frame(ScopeKind.MODULE.value, known.name, stack, detail=known.kind)
         )
 
+    @unoverridden
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if get_ident() == self._gate.recording:
             name, stack = (
@@ -78,16 +90,16 @@ class Modules:
                 self._scopes.place(sys._getframe())[0],
             )
             frame = self._scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack))
-            self._updates.append((id(optimizer), frame))
+            self._updates.append(frame)
             if optimizer not in self._listed:
                 self._listed[optimizer] = True
                 parameters = (p for group in optimizer.param_groups for p in group["params"])
-                for slot, parameter in enumerate(parameters):
+                for slot, parameter in enumerate(p for p in parameters if not is_lazy(p)):
                     entry = self._tracker.peek(parameter) or self._tracker.read(parameter)
                     self._scopes.add_port(self._scopes.row(), Role.ARGUMENT, slot, entry.value)
 
-    def _after_update(self, optimizer: Any, *_: Any) -> None:
+    def _after_update(self, error: BaseException | None) -> None:
         if get_ident() == self._gate.following:
-            if self._updates and self._updates[-1][0] == id(optimizer):
-                self._scopes.leave(self._updates.pop()[1])
+            if self._updates:
+                self._scopes.leave(self._updates.pop(), error)
             self._training.updated()

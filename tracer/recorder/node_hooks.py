@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ..recording import NONE, ScopeKind
-from ..torch_private import AccumulateGrad, saved_tensors, set_mode_installed
-from .gate import Gate
+from ..torch_private import AccumulateGrad, past_overrides, saved_tensors, set_mode_installed
+from .gate import Gate, unoverridden
 from .journal import Journal
 from .links import Edges, Link, Links
 from .mirror import Gradients, Mirror
@@ -89,7 +89,8 @@ class NodeHooks:
         kind, mirror = type(node), self._mirror
         if kind is AccumulateGrad:
             leaf = self.leaves[id(node.variable)] = node.variable
-            total = None if cotangents[0] is None else leaf.grad
+            with past_overrides():
+                total = None if cotangents[0] is None else leaf.grad
             mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
         else:
             if kind.__name__ in _CHANGED_BY_A_MODE:
@@ -120,6 +121,7 @@ class NodeHooks:
         link = None if node is None else self._links.of(node)
         return link.outputs[slot] if link and slot < len(link.outputs) else NONE
 
+    @unoverridden
     def _leaf_value(self, leaf: Tensor) -> int:
         entry = self._tracker.peek(leaf) or self._tracker.read(leaf)
         if not entry.requires_grad:

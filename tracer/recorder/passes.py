@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..recording import NONE, Role, ScopeFlag, ScopeKind
-from .gate import Gate, patch
+from .gate import Gate, patch, unoverridden
 from .journal import Journal
 from .links import Links
 from .mirror import Gradients, Mirror
@@ -72,7 +72,8 @@ class Passes:
         finally:
             self._depth -= 1
         if trains:
-            gradients = [leaf.grad for leaf in leaves.values()] if accumulates else result
+            with torch_private.past_overrides():
+                gradients = [leaf.grad for leaf in leaves.values()] if accumulates else result
             training.after_pass(row, _tensors(outputs), _tensors(gradients))
         return result
 
@@ -120,6 +121,7 @@ class Passes:
             outer.leaves |= {key: leaf for key, leaf in own if isinstance(leaf, torch.nn.Parameter)}
         return result, hooks.leaves
 
+    @unoverridden
     def _hand_over(self, frame: Frame, inputs: Any, gradients: Gradients) -> None:
         for slot, (primal, gradient) in enumerate(zip(inputs, gradients, strict=False)):
             if gradient is not None:
@@ -129,6 +131,7 @@ class Passes:
                     frame.row, Role.HANDED, slot, value, entry.value if entry else NONE
                 )
 
+    @unoverridden
     def _value(self, tensor: Any) -> int:
         return self._tracker.read(tensor).value if isinstance(tensor, Tensor) else NONE
 
@@ -142,6 +145,7 @@ class Passes:
         return {id(n): n.variable for n in seen if type(n) is torch_private.AccumulateGrad}
 
 
+@unoverridden
 def _node_of(output: Any) -> Any:
     return output.grad_fn if isinstance(output, Tensor) else output.node
 

@@ -9,9 +9,10 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ..recording import NONE, Role, ScopeKind, Site
-from ..torch_private import is_leaf, is_tracing
+from ..torch_private import is_leaf, is_tracing, past_overrides
 from .gate import Gate
 from .journal import Journal
+from .links import Links
 from .mirror import Inflow
 from .modules import Modules
 from .scopes import Frame, Scopes
@@ -55,12 +56,13 @@ class PythonEvents:
         stacks: Stacks,
         tracker: Tracker,
         scopes: Scopes,
+        links: Links,
         modules: Modules,
         training: Training,
         gate: Gate,
     ) -> None:
         self._journal, self._stacks, self._tracker, self._scopes = journal, stacks, tracker, scopes
-        self._modules, self._training, self._gate = modules, training, gate
+        self._links, self._modules, self._training, self._gate = links, modules, training, gate
 
     def enter_loop(self, kind: str, site: Site) -> Loop | None:
         if get_ident() != self._gate.following:
@@ -84,6 +86,9 @@ class PythonEvents:
         if training.passes_done > loop.passes_done and training.ended:
             training.begin_next(self._journal.steps.count)
         loop.passes_done = training.passes_done
+        if self._journal.steps.count >= self._journal.due:
+            self._links.settle()
+            self._journal.tidy()
         frame = loop.spare
         if frame is None:
             frame = Frame(_ITERATION, NONE, loop.frame.stack)
@@ -127,7 +132,8 @@ class PythonEvents:
 
     def assigned(self, name: str, obj: Any) -> None:
         if type(obj) not in _PLAIN and get_ident() == self._gate.following:
-            self._name(name, obj, _DEEPEST)
+            with past_overrides():
+                self._name(name, obj, _DEEPEST)
 
     def _count_trips(self, loop: Loop) -> None:
         if loop.frame.original != NONE:
@@ -157,6 +163,9 @@ class PythonEvents:
             self._tracker.needs_gradient(entry, tensor)
         if entry.name == NONE:
             self._tracker.rename(entry, text)
-        elif entry.name != text and entry.value != NONE and not self._gate.paused:
+        elif entry.value != NONE and not self._gate.paused:
+            if text == entry.name or text in entry.aliases or len(entry.aliases) == _MOST_ITEMS:
+                return
+            entry.aliases += (text,)
             row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
             self._scopes.add_port(row, Role.NAMED, 0, entry.value, name=text)

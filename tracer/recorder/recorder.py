@@ -70,9 +70,8 @@ class Recorder:
             options.memory, journal, vault, tracker, training, self._printed, self.notice,
             self._forget_texts,
         )  # fmt: skip
-        self._dispatch = gate.mode = Dispatch(
-            journal, tracker, scopes, links, training, gate, self._budget.tidy
-        )
+        journal.tidy = self._budget.tidy
+        self._dispatch = gate.mode = Dispatch(journal, tracker, scopes, links, training, gate)
         passes = Passes(journal, tracker, scopes, links, training, gate)
         modules = Modules(journal, tracker, scopes, training, gate)
         self._functions = Functions(journal, tracker, scopes, links, gate)
@@ -81,13 +80,13 @@ class Recorder:
             passes,
             modules,
             self._functions,
-            Exits(journal, tracker, scopes, training, gate),
+            Exits(journal, tracker, scopes, links, training, gate),
         )
         self._observer = ControlFlow(
             options.residuals, run, journal, stacks, tracker, scopes, links, self._dispatch, passes,
             gate,
         )  # fmt: skip
-        self.python = PythonEvents(journal, stacks, tracker, scopes, modules, training, gate)
+        self.python = PythonEvents(journal, stacks, tracker, scopes, links, modules, training, gate)
 
     def __enter__(self) -> "Recorder":
         if Recorder._entered is not None:
@@ -185,10 +184,13 @@ class Recorder:
     def add_verdict(self, verdict: Verdict) -> None:
         self._run.verdicts.append(verdict)
 
-    def _forget_texts(self) -> None:
+    def _forget_texts(self) -> set[int]:
+        """Empties the caches of text ids, and gives the ids that must stay valid."""
+        self._stacks.forget()
         self._vault.forget_types()
         for operator, _ in self._dispatch.operators.values():
             operator.forget_texts()
+        return {frame.stack for frame in self._scopes.current.lineage()}
 
     @staticmethod
     def _after_fork() -> None:

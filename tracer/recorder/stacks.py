@@ -10,7 +10,9 @@ from ..recording import NONE, Site
 from ..torch_private import CHECKPOINT_FILE, ENGINE_CODE
 from .journal import Texts
 
-_MOST_STACKS = 1 << 16
+_MOST_STACKS = 1 << 12
+_DEEPEST = 24
+"""User frames kept. A recursive model would otherwise have a long new stack for every step."""
 
 
 class _Owned(dict[str, str | None]):
@@ -31,8 +33,8 @@ class Stacks:
         self._owned = _Owned(owns)
         self._by_places: dict[tuple[int, ...], int] = {(): NONE}
         self._by_site: dict[Site, int] = {}
-        self._codes: dict[int, CodeType] = {}
-        """By id, since hashing a code object is slow. Holding one keeps its id its own."""
+        self._by_offset: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+        """Code goes by id, since hashing it is slow. Holding it here keeps that id its own."""
         self.floor: FrameType | None = None
         """The caller of the code that began recording. It outlives the recording anyway."""
 
@@ -43,13 +45,18 @@ class Stacks:
             code = frame.f_code
             if owned[code.co_filename]:
                 places += (id(code), frame.f_lasti)
+                if len(places) == 2 * _DEEPEST:
+                    break
             frame = frame.f_back
         stack = self._by_places.get(places)
         if stack is None:
             if len(self._by_places) > _MOST_STACKS:
-                self._by_places, self._codes = {(): NONE}, {}
+                self.forget()
             stack = self._by_places[places] = self._of(self._places(start))
         return stack
+
+    def forget(self) -> None:
+        self._by_places, self._by_site, self._by_offset = {(): NONE}, {}, {}
 
     def in_backward(self, start: FrameType | None) -> tuple[int, bool]:
         """The stack if the engine has called the user's code, and whether a checkpoint did."""
@@ -92,12 +99,17 @@ class Stacks:
         return self._texts[json.dumps(sites)] if sites else NONE
 
     def _sites(self, places: Iterable[tuple[CodeType, int]]) -> list[Site]:
-        sites = []
-        for code, offset in places:
-            if file := self._owned[code.co_filename]:
-                self._codes[id(code)] = code
-                position = next(islice(code.co_positions(), max(offset, 0) // 2, None))
-                line, end_line, column, end_column = (NONE if n is None else n for n in position)
-                line = line if line > 0 else code.co_firstlineno
-                sites.append(Site(file, line, code.co_name, column, end_line, end_column))
-        return sites
+        owned = ((code, offset) for code, offset in places if self._owned[code.co_filename])
+        return [self._site_at(code, offset) for code, offset in islice(owned, _DEEPEST)]
+
+    def _site_at(self, code: CodeType, offset: int) -> Site:
+        if (id(code), offset) not in self._by_offset:
+            position = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+            line, end_line, column, end_column = (NONE if n is None else n for n in position)
+            file, line = (
+                self._owned[code.co_filename] or "",
+                line if line > 0 else code.co_firstlineno,
+            )
+            site = Site(file, line, code.co_name, column, end_line, end_column)
+            self._by_offset[id(code), offset] = site, code
+        return self._by_offset[id(code), offset][0]

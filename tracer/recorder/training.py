@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..recording import NONE, Column, Event
 from ..torch_private import is_plain, unobserved, unwrapped
-from .gate import Gate
+from .gate import Gate, unoverridden
 from .journal import Gap, Journal
 from .options import Options, StopRun
 from .scopes import Scopes
@@ -41,13 +41,13 @@ class Training:
         self.passes_done = 0
         self.next_start = 0
         """Where the next training step will have begun; NONE while that is still to be seen."""
-        self.scaled = False
-        """Whether a GradScaler scaled this step's loss, and so expects gradients to overflow."""
+        self.scale: float | None = None
+        """By which a GradScaler multiplied this step's loss. It expects gradients to overflow."""
         self.start = self._first_content = self._pass_end = 0
         self._gap_start = NONE
         self._numbers, self._scopes_of, self.starts = array("q"), array("q"), array("q")
         self._losses, self._norms, self._first_contents = array("d"), array("d"), array("q")
-        self._unsummed: list[tuple[int, list[int], bool]] = []
+        self._unsummed: list[tuple[int, list[int], float | None]] = []
         self.first_nonfinite: int | None = None
         """A row of the summaries."""
 
@@ -84,21 +84,22 @@ class Training:
         if self.ended:
             self.next_start = NONE
 
+    @unoverridden
     def after_pass(self, scope: int, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Ends a training step's pass. `scope` is NONE outside `passes`."""
         self.passes_done, self.next_start = self.number + 1, NONE
         self._pass_end = self._journal.contents.count
-        scaled, self.scaled = self.scaled, False
+        scale, self.scale = self.scale, None
         if scope != NONE:
             contents = [self._tracker.read(gradient).kept[0] for gradient in gradients]
-            self._unsummed.append((len(self._numbers), contents, scaled))
+            self._unsummed.append((len(self._numbers), contents, scale))
             self._numbers.append(self.number)
             self._scopes_of.append(scope)
             self.starts.append(self.start)
             self._first_contents.append(self._first_content)
-            self._losses.append(_total(roots))
+            self._losses.append(_total(roots) / (scale or 1))
             self._norms.append(math.nan)
-        if self.stops and not _all_finite([*roots, *(() if scaled else gradients)]):
+        if self.stops and not _all_finite([*roots, *(() if scale else gradients)]):
             raise StopRun(
                 f"a NaN or inf reached the loss or a gradient of training step {self.number}"
             )
@@ -108,12 +109,12 @@ class Training:
 
     def sum_up(self) -> None:
         """Call when the vault has been flushed."""
-        for row, contents, scaled in self._unsummed:
+        for row, contents, scale in self._unsummed:
             measured = [found for content in contents if (found := self._vault.statistics(content))]
-            norms = [statistics.norm for statistics in measured]
+            norms = [statistics.norm / (scale or 1) for statistics in measured]
             self._norms[row] = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
             finite = math.isfinite(self._losses[row]) and (
-                scaled or math.isfinite(self._norms[row])
+                scale is not None or math.isfinite(self._norms[row])
             )
             if self.first_nonfinite is None and not finite:
                 self.first_nonfinite = row

@@ -81,7 +81,11 @@ class Vault:
 
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
-        if tensor.is_meta or tensor.is_nested or not self._layout((), (), tensor.dtype).item_size:
+        if (
+            tensor.is_meta
+            or tensor.is_nested
+            or not Layout(tensor.shape, row_major(tensor.shape), tensor.dtype).item_size
+        ):
             return self.describe(tensor)
         if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
             return self.describe(tensor)

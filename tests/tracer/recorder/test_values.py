@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradwalk.tracer.recording import NONE, Event, OperandFlag, ValueFlag
+from gradwalk.tracer.recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
 from gradwalk.tracer.recording.names import value_name
 from support import record_source
 from support.audit import audit, named, ops, record_call, steps_of
@@ -262,3 +262,29 @@ def test_gradients_and_their_partial_sums_are_named_after_their_primal():
     """)
     sums = [step.outputs[0].value for step in steps_of(recording, "add")]
     assert [value_name(recording, value) for value in sums] == ["∇x", "∇x"]
+
+
+@pytest.mark.parametrize("cut", ["b = y; b.detach_()", "b = torch.nn.Parameter(y)", "b.data = y"])
+def test_a_cut_that_dispatches_nothing_is_a_step(cut):
+    recording = record_source(f"""
+        import torch
+        a, b = torch.ones(2, requires_grad=True), torch.zeros(2)
+        y = a * 2
+        {cut}
+        b.neg()
+    """)
+    (mul,), (detach,) = steps_of(recording, "mul"), steps_of(recording, "detach")
+    assert (detach.site.line, detach.inputs[0].value) == (4, mul.outputs[0].value)
+    assert StepFlag.DIFFERENTIABLE in mul.flags
+    assert first_input(recording, "neg").producer == detach.id
+
+
+def test_a_tensor_keeps_its_name_when_its_data_is_replaced():
+    recording = record_source("""
+        import torch
+        w = torch.ones(2, requires_grad=True)
+        w.data = w.data - 0.5
+        w.neg()
+    """)
+    value = first_input(recording, "neg")
+    assert (value.name, value.flags, value.statistics.mean) == ("w", ValueFlag.LEAF, 0.5)
