@@ -6,11 +6,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .journal import Gap, Journal
+from .journal import Gap
+from .parts import Parts
 from .printed import Printed
-from .tracker import Tracker
-from .training import Training
-from .vault import Vault
 
 _USABLE = 0.75
 """The rest is for what has not been flushed yet, and for the work of dropping and of saving."""
@@ -25,16 +23,13 @@ class Budget:
     def __init__(
         self,
         memory: int,
-        journal: Journal,
-        vault: Vault,
-        tracker: Tracker,
-        training: Training,
+        parts: Parts,
         printed: Printed,
         notice: Callable[[str], None],
         forget_texts: Callable[[], set[int]],
     ) -> None:
-        self._memory, self._journal, self._vault, self._tracker = memory, journal, vault, tracker
-        self._training, self._printed = training, printed
+        self._memory, self._printed, self._journal = memory, printed, parts.journal
+        self._vault, self._tracker, self._training = parts.vault, parts.tracker, parts.training
         self._notice, self._forget_texts = notice, forget_texts
         self._interval = max(min(memory // 16 // _UNFLUSHED_STEP_BYTES, _MOST_STEPS_UNFLUSHED), 32)
 

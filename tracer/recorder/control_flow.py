@@ -12,14 +12,12 @@ from torch import Tensor
 from ...core.observer import CallReport, Residuals
 from ..recording import NONE, OperatorCall, Role, Run, ScopeKind
 from .dispatch import Dispatch
-from .gate import Gate, unoverridden
-from .journal import Journal
-from .links import Link, Links
+from .gate import unoverridden
+from .links import Link
 from .mirror import Inflow
+from .parts import Parts, Watcher
 from .passes import Passes
-from .scopes import Frame, Scopes
-from .stacks import Stacks
-from .tracker import Tracker
+from .scopes import Frame
 
 _CONDITIONALS = ("cond", "switch")
 
@@ -38,24 +36,13 @@ def _mark(id_: int, link: Link) -> Mark:
     return mark
 
 
-class ControlFlow:
+class ControlFlow(Watcher):
     def __init__(
-        self,
-        residuals: Residuals,
-        run: Run,
-        journal: Journal,
-        stacks: Stacks,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        dispatch: Dispatch,
-        passes: Passes,
-        gate: Gate,
+        self, parts: Parts, residuals: Residuals, run: Run, dispatch: Dispatch, passes: Passes
     ) -> None:
+        super().__init__(parts)
         self.residuals: Residuals = residuals
-        self._run, self._journal, self._stacks, self._tracker = run, journal, stacks, tracker
-        self._scopes, self._links, self._dispatch = scopes, links, dispatch
-        self._passes, self._gate = passes, gate
+        self._run, self._dispatch, self._passes = run, dispatch, passes
         self._calls: list[Mark] = []
         self._graphs: dict[Callable[[], dict[str, str]], int] = {}
 
@@ -85,6 +72,7 @@ class ControlFlow:
             finally:
                 self._calls.pop()
                 if scope == ScopeKind.LOOP:
+                    frame.index = mark.trips
                     self._journal.scopes.set(frame.row, "index", mark.trips)
 
     @contextmanager
@@ -133,7 +121,9 @@ class ControlFlow:
             tuple(call.branches),
             self._store(report.graphs),
         )
-        self._journal.scopes.set(call, "detail", self._journal.texts[json.dumps(detail._asdict())])
+        frame = call.link.frame
+        frame.detail = self._journal.texts[json.dumps(detail._asdict())]
+        self._journal.scopes.set(call, "detail", frame.detail)
         if report.node is not None:
             inputs = [
                 self._tracker.peek(tensor) for tensor in report.inputs if tensor.requires_grad

@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from collections.abc import Sequence
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -11,14 +12,10 @@ from torch import Tensor, is_grad_enabled
 from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import count_dispatch_modes, next_sequence_number
-from .gate import Gate
-from .journal import Journal
-from .links import Link, Links
+from .links import Link
 from .memory import Entry
 from .operators import Operator, tensors_in
-from .scopes import Scopes
-from .tracker import Tracker
-from .training import Training
+from .parts import Parts, Watcher
 
 _OUTPUT = OperandFlag.OUTPUT.value
 _REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
@@ -31,35 +28,25 @@ _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Dispatch(torch_private.QuietDispatchMode):
+class Dispatch(Watcher, torch_private.QuietDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(
-        self,
-        journal: Journal,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        training: Training,
-        gate: Gate,
-    ) -> None:
-        super().__init__()
-        self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._training, self._gate = links, training, gate
-        self.operators: dict[int, tuple[Operator, Any]] = {}
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = 0
-        self.last: tuple[Any, ...] = (NONE, scopes.root, NONE, (), ())
+        self.last: tuple[Any, ...] = (NONE, parts.scopes.root, NONE, (), ())
         """The last step, its frame and stack, and the entries of its inputs and outputs."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        operator = (self.operators.get(id(func)) or self._learn(func))[0]
+        operator = self.operators.get(id(func)) or self._learn(func)
         kwargs = kwargs or _NO_KEYWORDS
         if (
             get_ident() != self._gate.recording
@@ -77,9 +64,9 @@ class Dispatch(torch_private.QuietDispatchMode):
             result = operator.call(*args)
             self._tracker.alias(result, args[0])
             return result
-        return self.record(operator, args, kwargs, place)
+        return self._record(operator, args, kwargs, place)
 
-    def record(
+    def _record(
         self,
         operator: Operator,
         args: tuple[Any, ...],
@@ -123,7 +110,9 @@ class Dispatch(torch_private.QuietDispatchMode):
             else:
                 result = operator.call(*args, **kwargs)
         except Exception as error:
-            self._add_step((operator.text, arguments, stack, scopes.row(), origin, flags | _FAILED))
+            row = scopes.row()
+            steps.count = step + 1
+            steps.hot += (operator.text, arguments, stack, row, origin, flags | _FAILED)
             operands += rows
             scopes.failed_at(step, error)
             raise
@@ -166,17 +155,9 @@ class Dispatch(torch_private.QuietDispatchMode):
         step, frame, stack, inputs, outputs = self.last
         return Link(step, frame, stack, [e.value for e in inputs], [e.value for e in outputs])
 
-    def _learn(self, func: Any) -> tuple[Operator, Any]:
-        self.operators[id(func)] = Operator(func, self._journal.texts), func
-        return self.operators[id(func)]
-
-    def operator(self, func: Any) -> Operator:
-        return (self.operators.get(id(func)) or self._learn(func))[0]
-
-    def _add_step(self, row: tuple[int, ...]) -> None:
-        steps = self._journal.steps
-        steps.count += 1
-        steps.hot += row
+    def _learn(self, func: Any) -> Operator:
+        operator = self.operators[id(func)] = Operator(func, self._journal.texts)
+        return operator
 
     def _pass_through(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.writes:
@@ -210,7 +191,7 @@ class Dispatch(torch_private.QuietDispatchMode):
         )
 
     def _read_for_write(
-        self, operator: Operator, tensors: list[Tensor], written: list[Tensor]
+        self, operator: Operator, tensors: Sequence[Tensor], written: list[Tensor]
     ) -> list[Entry]:
         tracker, targets = self._tracker, set(map(id, written))
         # A write to part of a buffer from `empty` is no reason to measure the rest.
@@ -227,7 +208,7 @@ class Dispatch(torch_private.QuietDispatchMode):
         step: int,
         results: list[Tensor],
         written: list[Tensor],
-        tensors: list[Tensor],
+        tensors: Sequence[Tensor],
         inputs: list[Entry],
         rows: list[int],
     ) -> list[Entry]:

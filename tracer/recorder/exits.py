@@ -16,13 +16,9 @@ from torch.nn import Parameter
 from .. import torch_private
 from ..recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
 from ..torch_private import is_tracing, past_overrides
-from .gate import Gate, patch
-from .journal import Journal
-from .links import Links
+from .gate import patch
 from .memory import Entry
-from .scopes import Scopes
-from .tracker import Tracker
-from .training import Training
+from .parts import Watcher
 
 _OUR_THREAD = "gradwalk"
 _DETACH = "aten.detach.default"
@@ -32,22 +28,12 @@ _CHANGED_BY_A_MODE = ("eigvalsh", "svdvals")
 Method = Callable[..., Any]
 
 
-class Exits:
-    def __init__(
-        self,
-        journal: Journal,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        training: Training,
-        gate: Gate,
-    ) -> None:
-        self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._training, self._gate = links, training, gate
-
+class Exits(Watcher):
     def install(self, undo: ExitStack) -> None:
         patch(undo, Tensor, "numpy", self._leaving(Tensor.numpy, Event.NUMPY))
         patch(undo, Tensor, "tolist", self._leaving(Tensor.tolist, Event.TOLIST))
+        for name in ("apply_", "map_", "map2_"):
+            patch(undo, Tensor, name, self._writing(getattr(Tensor, name)))
         patch(undo, Tensor, "detach_", self._detaching(Tensor.detach_))
         patch(undo, Parameter, "__new__", staticmethod(self._adopting(Parameter.__new__)))
         data: Any = Tensor.data
@@ -80,6 +66,15 @@ class Exits:
             return result
 
         return leave
+
+    def _writing(self, method: Method) -> Method:
+        @wraps(method)
+        def write(*args: Any) -> Any:
+            with past_overrides():
+                self._tracker.written_unseen(args[0])
+            return method(*args)
+
+        return write
 
     def _detaching(self, detach: Method) -> Method:
         @wraps(detach)

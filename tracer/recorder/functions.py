@@ -18,23 +18,19 @@ from torch.compiler import is_dynamo_compiling
 from .. import torch_private
 from ..recording import NONE, Role, ScopeKind
 from ..torch_private import FunctionMeta, FunctionNode
-from .gate import Gate, patch, unoverridden
-from .journal import Journal
-from .links import Link, Links
-from .scopes import Frame, Scopes
-from .tracker import Tracker
+from .gate import patch, unoverridden
+from .links import Link
+from .parts import Parts, Watcher
+from .scopes import Frame
 
 OnFunction = Callable[[type, tuple[Any, ...]], None]
 
 _PLUMBING = ("gradwalk.", "torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 
 
-class Functions:
-    def __init__(
-        self, journal: Journal, tracker: Tracker, scopes: Scopes, links: Links, gate: Gate
-    ) -> None:
-        self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._gate = links, gate
+class Functions(Watcher):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self.on_function: OnFunction | None = None
         self._without_node: Link | None = None
         """The call that has just returned, if its class leaves the context to `setup_context`."""

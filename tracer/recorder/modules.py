@@ -17,21 +17,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
 from ..recording import Role, ScopeKind
-from .gate import Gate, patch, unoverridden
-from .journal import Journal
+from .gate import patch, unoverridden
 from .module_names import ModuleNames
-from .scopes import Frame, Scopes
-from .tracker import Tracker
-from .training import Training
+from .parts import Parts, Watcher
+from .scopes import Frame
 
 
-class Modules:
-    def __init__(
-        self, journal: Journal, tracker: Tracker, scopes: Scopes, training: Training, gate: Gate
-    ) -> None:
-        self._texts, self._tracker, self._scopes = journal.texts, tracker, scopes
-        self._training, self._gate = training, gate
-        self.names = ModuleNames(journal.texts, tracker)
+class Modules(Watcher):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.names = ModuleNames(parts.journal.texts, parts.tracker)
         self._listed = WeakIdKeyDictionary()
         """The optimizers whose parameters have been listed."""
         self._running: list[Module] = []
@@ -86,7 +81,7 @@ class Modules:
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if get_ident() == self._gate.recording:
             name, stack = (
-                self._texts[type(optimizer).__name__],
+                self._journal.texts[type(optimizer).__name__],
                 self._scopes.place(sys._getframe())[0],
             )
             frame = self._scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack))

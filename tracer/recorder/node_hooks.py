@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ..recording import NONE, ScopeKind
 from ..torch_private import AccumulateGrad, past_overrides, saved_tensors, set_mode_installed
-from .gate import Gate, unoverridden
-from .journal import Journal
-from .links import Edges, Link, Links
+from .gate import unoverridden
+from .links import Edges, Link
 from .mirror import Gradients, Mirror
-from .scopes import Frame, Scopes
-from .tracker import Tracker
+from .parts import Parts, Watcher
+from .scopes import Frame
 
 _OPERATOR = ScopeKind.OPERATOR.value
 _CHANGED_BY_A_MODE = {
@@ -31,21 +30,13 @@ _CHANGED_BY_A_MODE = {
 is one step."""
 
 
-class NodeHooks:
+class NodeHooks(Watcher):
     """A node is hooked when the first node before it has run, and let go when it has run itself.
     So hooks die young, which spares the garbage collector."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        gate: Gate,
-        mirror: Mirror,
-    ) -> None:
-        self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._gate, self._mirror = links, gate, mirror
+    def __init__(self, parts: Parts, mirror: Mirror) -> None:
+        super().__init__(parts)
+        self._mirror = mirror
         self._hooked: dict[Any, tuple[Any, Any]] = {}
         self.running: Frame | None = None
         self.leaves: dict[int, Tensor] = {}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -41,6 +41,7 @@ _RESHAPES = {
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
+_TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
 
@@ -50,7 +51,8 @@ class Operator:
         schema = schema_of(operator)
         space, name = schema.name.split("::") if schema else ("higher_order", operator.__name__)
         arguments = schema.arguments if schema else []
-        self._texts = texts
+        self._operator, self._texts = operator, texts
+        """Held, so that its id stays its own."""
         self._names: list[str] = [argument.name for argument in arguments]
         self._encoded: dict[Any, int] = {}
         self.call = fastest_call(operator)
@@ -89,8 +91,12 @@ class Operator:
                 return []
         return tensors_in([given.get(name) for name in self._written])
 
-    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Tensor], int]:
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Tensor], int]:
         """The tensors among the arguments, and the text that describes them all."""
+        if not kwargs and _TENSOR_TYPES.issuperset(map(type, args)):
+            if len(args) not in self._encoded:
+                self._encoded[len(args)] = self._encode(args, kwargs)
+            return args, self._encoded[len(args)]
         tensors: list[Tensor] = []
         key = _key((*args, *kwargs.values()) if kwargs else args, tensors)
         if kwargs:

@@ -12,28 +12,16 @@ from torch import Tensor
 
 from .. import torch_private
 from ..recording import NONE, Role, ScopeFlag, ScopeKind
-from .gate import Gate, patch, unoverridden
-from .journal import Journal
-from .links import Links
+from .gate import patch, unoverridden
 from .mirror import Gradients, Mirror
 from .node_hooks import NodeHooks
-from .scopes import Frame, Scopes
-from .tracker import Tracker
-from .training import Training
+from .parts import Parts, Watcher
+from .scopes import Frame
 
 
-class Passes:
-    def __init__(
-        self,
-        journal: Journal,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        training: Training,
-        gate: Gate,
-    ) -> None:
-        self._journal, self._tracker, self._scopes = journal, tracker, scopes
-        self._links, self._training, self._gate = links, training, gate
+class Passes(Watcher):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._count = self._depth = 0
         self.mirror: Mirror | None = None
         self._hooks: NodeHooks | None = None
@@ -92,7 +80,7 @@ class Passes:
             if seed != NONE:
                 scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
         mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
-        hooks = NodeHooks(self._journal, self._tracker, scopes, self._links, self._gate, mirror)
+        hooks = NodeHooks(self._parts, mirror)
         self._hooks = hooks
         try:
             if outer:

@@ -10,15 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from ..recording import NONE, Role, ScopeKind, Site
 from ..torch_private import is_leaf, is_tracing, past_overrides
-from .gate import Gate
-from .journal import Journal
-from .links import Links
 from .mirror import Inflow
 from .modules import Modules
-from .scopes import Frame, Scopes
-from .stacks import Stacks
-from .tracker import Tracker
-from .training import Training
+from .parts import Parts, Watcher
+from .scopes import Frame
 
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
 _PLAIN = frozenset({int, float, bool, str, type(None)})
@@ -49,20 +44,10 @@ class Loop:
         """An iteration that ran no operator, to be used again."""
 
 
-class PythonEvents:
-    def __init__(
-        self,
-        journal: Journal,
-        stacks: Stacks,
-        tracker: Tracker,
-        scopes: Scopes,
-        links: Links,
-        modules: Modules,
-        training: Training,
-        gate: Gate,
-    ) -> None:
-        self._journal, self._stacks, self._tracker, self._scopes = journal, stacks, tracker, scopes
-        self._links, self._modules, self._training, self._gate = links, modules, training, gate
+class PythonEvents(Watcher):
+    def __init__(self, parts: Parts, modules: Modules) -> None:
+        super().__init__(parts)
+        self._modules = modules
 
     def enter_loop(self, kind: str, site: Site) -> Loop | None:
         if get_ident() != self._gate.following:
@@ -136,6 +121,7 @@ class PythonEvents:
                 self._name(name, obj, _DEEPEST)
 
     def _count_trips(self, loop: Loop) -> None:
+        loop.frame.index = loop.trips
         if loop.frame.original != NONE:
             self._journal.scopes.set(loop.frame.original, "index", loop.trips)
 

@@ -16,19 +16,12 @@ from .control_flow import ControlFlow
 from .dispatch import Dispatch
 from .exits import Exits
 from .functions import Functions, OnFunction
-from .gate import Gate
-from .journal import Journal
-from .links import Links
 from .modules import Modules
 from .options import Options
+from .parts import Parts
 from .passes import Passes
 from .printed import Printed
 from .python import PythonEvents
-from .scopes import Scopes
-from .stacks import Stacks
-from .tracker import Tracker
-from .training import Training
-from .vault import Vault
 
 _OUTPUT_SHARE = 16
 
@@ -58,35 +51,15 @@ class Recorder:
         self.on_notice: Callable[[str], None] | None = None
         self._undo = ExitStack()
         self._printed = Printed(options.memory // _OUTPUT_SHARE)
-        self._gate = gate = Gate()
-        self._journal = journal = Journal()
-        self._stacks = stacks = Stacks(journal.texts, owns)
-        self._scopes = scopes = Scopes(journal, stacks)
-        self._vault = vault = Vault(journal, options.memory)
-        tracker = Tracker(journal, vault, scopes)
-        self._links = links = Links(journal, tracker)
-        self._training = training = Training(options, journal, vault, tracker, scopes, gate)
-        self._budget = Budget(
-            options.memory, journal, vault, tracker, training, self._printed, self.notice,
-            self._forget_texts,
-        )  # fmt: skip
-        journal.tidy = self._budget.tidy
-        self._dispatch = gate.mode = Dispatch(journal, tracker, scopes, links, training, gate)
-        passes = Passes(journal, tracker, scopes, links, training, gate)
-        modules = Modules(journal, tracker, scopes, training, gate)
-        self._functions = Functions(journal, tracker, scopes, links, gate)
+        self._parts = parts = Parts(options, owns)
+        self._budget = Budget(options.memory, parts, self._printed, self.notice, self._forget_texts)
+        parts.journal.tidy = self._budget.tidy
+        self._dispatch = parts.gate.mode = Dispatch(parts)
+        passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
         self.on_function = on_function
-        self._watchers = (
-            passes,
-            modules,
-            self._functions,
-            Exits(journal, tracker, scopes, links, training, gate),
-        )
-        self._observer = ControlFlow(
-            options.residuals, run, journal, stacks, tracker, scopes, links, self._dispatch, passes,
-            gate,
-        )  # fmt: skip
-        self.python = PythonEvents(journal, stacks, tracker, scopes, links, modules, training, gate)
+        self._watchers = (passes, modules, self._functions, Exits(parts))
+        self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)
+        self.python = PythonEvents(parts, modules)
 
     def __enter__(self) -> "Recorder":
         if Recorder._entered is not None:
@@ -94,33 +67,35 @@ class Recorder:
         undo = self._undo
         Recorder._entered = self
         undo.callback(setattr, Recorder, "_entered", None)
-        self._stacks.floor = _beyond_the_starter(sys._getframe())
-        undo.callback(setattr, self._stacks, "floor", None)
+        self._parts.stacks.floor = _beyond_the_starter(sys._getframe())
+        undo.callback(setattr, self._parts.stacks, "floor", None)
         for watcher in self._watchers:
             watcher.install(undo)
         undo.enter_context(observing(self._observer))
-        self._gate.open()
-        undo.callback(self._gate.close)
-        self._training.begin_run()
+        self._parts.gate.open()
+        undo.callback(self._parts.gate.close)
+        self._parts.training.begin_run()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._undo:
-            self._links.settle()
+            self._parts.links.settle()
             if error is not None:
-                self._run.ending.step = self._scopes.raised(error)
-            self._scopes.leave(self._scopes.root, error)
-            self._vault.give_all_back()
+                self._run.ending.step = self._parts.scopes.raised(error)
+            self._parts.scopes.leave(self._parts.scopes.root, error)
+            self._parts.vault.give_all_back()
 
     def finish(self, into: Recording | None = None) -> Recording:
-        run, vault = self._run, self._vault
+        run, vault = self._run, self._parts.vault
         self._budget.tidy()
-        self._journal.scopes.set(self._scopes.root.row, "stop", self._journal.steps.count)
-        summaries = self._training.columns()
+        self._parts.journal.scopes.set(
+            self._parts.scopes.root.row, "stop", self._parts.journal.steps.count
+        )
+        summaries = self._parts.training.columns()
         blobs = sorted(vault.blobs)
-        assembly = Assembly(self._journal, blobs)
+        assembly = Assembly(self._parts.journal, blobs)
         run.ending.step = assembly.step(run.ending.step)
         for verdict in run.verdicts:
             verdict.step = assembly.step(verdict.step)
@@ -144,27 +119,27 @@ class Recorder:
 
     @property
     def active(self) -> bool:
-        return get_ident() == self._gate.recording
+        return get_ident() == self._parts.gate.recording
 
     @property
     def steps_recorded(self) -> int:
-        return self._journal.steps.count
+        return self._parts.journal.steps.count
 
     @property
     def training_step(self) -> int:
-        return self._training.number
+        return self._parts.training.number
 
     @property
     def passes_done(self) -> int:
         """How many training steps have had their backward pass."""
-        return self._training.passes_done
+        return self._parts.training.passes_done
 
     @property
     def bytes_held(self) -> int:
         return self._budget.held
 
     def hidden(self) -> AbstractContextManager[None]:
-        return self._gate.hidden()
+        return self._parts.gate.hidden()
 
     def output(self, stream: Literal["stdout", "stderr"], text: str) -> None:
         self._printed.add(self.steps_recorded, stream, text)
@@ -176,26 +151,26 @@ class Recorder:
                 self.on_notice(text)
 
     def here(self) -> Here:
-        frames = reversed(self._scopes.current.lineage())
+        frames = reversed(self._parts.scopes.current.lineage())
         iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
         within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]
-        return Here(self._stacks.site(sys._getframe(1)), within, self.steps_recorded)
+        return Here(self._parts.stacks.site(sys._getframe(1)), within, self.steps_recorded)
 
     def add_verdict(self, verdict: Verdict) -> None:
         self._run.verdicts.append(verdict)
 
     def _forget_texts(self) -> set[int]:
         """Empties the caches of text ids, and gives the ids that must stay valid."""
-        self._stacks.forget()
-        self._vault.forget_types()
-        for operator, _ in self._dispatch.operators.values():
+        self._parts.stacks.forget()
+        self._parts.vault.forget_types()
+        for operator in self._dispatch.operators.values():
             operator.forget_texts()
-        return {frame.stack for frame in self._scopes.current.lineage()}
+        return {frame.stack for frame in self._parts.scopes.current.lineage()}
 
     @staticmethod
     def _after_fork() -> None:
         if Recorder._entered is not None:
-            Recorder._entered._gate.close()
+            Recorder._entered._parts.gate.close()
             Recorder._entered = None
 
 

@@ -89,6 +89,24 @@ def test_a_run_with_no_training_steps_keeps_its_beginning_and_its_end():
     audit(recording)
 
 
+def test_a_backward_whose_forward_was_dropped_still_describes_its_loop():
+    source = """
+        import torch
+        from torch._higher_order_ops import scan
+        w = torch.ones(1, requires_grad=True)
+        for _ in range(300):
+            w.neg()
+        h, _ = scan(lambda h, x: (h * w, x + 1), w * 1, torch.ones(3))
+        for _ in range(3000):
+            w.neg()
+        h.backward()
+    """
+    recording = record_source(source, memory=1 << 17)
+    (loop,) = (scope for scope in scopes_of(recording, ScopeKind.LOOP) if scope.name == "scan")
+    assert (loop.phase, loop.index) == ("backward", 3)
+    assert recording.operator_call(loop.id).differentiated_by == "core"
+
+
 @pytest.mark.parametrize(
     ("passes", "kept"), [((3, 5), [3, 4]), ((0, 2), [0, 1]), ((6, None), [6, 7])]
 )

@@ -73,6 +73,11 @@ def test_a_write_by_another_thread_is_a_new_value(size):
     audit(recording)
 
 
+def test_a_write_by_a_python_function_is_a_new_value():
+    _, recording = record_call(lambda: torch.ones(3).apply_(lambda v: v + 5).neg())
+    assert first_input(recording, "neg").statistics.mean == 6
+
+
 def test_borrowed_elements_that_changed_unseen_are_dropped_rather_than_shown():
     def program():
         x = torch.ones(100_000)
