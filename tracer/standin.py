@@ -7,8 +7,11 @@ alone and each function's code is swapped for a trampoline.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from .. import core
 from ..core.handler import is_batching
@@ -79,6 +82,13 @@ def _copy_code(source: FunctionType, target: FunctionType) -> None:
     target.__kwdefaults__ = source.__kwdefaults__
 
 
+@cache
+def _stop_validating_distributions() -> None:
+    """The first call of PyTorch's own operator does this, through Dynamo. Left to verification,
+    it would give a verified run other steps than a plain one."""
+    torch.distributions.Distribution.set_default_validate_args(False)
+
+
 class _StandIn(threading.local):
     def __init__(self, recorder: "Recorder", verifier: "Verifier | None") -> None:
         self._recorder = recorder
@@ -99,6 +109,7 @@ class _StandIn(threading.local):
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)
+        _stop_validating_distributions()
 
         def ours(*args: Any, **kwargs: Any) -> Any:
             outer, self._in_core = self._in_core, True

@@ -21,6 +21,8 @@ _TINY_STEP = 1e-10
 _BELOW_ANY_STAIR = 1e-4
 _DIRECTIONS = 3
 _TOLERANCE = 1e-2
+FLOAT64_TOLERANCE = 1e-3
+"""As `torch.autograd.gradcheck` allows."""
 
 
 @dataclass
@@ -33,24 +35,24 @@ class Slopes:
     """The norm of cotangent × forward(point), from which the rounding error follows."""
     generator: torch.Generator
 
-    def judge(self, claim: Tensor) -> tuple[Outcome, float]:
+    def judge(self, claim: Tensor, allowed: float = _TOLERANCE) -> tuple[Outcome, float]:
         """The outcome, and the step size that decided it."""
         scale = scale_of(self.point)
-        relative = self._judge(widened(claim), scale)
+        relative = self._judge(widened(claim), scale, allowed)
         if relative[0] != "agrees" or scale.min() == scale.max():
             return relative
         # Steps in proportion to the elements overlook a fault at the small ones.
-        even = self._judge(widened(claim), (scale > 0) * scale.median())
+        even = self._judge(widened(claim), (scale > 0) * scale.median(), allowed)
         return even if even[0] == "wrong" else relative
 
-    def _judge(self, claim: Tensor, scale: Tensor) -> tuple[Outcome, float]:
+    def _judge(self, claim: Tensor, scale: Tensor, allowed: float) -> tuple[Outcome, float]:
         directions = [self._direction(scale) for _ in range(_DIRECTIONS)]
         claimed = torch.tensor([dot(claim, d) for d in directions], dtype=torch.float64)
         typical = float((claim * scale).norm())
         if not math.isfinite(typical):
             return "undecided", 0.0
         eps = torch.finfo(self.point.dtype).eps
-        tolerance = max(_TOLERANCE, 8 * eps) * typical + 1e-8 * self.size
+        tolerance = max(allowed, 8 * eps) * typical + 1e-8 * self.size
         wrong_at, flat = 0.0, False
         for step in (step for step in _STEPS if step > 4 * eps):
             slopes, bend = self.along(directions, step)
@@ -60,8 +62,8 @@ class Slopes:
             if not slopes.any() and not bend.any():
                 flat = True
             elif not wrong_at and _rms(bend) < gap / 10:
-                allowed = min(gap, _rms(slopes)) / 20
-                wrong_at = step if self._unsteadiness(directions, step, slopes) < allowed else 0.0
+                limit = min(gap, _rms(slopes)) / 20
+                wrong_at = step if self._unsteadiness(directions, step, slopes) < limit else 0.0
         if not flat and 4 * eps < _TINY_STEP:
             flat = not self.along(directions, _TINY_STEP)[0].any()
         # Seen from afar, a fine staircase has a steady slope too.

@@ -1,6 +1,7 @@
 """Verifies a custom Function's backward, on copies of the arguments of one call."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,17 +11,29 @@ from torch import Tensor
 
 from .. import torch_private
 from . import wording
-from .differences import Outcome, Slopes, dot, noise_like, nudged, scale_of, widened
+from .differences import (
+    FLOAT64_TOLERANCE,
+    Outcome,
+    Slopes,
+    dot,
+    noise_like,
+    nudged,
+    scale_of,
+    widened,
+)
 from .isolation import TensorGuard, UnverifiableError, tensors_in
 from .result import Result, argument_names
 
 _MOST_PROBES = 8
+_SEED = 0x5EED_D1FF
+"""Not one that a script would choose: a cotangent equal to its `randn` input hides faults."""
 
 
 def verify_function(cls: Any, args: tuple[Any, ...], rewind: Callable[[], None]) -> Result:
     """`rewind` puts back the random generators and the Python objects."""
+    exact = all(t.dtype == torch.float64 for t in tensors_in(args) if t.requires_grad)
     try:
-        return _verify(_Call(cls, torch_private.map_tensors(_in_double, args), rewind))
+        return _verify(_Call(cls, torch_private.map_tensors(_in_double, args), rewind, exact))
     except UnverifiableError:
         raise
     except Exception:
@@ -39,7 +52,13 @@ def _verify(call: "_Call") -> Result:
     if undecided := [check.index for check in checks if check.outcome == "undecided"]:
         checks = [check for check in checks if check.index not in undecided]
         checks += call.nearby().check(undecided)
+    if stairs := [check.index for check in checks if check.outcome == "flat"]:
+        # A cast to 16 bits makes stairs of any forward. It may refuse to run without its casts.
+        with suppress(Exception):
+            smooth = call.without_rounding().check(stairs)
+            checks = [c for c in smooth if c.outcome == "wrong" and not c.is_identity] or checks
     name = call.cls.__name__
+    checks.sort(key=lambda check: check.is_identity)
     by_outcome = {check.outcome: check for check in reversed(checks)}
     if flat := by_outcome.get("flat"):
         message = (
@@ -71,17 +90,34 @@ class _Check:
     evidence: list[list[str]] = field(default_factory=list)
 
 
+class _NoRounding(torch_private.QuietDispatchMode):
+    """Makes a cast to a narrower float a cast to float64."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") in (torch.float16, torch.bfloat16, torch.float32):
+            kwargs = kwargs | {"dtype": torch.float64}
+        return func(*args, **kwargs)
+
+
 class _Call:
     """A Function at one point. Every run starts from the same state, so it draws the same."""
 
-    def __init__(self, cls: Any, args: tuple[Any, ...], rewind: Callable[[], None]) -> None:
+    def __init__(
+        self, cls: Any, args: tuple[Any, ...], rewind: Callable[[], None], exact: bool = False
+    ) -> None:
+        """`exact`: the script itself computes in float64."""
         self.cls = cls
+        self._exact = exact
+        self._rounds = True
         self.differentiable = [
             i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
         ]
         self._args = args
         self._rewind = rewind
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(_SEED)
         self._outputs: list[Tensor] = []
         self._cotangents: dict[int, Tensor] = {}
 
@@ -89,7 +125,12 @@ class _Call:
         args = list(self._args)
         for i in self.differentiable:
             args[i] = nudged(args[i].detach(), self._generator).requires_grad_()
-        return _Call(self.cls, tuple(args), self._rewind)
+        return _Call(self.cls, tuple(args), self._rewind, self._exact)
+
+    def without_rounding(self) -> "_Call":
+        call = _Call(self.cls, self._args, self._rewind)
+        call._rounds = False
+        return call
 
     def check(self, indices: list[int]) -> list[_Check]:
         self._outputs = self._run({})[0]
@@ -109,7 +150,11 @@ class _Call:
         point = self._args[index].detach()
         size = sum(float(self._weighted(s, self._outputs[s]).norm()) for s in self._cotangents)
         slopes = Slopes(lambda x: self._change({index: x}), point, size, self._generator)
-        outcome, step = slopes.judge(torch.zeros_like(point) if claim is None else claim)
+        claimed = torch.zeros_like(point) if claim is None else claim
+        outcome, step = slopes.judge(claimed)
+        if outcome == "agrees" and self._exact:
+            closer = slopes.judge(claimed, FLOAT64_TOLERANCE)
+            outcome, step = closer if closer[0] == "wrong" else (outcome, step)
         check = _Check(index, self._name(index), outcome)
         if outcome == "wrong":
             check.is_identity = any(self._returns(index, slot) for slot in self._cotangents)
@@ -118,10 +163,12 @@ class _Call:
         return check
 
     def _returns(self, index: int, slot: int) -> bool:
-        """Whether an output is this argument, also far from here: a ReLU may be, just here."""
+        """Whether an output is this argument, also far from here. A ReLU may be so just here,
+        and so may a product whose gain starts at 1."""
         point = self._args[index].detach()
+        others = {i: nudged(self._args[i].detach(), self._generator) for i in self.differentiable}
         for x in (point, -point, 1000 * point + 1000, -1000 * point - 1000):
-            output = self._run({index: x})[0][slot]
+            output = self._run(others | {index: x})[0][slot]
             if output.shape != x.shape or not torch.allclose(output.to(x.dtype), x, 0, 0, True):
                 return False
         return True
@@ -213,7 +260,7 @@ class _Call:
         guard = TensorGuard()
         self._rewind()
         try:
-            with torch.enable_grad(), guard:
+            with torch.enable_grad(), guard, nullcontext() if self._rounds else _NoRounding():
                 args: list[Any] = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
                 leaves = {i: args[i].detach().clone().requires_grad_() for i in self.differentiable}
                 # A Function may write to an argument, which autograd forbids for a leaf.

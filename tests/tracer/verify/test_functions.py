@@ -54,6 +54,9 @@ SOUND = {
         "g * x.inverse()",
         "W @ W.T + torch.eye(6)",
     ),
+    "bfloat16 inside": ("x.bfloat16().sin().float()", "g * x.cos()", RANDOM),
+    "float64, with an epsilon": ("x.norm()", "g * x / (x.norm() + 1e-5)", f"{RANDOM}.double()"),
+    "float64, float32 inside": ("x.float().exp()", "g * x.exp()", f"{RANDOM}.double()"),
     "large": ("x.relu()", "g * (x > 0)", "torch.randn(200, 200)"),
 }
 WRONG = {
@@ -72,6 +75,10 @@ WRONG = {
     "no conjugate": ("x * x", "g * 2 * x", "torch.randn(3, dtype=torch.cfloat)"),
     "only in the tails": ("F.hardtanh(x, -3, 3)", "g", "torch.randn(100, 100)"),
     "only at a small element": ("x.abs()", "g", "torch.tensor([100.0, -0.01, 50.0])"),
+    "half a percent in float64": ("x * x", "2.01 * x * g", f"{RANDOM}.double()"),
+    "bfloat16 inside": ("(x.bfloat16() ** 2).float()", "g * x", RANDOM),
+    "float16 inside": ("x.half().sin()", "g * x.sin()", RANDOM),
+    "the cotangent in place of the input": ("x * x", "2 * g * g", RANDOM),
     "one value": ("x.exp()", "g", "torch.tensor(1.0)"),
 }
 DELIBERATE = {
@@ -83,6 +90,7 @@ DELIBERATE = {
         "g",
         "torch.randn(100, 100)",
     ),
+    "round in float16": ("x.half().round()", "g", "4 * torch.randn(6)"),
     "a spike": ("(x > 0).to(x.dtype)", "g / (1 + x.abs()) ** 2", RANDOM),
     "a sample": ("torch.bernoulli(x)", "g", "torch.rand(6)"),
     "gradient reversal": ("x.view_as(x)", "-0.5 * g", RANDOM),
@@ -180,3 +188,17 @@ def test_a_fault_that_only_later_inputs_show():
         ("verified", 0),
         ("wrong_backward", 7),
     ]
+
+
+def test_a_gain_that_starts_at_one_does_not_pass_for_the_identity():
+    (verdict,) = verdicts(
+        """
+        import torch
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x, gain: x * gain)
+            backward = staticmethod(lambda ctx, g: (2 * g, 3 * g))
+        x, gain = torch.full((2,), 3.0, requires_grad=True), torch.ones(2, requires_grad=True)
+        Scale.apply(x, gain).sum().backward()
+        """
+    )
+    assert verdict.kind == "wrong_backward"

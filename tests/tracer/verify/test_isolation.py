@@ -1,5 +1,8 @@
 """A script cannot tell that it is being verified."""
 
+import subprocess
+import sys
+
 import pytest
 
 from support import record_source
@@ -74,3 +77,17 @@ def test_output_state_and_steps_are_the_same(source, verdicts):
     assert verified.run.output == plain.run.output
     steps = [[run.step(i).op for i in range(len(run))] for run in (plain, verified)]
     assert steps[0] == steps[1]
+
+
+def test_distributions_stop_validating_as_after_pytorchs_own_operator(tmp_path):
+    script = tmp_path / "soft_label.py"
+    script.write_text(
+        "import torch\n"
+        "x = torch.ones(2, requires_grad=True)\n"
+        "y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))\n"
+        "torch.distributions.Bernoulli(logits=y).log_prob(torch.tensor(0.9)).sum().backward()\n"
+    )
+    # Dynamo does it once in a process, so only a new one shows it.
+    command = [sys.executable, "-m", "gradwalk.viz.cli", "record", script, "-o", tmp_path / "run"]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert finished.returncode == 0, finished.stderr
