@@ -98,7 +98,10 @@ def _pointwise(call: Call, operands: dict[str, NDArray[Any]]) -> str:
 
 
 def _is_switch(name: str, argument: Any) -> bool:
-    return isinstance(argument, bool) and name not in ("other", "exponent", "self")
+    """Whether an argument says how to compute, and is no operand."""
+    return name == "dim" or (
+        isinstance(argument, bool) and name not in ("other", "exponent", "self")
+    )
 
 
 class _OrUnknown(dict[str, str]):

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ..recording import NONE, ValueFlag
+from ..recording import NONE, ScopeKind, ValueFlag
 from . import families
 from .chain import Hop
 from .flow import Flow, has
@@ -112,6 +112,17 @@ _LOG_OF_ZERO = (
     "or clamp the operand above 0 first."
 )
 _UNIT_RANGE = "Clamp the operand strictly inside its range, as in x.clamp(-1 + 1e-6, 1 - 1e-6)."
+_DEGENERATE = (
+    "The vectors of a repeated eigenvalue or singular value have no gradient. Use only the values "
+    "(eigvalsh, svdvals), or part them with a little noise on the diagonal."
+)
+_NEGATIVE_LOG = (
+    "The operand is negative. Keep it positive with softplus or exp, or learn its logarithm."
+)
+_HALF_OPTIMIZER = (
+    "The optimizer's eps and squared gradients round to 0 in float16. Keep the parameters in "
+    "float32 and use autocast, or raise eps to 1e-4."
+)
 
 
 @cache
@@ -123,12 +134,19 @@ def _remedies() -> dict[tuple[str, Cause], str]:
         ("sqrt", Cause.DIVISION): _NORM_AT_ZERO,
         ("exp", Cause.OVERFLOW): "Use a form that cannot overflow (softplus, logsumexp, softmax, "
         "sigmoid), subtract the maximum first, or clamp the exponent.",
+        ("xlogy", Cause.DOMAIN): "The logarithm's operand must be above 0. kl_div takes its target "
+        "as probabilities, unless log_target=True.",
+        ("_ctc_loss", Cause.UNKNOWN): "A target is too long to be aligned with its input. Give it "
+        "more time steps, or pass zero_infinity=True.",
         ("nll_loss_forward", Cause.TOO_FEW): "Every target is ignore_index, so the mean is "
         "0 ÷ 0. Skip such a batch, or sum and divide by a count clamped to 1.",
     }
     for cause in (Cause.DOMAIN, Cause.DIVISION):
-        table |= {(name, cause): _LOG_OF_ZERO for name in _LOGS}
+        table |= {(name, cause): _LOG_OF_ZERO for name in _LOGS - {"xlogy"}}
         table |= {(name, cause): _UNIT_RANGE for name in ("acos", "asin", "atanh", "erfinv")}
+        table |= {
+            (name, cause): _DEGENERATE for name in ("_linalg_eigh", "linalg_eig", "_linalg_svd")
+        }
     for name in families.SOFTMAXES | {"logsumexp"}:
         table[name, Cause.FROM_INF] = (
             "A row that is masked everywhere has no answer. Leave one position unmasked in each "
@@ -159,9 +177,24 @@ _HIDDEN = (
 DIVERGED = "The loss grew until it overflowed: lower the learning rate, or clip the gradients."
 
 
-def remedy_for(forward_family: str, cause: Cause, hidden: bool = False) -> str:
+def _is_part_of_logdet(birth: Hop) -> bool:
+    stacks = birth.flow.steps.stack
+    return stacks[birth.step] in stacks[birth.flow.steps_of({"_linalg_slogdet"})]
+
+
+def overflow_remedy(forward_family: str) -> str:
+    return _remedies().get((forward_family, Cause.OVERFLOW), _BY_CAUSE[Cause.OVERFLOW])
+
+
+def remedy_for(birth: Hop, forward_family: str, cause: Cause, hidden: bool) -> str:
     """`hidden`: the forward went on to leave that element out."""
     special = _remedies().get((forward_family, cause))
+    if cause == Cause.DOMAIN and birth.is_nan and forward_family in ("log", "log2", "log10"):
+        special = _NEGATIVE_LOG
+    if cause == Cause.CONSTANT and birth.is_nan and _is_part_of_logdet(birth):
+        special = "logdet gives NaN for a negative determinant. Use torch.linalg.slogdet(A)[1]."
+    if cause == Cause.DIVISION and birth.flow.enclosing(birth.step, ScopeKind.OPTIMIZER):
+        special = _HALF_OPTIMIZER if birth.flow.type(birth.value).dtype == "float16" else special
     if hidden and not (special and cause == Cause.FROM_INF):
         return _HIDDEN
     return special or _BY_CAUSE[cause]

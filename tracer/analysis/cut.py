@@ -13,18 +13,20 @@ from ..recording import (
     Column,
     Ending,
     OperandFlag,
+    ScopeFlag,
     ScopeKind,
     Site,
     StepFlag,
+    ValueFlag,
     decode_stack,
 )
 from . import families
-from .cut_wording import TO_PYTHON, Cut, cut_finding
+from .cut_wording import TO_PYTHON, Cut, cut_finding, graphless_finding
 from .escapes import PythonFlow
 from .finding import Finding
 from .flow import Flow, has
 from .influence import descendants, influencing, starts_afresh, tracked_rows
-from .starving import starving_leaves
+from .starving import awaited, in_optimizer, starving_leaves
 
 _NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
 _HOLDS_A_NUMBER = re.compile(r'(?<!"tensor": )\b\d')
@@ -37,7 +39,8 @@ def find_cuts(flow: Flow) -> tuple[list[Finding], list[Finding]]:
     losses = flow.ports.primal[flow.loss_ports].tolist() + refused
     if not starving or not losses:
         return [], []
-    findings = _Search(flow, starving, losses).findings()
+    search = _Search(flow, starving, losses)
+    findings = search.findings() + search.graphless_passes(refused)
     ending = flow.recording.run.ending
     if refused or (ending.kind == "raised" and _uses_a_missing_gradient(ending)):
         return findings, []
@@ -105,6 +108,29 @@ class _Search:
                 found[key] = (first, earlier | leaves)
         return [cut_finding(self.flow, cut, self._leaves(mask)) for cut, mask in found.values()]
 
+    def graphless_passes(self, refused: list[int]) -> list[Finding]:
+        """A gradient that a later loss is computed from has no history without `create_graph`."""
+        flow = self.flow
+        # An attack or a sampler uses such a gradient on purpose.
+        owed = -1 if refused else self._awaited
+        roots = [(int(flow.ports.scope[r]), int(flow.ports.primal[r])) for r in flow.loss_ports]
+        behind = [(p, root) for p, root in roots if self.masks.get(root, 0) & owed]
+        if not behind:
+            return []
+        scopes, so_far = flow.scopes, np.append(0, np.cumsum(self._influences))
+        used = so_far[scopes.stop] > so_far[scopes.first]
+        final = [root for p, root in roots if not used[p]] + refused
+        owed &= ~reduce(or_, (self.masks.get(root, 0) for root in final), 0)
+        reaching = influencing(flow, final, self._afresh)
+        owed &= sum(1 << n for n, leaf in enumerate(self.starving) if reaching[leaf].any())
+        findings = []
+        for pass_, root in behind:
+            leaves = self.masks[root] & owed
+            if leaves and not has(scopes.flags[pass_], ScopeFlag.CREATE_GRAPH):
+                owed &= ~leaves
+                findings.append(graphless_finding(flow, pass_, self._leaves(leaves)))
+        return findings
+
     def _leaves(self, mask: int) -> list[int]:
         names = self.flow.values.name
         groups = (values for n, values in enumerate(self.starving) if mask >> n & 1)
@@ -116,10 +142,17 @@ class _Search:
     @cached_property
     def _influences(self) -> Column:
         """For each step, whether one of its outputs influences a loss."""
-        afresh = starts_afresh(self.flow)
-        values = influencing(self.flow, self.losses, afresh)
+        values = influencing(self.flow, self.losses, self._afresh)
         made = self.flow.is_output & values[self.flow.operands.value]
-        return self.flow.steps_with(made) & ~afresh
+        return self.flow.steps_with(made) & ~self._afresh
+
+    @cached_property
+    def _afresh(self) -> Column:
+        return starts_afresh(self.flow)
+
+    @cached_property
+    def _awaited(self) -> int:
+        return awaited(self.flow, self.starving)
 
     @cached_property
     def _tracked_so_far(self) -> Column:
@@ -147,6 +180,22 @@ class _Search:
         yield from self._through_python(cuts)
         yield from self._rewrapped(live)
         yield from direct
+        yield from self._into_other_leaves(cuts)
+
+    def _into_other_leaves(self, cuts: list[Cut]) -> Iterator[Cut]:
+        """`nn.Parameter(f(x))` is only a starting value, unless a gradient for `x` is awaited."""
+        flow = self.flow
+        if not any(self.masks[cut.value] & self._awaited & ~self.settled for cut in cuts):
+            return
+        reaching = influencing(flow, self.losses, has(flow.steps.flags, StepFlag.BACKWARD))
+        influences = flow.steps_with(flow.is_output & reaching[flow.operands.value])
+        influences &= ~has(flow.steps.flags, StepFlag.BACKWARD)
+        held = in_optimizer(flow)
+        for cut in cuts:
+            # A copy of a leaf that no optimizer holds is a new variable, and meant to be.
+            is_copy = has(flow.values.flags[cut.value], ValueFlag.LEAF) and not held[cut.value]
+            if influences[cut.step] and not is_copy and self.masks[cut.value] & self._awaited:
+                yield cut._replace(into_leaf=True)
 
     def _through_python(self, cuts: list[Cut]) -> Iterator[Cut]:
         exits = np.flatnonzero(self.flow.steps_of(TO_PYTHON))

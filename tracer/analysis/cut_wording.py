@@ -7,7 +7,7 @@ from ..recording import NONE, Event, ScopeKind, StepFlag
 from . import families
 from .finding import Finding
 from .flow import Flow, has
-from .places import blame, context, name_of, operator_name, scope_place
+from .places import blame, context, name_of, operator_name, scope_place, source_line
 
 TO_PYTHON = {"_local_scalar_dense": ".item()", Event.NUMPY: ".numpy()", Event.TOLIST: ".tolist()"}
 _NAMES_SHOWN = 3
@@ -19,17 +19,39 @@ class Cut(NamedTuple):
     """What it took out of autograd."""
     reentry: int = NONE
     """The step at which a number that left for Python came back."""
+    into_leaf: bool = False
+
+
+def _starvation(flow: Flow, leaves: list[int]) -> str:
+    names = [f"`{name}`" for name in map(flow.name, leaves) if name][:_NAMES_SHOWN]
+    if (rest := len(leaves) - len(names)) and names:
+        names.append(f"{rest} more")
+    elif rest:
+        names.append("a leaf" if rest == 1 else f"{rest} leaves")
+    who = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    verbs = ("influences", "gets") if len(leaves) == 1 else ("influence", "get")
+    return f"{who} {verbs[0]} the loss but {verbs[1]} no gradient"
+
+
+def graphless_finding(flow: Flow, pass_: int, leaves: list[int]) -> Finding:
+    row = flow.recording.scope(pass_)
+    how = f"the loss is computed from a gradient that this {row.name} gives without a history"
+    return Finding(
+        "cut",
+        "warning",
+        f"{_starvation(flow, leaves)}: {how}",
+        "backward",
+        row.name,
+        row.site,
+        row.first,
+        tuple(flow.recording.within(pass_)),
+        "Pass create_graph=True, so that the gradient can be differentiated in turn.",
+    )
 
 
 def cut_finding(flow: Flow, cut: Cut, leaves: list[int]) -> Finding:
-    names = [name_of(flow, leaf) for leaf in leaves[:_NAMES_SHOWN]]
-    names = [name if name.startswith("`") else "a leaf" for name in names]
-    if len(leaves) > len(names):
-        names.append(f"{len(leaves) - len(names)} more")
-    who = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-    verbs = ("influences", "gets") if len(leaves) == 1 else ("influence", "get")
     how, remedy = _explanation(flow, cut)
-    message = f"{who} {verbs[0]} the loss but {verbs[1]} no gradient: {how}"
+    message = f"{_starvation(flow, leaves)}: {how}"
     finding = blame(flow, cut.step).finding("cut", "warning", message)
     related = []
     if cut.reentry != NONE:
@@ -71,6 +93,12 @@ def _explanation(flow: Flow, cut: Cut) -> tuple[str, str]:
             f"a new tensor is built from the number in {name}, without its history",
             "Build it with torch.stack, which keeps the history.",
         )
+    if cut.into_leaf:
+        return (
+            f"{name} becomes the data of another leaf, without its history",
+            "nn.Parameter(x), leaf.data = x, copy_ and deepcopy keep only the numbers. Compute "
+            "with the tensor itself, through torch.nn.functional or torch.func.functional_call.",
+        )
     if family == "detach":
         return (
             f"detach takes {name} out of autograd",
@@ -78,6 +106,11 @@ def _explanation(flow: Flow, cut: Cut) -> tuple[str, str]:
             "set requires_grad=False on it.",
         )
     if not has(flow.steps.flags[cut.step], StepFlag.GRAD_ENABLED):
+        if ".sample(" in source_line(flow, blame(flow, cut.step).site):
+            return (
+                f"{name} is read by sample(), which runs under no_grad",
+                "Draw with rsample(). If there is none, put log_prob(sample) in the loss.",
+            )
         return (
             f"{name} is read under no_grad",
             "Move this out of torch.no_grad() or inference_mode(). If the leaf is meant to stay "

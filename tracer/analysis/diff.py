@@ -128,7 +128,7 @@ class _Walk:
         return next(((x, y, gap) for x, y in pairs if (gap := self.comparer.gap(x, y))), None)
 
     def _value_parting(self, x: int, y: int, gap: Gap, reader_a: int, reader_b: int) -> Parting:
-        made_a, made_b = self._a.value(x).producer, self._b.value(y).producer
+        made_a, made_b = _maker(self._a, x), _maker(self._b, y)
         a = _spot_of_step(self._a, reader_a if made_a == NONE else made_a)
         b = _spot_of_step(self._b, reader_b if made_b == NONE else made_b)
         if made_a == made_b == NONE:
@@ -157,7 +157,8 @@ class _Walk:
             return None
         a, b = _spot_of_scope(self._a, in_a), _spot_of_scope(self._b, in_b)
         gap = Gap(np.inf, "iterations", x.index, y.index)
-        return Parting("iterations", f"the {a.op} runs another number of iterations", a, b, gap)
+        loop = f"{a.op} loop" if a.op in ("for", "while") else a.op
+        return Parting("iterations", f"the {loop} runs another number of iterations", a, b, gap)
 
     def _passes(self, in_a: int, in_b: int) -> Parting | None:
         if NONE in (in_a, in_b):
@@ -175,6 +176,17 @@ class _Walk:
             return self._value_parting(*loss, self._a.scope(in_a).first, self._b.scope(in_b).first)
         found = first_operator_gap(self.comparer, in_a, in_b, self.partners)
         return self._gradient_parting(found) if found else None
+
+
+def _maker(recording: Recording, value: int) -> int:
+    """The step that made a value; after a write through another view, that write."""
+    step = recording.value(value).producer
+    if step != NONE and recording.step(step).op == Event.REFRESH:
+        writes = [
+            recording.value(operand.value).producer for operand in recording.step(step).inputs
+        ]
+        return max(writes, default=step)
+    return step
 
 
 def _spot_of_step(recording: Recording, id_: int) -> Spot:

@@ -14,13 +14,15 @@ from .places import blame, context, name_of
 _REMEDIES = {
     "leaf Variable that requires grad": "Update a leaf under torch.no_grad(), or work on a clone.",
     "does not require grad": "Nothing in this loss requires a gradient. Look for no_grad, detach, "
-    ".item() or a missing requires_grad=True on the way to it.",
+    ".item(), a grad() without create_graph=True or a missing requires_grad=True on the way to it.",
     "implicitly created only for scalar": "Reduce the loss to one number first, with mean or sum.",
     "have been used in the graph": "An input does not reach the output through autograd. Pass "
     "allow_unused=True if that is meant.",
     "on Tensor that requires grad": "Call .detach() first, if no gradient should pass through.",
     "modified by an inplace": "The write or the saving operator is not in the recording. Record "
     "the whole run to have both named.",
+    "not positive-definite": "Add a small multiple of the identity, or compute in float64.",
+    "Half without overflow": "For a mask, use torch.finfo(dtype).min, which always fits.",
     "is a view and": "Clone the view before writing to it.",
 }
 
@@ -80,7 +82,11 @@ def find_exception(flow: Flow) -> list[Finding]:
 
 
 def _operands(flow: Flow, step: int) -> list[tuple[str, str]]:
-    types = [(value, flow.type(value)) for value in flow.inputs(step)[:6]]
+    inputs = flow.inputs(step)
+    if flow.family(step) == "_linalg_check_errors" and flow.producer(inputs[0]) != NONE:
+        # Its own operand is only the status of the operator that failed.
+        inputs = flow.inputs(flow.producer(inputs[0]))
+    types = [(value, flow.type(value)) for value in inputs[:6]]
     return [
         ("operand", f"{name_of(flow, value)}: {type_.dtype}{list(type_.shape)} on {type_.device}")
         for value, type_ in types

@@ -1,5 +1,6 @@
 """Explains "Trying to backward through the graph a second time"."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -43,10 +44,9 @@ def _finding(flow: Flow, failure: Failure) -> Finding:
         name = name_of(flow, value)
         message += f"; {name} carries that graph into the next"
         related.insert(1, _reading(flow, reader, f"{name} still holds the old graph here"))
-        plain = name.strip("`") if name.startswith("`") else "x"
         remedy = (
-            f"If no gradient should flow back that far, cut it off after each backward: {plain} = "
-            f"{plain}.detach(). Otherwise compute it anew for each backward."
+            "If no gradient should flow back that far, cut it off after each backward: "
+            f"{_detaching(name)}. Otherwise compute it anew for each backward."
         )
     return replace(
         finding,
@@ -55,6 +55,16 @@ def _finding(flow: Flow, failure: Failure) -> Finding:
         evidence=tuple(context(flow, failure.step)),
         related=tuple(related),
     )
+
+
+def _detaching(name: str) -> str:
+    if not name.startswith("`"):
+        return "empty the list that holds it, or detach it"
+    variable = name.strip("`")
+    if part := re.fullmatch(r"(.+)\[\d+\]", variable):
+        # It may be a tuple, as an LSTM's state is.
+        return f"detach each tensor in {part[1]}"
+    return f"{variable} = {variable}.detach()"
 
 
 def _reading(flow: Flow, step: int, label: str) -> Place:

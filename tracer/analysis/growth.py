@@ -18,11 +18,16 @@ _SAMPLES = 32
 _SUM = (NONE, NONE)
 _REMEDIES = {
     "vanishing": "Early iterations learn nothing from the loss. Use a gated or residual update, "
-    "larger (orthogonal) weights, or a loss at each iteration. In a solver that converges, it is "
-    "harmless: the first guess does not matter.",
+    "larger (orthogonal) weights, or a loss at each iteration.",
     "exploding": "Clip the gradient's norm, scale the recurrent weights down, normalise the carry, "
     "or backpropagate through fewer iterations.",
 }
+_SETTLED = 1e-4
+_CONVERGED = (
+    "The carry has settled at a fixed point. In a solver that is harmless: the first guess does "
+    "not matter, and the last iterations give the whole gradient. In a network, use a gated or "
+    "residual update."
+)
 
 
 class _Trend(NamedTuple):
@@ -147,6 +152,9 @@ def _finding(flow: Flow, loop: int, kind: str, trends: list[_Trend]) -> Finding:
     iterations = flow.recording.iterations(loop)
     last = iterations[flow.scopes.index[iterations] == trend.early][0]
     step = int(flow.scopes.first[first_backward(flow, last)])
+    remedy = _REMEDIES[kind]
+    if kind == "vanishing" and _has_settled(flow, trend.carry):
+        message, remedy = f"{message}, as the loop converges", _CONVERGED
     return Finding(
         kind,
         "warning",
@@ -156,10 +164,19 @@ def _finding(flow: Flow, loop: int, kind: str, trends: list[_Trend]) -> Finding:
         row.site,
         step,
         tuple(flow.recording.within(loop)),
-        _REMEDIES[kind],
-        (*evidence, *context(flow, row.first)),
+        remedy,
+        (*evidence, *context(flow, row.first, loop)),
         tuple(related),
     )
+
+
+def _has_settled(flow: Flow, carry: Carry) -> bool:
+    arrays = [flow.array(value) for value in carry.values[-2:] if value != NONE]
+    arrays = [array for array in arrays if array is not None and array.size]
+    if len(arrays) < 2 or arrays[0].shape != arrays[1].shape:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.abs(arrays[1] - arrays[0]).max() < _SETTLED * np.abs(arrays[1]).max())
 
 
 def _factor(trend: _Trend) -> str:

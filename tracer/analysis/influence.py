@@ -1,5 +1,6 @@
 """Which values influence a loss, and which still carry a leaf's gradient."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -18,6 +19,9 @@ from ..recording import (
 )
 from . import families
 from .flow import Flow, has
+from .places import blame, source_line
+
+_SETS_A_LEAF = re.compile(r"\bParameter\(|\.data\s*=[^=]")
 
 
 def influencing(flow: Flow, losses: list[int], afresh: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -49,6 +53,12 @@ def starts_afresh(flow: Flow) -> NDArray[np.bool_]:
         ):
             source = flow.inputs(flow.producer(source))[0]
         afresh[step] = leaves[source]
+    # A parameter outside any module looks like any leaf: only the text tells them apart.
+    detaching = steps[flow.steps_of({"detach"})[steps]]
+    stacks, firsts = np.unique(flow.steps.stack[detaching], return_index=True)
+    lines = [source_line(flow, blame(flow, step).site) for step in detaching[firsts].tolist()]
+    setting = stacks[np.array([bool(_SETS_A_LEAF.search(line)) for line in lines], bool)]
+    afresh[detaching[np.isin(flow.steps.stack[detaching], setting)]] = True
     return afresh
 
 

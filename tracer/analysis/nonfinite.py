@@ -174,14 +174,15 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
     if birth.is_inf and turned:
         there = blame(flow, turned.step)
         message += f"; it turns into NaN in {worked(there.subject, turned.arithmetic)}"
-        related.append(there.place("it turns into NaN here"))
+        if there.forward != blamed.forward:
+            related.append(there.place("it turns into NaN here"))
     elif cause == Cause.OVERFLOW:
         message += ","
     if culprit < len(hops) - 1 and (mask := hops[_birth(hops)]).step != step:
         related.append(blame(flow, mask.step).place(f"the {mask.word} was written here"))
     if hider := _hider(flow, hops):
         related.append(hider)
-    remedy = births.remedy_for(flow.family(blamed.forward), cause, hider is not None)
+    remedy = births.remedy_for(birth, flow.family(blamed.forward), cause, hider is not None)
     if cause == Cause.OUTSIDE and len(flow.gaps) and flow.gaps[0] < step and birth.step == NONE:
         remedy = "It may have been born in the steps that were not recorded: record those, with "
         remedy += "--stop-on nonfinite or --passes."

@@ -7,7 +7,7 @@ import numpy as np
 from ..recording import NONE, StepFlag
 from . import families
 from .arithmetic import worked
-from .births import Cause, cause_of, reads_huge, remedy_for
+from .births import Cause, cause_of, overflow_remedy, reads_huge
 from .chain import Hop, Lead, follow, links
 from .finding import Finding
 from .flow import Flow, has
@@ -44,7 +44,7 @@ def _overflowed_variances(flow: Flow) -> list[Finding]:
             )
             findings[line] = replace(
                 blamed.finding("nonfinite", "error", message),
-                remedy=remedy_for(flow.family(step), Cause.OVERFLOW),
+                remedy=overflow_remedy(flow.family(step)),
                 evidence=tuple(context(flow, step)),
                 chain=tuple(links(hops)),
             )
@@ -97,7 +97,7 @@ def _examine(flow: Flow, step: int) -> Finding | None:
     )
     return replace(
         blamed.finding("nonfinite", "error", message),
-        remedy=remedy_for(flow.family(blamed.forward), Cause.OVERFLOW),
+        remedy=overflow_remedy(flow.family(blamed.forward)),
         evidence=(*element_rows(flow, birth, blamed), *context(flow, birth.step)),
         related=(there.place(f"the inf disappears here ({hop.arithmetic} = {hop.word})"),),
         chain=tuple(links(hops)),

@@ -1,5 +1,6 @@
 """Where a step lies in the user's program, and which forward operator answers for it."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -82,16 +83,27 @@ def line_of(site: Site | None, seen_from: Site | None) -> str:
     return f"line {site.line}" if same_file else f"{site.file}:{site.line}"
 
 
-def context(flow: Flow, step: int) -> list[tuple[str, str]]:
-    """Rows of evidence for the module, the branches and the training step of a step."""
+def source_line(flow: Flow, site: Site | None) -> str:
+    if site is None:
+        return ""
+    lines = re.split(r"\r\n?|\n", flow.recording.run.sources.get(site.file, ""))
+    return "".join(lines[site.line - 1 : site.line])
+
+
+def context(flow: Flow, step: int, around: int = NONE) -> list[tuple[str, str]]:
+    """Rows of evidence for the module, the branches and the training step of a step.
+
+    With `around`, a scope that holds the step, what lies inside that scope is left out.
+    """
     rows = []
     text = flow.recording.text
-    if modules := flow.enclosing(step, ScopeKind.MODULE):
+    path = flow.recording.path(flow.steps.scope[step] if around == NONE else around)
+    if modules := [scope for scope in path if flow.scopes.kind[scope] == ScopeKind.MODULE]:
         module = flow.recording.scope(flow.scopes.original[modules[-1]])
         rows.append(
             ("module", f"{module.name} ({module.detail})" if module.name else module.detail)
         )
-    for branch in flow.enclosing(step, ScopeKind.BRANCH):
+    for branch in (scope for scope in path if flow.scopes.kind[scope] == ScopeKind.BRANCH):
         taken = flow.recording.scope(flow.scopes.original[branch])
         operator = text(flow.scopes.name[taken.parent])
         choice = str(bool(taken.index)) if operator == "cond" else taken.index

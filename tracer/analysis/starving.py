@@ -1,11 +1,13 @@
 """Finds the leaves that are owed a gradient, and never got one."""
 
+import re
 from collections import defaultdict
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..recording import NONE, Role, ScopeKind, ValueFlag
+from ..recording import NONE, OperandFlag, Role, ScopeKind, ValueFlag
 from .flow import Flow, has
 
 _LONGEST_UPDATE = 24
@@ -22,11 +24,14 @@ def starving_leaves(flow: Flow) -> list[list[int]]:
     starving = is_leaf & ~np.isin(storage, storage[fed])
     # `w = (w - step).detach().requires_grad_()` is one leaf to the user.
     starving &= ~np.isin(names, names[fed]) | (names == NONE) | is_parameter
-    optimized = ports.value[flow.ports_of(ScopeKind.OPTIMIZER, Role.ARGUMENT)]
-    in_optimizer = np.isin(storage, storage[optimized])
-    if len(optimized):
+    held = in_optimizer(flow)
+    # One that an optimizer changed had its `.grad` assigned by hand.
+    updating = flow.scopes.kind[flow.steps.scope] == ScopeKind.OPTIMIZER
+    written = updating[flow.operands.step] & has(flow.operands.flags, OperandFlag.WRITTEN)
+    starving &= ~np.isin(storage, storage[flow.operands.value[written]])
+    if held.any():
         # A module that no optimizer holds is frozen, as a teacher is.
-        starving &= in_optimizer | ~is_parameter
+        starving &= held | ~is_parameter
     groups = defaultdict(list)
     for leaf in np.flatnonzero(starving).tolist():
         groups[int(storage[leaf])].append(leaf)
@@ -34,13 +39,35 @@ def starving_leaves(flow: Flow) -> list[list[int]]:
     return [
         values
         for values in groups.values()
-        if in_optimizer[values[0]] or not _follows(flow, values[-1], trained)
+        if held[values[0]] or not _follows(flow, values[-1], trained)
     ]
 
 
+def awaited(flow: Flow, starving: list[list[int]]) -> int:
+    """A bit for each leaf that an optimizer holds, or whose `.grad` the script reads."""
+    held = in_optimizer(flow)
+    text = "\n".join(flow.recording.run.sources.values())
+    read = set(re.findall(r"(\w+)\.grad\b", text))
+    # After `w.data = f(w)`, the name means the new leaf.
+    read -= set(re.findall(r"(\w+)\.data\s*=[^=]", text))
+    return sum(
+        1 << n
+        for n, (first, *_) in enumerate(starving)
+        if held[first]
+        or (flow.name(first) in read and not has(flow.values.flags[first], ValueFlag.PARAMETER))
+    )
+
+
+def in_optimizer(flow: Flow) -> NDArray[np.bool_]:
+    """For each value, whether an optimizer holds it."""
+    optimized = flow.ports.value[flow.ports_of(ScopeKind.OPTIMIZER, Role.ARGUMENT)]
+    return np.isin(flow.values.storage, flow.values.storage[optimized])
+
+
 def _follows(flow: Flow, leaf: int, trained: set[int]) -> bool:
-    """Whether a parameter is a copy or an average of a trained one, as a target network's is."""
-    pending = [leaf] if has(flow.values.flags[leaf], ValueFlag.PARAMETER) else []
+    """Whether it comes from a trained leaf: a target network, or an update by `x.data = ...`."""
+    is_parameter = has(flow.values.flags[leaf], ValueFlag.PARAMETER)
+    pending = [leaf] if is_parameter or not flow.name(leaf) else []
     for value in islice(pending, _LONGEST_UPDATE):
         if flow.values.storage[value] in trained:
             return True

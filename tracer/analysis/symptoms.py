@@ -7,7 +7,7 @@ import numpy as np
 
 from ..recording import NONE, OperandFlag, Role, ScopeKind, StepFlag, ValueFlag
 from .flow import Flow, has
-from .places import name_of
+from .places import name_of, source_line
 
 _MENTIONS_NONFINITE = re.compile(r"\b(nans?|infs?|(in|non-?)?finite)\b", re.IGNORECASE)
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
@@ -92,12 +92,14 @@ def _parameters(flow: Flow) -> list[Symptom]:
 
 
 def _unused_losses(flow: Flow) -> list[Symptom]:
-    """A NaN that the user calls a loss, and on which the script did not go on to differentiate."""
+    """A NaN or inf that the user calls a loss, and did not go on to differentiate."""
     names = flow.values.name
-    named = np.flatnonzero((flow.nans == 1) & (names != NONE) & (flow.values.producer != NONE))
+    named = np.flatnonzero(flow.nonfinite & (names != NONE) & (flow.values.producer != NONE))
     called_loss = [n for n in np.unique(names[named]).tolist() if flow.recording.text(n) == "loss"]
     named = named[np.isin(names[named], called_loss)]
     goes_on = has(flow.steps.flags[flow.operands.step], StepFlag.DIFFERENTIABLE) & ~flow.is_output
+    # `isfinite` and `isinf` begin with `abs`.
+    goes_on &= ~flow.steps_of({"abs"})[flow.operands.step]
     used = np.concatenate([flow.operands.value[goes_on], flow.ports.primal])
     return [
         Symptom(flow.producer(value) + 1, "loss", value)
@@ -147,8 +149,7 @@ def _tested_last(flow: Flow, raised: int) -> list[int]:
     here, there = (flow.recording.step(s).site for s in (raised, step))
     if not here or not there or here.file != there.file or not 0 <= here.line - there.line <= 3:
         return []
-    lines = re.split(r"\r\n?|\n", flow.recording.run.sources.get(here.file, ""))
-    if not re.search(r"\b(raise|assert)\b", "".join(lines[here.line - 1 : here.line])):
+    if not re.search(r"\b(raise|assert)\b", source_line(flow, here)):
         return []
     pending, floats = flow.inputs(step), []
     for value in pending:
