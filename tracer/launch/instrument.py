@@ -7,7 +7,8 @@
                                         with G.Loop("for", place) as L:
                                             for x in L.over(xs)():
                                                 h = cell(x)
-                                                type(h) in G.PLAIN or G.assigned("h", h)
+                                                if type(h) not in G.PLAIN:
+                                                    G.assigned("h", h)
                                         del L
 
 Dynamo, a forked worker and whatever runs after the recording all take the first branch.
@@ -303,7 +304,15 @@ class _Instrumenter(ast.NodeTransformer):
 
 
 def _statements(targets: list[ast.expr], at: ast.AST) -> list[ast.stmt]:
-    return [placed(ast.Expr(report), at) for report in reports(targets)]
+    return [placed(_as_statement(report), at) for report in reports(targets)]
+
+
+def _as_statement(report: ast.expr) -> ast.stmt:
+    """After a bare `a or b`, Python would tell a debugger of the same line again."""
+    if isinstance(report, ast.BoolOp):
+        plain, assigned = report.values
+        return ast.If(ast.UnaryOp(ast.Not(), plain), [ast.Expr(assigned)], [])
+    return ast.Expr(report)
 
 
 def _watched(iterable: ast.expr, loop: str) -> ast.expr:

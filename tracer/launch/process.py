@@ -25,7 +25,7 @@ def become_main(argv: list[str], first_path: str | None) -> ModuleType:
 @contextmanager
 def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
     """Afterwards another script can run. `forget` picks, by file, the modules to import afresh."""
-    names = ("argv", "stdin", "stdout", "stderr", "excepthook")
+    names = ("argv", "orig_argv", "stdin", "stdout", "stderr", "excepthook")
     attributes = {name: getattr(sys, name) for name in names}
     path, modules, directory = list(sys.path), dict(sys.modules), os.getcwd()
     grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()

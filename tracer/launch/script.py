@@ -18,6 +18,7 @@ from .importing import Notice, compile_users
 from .ownership import Ownership
 from .process import become_main, state_restored
 from .session import Session
+from .stepping import stepped_over
 from .syntax import PROBES
 
 # What `python -m` itself calls. Unlike `run_module`, it runs the code in the real `__main__`.
@@ -73,7 +74,7 @@ def _run(
     start: Callable[[], object], session: Session, watched: Callable[[str], bool] | None
 ) -> BaseException | None:
     try:
-        with signals_raised(fatal=True), session.recording(watched):
+        with signals_raised(fatal=True), stepped_over(), session.recording(watched):
             start()
     except BaseException as error:
         return error
@@ -83,6 +84,7 @@ def _run(
 def _prepare(run: Run, ownership: Ownership, notice: Notice) -> Callable[[], object]:
     """Sets up `__main__`, `sys.argv` and `sys.path`, and returns what runs the target."""
     safe = sys.flags.safe_path
+    sys.orig_argv = [sys.executable, *run.target, *run.arguments]
     if len(run.target) == 2:
         become_main(["-m", *run.arguments], None if safe else run.directory)
         ownership.include(run.target[1].partition(".")[0])

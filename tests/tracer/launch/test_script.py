@@ -18,6 +18,7 @@ from support import record_source
 REPORT = """\
 import sys, __main__
 print(sys.argv, sys.path[0], __name__, __file__, __package__, __doc__, __spec__ and __spec__.name)
+print([word for word in sys.orig_argv if word != "-B"])
 print(vars(__main__) is globals(), type(__loader__).__name__, __builtins__.__name__)
 print(sorted(set(globals()) - {"__gradwalk__"}))
 """
@@ -257,3 +258,29 @@ def test_code_too_deep_for_probes_still_runs():
     recording = record_source(f"import torch\n{loops}{' ' * 15}torch.ones(1)")
     assert len(recording) == 1
     assert "nests too deeply" in recording.run.notices[0]
+
+
+@pytest.mark.parametrize("command", ["next", "step"])
+def test_pdb_stops_where_it_would_under_python(write, as_python, command):
+    write({
+        "s.py": """
+            import pdb, torch
+            def double(h):
+                return h * 2
+            h = torch.ones(1)
+            pdb.Pdb(nosigint=True).set_trace()
+            for i in range(3):
+                h = double(h)
+            print(h)
+        """
+    })  # fmt: skip
+    as_python(["s.py"], stdin=f"{command}\n" * {"next": 7, "step": 14}[command] + "continue\n")
+
+
+def test_pdb_lets_go_when_the_script_ends(write, monkeypatch, capfd):
+    write({"s.py": "import pdb, torch\npdb.Pdb(nosigint=True).set_trace()\ntorch.ones(1)\n"})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("next\n" * 5 + "quit\n"))
+    tracing = sys.gettrace()
+    recording = record_script(["s.py"], [], Options())
+    assert (recording.run.ending.kind, len(recording)) == ("finished", 1)
+    assert sys.gettrace() is tracing and "contextlib" not in capfd.readouterr().out

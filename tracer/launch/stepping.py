@@ -1,0 +1,47 @@
+"""Keeps pdb's `step` out of the probes and the recorder."""
+
+import bdb
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+
+from ..signals import forwards_a_call
+from . import probes
+from .ownership import is_ours
+from .syntax import PROBES
+
+_is_ours = cache(is_ours)
+_ASKED_UNDER_A_MODE = "torch._library.simple_registry"
+
+
+@contextmanager
+def stepped_over() -> Iterator[None]:
+    stop_here, outer = bdb.Bdb.stop_here, sys.gettrace()
+
+    def stop_in_the_script(self: bdb.Bdb, frame: FrameType) -> bool:
+        return stop_here(self, frame) and not _works_for_us(frame)
+
+    bdb.Bdb.stop_here = stop_in_the_script
+    try:
+        yield
+    finally:
+        # The script is over. A `quit` from here on would lose the recording.
+        if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+            sys.settrace(outer)
+        bdb.Bdb.stop_here = stop_here
+
+
+def _works_for_us(start: FrameType) -> bool:
+    if start.f_code is probes.resting.__code__:
+        return True
+    frame = start
+    while frame is not None and PROBES not in frame.f_globals:
+        if _is_ours(frame.f_code.co_filename):
+            is_probe = frame.f_globals is vars(probes)
+            return frame is start or is_probe or not forwards_a_call(frame.f_code, frame.f_lasti)
+        if frame.f_globals.get("__name__") == _ASKED_UNDER_A_MODE:
+            return True
+        frame = frame.f_back
+    return False
