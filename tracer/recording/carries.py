@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .python_carries import python_carries
-from .rows import Carry
+from .rows import Carry, Scope
 from .tables import NONE, Role, ScopeFlag, ScopeKind
 
 if TYPE_CHECKING:
     from .recording import Recording
+
+_Shares = dict[tuple[int, int], list[int]]
+"""The gradients handed on, by iteration and by slot or primal."""
 
 
 def find_carries(recording: "Recording", loop: int) -> list[Carry]:
@@ -23,10 +26,17 @@ def find_carries(recording: "Recording", loop: int) -> list[Carry]:
     trips = max(scope.index, int(numbers.max(initial=NONE)) + 1)
     by_python = scope.name in ("for", "while")
     entering = python_carries(recording, loop) if by_python else _declared(recording, iterations)
-    handed = _handed(recording, iterations, "primal" if by_python else "slot") if entering else {}
+    if not entering:
+        return []
+    mirrors = _mirrors(recording, iterations)
+    handed = _handed(recording, mirrors, "primal" if by_python else "slot")
     carries = []
     for slot, name, by_iteration in entering:
         carry = Carry(name, [NONE] * trips, [NONE] * trips, [None] * trips)
+        initial = by_iteration[min(by_iteration)]
+        late = any(value == initial and n != numbers[0] for n, value in by_iteration.items())
+        if by_python and late and recording.value(initial).producer < scope.first:
+            handed = _handed_by_nodes(recording, mirrors, initial) | handed
         for number, value in by_iteration.items():
             carry.values[number] = value
             if shares := handed.get((number, value if by_python else slot)):
@@ -51,12 +61,10 @@ def _declared(
     return [(slot, recording.text(name), values) for (slot, name), values in sorted(found.items())]
 
 
-def _handed(
-    recording: "Recording", iterations: np.ndarray, key: str
-) -> dict[tuple[int, int], list[int]]:
-    """By iteration and slot or primal, in the first pass to reach the iteration. There are several
-    only where that pass left the iteration and came back, as it does with a generator's."""
-    scopes, ports = recording.tables.scopes, recording.tables.ports
+def _mirrors(recording: "Recording", iterations: np.ndarray) -> np.ndarray:
+    """Each iteration's backward in the first pass to reach it. It has several rows only where that
+    pass left the iteration and came back, as it does with a generator's."""
+    scopes = recording.tables.scopes
     mirrors = []
     for iteration in iterations.tolist():
         visits = recording.visits(iteration)[1:]
@@ -65,12 +73,41 @@ def _handed(
             passes = [_pass_of(recording, visit) for visit in backward]
             backward = [visit for visit, p in zip(backward, passes, strict=True) if p == passes[0]]
         mirrors += backward
-    rows = _ports_of(recording, np.sort(np.array(mirrors, np.int32)), Role.HANDED)
+    return np.sort(np.array(mirrors, np.int32))
+
+
+def _handed(recording: "Recording", mirrors: np.ndarray, key: str) -> _Shares:
+    scopes, ports = recording.tables.scopes, recording.tables.ports
+    rows = _ports_of(recording, mirrors, Role.HANDED)
     numbers, keys = scopes.index[ports.scope[rows]].tolist(), getattr(ports, key)[rows].tolist()
     handed = defaultdict(list)
     for number, which, value in zip(numbers, keys, ports.value[rows].tolist(), strict=True):
         handed[number, which].append(value)
     return handed
+
+
+def _handed_by_nodes(recording: "Recording", mirrors: np.ndarray, primal: int) -> _Shares:
+    """Only a loop's first iteration sums the shares of a value from before the loop."""
+    scopes, handed = recording.tables.scopes, defaultdict(list)
+    ports = [
+        port
+        for port in recording.gradients(primal)
+        if port.role == Role.HANDED and _is_a_node(recording.scope(port.scope))
+    ]
+    nodes, wanted = {port.scope for port in ports}, set(mirrors.tolist())
+    for port in ports:
+        around = recording.path(port.scope)[:-1]
+        # A call of core's hands on the sum of its own nodes' shares.
+        if nodes.isdisjoint(around):
+            for mirror in wanted.intersection(around):
+                handed[int(scopes.index[mirror]), primal].append(port.value)
+    return handed
+
+
+def _is_a_node(scope: Scope) -> bool:
+    if scope.kind == ScopeKind.OPERATOR:
+        return scope.origin != NONE
+    return scope.kind not in (ScopeKind.ITERATION, ScopeKind.PASS)
 
 
 def _ports_of(recording: "Recording", scopes: np.ndarray, role: Role) -> np.ndarray:

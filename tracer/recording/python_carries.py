@@ -46,17 +46,20 @@ def python_carries(recording: "Recording", loop: int) -> list[tuple[int, str, di
         for crossing in crossings:
             by_name[name][crossing.reader].append(crossing)
     carries: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
+    earliest: dict[tuple[str, int], _Crossing] = {}
     for name, by_reader in by_name.items():
         for reader, crossings in sorted(by_reader.items()):
             latest = max(crossing.maker for crossing in crossings)
             values = sorted(crossing.value for crossing in crossings if crossing.maker == latest)
             for rank, value in enumerate(values):
                 carries[name, rank][reader] = value
-    for values in carries.values():
-        initial = flow.initial(*next(iter(values.items())))
-        if initial != NONE:
-            values[flow.first_iteration] = initial
+                earliest.setdefault((name, rank), _Crossing(reader, value, latest))
     counts = Counter(name for name, _ in carries)
+    for (name, rank), crossing in earliest.items():
+        initial = flow.initial(crossing)
+        if initial == NONE and counts[name] == 1:
+            initial = flow.initial_by_name(crossing, name)
+        carries[name, rank].update(dict.fromkeys(flow.readers(initial, crossing.maker), initial))
     return [
         (slot, name if counts[name] == 1 else f"{name} #{rank + 1}", values)
         for slot, ((name, rank), values) in enumerate(carries.items())
@@ -75,7 +78,6 @@ class _Flow:
         self._rows = rows[scopes.kind[rows] == ScopeKind.ITERATION]
         self._firsts, self._stops = scopes.first[self._rows], scopes.stop[self._rows]
         self._numbers = scopes.index[self._rows]
-        self.first_iteration = int(self._numbers[0]) if len(self._rows) else NONE
 
     def crossings(self) -> list[_Crossing]:
         if len(self._rows) < 2:
@@ -99,6 +101,8 @@ class _Flow:
         # A parameter is updated, but no gradient flows from one iteration's to the next.
         stays = values.flags[read] & (ValueFlag.LEAF | ValueFlag.PARAMETER) == 0
         stays |= ~self._was_written(read, refreshed)
+        # It does through a buffer that holds a state, or what `functional_call` puts in its place.
+        stays |= steps.flags[makers[crosses]] & StepFlag.DIFFERENTIABLE != 0
         columns = (reader_at[crosses][stays], read[stays], maker_at[crosses][stays])
         latest: dict[tuple[int, int], int] = {}
         for reader, value, maker in zip(*(column.tolist() for column in columns), strict=True):
@@ -116,24 +120,46 @@ class _Flow:
         recording, value = self._recording, crossing.value
         row = int(self._rows[self._numbers.searchsorted(crossing.maker)])
         names = self._names(value, row, row + 1) or self._names(value, 0, 0)
-        initial = self.initial(crossing.reader, value) if len(names) > 1 else NONE
+        initial = self.initial(crossing) if len(names) > 1 else NONE
         if initial != NONE:
             earlier = self._names(initial, 0, self._rows[0])
             names = [name for name in names if name in earlier] or names
-        op = recording.text(self._tables.steps.op[self._tables.values.producer[value]])
+        op = self._op(self._tables.values.producer[value])
         return recording.text(names[-1]) if names else op.split(".")[1]
 
-    def initial(self, reader: int, value: int) -> int:
-        """What the first iteration reads where a later one reads this carry."""
-        if reader == self.first_iteration:
-            return NONE
-        first, later = self._reads(self.first_iteration), self._reads(reader)
+    def initial(self, crossing: _Crossing) -> int:
+        """What an iteration reads, before any has made this carry, where a later one reads it."""
+        places = [at for at, read in self._reads(crossing.reader).items() if read == crossing.value]
         producer, start = self._tables.values.producer, self._firsts[0]
-        for place in (place for place, read in later.items() if read == value and place in first):
-            step = producer[first[place]]
-            if step < start or self._recording.text(self._tables.steps.op[step]) == Event.REFRESH:
-                return first[place]
+        for early in map(self._reads, dict.fromkeys((int(self._numbers[0]), crossing.maker))):
+            for read in (early[place] for place in places if place in early):
+                step = producer[read]
+                if step < start or self._op(step) == Event.REFRESH:
+                    return read
         return NONE
+
+    def initial_by_name(self, crossing: _Crossing, name: str) -> int:
+        """What the carry's maker reads under its name, for one that takes a branch of its own."""
+        recording, found = self._recording, NONE
+        shape, around = recording.value(crossing.value).type.shape, recording.path(self._rows[0])
+        for read in sorted(set(self._reads(crossing.maker).values())):
+            earlier = self._tables.values.producer[read] < self._firsts[0]
+            if earlier and recording.value(read).type.shape == shape:
+                names = (text for row in around[:-1] for text in self._names(read, row, row + 1))
+                found = read if name in map(recording.text, names) else found
+        return found
+
+    def readers(self, value: int, last: int) -> list[int]:
+        """The iterations, up to `last`, that read a value."""
+        operands = self._tables.operands
+        span = rows_of(
+            operands.step, self._firsts[0], self._stops[self._numbers.searchsorted(last)]
+        )
+        numbers = self._iteration_of(operands.step[span][operands.value[span] == value])
+        return np.unique(numbers[numbers != NONE]).tolist()
+
+    def _op(self, step: int) -> str:
+        return self._recording.text(self._tables.steps.op[step])
 
     def _iteration_of(self, steps: Column) -> Column:
         at = self._firsts.searchsorted(steps, "right") - 1

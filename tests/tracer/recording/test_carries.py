@@ -78,6 +78,79 @@ def test_an_iteration_that_is_skipped_keeps_its_number():
     """) == {"h": [8, None, 4, 2]}
 
 
+@pytest.mark.parametrize("start", ["h0", "h0 * 1"])
+def test_a_first_iteration_with_a_branch_of_its_own_has_its_gradient(start):
+    assert carries(f"""
+        h = {start}
+        for i in range(3):
+            if i == 0:
+                h = h * 5
+            else:
+                h = h * w
+        h.backward()
+    """) == {"h": [20, 4, 2]}
+
+
+@pytest.mark.parametrize(
+    "update",
+    ["h * w + h", "scan(lambda h, x: (h * w + h, x.clone()), h, torch.ones(1))[0]"],
+    ids=["operators", "scan"],
+)
+def test_a_carry_that_the_first_iterations_leave_alone_has_its_first_gradient(update):
+    assert carries(f"""
+        h = h0
+        for wanted in torch.tensor([False, False, True, True, True]):
+            if wanted:
+                h = {update}
+        h.backward()
+    """) == {"h": [None, None, 27, 9, 3]}
+
+
+def test_each_iteration_that_reads_a_slow_carry_hands_it_a_share():
+    assert carries("""
+        slow, terms = h0, []
+        for i in range(6):
+            terms.append(slow * 5)
+            if i % 2:
+                slow = slow * w
+        sum(terms).backward()
+    """) == {"slow": [5, 65, 5, 25, 5, 5]}
+
+
+def test_a_first_iteration_that_makes_the_carry_was_handed_none():
+    assert carries("""
+        for i in range(3):
+            h = h0 * 5 if i == 0 else h * w
+        h.backward()
+    """) == {"h": [None, 4, 2]}
+
+
+def test_a_state_kept_in_a_modules_buffer_is_a_carry():
+    found = carries("""
+        class Neuron(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("potential", h0 * 1)
+            def forward(self):
+                self.potential = self.potential * w
+        neuron = Neuron()
+        for _ in range(3):
+            neuron()
+        neuron.potential.backward()
+    """)
+    assert list(found.values()) == [[8, 4, 2]]
+
+
+def test_weights_that_an_inner_loop_adapts_are_a_carry():
+    found = carries("""
+        model, fast = torch.nn.Linear(1, 1, bias=False), h0.view(1, 1)
+        for _ in range(3):
+            fast = fast + torch.func.functional_call(model, {"weight": fast}, torch.ones(1))
+        fast.backward()
+    """)
+    assert list(found.values()) == [[8, 4, 2]]
+
+
 def test_nested_loops_each_have_the_carry():
     source = """
         h = h0
