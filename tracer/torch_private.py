@@ -152,10 +152,6 @@ def overwrite_unnoticed(tensor: torch.Tensor, elements: torch.Tensor, version: i
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def flatten(tree: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(tree)
 

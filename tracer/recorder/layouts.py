@@ -1,7 +1,9 @@
 """How a tensor's elements lie in its storage."""
 
+import ctypes
 import json
 import math
+import sys
 import zlib
 from functools import lru_cache
 from typing import Any
@@ -17,6 +19,8 @@ from .statistics import storage_dtype
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 """A storage offset, a shape, strides and a dtype."""
 
+ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+"""Faster than `ctypes.string_at`, which also turns a RecursionError into an error of its own."""
 SMALL = 1 << 16
 """Bytes up to which a copy costs less than measuring a tensor on its own."""
 _MOST_DIMENSIONS = 63

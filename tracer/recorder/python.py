@@ -133,7 +133,7 @@ class PythonEvents(Watcher):
                 self._name_tensor(name, obj)
         elif issubclass(kind, Module):
             self._modules.names.assigned(name, obj)
-        elif depth and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        elif depth and issubclass(kind, tuple) and type(getattr(kind, "_fields", None)) is tuple:
             for key, item in zip(obj._fields, obj, strict=False):
                 self._name(f"{name}.{key}", item, depth - 1)
         elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:

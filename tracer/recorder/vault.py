@@ -5,7 +5,6 @@ one is measured at once and not copied: its storage is borrowed until something 
 """
 
 import math
-from ctypes import string_at
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,16 @@ from torch import Tensor, UntypedStorage
 from ..recording import NONE, Statistics
 from ..torch_private import is_only_owner, unobserved
 from .journal import Journal
-from .layouts import SMALL, Geometry, Layout, address_of, bytes_of, fingerprint, row_major
+from .layouts import (
+    ADDRESS_SPACE,
+    SMALL,
+    Geometry,
+    Layout,
+    address_of,
+    bytes_of,
+    fingerprint,
+    row_major,
+)
 from .statistics import measure_rows
 
 Kept = tuple[int, int, int]
@@ -67,7 +75,8 @@ class Vault:
         if not (address := address_of(storage)):
             return self.keep_copy(tensor)
         if layout.small:
-            return self._add_small(layout, string_at(address + start, layout.span))
+            start += address
+            return self._add_small(layout, ADDRESS_SPACE[start : start + layout.span].tobytes())
         borrowed = memory.blob in self.blobs
         if memory.shared or not (layout.tight and (borrowed or 2 * layout.span >= len(storage))):
             return self._keep_compact(layout, storage, start, geometry[3], "cpu")
