@@ -70,9 +70,14 @@ def tracked_rows(flow: Flow) -> NDArray[np.bool_]:
     tracked |= flow.steps_of({Event.REFRESH})[operands.step]
     # Autograd sees nothing of a custom Function's forward: its backward decides what passes.
     for function, served in _differentiable_functions(flow).items():
-        rows = rows_of(operands.step, scopes.first[function], scopes.stop[function])
-        if served is None:
-            served = {port.value for port in flow.recording.ports(function, Role.ARGUMENT)}
+        arguments = {port.value for port in flow.recording.ports(function, Role.ARGUMENT)}
+        # Once the forward has ended, autograd makes a view of each argument that it returned.
+        stop = scopes.stop[function]
+        for port in flow.recording.ports(function, Role.RESULT):
+            if port.value in arguments and stop < len(flow.steps):
+                stop += flow.family(stop) == "view" and flow.inputs(stop) == [port.value]
+        rows = rows_of(operands.step, scopes.first[function], stop)
+        served = arguments if served is None else served
         values = operands.value[rows].tolist()
         inside = flow.values.producer[values] >= scopes.first[function]
         tracked[rows] = inside | np.array([value in served for value in values], bool)

@@ -28,9 +28,10 @@ def _primal(recording: Recording, value: int) -> int:
     primal, producer = recording.gradient_primal(value), recording.tables.values.producer[value]
     if primal != NONE or producer == NONE:
         return primal
-    step = recording.step(producer)
-    if StepFlag.ACCUMULATES not in step.flags or short_op(step.op) not in ("add", "add_"):
+    steps = recording.tables.steps
+    adds = short_op(recording.text(steps.op[producer])) in ("add", "add_")
+    if not (adds and steps.flags[producer] & StepFlag.ACCUMULATES.value):
         return NONE
     # An `add` in the forward passes one gradient to several values, so the share must be clear.
-    shares = recording.primals(step.inputs[-1].value)
+    shares = recording.primals(recording.step(producer).inputs[-1].value)
     return shares[0] if len(shares) == 1 else NONE

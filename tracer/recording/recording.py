@@ -107,8 +107,11 @@ class Recording:
     def step(self, id_: int) -> Step:
         steps, operands = self.tables.steps, self.tables.operands
         rows = rows_of(operands.step, id_, id_ + 1)
-        flags = map(OperandFlag, operands.flags[rows].tolist())
-        both = list(map(Operand, operands.value[rows].tolist(), flags))
+        flags = operands.flags[rows].tolist()
+        # A `stack` may have as many operands as a loop is long, and an enum is slow to call.
+        members = {flag: OperandFlag(flag) for flag in set(flags)}
+        both = list(map(Operand, operands.value[rows].tolist(), map(members.__getitem__, flags)))
+        made = {member for member in members.values() if OperandFlag.OUTPUT in member}
         return Step(
             int(id_),
             self.text(steps.op[id_]),
@@ -117,8 +120,8 @@ class Recording:
             int(steps.scope[id_]),
             int(steps.origin[id_]),
             StepFlag(int(steps.flags[id_])),
-            tuple(operand for operand in both if OperandFlag.OUTPUT not in operand.flags),
-            tuple(operand for operand in both if OperandFlag.OUTPUT in operand.flags),
+            tuple(operand for operand in both if operand.flags not in made),
+            tuple(operand for operand in both if operand.flags in made),
         )
 
     def value(self, id_: int) -> Value:

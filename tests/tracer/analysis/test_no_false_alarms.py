@@ -203,6 +203,10 @@ SOUND = {
             loss += h.sum()
         loss.backward()
         """,
+    "a hooked module that was not asked for its gradients": """
+        model.register_full_backward_hook(lambda *_: None)
+        torch.autograd.grad((model(x * 1) * data.requires_grad_()).sum(), data)
+        """,
     "an exception that the script handles": """
         try:
             data @ data
