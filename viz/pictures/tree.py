@@ -1,21 +1,26 @@
 """The tree of an `associative_scan`: which elements each level combines, and the way back."""
 
+import math
+
 from ...tracer.recording import NONE, Recording
+from ..text import number
 from . import heading, styles
 from .diagram import Style
 from .faults import Faults
 from .heading import Heading
 from .layout import Point
-from .legend import Entry, paint_legend
+from .legend import Entry, fault_entry, gradient_entries, paint_legend
+from .level_sizes import Size, Sizes, sizes_of
 from .levels import Level, levels_of, scanned_length
 from .markup import Text
 from .plan import Picture
 from .sheet import MARGIN, Sheet
 from .theme import Theme
 
-_MOST_ELEMENTS = 32
+_MOST_ELEMENTS = 16
 _LABELS = 150
-_ROW = 54
+_PITCH, _ROW = 58, 62
+_LINE = 11
 _RADIUS = 9
 
 
@@ -25,11 +30,10 @@ def tree(
     length = scanned_length(recording, picture.scope)
     levels = levels_of(length)
     shown = min(length, _MOST_ELEMENTS)
-    pitch = 44 if shown <= 12 else 24
     rows = recording.iterations(picture.scope).tolist()
     faulty = {recording.scope(row).index for row in rows if row in faults}
     sheet = Sheet(theme)
-    top = heading.HEIGHT + 44
+    top = heading.HEIGHT + 66
     for index, level in enumerate(levels):
         y = top + _ROW * (index + 1)
         color, mark = (theme.fault.line, " ✗") if index in faulty else (theme.text, "")
@@ -38,21 +42,29 @@ def tree(
         sheet.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
 
     left = _LABELS
-    entries = [Entry("combine two elements", _joint(theme, False))]
+    entries = [
+        Entry("combine two elements", _joint(theme, False)),
+        Entry("value", styles.value_wire(theme), True),
+    ]
     for backward in (False, True)[: 1 + (picture.pass_ != NONE)]:
         name = "backward ↑" if backward else "forward ↓"
         sheet.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
-        _paint_network(sheet, levels, [left + pitch * i for i in range(shown)], top, backward)
-        left += pitch * shown + 36
-        entries.append(Entry("gradient" if backward else "value", _wire(theme, backward), True))
+        sizes = sizes_of(
+            recording, picture.scope, levels, shown, picture.pass_ if backward else NONE
+        )
+        columns = [left + _PITCH * i for i in range(shown)]
+        _paint_network(sheet, levels, sizes, columns, top, backward)
+        left += _PITCH * shown + 36
     if picture.pass_ != NONE:
         entries.insert(1, Entry("split a gradient between them", _joint(theme, True)))
-    paint_legend(sheet, entries, (left - pitch / 2, heading.HEIGHT))
+        entries += [*gradient_entries(theme)[:-1], fault_entry(theme)]
+    paint_legend(sheet, entries, (left - _PITCH / 2, heading.HEIGHT))
 
     work = sum(len(level.targets) for level in levels)
     remark = f"{length:,} elements, in scan order, take {work:,} pairs in {len(levels)} levels."
     if shown < length:
         remark += f" The first {shown} are drawn."
+    remark += " The numbers are the values, or norms, of an element's first two tensors."
     title._replace(remark=f"{remark}  {title.remark}").paint(sheet)
     return sheet
 
@@ -61,28 +73,39 @@ def _joint(theme: Theme, backward: bool) -> Style:
     return {**styles.operator(theme, backward), "shape": "circle" if backward else "square"}
 
 
-def _wire(theme: Theme, backward: bool) -> Style:
-    return styles.gradient_wire(theme, 0.1) if backward else styles.value_wire(theme)
-
-
 def _paint_network(
-    sheet: Sheet, levels: list[Level], columns: list[int], top: float, backward: bool
+    sheet: Sheet, levels: list[Level], sizes: Sizes, columns: list[int], top: float, backward: bool
 ) -> None:
     def connect(above: Point, below: Point, style: Style) -> None:
         start, end = (below, above) if backward else (above, below)
         sheet.arrow(start, end, style)
 
-    theme, wire = sheet.theme, _wire(sheet.theme, backward)
+    def write(size: Size, x: float, y: float, centred: bool = True) -> None:
+        for line, value in enumerate(size):
+            ink = theme.gradient.line if backward else theme.text
+            ink = ink if math.isfinite(value or 0) else theme.fault.line
+            text = Text("–" if value is None else number(value), ink, 9)
+            sheet.text(text, (x - centred * text.width / 2, y + _LINE * line))
+
+    theme = sheet.theme
+    wire = {"color": (theme.gradient if backward else theme.forward).line, "penwidth": "0.8"}
     bottom = top + _ROW * (len(levels) + 0.7)
     for element, x in enumerate(columns):
-        sheet.text(Text(str(element), theme.text, 10), (x, top - 6), "center")
-        connect((x, top + 4), (x, bottom), {**wire, "penwidth": "0.7"})
-        if len(columns) <= 12:
-            words = f"0–{element}" if element else "0"
-            sheet.text(Text(words, theme.muted, 10), (x, bottom + 10), "center")
-    for index, level in enumerate(levels):
+        sheet.text(Text(str(element), theme.muted, 10), (x, top - 30), "center")
+        write(sizes.inputs[element], x, top - 16)
+        connect((x, top + 4), (x, bottom), wire)
+        write(sizes.results[element], x, bottom + 10)
+        words = f"0–{element}" if element else "0"
+        sheet.text(Text(words, theme.muted, 10), (x, bottom + 36), "center")
+    for index, (level, joints) in enumerate(zip(levels, sizes.joints, strict=True)):
         y = top + _ROW * (index + 1)
-        for target in range(level.targets.start, len(columns), level.targets.step):
-            sheet.shape((columns[target], y), 2 * _RADIUS, 2 * _RADIUS, _joint(theme, backward))
+        for target, size in joints.items():
+            x, style = columns[target], _joint(theme, backward)
+            whole = math.hypot(*(part or 0 for part in size))
+            style = style if math.isfinite(whole) else styles.tainted(theme, style)
+            sheet.shape((x, y), 2 * _RADIUS, 2 * _RADIUS, style)
+            write(size, x + _RADIUS + 3, y - 3, centred=False)
             fork = (columns[target - level.span], y - _ROW * 0.62)
-            connect(fork, (columns[target] - _RADIUS, y - _RADIUS / 2), wire)
+            connect(fork, (x - _RADIUS, y - _RADIUS / 2), wire)
+            if backward and whole:
+                connect((x, y + _RADIUS), (x, y + _ROW * 0.55), styles.gradient_wire(theme, whole))

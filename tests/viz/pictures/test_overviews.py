@@ -4,10 +4,13 @@ import math
 
 import pytest
 
+from gradwalk.tracer.recording import ScopeKind
 from gradwalk.viz import export
+from gradwalk.viz.pictures.level_sizes import sizes_of
 from gradwalk.viz.pictures.levels import levels_of
 from gradwalk.viz.pictures.timeline import MOST_POINTS, sampled
 from support import record_case, record_source
+from support.graphs import rows
 from support.pictures import card, texts
 
 
@@ -102,3 +105,31 @@ def test_the_tree_has_the_pairs_that_really_ran(tmp_path, length, dim):
     ran = [recording.value(step.outputs[0].value).type.size // 3 for step in products]
     labels = [line for line in texts(shown(recording, tmp_path, "tree")) if ", " in line[:6]]
     assert [n for line in labels if (n := int(line.split()[1]))] == ran
+
+
+@pytest.mark.parametrize("length", [2, 3, 8, 13, 21])
+def test_the_tree_has_the_sizes_of_the_plain_loop(tmp_path, length):
+    recording = record_source(f"""
+        import torch
+        from torch._higher_order_ops import associative_scan
+        xs = torch.arange({length}.0).requires_grad_()
+        pairs = xs, torch.ones({length}, 4)
+        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+        sums, _ = associative_scan(add, pairs, 0, combine_mode="generic")
+        (sums.sum() + 100 * xs.sum()).backward()
+    """)
+    (loop,), (pass_,) = rows(recording, ScopeKind.LOOP), rows(recording, ScopeKind.PASS)
+    levels, count = levels_of(length), min(length, 16)
+    values, gradients = (sizes_of(recording, loop, levels, count, p) for p in (-1, pass_))
+    assert values.inputs == {i: (i, 2) for i in range(count)}
+    assert gradients.inputs == {i: (length - i, None) for i in range(count)}
+    assert gradients.results == dict.fromkeys(range(count), (1, None))
+    stretches = [[i] for i in range(length)]
+    for level, joints in zip(levels, values.joints, strict=True):
+        for target in level.targets:
+            stretches[target] = stretches[target - level.span] + stretches[target]
+        made = {t: (sum(stretches[t]), 2 * len(stretches[t])) for t in level.targets if t < count}
+        assert joints == {target: pytest.approx(size) for target, size in made.items()}
+    # A pair of the first level is a part of every prefix from its own on.
+    assert gradients.joints[0] == {t: (length - t, None) for t in range(1, count, 2)}
+    assert str(sum(range(count))) in texts(shown(recording, tmp_path, "tree"))
