@@ -44,7 +44,9 @@ def draw(
 
     wiring = Wiring(facts, parts)
     inputs = add_inputs(facts, wiring, plan.root, carries)
-    outputs = add_outputs(facts, wiring, plan.root, Contents(recording, plan.halves[0]).ranges)
+    outputs = add_outputs(
+        facts, wiring, plan.root, Contents(recording, plan.halves[0]).ranges, carries
+    )
     drawn = [*inputs, *(part for part in parts if not part.folded), *outputs]
     wires = choose_wires(facts, wiring, drawn, view == "joint")
     made = Assembly(facts, wiring, drawn, wires, pass_)

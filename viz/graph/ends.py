@@ -69,9 +69,13 @@ def add_inputs(facts: Facts, wiring: Wiring, root: Part, carries: set[int]) -> l
     return list(inputs.values())
 
 
-def add_outputs(facts: Facts, wiring: Wiring, root: Part, forward: list[Range]) -> list[Part]:
+def add_outputs(
+    facts: Facts, wiring: Wiring, root: Part, forward: list[Range], entering: set[int]
+) -> list[Part]:
     """A node for each value that the forward reads later, and each gradient that leaves."""
-    leaving = _read_later(facts, forward) if root.row != 0 else []
+    # A buffer that was written through a view enters as a value that this iteration makes.
+    handed = facts.carries.keys() - entering
+    leaving = _read_later(facts, forward, handed) if root.row != 0 else []
     links = [wiring.trace(Item(value)) for value in leaving[-8 * _MOST_ENDS :]]
     links += [link for link in wiring.untaken() if root.row != 0]
     by_source: defaultdict[Part, list[Link]] = defaultdict(list)
@@ -89,7 +93,7 @@ def add_outputs(facts: Facts, wiring: Wiring, root: Part, forward: list[Range]) 
             at = [(source.stop - 1, source.stop)]
             part = Part(NodeKind.OUTPUT, at, source.backward, parent=root, module=root.module)
             value, primal = link.read.key
-            part.carry = (primal if part.backward else value) in facts.carries
+            part.carry = primal in facts.carries if part.backward else value in handed
             if part.carry or source.kind != NodeKind.SUM:  # a sum says as much by itself
                 wiring.links[part] = [link]
                 outputs.append(part)
@@ -151,8 +155,8 @@ def _reaches(after: defaultdict[Part, set[Part]], start: Part, goal: Part) -> bo
     return goal in seen
 
 
-def _read_later(facts: Facts, ranges: list[Range]) -> list[int]:
-    """The values made in some steps that a forward step outside them reads."""
+def _read_later(facts: Facts, ranges: list[Range], handed: set[int]) -> list[int]:
+    """The values made in some steps that are handed on, or that a forward step outside reads."""
     if not ranges:
         return []
     operands = facts.tables.operands
@@ -161,7 +165,7 @@ def _read_later(facts: Facts, ranges: list[Range]) -> list[int]:
     values = operands.value[rows][made & inside(operands.step[rows], ranges)]
     last = _last_readers(facts.recording)[values]
     later = (last != NONE) & ~inside(last, ranges)
-    return values[later | np.isin(values, list(facts.carries))].tolist()
+    return values[later | np.isin(values, list(handed))].tolist()
 
 
 def _last_readers(recording: Recording) -> Column:

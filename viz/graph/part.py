@@ -85,7 +85,9 @@ def operator_part(facts: Facts, row: int, backward: bool) -> Part:
         part.folded = facts.is_view(origin) and _only_reshapes(facts, part, origin)
     elif facts.names_leaf(scopes.name.item(row)):
         leaves = [primal for _, primal in facts.gradients(row, Role.RECEIVED) if primal != NONE]
-        part.kind, part.name = NodeKind.LEAF, f"{facts.name(leaves[0]) if leaves else ''}.grad"
+        # Never the name of the carry that the leaf starts: `.grad` is read from the leaf's own.
+        name = Facts(facts.recording).name(leaves[0]) if leaves else ""
+        part.kind, part.name = NodeKind.LEAF, f"{name}.grad"
     else:
         part.label = part.key = plain(facts.recording.text(scopes.name.item(row))) or "∇"
     return part

@@ -191,3 +191,15 @@ def test_a_pass_that_builds_a_graph_is_wired_inside_the_forward():
     drawing = draw(recording, 0, "joint", pass_=last, opened=Opened(depth=1))
     assert {("∇sum · y", "∇sin"), ("∇sin", "pow")} <= set(wires(drawing))
     assert "∇cos" in titles(drawing)
+
+
+def test_a_leaf_that_starts_a_carry_gets_its_gradient_under_its_own_name():
+    recording = record_case("rnn_sigmoid_long")
+    found = titles(draw(recording, iteration(recording, 0), "backward"))
+    assert "h0.grad" in found and "h.grad" not in found
+
+
+def test_a_buffer_is_not_handed_on_as_it_was_before_the_iterations_write():
+    recording = record_case("rnn_state_buffer")
+    nodes = draw(recording, iteration(recording, 2), "forward").structure.nodes
+    assert [node.title for node in nodes if node.kind == NodeKind.OUTPUT and node.carry] == []
