@@ -5,9 +5,15 @@
     ╰─┬ ∇sum [2×3] 0.52 ─╯    results
 
 In the joint view a gradient rises, so a backward node has its operands below.
+
+Where that is too tall for the pane, the title joins the operands' border:
+
+    ╭─▼ ∇sqrt · speed :12 ─ ◆speed 0 ─╮
+    ╰─┬ ∇sum [2×3] 0.52 ──────────────╯
 """
 
 from collections import defaultdict
+from enum import Enum
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -21,6 +27,15 @@ MARGIN = 2
 _NAME = 22
 _TITLE = 34
 _TAG_ROW = 44
+_FLAT_TAG_ROW = 66
+
+
+class Density(Enum):
+    """From the most room to the least."""
+
+    ROOMY = "a row for the title"
+    FLAT = "the title in the border"
+    BARE = "the title in the border, with no line, and tags without their numbers"
 
 
 class TagPlace(NamedTuple):
@@ -37,9 +52,11 @@ class Face(NamedTuple):
     line: str
     outlets: tuple[str, ...]
     tags: tuple[TagPlace, ...]
+    density: Density = Density.ROOMY
+    title_x: int = 1
 
 
-def faces(drawing: Drawing) -> tuple[Face, ...]:
+def faces(drawing: Drawing, density: Density) -> tuple[Face, ...]:
     """For an open node, only the width that its title needs."""
     nodes = drawing.structure.nodes
     wires = [0] * len(nodes)
@@ -55,7 +72,8 @@ def faces(drawing: Drawing) -> tuple[Face, ...]:
         # All of a library module runs at the line that calls it; its frame says so once.
         if node.parent != -1 and nodes[node.parent].line == node.line:
             node = node._replace(line=0)
-        found.append(_face(node, marks, wires[index], quiet[index], joint and node.backward))
+        rises = joint and node.backward
+        found.append(_face(node, marks, wires[index], quiet[index], rises, density))
     return tuple(found)
 
 
@@ -97,8 +115,10 @@ def clip(text: str, width: int) -> str:
     return f"{head}…{tail}"
 
 
-def _face(node: Node, marks: Marks, wires: int, quiet: set[int], rises: bool) -> Face:
-    line = f":{node.line}" if node.line else ""
+def _face(
+    node: Node, marks: Marks, wires: int, quiet: set[int], rises: bool, density: Density
+) -> Face:
+    line = f":{node.line}" if node.line and (node.open or density != Density.BARE) else ""
     texts = title(node, marks), shared_shape(node), alarm(marks), line
     heading = sum(map(_spaced, texts))
     if node.open:
@@ -106,18 +126,22 @@ def _face(node: Node, marks: Marks, wires: int, quiet: set[int], rises: bool) ->
     outlets = _outlet_texts(node, marks, quiet)
     if is_end(node) or node.kind == NodeKind.SUM:
         return Face(4 + heading + sum(map(_spaced, outlets)) + NUMBER, 1, rises, line, outlets, ())
-    width = max(heading + 3, MARGIN + sum(map(outlet_width, outlets)) + 1, 2 * wires + 3)
+    flat = density != Density.ROOMY
+    title_x = 1 + 2 * wires * flat
+    width = max(title_x + heading + 2, MARGIN + sum(map(outlet_width, outlets)) + 1, 2 * wires + 3)
     tags: list[TagPlace] = []
-    row, x = 0, MARGIN + 2 * wires
+    row, x = 0, title_x + heading if flat else MARGIN + 2 * wires
+    if flat and node.tags and not node.tags[0].saved:
+        x += 2  # some border shows, so that the name does not read as part of the title
     for tag, size in zip(node.tags, marks.tags, strict=True):
         text = glyphs.SAVED * tag.saved + _counted(tag.name, size)
-        needed = 1 + _spaced(text) + NUMBER + 1
-        if x > MARGIN and x + needed > max(width, _TAG_ROW):
+        needed = 1 + _spaced(text) + (0 if density == Density.BARE else NUMBER + 1)
+        if x > MARGIN and x + needed > max(width, _FLAT_TAG_ROW if flat else _TAG_ROW):
             row, x = row + 1, 1
         tags.append(TagPlace(row, x, text))
         x += needed
         width = max(width, x + 1)
-    return Face(width, 3 + row, rises, line, outlets, tuple(tags))
+    return Face(width, 3 - flat + row, rises, line, outlets, tuple(tags), density, title_x)
 
 
 def shared_shape(node: Node) -> str:

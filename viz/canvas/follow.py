@@ -15,20 +15,18 @@ class Request(NamedTuple):
     scope: int
     """With -1, the step's own."""
     opened: Opened
+    room: tuple[int, int] | None = None
+    """The width and height to fit, if that can be done."""
 
     def make(self) -> Scene:
         """Runs off the UI thread, so it also builds the indexes that the other methods use."""
         self.recording.backward_scopes(0)
-        scope = self._scope()
-        return Scene.of(draw(self.recording, scope, self.view, opened=self.opened, step=self.step))
+        drawing = draw(self.recording, self._scope(), self.view, opened=self.opened, step=self.step)
+        return Scene.within(drawing, *self.room) if self.room else Scene.of(drawing)
 
     def fits(self, earlier: "Request", drawing: Drawing) -> bool:
         """Whether the drawing made for an earlier request shows all that this one asks."""
-        if (self.recording, self.view, self.opened) != (
-            earlier.recording,
-            earlier.view,
-            earlier.opened,
-        ):
+        if self._replace(step=earlier.step, scope=earlier.scope) != earlier:
             return False
         scope = self._scope()
         if self.recording.tables.scopes.original[scope] != drawing.scope:

@@ -12,7 +12,7 @@ from ...tracer.recording import NONE
 from ..graph import Drawing, Node, NodeKind, Quantity
 from ..text import number
 from . import glyphs
-from .faces import NUMBER, Face, alarm, faces, is_end, shared_shape, title
+from .faces import NUMBER, Density, Face, alarm, faces, is_end, shared_shape, title
 from .layers import BOTTOM, TOP, Shape
 from .layout import Layout, lay_out
 
@@ -37,8 +37,21 @@ class Scene:
     layout: Layout
 
     @classmethod
-    def of(cls, drawing: Drawing) -> "Scene":
-        return cls(drawing, lay_out(drawing.structure, faces(drawing)))
+    def of(cls, drawing: Drawing, density: Density = Density.ROOMY) -> "Scene":
+        return cls(drawing, lay_out(drawing.structure, faces(drawing, density)))
+
+    @classmethod
+    def within(cls, drawing: Drawing, width: int, height: int) -> "Scene":
+        """The roomiest that fits. If none does, all numbers stay, and height goes before width."""
+        tried = []
+        for density in Density:
+            layout = (scene := cls.of(drawing, density)).layout
+            if layout.width <= width and layout.height <= height:
+                return scene
+            tried.append(scene)
+        roomy, flat, _ = tried
+        helps = roomy.layout.height > height and flat.layout.width <= max(width, roomy.layout.width)
+        return flat if helps else roomy
 
 
 class Painter:
@@ -199,17 +212,25 @@ class Painter:
             yield Stroke(shape.x, _edge(border, y == top, shape.width), ink)
         else:
             yield Stroke(shape.x, border.side + " " * (shape.width - 2) + border.side, ink)
+        roomy = face.density == Density.ROOMY
+        if row == (shape.height - 2 if roomy else 0):
+            yield from self._heading(index)
         for place, tag, size in zip(face.tags, node.tags, marks.tags, strict=True):
             if place.row == row:
-                name = place.text, self._ink(index, "saved" if tag.saved else "text")
-                yield from _words(shape.x + place.x, [name, self._size(index, size)], size.value)
+                words: list[Word] = [
+                    (place.text, self._ink(index, "saved" if tag.saved else "text"))
+                ]
+                if face.density != Density.BARE:
+                    words.append(self._size(index, size))
+                yield from _words(shape.x + place.x, words, size.value)
+                if face.density == Density.BARE and size.fault:
+                    x = shape.x + place.x + 1 + cell_len(place.text)
+                    yield Stroke(x, glyphs.FAULT, "fault", size.value)
         if row == 0:
             yield from self._arrows(index)
         elif row == shape.height - 1:
             yield from self._results(index, border, ink)
-        elif row == shape.height - 2:
-            yield from self._heading(index)
-        if y == top + 1 and node.partner != NONE and not node.backward:
+        if y == top + roomy and node.partner != NONE and not node.backward:
             right = shape.x + shape.width
             yield Stroke(right, glyphs.PARTNER * (self._reach(index) - right), "faint")
 
@@ -235,20 +256,19 @@ class Painter:
             yield from _words(x + 1, words, size.value)
 
     def _heading(self, index: int) -> Iterator[Stroke]:
-        shape, node, marks = (
-            self._layout.shapes[index],
-            self._nodes[index],
-            self._drawing.marks[index],
-        )
+        shape, node, face = self._parts(index)
+        marks = self._drawing.marks[index]
         ink = self._title_ink(index, "title")
         words: list[Word] = [
             (title(node, marks), ink),
             (shared_shape(node), self._ink(index, "text")),
             (alarm(marks), "fault"),
         ]
-        yield from _words(shape.x + 1, words)
-        line = self._layout.faces[index].line
-        yield Stroke(shape.x + shape.width - 2 - len(line), line, "faint")
+        if face.density == Density.ROOMY:
+            yield Stroke(shape.x + shape.width - 2 - len(face.line), face.line, "faint")
+        else:
+            words.append((face.line, "faint"))
+        yield from _words(shape.x + face.title_x, words)
 
     def _size(self, index: int, size: Quantity) -> Word:
         if self._conceal and self._is_pending(index):

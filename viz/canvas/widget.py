@@ -7,7 +7,7 @@ from typing import ClassVar, get_args
 
 from rich.segment import Segment
 from textual import events
-from textual.geometry import Offset, clamp
+from textual.geometry import Offset, Size, clamp
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -15,6 +15,7 @@ from textual.widget import Widget
 from ...tracer.recording import NONE, Recording
 from ..graph import Drawing, NodeKind, Opened, View
 from ..text import plain
+from . import glyphs
 from .follow import Request
 from .paint import Ink, Painter, Scene
 
@@ -60,12 +61,15 @@ class GraphCanvas(Widget, can_focus=True):
     opened = Opened()
     conceal = False
     """Keeps back the numbers that are still to come, from the next `show` on."""
+    widest: int | None = None
+    """The width that the pane will be given if a picture needs it, where that is not its own."""
     corner = Offset(0, 0)
     """The cell of the picture that is at the top left."""
 
     _wanted: Request | None = None
     _made: tuple[Request, Scene] | None = None
     _painter: Painter | None = None
+    _room: Size | None = None
     _focus = NONE
     _note = ""
     _working = False
@@ -76,10 +80,11 @@ class GraphCanvas(Widget, can_focus=True):
         """Marks `step` as current and brings it into sight, in `scope` or else the step's own."""
         if self._wanted and self._wanted.recording is not recording:
             self.opened = self.opened._replace(opened=frozenset(), closed=frozenset())
-        self._wanted = Request(recording, step, view, scope, self.opened)
+        room = self._room and (self.widest or self._room.width, self._room.height)
+        self._wanted = Request(recording, step, view, scope, self.opened, room)
         if self._is_ready():
             self._mark()
-        elif not self._working:
+        elif room and not self._working:
             self._working = True
             self.run_worker(self._catch_up(), name="graph")
 
@@ -124,7 +129,11 @@ class GraphCanvas(Widget, can_focus=True):
             return footer.apply_style(self.get_component_rich_style("graph--faint"))
         if self._painter is None:
             return Strip.blank(width, base)
-        cells = self._painter.cells(self.corner.y + y, self.corner.x, width)
+        try:
+            cells = self._painter.cells(self.corner.y + y, self.corner.x, width)
+        except Exception as error:
+            self._fail(error)
+            return Strip.blank(width, base)
         segments = [
             Segment(
                 "".join(sign for sign, _ in run), self.get_component_rich_style(f"graph--{ink}")
@@ -134,7 +143,10 @@ class GraphCanvas(Widget, can_focus=True):
         return Strip(segments, width)
 
     def on_resize(self) -> None:
-        self._reveal(_AROUND)
+        if self.size:
+            self._room = self.size
+            self._reopen(self.opened)
+            self._reveal(_AROUND)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         self._grip, self._dragged = self.corner + event.screen_offset, False
@@ -173,7 +185,8 @@ class GraphCanvas(Widget, can_focus=True):
             return
         node, marks = scene.drawing.structure.nodes[index], scene.drawing.marks[index]
         shape = scene.layout.shapes[index]
-        on_sign = node.kind != NodeKind.OPERATOR and x - shape.x <= 2 and y > shape.y
+        sign = self._painter.cells(y, x - 1, 3)
+        on_sign = any(cell == glyphs.CLOSED for cell, _ in sign)
         if node.open:
             if y == shape.y and event.chain == 1:
                 self._set_open(index, False)
@@ -191,10 +204,23 @@ class GraphCanvas(Widget, can_focus=True):
         try:
             while self._wanted and not self._is_ready():
                 request = self._wanted
-                scene = await asyncio.to_thread(request.make)
-                self._replace(request, scene)
+                try:
+                    scene = await asyncio.to_thread(request.make)
+                except Exception as error:
+                    self._fail(error)
+                    if request == self._wanted:
+                        break
+                else:
+                    self._replace(request, scene)
         finally:
             self._working = False
+
+    def _fail(self, error: Exception) -> None:
+        """The last picture goes, since it is not of this step. The rest of the UI still serves."""
+        self._made = self._painter = self.drawing = None
+        self._focus = NONE
+        self._note = plain(f"This graph could not be drawn: {type(error).__name__}: {error}")
+        self.refresh()
 
     def _replace(self, request: Request, scene: Scene) -> None:
         """In another layout, the current node stays on the row of the pane where the last was."""
@@ -257,7 +283,7 @@ class GraphCanvas(Widget, can_focus=True):
 
     def _has_footer(self) -> bool:
         if self._made is None:
-            return False
+            return bool(self._note)
         layout = self._made[1].layout
         return (
             bool(self._note) or layout.width > self.size.width or layout.height > self.size.height

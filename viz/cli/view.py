@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from importlib import import_module
 
 from ...tracer.recording import Recording
@@ -67,9 +67,13 @@ def _view(args: argparse.Namespace) -> int:
 
 def _rerun(
     target: list[str], args: argparse.Namespace, directory: str
-) -> Callable[[], Recording] | None:
+) -> Callable[[bool], Recording] | None:
     """A saved file is only data: the command that it names is never run."""
     if is_saved(target):
         return None
-    options = options_of(args)
-    return partial(record_apart, target, args.script_arguments, options, directory, quiet=True)
+
+    def rerun(verify: bool) -> Recording:
+        options = replace(options_of(args), verify=verify)
+        return record_apart(target, args.script_arguments, options, directory, quiet=True)
+
+    return rerun

@@ -8,7 +8,7 @@ from textual.binding import BindingType
 
 from ...tracer.recording import NONE, Recording
 from ..cursor import Position, Stuck
-from .background import in_thread, is_short
+from .background import build_indexes, in_thread, is_short
 from .help import HelpScreen, Palette
 from .keys import bindings
 from .moving import Moving
@@ -33,10 +33,13 @@ class Debugger(Moving, Tools):
         *,
         at: int | None = None,
         tour: Tour | None = None,
-        rerun: Callable[[], Recording] | None = None,
+        rerun: Callable[[bool], Recording] | None = None,
     ) -> None:
         super().__init__(recording, tour, rerun)
         self._at = at
+
+    async def on_load(self) -> None:
+        await in_thread(partial(build_indexes, self.session.recording))
 
     def on_mount(self) -> None:
         session, recording = self.session, self.session.recording
@@ -80,6 +83,7 @@ class Debugger(Moving, Tools):
         if self._at is None and problems and problems[0].step != NONE:
             cursor = self.session.cursor
             (cursor.move if ending.step == NONE else cursor.jump)(Position(problems[0].step))
+            self.session.frame = self.session.blamed_frame
 
     async def run_action(
         self,
@@ -106,6 +110,7 @@ class Debugger(Moving, Tools):
         assert self.tour_panel
         stop, last = self.tour_panel.stop, len(self.session.recording) - 1
         self.go(Position(min(self.tour_panel.step, last)))
+        self.decks["source"].show("source")
         self.bring_forward(stop.view or self.session.cursor.step.phase, focus=False)
         if stop.pane != "graph":
             self.bring_forward(stop.pane, focus=False)

@@ -19,6 +19,13 @@ def is_short(recording: Recording) -> bool:
     return len(recording) <= QUICK_STEPS
 
 
+def build_indexes(recording: Recording) -> None:
+    """Asks once for each index that a frame reads. The first question sorts a whole column."""
+    recording.primals(0)
+    recording.visits(0)
+    recording.backward_scopes(0)
+
+
 async def in_thread(work: Callable[[], T]) -> T:
     """Runs it on a daemon thread, so that quitting never waits for it."""
     future: Future[T] = Future()

@@ -45,20 +45,30 @@ def header(session: Session, width: int, with_source: bool) -> Line:
         crumbs[1:3] = ["…"] if crumbs[1] == "…" else ["…", crumbs[2]]
     left += ((f" {crumbs[0]}", "gradient bold" if step.phase == "backward" else "good bold"),)
     left += tuple(span for crumb in crumbs[1:] for span in ((" › ", "muted"), (crumb, "")))
-    if with_source and step.site and width - width_of(left + right) > _SHORTEST_SOURCE:
-        code = "".join(source_lines(recording, step.site.file)[step.site.line - 1 : step.site.line])
-        left += ((f"   {step.site.line} ", "accent"), (code.strip(), "muted"))
+    site = session.site
+    if with_source and site and width - width_of(left + right) > _SHORTEST_SOURCE:
+        code = "".join(source_lines(recording, site.file)[site.line - 1 : site.line])
+        left += ((f"   {site.line} ", "accent"), (code.strip(), "muted"))
     return tuple((text, f"bar {ink}") for text, ink in justify(left, right, width))
 
 
-def status(session: Session, message: Line, width: int) -> Line:
+def status(session: Session, message: Line, width: int, can_rerun: bool, touring: bool) -> Line:
     """The latest message, or else the finding at the cursor, or else the most important one."""
     if message:
         return justify(((" ", ""), *message), (), width)
+    if touring and not session.finding_here:
+        # A finding elsewhere would give the lesson away.
+        return ((f" {summary(session.recording)}", "muted"),)
     if session.findings is None:
         return ((" Checking the run…", "muted"),)
     here = session.finding_here
     finding = here or next(iter(session.problems), None)
+    unverified = next((note for note in session.findings if note.kind == "unverified"), None)
+    if finding is None and unverified:
+        # A custom backward, or PyTorch's own operator, may yet give this script a wrong gradient.
+        key, hint = ("V", "verify") if can_rerun else ("!", "details")
+        left = ((" ? ", "accent bold"), (f"No fault found; {unverified.message}.", ""))
+        return justify(left, ((f"  {key}", "accent bold"), (f" {hint} ", "")), width)
     if finding is None:
         return (
             (" ✓ ", "good"),

@@ -95,6 +95,7 @@ COMMANDS = {
     "General": _group(
         ("e", "export", "Export pictures"),
         ("r", "rerun", "Rerun the script, and keep the place"),
+        ("V", "rerun(True)", "Rerun it with verification"),
         ("t", "switch_theme", "Light or dark theme"),
         ("ctrl+p", "command_palette", "Command palette"),
         ("?", "help", "Help"),

@@ -26,12 +26,12 @@ def view(
     *,
     at: int | None = None,
     tour: Tour | None = None,
-    rerun: Callable[[], Recording] | None = None,
+    rerun: Callable[[bool], Recording] | None = None,
 ) -> None:
     """Opens the terminal UI, and returns when the user quits.
 
     It opens at the step `at`, or else at the tour's first stop, the failure, or the most
-    important finding. `rerun` records the script again, for the `r` key.
+    important finding. `rerun` records the script again, with verification if it is passed True.
     """
     if not len(recording):
         raise ValueError("the recording holds no tensor operation, so there is nothing to show")

@@ -44,6 +44,13 @@ class Session:
         step = self.cursor.step.id
         return next((finding for finding in self.problems if finding.step == step), None)
 
+    @property
+    def blamed_frame(self) -> int:
+        """The frame that the finding here names. A loop's first step may lie inside its body."""
+        finding, frames = self.finding_here, enumerate(self.cursor.step.stack)
+        blamed = finding and (finding.file, finding.line)
+        return next((frame for frame, site in frames if (site.file, site.line) == blamed), 0)
+
     def selected_value(self) -> int:
         if self.cursor.value == NONE:
             raise Stuck("This step has no tensor.")

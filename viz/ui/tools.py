@@ -10,7 +10,7 @@ from ...tracer.recording.names import value_name
 from ..cursor import Stuck
 from ..cursor.counterparts import counterpart
 from ..text import count
-from .background import in_thread
+from .background import build_indexes, in_thread
 from .probes.faults import analyse
 from .probes.saving import save_value
 from .widgets.dialogs import Prompt
@@ -70,12 +70,13 @@ class Tools(Workbench):
         hint = "Indices as in Python, leaving at most two dimensions: 0, :, 2:10"
         await self.push_screen(Prompt("Slice", hint, text=self.table.slice_text, accept=accept))
 
-    def action_rerun(self) -> None:
+    def action_rerun(self, verify: bool = False) -> None:
         if self.rerun is None:
             raise Stuck("This is a finished recording. Open the script itself to rerun it.")
         self._refuse_if_running("rerun")
-        self.say("Running the script again…")
-        self.run_worker(self._rerun(self.rerun), group="rerun")
+        self.say(f"Running the script again{', with verification' * verify}…")
+        verify = verify or self.session.recording.run.verified
+        self.run_worker(self._rerun(partial(self.rerun, verify)), group="rerun")
 
     async def _rerun(self, rerun: Callable[[], Recording]) -> None:
         old = self.session.recording
@@ -87,6 +88,7 @@ class Tools(Workbench):
         if not len(new):
             self.say("✗ The script ran no tensor operation this time.", "fault")
             return
+        await in_thread(partial(build_indexes, new))
         analysis = await in_thread(partial(analyse, new))
         step = await in_thread(partial(counterpart, old, self.session.cursor.step.id, 0, new, 0))
         # Through the queue of keys, so that no move is half way through the old recording.

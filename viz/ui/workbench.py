@@ -6,6 +6,7 @@ from pathlib import PurePath
 from textual import events
 from textual.app import App, ComposeResult
 from textual.containers import Horizontal, Vertical
+from textual.geometry import clamp
 from textual.widget import Widget
 
 from ...tracer.analysis import Finding
@@ -40,15 +41,16 @@ from .widgets.pane import Changed, Jump, Pane
 
 VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
 _TILED_WIDTH, _TILED_HEIGHT = 120, 30
-_GRAPH_SHARE = 0.49
-"""What app.tcss leaves between the tree and the source."""
+_TREE_WIDTH, _SIDE_WIDTH = (0.18, 24, 44), (0.33, 42, 90)
+"""A share of the screen's width, then the least and the most cells."""
+_FRAME = 2
 
 
 class Workbench(App[None]):
     AUTO_FOCUS = None
 
     def __init__(
-        self, recording: Recording, tour: Tour | None, rerun: Callable[[], Recording] | None
+        self, recording: Recording, tour: Tour | None, rerun: Callable[[bool], Recording] | None
     ) -> None:
         super().__init__()
         for theme in THEMES.values():
@@ -97,14 +99,17 @@ class Workbench(App[None]):
                 lambda width: frame.header(session, width, not self.decks["source"].display),
             ),
             Buttons("tabs", self._tab_buttons),
-            Bar("status", lambda width: frame.status(session, self.message, width)),
+            Bar(
+                "status",
+                lambda width: frame.status(session, self.message, width, bool(rerun), bool(tour)),
+            ),
             Buttons("footer", self._footer_buttons),
         )
 
     def compose(self) -> ComposeResult:
         decks = self.decks
         header, tabs, status, footer = self._bars
-        side = Vertical(*(in_side := (decks["source"], decks["values"])), id="side")
+        self._side = side = Vertical(*(in_side := (decks["source"], decks["values"])), id="side")
         upper = Horizontal(*(in_upper := (decks["run"], decks["graph"], side)), id="upper")
         lower = Horizontal(*(in_lower := (decks["timeline"], decks["lists"])), id="lower")
         self._holders = {side: in_side, upper: in_upper, lower: in_lower}
@@ -119,10 +124,22 @@ class Workbench(App[None]):
         return width >= _TILED_WIDTH and height >= _TILED_HEIGHT and not self.maximised
 
     def _arrange(self) -> None:
-        tiled = self.tiled
-        # A graph that does not fit beside the tree takes the tree's room.
-        crowded = self._picture_width > self.size.width * _GRAPH_SHARE - 2
-        spared = {"run": crowded, "timeline": not self._has_timeline}
+        tiled, width, picture = self.tiled, self.size.width, self._picture_width + _FRAME
+        tree, side = (
+            clamp(int(width * share), *ends) for share, *ends in (_TREE_WIDTH, _SIDE_WIDTH)
+        )
+        # A graph that does not fit takes the tree's room, then some of the source's if that helps.
+        crowded, narrowest = picture > width - side - tree, _SIDE_WIDTH[1]
+        if width - picture >= narrowest:
+            side = min(side, width - picture)
+        self.canvas.widest = width - narrowest * tiled - _FRAME
+        self.decks["run"].styles.width = tree if tiled else "1fr"
+        self._side.styles.width = side if tiled else "1fr"
+        # A tour's panel leaves too few rows for `f` and `df`, so they take the lower panes' room.
+        reading = self.decks["graph"].tab == "code" and bool(
+            self.tour_panel and self.tour_panel.stop.pane == "code"
+        )
+        spared = {"run": crowded, "timeline": reading or not self._has_timeline, "lists": reading}
         for id_, deck in self.decks.items():
             deck.display = deck is self.active or (tiled and not spared.get(id_))
         for holder, held in self._holders.items():
@@ -165,9 +182,13 @@ class Workbench(App[None]):
         self.session.open(recording, step)
         self.session.findings, self.session.faults = analysis
         self._has_timeline = has_timeline(recording)
-        self._arrange()
         problems = len(self.session.problems)
-        verdict = count(problems, "finding") if problems else "nothing wrong was found"
+        if problems and self.decks["lists"].tab == "overview":
+            self.decks["lists"].show("findings")
+        self._arrange()
+        verdict = (
+            f"{count(problems, 'finding')}: ! goes there" if problems else "no fault was found"
+        )
         self.follow(f"Ran again: {summary(recording)}; {verdict}.")
 
     def say(self, message: str, ink: str = "") -> None:
@@ -177,7 +198,7 @@ class Workbench(App[None]):
     def go(self, position: Position, message: str = "", *, jump: bool = True) -> None:
         cursor = self.session.cursor
         (cursor.jump if jump else cursor.move)(position)
-        self.session.frame = 0
+        self.session.frame = self.session.blamed_frame if jump else 0
         self.follow(message)
 
     def bring_forward(self, tab: str, *, focus: bool = True) -> None:

@@ -4,6 +4,7 @@ import pytest
 from rich.cells import cell_len
 
 from gradwalk.tracer.recording import ScopeKind
+from gradwalk.viz.canvas.faces import Density
 from gradwalk.viz.canvas.follow import Request
 from gradwalk.viz.canvas.paint import Painter, Scene, magnitude
 from gradwalk.viz.graph import Opened, draw
@@ -44,6 +45,17 @@ def test_an_lstm_cell_and_a_transformer_layer_fit_a_large_terminal(view):
         scene = Scene.of(draw(recording, scope, view))
         assert scene.layout.width <= 110 and scene.layout.height <= 42
         assert_wires_match(scene)
+
+
+def test_a_tag_without_its_number_still_shows_a_fault():
+    recording = record_source("""
+        import torch
+        bad = torch.tensor(float("nan"))
+        (torch.ones(1, requires_grad=True) * bad).backward()
+    """)
+    drawing = draw(recording, 0, "backward")
+    assert "◆bad ✗ NaN" in Painter(Scene.of(drawing, Density.FLAT), 0).text()
+    assert "◆bad✗" in Painter(Scene.of(drawing, Density.BARE), 0).text()
 
 
 def test_a_nan_does_not_move_the_other_iterations_layout():

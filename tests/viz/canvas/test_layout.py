@@ -4,6 +4,7 @@ import random
 import pytest
 
 from gradwalk.viz.canvas.channel import Run, assign_tracks
+from gradwalk.viz.canvas.faces import Density
 from gradwalk.viz.canvas.paint import Scene
 from gradwalk.viz.graph import (
     Drawing,
@@ -64,9 +65,10 @@ def random_drawing(seed, view):
 
 
 @pytest.mark.parametrize("view", ["forward", "joint"])
-def test_wires_of_random_graphs_join_the_right_nodes(view):
+@pytest.mark.parametrize("density", Density)
+def test_wires_of_random_graphs_join_the_right_nodes(view, density):
     for seed in range(100):
-        assert_wires_match(Scene.of(random_drawing(seed, view)))
+        assert_wires_match(Scene.of(random_drawing(seed, view), density))
 
 
 def test_nodes_lie_inside_their_frames_and_beside_their_partners():

@@ -1,11 +1,13 @@
 import asyncio
 import threading
 
+import pytest
 from textual import events
 from textual.app import App
 
 from gradwalk.viz.canvas import GraphCanvas
 from gradwalk.viz.canvas.follow import Request
+from gradwalk.viz.canvas.paint import Painter
 from support import record_case, record_source
 from support.graphs import TRANSFORMER, iteration, recorded, step_of
 
@@ -53,7 +55,7 @@ def test_it_follows_the_cursor_in_a_small_pane():
         for step in range(0, len(recording), 3):
             app.canvas.show(recording, step, "joint")
             await app.workers.wait_for_complete()
-            assert "┃" in app.text() or "┗⊕┛" in app.text() or "⊕┓" in app.text(), step
+            assert "┏" in app.text() or "┗⊕┛" in app.text() or "⊕┓" in app.text(), step
 
     drive(scenario, (50, 10))
 
@@ -124,7 +126,7 @@ def test_a_folded_step_is_named_until_views_are_shown():
         assert "aten.transpose.int" in app.lines()[-1]
         app.canvas.action_toggle_views()
         await settle()
-        assert "┃ transpose" in app.text() and "folded" not in app.text()
+        assert "┏━▼ transpose" in app.text() and "folded" not in app.text()
 
     drive(scenario)
 
@@ -182,7 +184,7 @@ def test_it_pans_within_the_picture_and_centres_again():
         assert "loss = mean" in app.text() and "relu" not in app.text()
         assert app.lines()[-1].strip() == "more ↑"
         app.canvas.action_centre()
-        assert app.place("┃ relu")[1] == 5
+        assert app.place("┏━▼ relu")[1] == 4
 
     drive(scenario, (80, 12))
 
@@ -193,6 +195,25 @@ def test_the_other_halfs_view_shows_the_mirror_of_the_step():
     async def scenario(app, pilot, settle):
         app.canvas.show(recording, step_of(recording, "relu"), "backward")
         await settle()
-        assert "╎ ∇relu" in app.text() and "┃" not in app.text()
+        assert "╭╌▼ ∇relu" in app.text() and "┏" not in app.text()
 
     drive(scenario, (80, 7))
+
+
+@pytest.mark.parametrize(("owner", "method"), [(Request, "make"), (Painter, "cells")])
+def test_a_graph_that_cannot_be_drawn_gives_a_message(monkeypatch, owner, method):
+    recording = record_case("scan_particle_drag")
+
+    async def scenario(app, pilot, settle):
+        app.canvas.show(recording, step_of(recording, "sqrt"), "forward")
+        await settle()
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, method, lambda *_: 1 / 0)
+            app.canvas.show(recording, step_of(recording, "sqrt", nth=1), "forward")
+            await settle()
+            assert app.text().strip().startswith("This graph could not be drawn: ZeroDivisionError")
+        app.canvas.show(recording, step_of(recording, "sqrt", nth=2), "forward")
+        await settle()
+        assert "┃ speed = sqrt" in app.text() and "could not" not in app.text()
+
+    drive(scenario)

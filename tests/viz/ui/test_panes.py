@@ -230,3 +230,10 @@ async def test_a_long_run_shows_the_same_from_its_threads(monkeypatch):
     at_once = await screens()
     monkeypatch.setattr(background, "QUICK_STEPS", 0)
     assert await screens() == at_once
+
+
+@piloted
+async def test_the_table_opens_on_the_element_that_why_follows():
+    async with opened(record_case("attention_padded_batch")) as user:
+        await user.press("w", "w", "w", "x")
+        assert "[1, 2, 0] = -inf" in user.text("values")

@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -80,3 +81,16 @@ def test_the_manual_lists_every_key():
     keys = [key for command in ALL_COMMANDS for key in command.keys]
     assert len(keys) == len(set(keys))
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(("name", "opens"), [("SIGINT", 1), ("SIGTERM", 0), ("SIGHUP", 0)])
+def test_only_ctrl_c_opens_the_ui_on_a_run_that_a_signal_ended(tmp_path, name, opens):
+    script = tmp_path / "script.py"
+    script.write_text(f"import signal, torch\ntorch.ones(1)\nsignal.raise_signal(signal.{name})")
+    stub = "from gradwalk.viz import ui\nui.require_terminal = lambda: None\n"
+    stub += "ui.view = lambda *_, **__: print('the UI opens')\n"
+    ran = subprocess.run(
+        [sys.executable, "-c", stub + OPEN, script], capture_output=True, text=True
+    )
+    assert ran.stdout.count("the UI opens") == opens
+    assert f"status {0 if opens else 128 + getattr(signal, name)} " in ran.stdout

@@ -50,7 +50,7 @@ async def test_a_rerun_keeps_the_place_and_a_failed_one_keeps_the_run():
         DOUBLING.replace("w = torch.tensor(2.0", "torch.ones(1)\n    w = torch.tensor(3.0")
     )
     runs = [edited]
-    async with opened(recorded(DOUBLING), at=5, rerun=runs.pop) as user:
+    async with opened(recorded(DOUBLING), at=5, rerun=lambda verify: runs.pop()) as user:
         await user.press("m", "r")
         assert user.session.recording is edited and user.where == ("backward", "relu", 1)
         assert "▶ 7" in user.text("source") and "Ran again" in user.status

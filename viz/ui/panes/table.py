@@ -44,8 +44,10 @@ class TablePane(Pane):
         self._array, fault = read or (None, None)
         if self._array is None:
             return
+        if self.session.on_chain:
+            fault = self.session.chain[self.session.link].element or fault
         shape = self._array.shape
-        # The slice stays from one iteration to the next, unless there is a fault to show.
+        # The slice stays from one iteration to the next, unless a fault or a cause is to be shown.
         if fault or shape != self._shape:
             element = fault or (0,) * len(shape)
             self._shape, self.plane = shape, plane_through(element, shape)

@@ -11,7 +11,8 @@ from ..labels import scope_label
 from ..widgets.lines import wrap
 from ..widgets.pane import Listing, Row, Rows, notice
 
-_GRAPH_TITLES = {"forward": "forward", "joint": "joint", "f": "f", "backward": "df"}
+_GRAPH_TITLES = {"f": "f", "backward": "df", "forward": "forward", "joint": "joint"}
+"""What really ran comes first."""
 
 
 class _Printed(NamedTuple):
@@ -90,13 +91,12 @@ class CodePane(Listing):
             text = f"{title} was differentiated by autograd: {call.reason or 'it has no graph'}."
             return [Row(line) for line in wrap(text, width, "muted", (" ", ""))]
         rows = []
-        for key, text in recording.run.graphs[call.graphs].items():
+        graphs = recording.run.graphs[call.graphs]
+        for key in filter(graphs.__contains__, _GRAPH_TITLES):
             rows.append(
-                Row(
-                    ((f" {_GRAPH_TITLES.get(key, key)}", "accent bold"), (f"  of {title}", "muted"))
-                )
+                Row(((f" {_GRAPH_TITLES[key]}", "accent bold"), (f"  of {title}", "muted")))
             )
-            for line in [*text.splitlines(), ""]:
+            for line in [*graphs[key].splitlines(), ""]:
                 code, sign, comment = line.partition("#")
                 rows.append(Row(((f" {code}", ""), (sign + comment, "muted"))))
         return rows
