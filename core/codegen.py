@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .graph import Block, Node, Value
-from .ops import ACCUMULATE, Pullback
+from .ops import ACCUMULATE, Aten, Pullback
 
 _FILE = "<gradwalk block>"
 
@@ -16,6 +16,8 @@ def compiled(block: Block) -> Callable[..., Sequence[Any]]:
 
 
 def node_function(node: Node) -> Callable[..., Any]:
+    if isinstance(node.op, Aten):
+        return node.op.for_any_strides(node.args)
     return node.op.function([compiled(block) for block in node.blocks])
 
 

@@ -180,6 +180,8 @@ class _Call:
             return body.call(*inputs)
         tape, writes = Tape(inputs, self._captures), session.handover.writes
         results = session.watcher.watch(tape, body.call, inputs)
+        if session.watcher.saw_saved_tensors_hooks:
+            session.reason = session.reason or "it uses a checkpoint or hooks for saved tensors"
         if session.reason:
             return results
         try:

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,8 @@ from .replay import Context, Frame
 from .tape import Tape
 from .torch_private import storage_id
 from .variants import Variant
+
+_RETAINS_GRAD = attrgetter("retains_grad")
 
 
 class Handover:
@@ -32,19 +35,15 @@ class Handover:
         self._versions: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
         self._written: set[int] = set()
-        self._variants: set[Variant] = set()
-        self._hooked: list[Tensor] = []
+        self._hooks = torch_private.hooks_registered()
+        self._retaining: list[Tensor] = []
         self._made: list[weakref.ref[Tensor]] = []
 
     def add(self, variant: Variant, tape: Tape) -> list[int]:
         """Takes a finished run of a body, and returns the places of its residuals."""
         items = tape.by_slot()
         active = variant.check(items)
-        self._hooked += filter(torch_private.has_hooks, active)
-        if variant not in self._variants:
-            # Looking at nodes is too slow for every iteration, and slows their release too.
-            self._variants.add(variant)
-            self._hooked += (t for t in active if torch_private.has_hooks(t, on_its_node=True))
+        self._retaining += filter(_RETAINS_GRAD, active)
         self._made += map(weakref.ref, active)
         for slot in variant.captured.written:
             self.writes += 1
@@ -125,8 +124,9 @@ class Handover:
     def _check_unseen(self, results: Sequence[Any], outer: Sequence[Tensor]) -> None:
         """With a hook on a body's tensor, or the tensor itself, one could miss eager's graph."""
         outside = {*map(id, outer)}
-        if not outside.issuperset(map(id, self._hooked)):
-            raise CaptureError("it puts a hook on a tensor, or retains its gradient")
+        hooked = torch_private.hooks_registered() != self._hooks
+        if hooked or not outside.issuperset(map(id, self._retaining)):
+            raise CaptureError("it registers a hook, or retains a tensor's gradient")
         ours = Counter(map(id, (*results, *self._items)))
         for reference in self._made:
             tensor = reference()

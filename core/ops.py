@@ -1,5 +1,6 @@
 """The operations that are not control flow: ATen's, and the few that core adds."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .graph import Mask, Op
+from .graph import Mask, Op, TensorType, Value
 from .torch_private import OpOverload, aten
 
 Function = Callable[..., Any]
@@ -36,6 +37,9 @@ _FOR_ANY_STRIDES: dict[OpOverload, Function] = {
     aten.view_as_complex.default: lambda x: torch.view_as_complex(x.resolve_neg().contiguous()),
 }
 
+# How the names of PyTorch's inner kernels begin. Its public operators take any strides.
+_KERNELS = ("_", "native_", "mkldnn_", "cudnn_", "miopen_")
+
 # These update the running statistics, and their schemas do not say so.
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
@@ -53,6 +57,9 @@ class Aten(Op):
         self.name = schema.name.removeprefix("aten::").replace("::", ".")
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.repeatable = not (self.is_random or self.name in BATCH_NORMS)
+        self._is_kernel = (
+            self.name.startswith(_KERNELS) or "_backward" in self.name or "." in self.name
+        ) and not (overload.is_view or torch.Tag.pointwise in overload.tags)
         self.has_effect = self.is_random or not schema.returns
         self.returns_sequence = len(schema.returns) > 1 or any(
             isinstance(result.type, torch.ListType) for result in schema.returns
@@ -61,11 +68,32 @@ class Aten(Op):
     def function(self, blocks: Sequence[Function] = ()) -> Function:
         if self.overload is torch_private.ITEM:
             return Tensor.item
-        kernel = _FOR_ANY_STRIDES.get(self.overload) or kernel_of(self.overload)
-        if "_backward" in self.name and torch.Tag.pointwise not in self.overload.tags:
-            # A formula's `contiguous()` leaves no trace if the example was contiguous.
-            return lambda first, *args, **kwargs: kernel(_contiguous(first), *args, **kwargs)
-        return kernel
+        return _FOR_ANY_STRIDES.get(self.overload) or kernel_of(self.overload)
+
+    def for_any_strides(self, args: Sequence[Any]) -> Function:
+        """The function, for a node that was captured with these arguments.
+
+        An inner kernel relies on its caller's `contiguous()`, which leaves no trace if the example
+        had the layout already. So each tensor is given the example's layout.
+        """
+        kernel = self.function()
+        if not self._is_kernel or self.overload in _FOR_ANY_STRIDES:
+            return kernel
+        layouts = [
+            (position, _in_layout(arg.type.strides))
+            for position, arg in enumerate(args)
+            if isinstance(arg, Value) and isinstance(arg.type, TensorType)
+        ]
+        if layouts and "_backward" in self.name:
+            layouts[0] = layouts[0][0], _contiguous  # formulas are captured on such cotangents
+
+        def run(*given: Any, **kwargs: Any) -> Any:
+            laid_out = list(given)
+            for position, lay_out in layouts:
+                laid_out[position] = lay_out(given[position])
+            return kernel(*laid_out, **kwargs)
+
+        return run
 
 
 class OnCopy(Aten):
@@ -191,8 +219,15 @@ def accumulate(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
     return total if gradient is None else total + gradient
 
 
-def _contiguous(argument: Any) -> Any:
-    return argument.contiguous() if isinstance(argument, Tensor) else argument
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.contiguous()
+
+
+def _in_layout(strides: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """Leaves a tensor with these strides as it is. Orders any other's dimensions as they do."""
+    order = sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
+    inverse = [*map(order.index, range(len(order)))]
+    return lambda x: x if x.stride() == strides else x.permute(order).contiguous().permute(inverse)
 
 
 def _push(stack: list[Any], frame: Any) -> list[Any]:

@@ -22,7 +22,7 @@ from .graph import Block, Mask, Node, Op, TensorType, Value, live_nodes
 from .operators.base import Operator
 from .ops import PYTHON, STRAIGHT_THROUGH, Aten, Constant, Scatter, aten_op, on_copy
 from .tape import GRAD_OFF, IN_BACKWARD, IN_CUSTOM_FUNCTION, Entry, Overload, Tape, decode, type_of
-from .torch_private import aten
+from .torch_private import aten, storage_id
 
 DETACH, CLONE, ALIAS = (aten_op(op.default) for op in (aten.detach, aten.clone, aten.alias))
 
@@ -87,6 +87,8 @@ def to_block(
     rewriter = _Rewriter(tape, outputs, in_formula)
     for position, entry in enumerate(tape.entries):
         rewriter.add(position, Entry(*entry))
+    if not in_formula:
+        rewriter.check_memory()
     results = [rewriter.operand(output) for output in outputs]
     captured = rewriter.captured
     captured.block = Block(name, rewriter.inputs, live_nodes(rewriter.nodes, results), results)
@@ -129,6 +131,17 @@ class _Rewriter:
         if node is not None:
             self.captured.positions[node] = position
 
+    def check_memory(self) -> None:
+        """`y.data = z` runs no operator. It shows only in that `y` now has the memory of `z`."""
+        makers: dict[int, Node | None] = {}
+        for tensor in self.tensors.values():
+            maker, is_input = tensor.view, tensor.memory.input is not None
+            is_own = maker and not (maker.op is ALIAS or "unsafe" in maker.op.name)  # these alias
+            if tensor.value.is_tensor and not tensor.base and (is_own or is_input):
+                first = makers.setdefault(storage_id(self.tape[tensor.slot]), maker)
+                if first is not maker:
+                    raise CaptureError("it assigns to a tensor's .data", maker and maker.site)
+
     def _add_call(self, entry: Entry, slots: range) -> Node:
         call: NestedCall = entry.op
         outputs = [Value(type_of(self.tape[slot])) for slot in slots[: len(call.gives) or None]]
@@ -164,6 +177,9 @@ class _Rewriter:
         if node.op is DETACH and self._is_factorys_result(entry.args[0]):
             tensor = self.tensors[slots[0]] = self.tensors[entry.args[0]]
             tensor.slot = self.captured.slots[tensor.value] = slots[0]
+            assert tensor.view
+            if not _is_factory(tensor.view):
+                tensor.view.no_grad = True  # its inputs may need a gradient in a later call
             return None
         if op.written:
             self._write(op, node, self.tensors[entry.args[0]], slots[0])
@@ -189,6 +205,7 @@ class _Rewriter:
         tensor = self.tensors[slot]
         is_new = tensor.memory.input is None and not (tensor.base or tensor.memory.seen_by_call)
         is_new = is_new and not tensor.memory.writes
+        is_new = is_new and tensor.view is not None and len(tensor.view.outputs) == 1
         return is_new and self.uses[slot] == 1 and not self.tape[slot].requires_grad
 
     def _op(self, op: Overload, entry: Entry, position: int) -> Op:
@@ -303,6 +320,11 @@ def _shown(call: NestedCall, index: int, node: Node) -> Block:
     elif call.note and index >= operator.tests:
         block = replace(block, note=call.note)
     return padded(block, [arg.type if arg else "None" for arg in node.args[operator.selectors :]])
+
+
+def _is_factory(node: Node) -> bool:
+    name = node.op.name
+    return not node.inputs or name.startswith("new_") or name.endswith("_like")
 
 
 def _chain(tensor: _Tensor) -> list[_Tensor]:

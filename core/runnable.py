@@ -18,7 +18,7 @@ from .observer import Residuals
 from .ops import Aten, Packed, Pullback
 from .reverse import Derivative, Policy
 from .text import to_text
-from .trees import Tree
+from .trees import PLAIN, Tree
 
 
 @dataclass(eq=False, repr=False)
@@ -105,7 +105,7 @@ class Pattern:
         leaves = self._tree.match(tree, "graph", "this call's args")
         for position, leaf in enumerate(leaves):
             traced = self._fixed.get(position)
-            if position in self._fixed and (isinstance(leaf, Tensor) or leaf != traced):
+            if position in self._fixed and not _is_same(leaf, traced):
                 problem = f"is {leaf!r}, but the graph holds the {traced!r} that it was traced with"
             elif position not in self._fixed and not isinstance(leaf, Tensor):
                 problem = f"is {leaf!r}, but the graph was traced with a tensor"
@@ -120,6 +120,11 @@ class Pattern:
         return self._tree.build(
             [fixed[p] if p in fixed else next(rest) for p in range(self._count)]
         )
+
+
+def _is_same(leaf: Any, traced: Any) -> bool:
+    same_type = type(leaf) is type(traced)
+    return leaf is traced or (same_type and isinstance(leaf, PLAIN) and leaf == traced)
 
 
 def _derivative(block: Block, mask: Mask, residuals: Residuals) -> Derivative | None:

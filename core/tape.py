@@ -36,6 +36,7 @@ class Overload:
         self.is_batch_norm = schema.name.removeprefix("aten::") in BATCH_NORMS
         self.changes_shape = torch.Tag.inplace_view in tags and bool(self.written)
         self.is_literal = overload is aten.lift_fresh.default
+        self.is_profilers = overload.namespace == "profiler"
         self.is_item = overload is torch_private.ITEM
         self.index_position = _INDEX_POSITION.get(overload)
         self.reads_values = torch.Tag.data_dependent_output in tags
@@ -176,6 +177,7 @@ class Watcher(torch_private.DispatchMode):
         self.find_site: Callable[[], Site | None] | None = user_site if sites else None
         self.before: Callable[[Overload, Sequence[Any], Tape], None] | None = None
         """Sees each call before it runs, and may refuse it."""
+        self.saw_saved_tensors_hooks = False
         self._mark = mark
         self._backward_pass = torch_private.backward_pass_id()
         self._installed = False
@@ -203,7 +205,7 @@ class Watcher(torch_private.DispatchMode):
                 problem = "PyTorch's own operator cannot run in a body; use gradwalk.core's"
                 raise OperatorError(func.name(), problem)
             op = _overloads[id(func)] = Overload(func)
-        if tape is None:
+        if tape is None or op.is_profilers:
             return op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
         if self.before:
             self.before(op, args, tape)
@@ -226,6 +228,8 @@ class Watcher(torch_private.DispatchMode):
             grad_mode = GRAD_ON
         else:
             grad_mode = IN_BACKWARD
+        if torch_private.saved_tensors_hooks():
+            self.saw_saved_tensors_hooks = True
         site = self.find_site() if self.find_site else None
         tape.entries.append((op, encoded, named, grad_mode, count, site, detail))
         if type(result) is Tensor:

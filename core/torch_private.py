@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
@@ -28,6 +30,9 @@ beneath_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 """With gradients off, this saves each operator the visit to its autograd kernel."""
 forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+saved_tensors_hooks: Callable[[], Any] = partial(
+    _C._autograd._top_saved_tensors_default_hooks, True
+)
 
 _TRACING_MODES = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 
@@ -74,17 +79,9 @@ def storage_id(tensor: Tensor) -> int:
     return _C._storage_id(tensor)
 
 
-def has_hooks(tensor: Tensor, on_its_node: bool = False) -> bool:
-    if tensor._backward_hooks or tensor.retains_grad:
-        return True
-    node: Any = on_its_node and tensor.grad_fn
-    if node:
-        # A node's hooks can be seen only through the handle of one more.
-        for register in (node.register_hook, node.register_prehook):
-            with register(print) as handle:
-                if len(handle.hooks_dict_ref()) > 1:
-                    return True
-    return False
+def hooks_registered() -> int:
+    """Grows with each hook. A write in place leaves a hook on a node that no tensor shows."""
+    return RemovableHandle.next_id
 
 
 def held_by_torch(tensor: Tensor) -> bool:
@@ -109,7 +106,7 @@ def why_autograd_must_differentiate() -> str:
         return "it runs under PyTorch's own tracing"
     if forward_ad._current_level >= 0:
         return "it runs under forward-mode differentiation"
-    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if saved_tensors_hooks():
         return "it runs under hooks for saved tensors"
     return ""
 
@@ -143,7 +140,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(forward_ad._set_fwd_grad_enabled(True))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        while hooks := saved_tensors_hooks():
             _C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
         yield

@@ -21,10 +21,12 @@ from .formulas import depends_on_values
 from .graph import Block, Node, Value
 from .names import name_inputs
 from .operators.base import Body, Operator
+from .python_ints import IntsAreImmutable, int_tensor
 from .rewrite import NestedCall, padded, to_block
 from .runnable import Graph, Pattern
 from .tape import GRAD_ON, Captures, Entry, Overload, Tape, Watcher, type_of
-from .trees import Tree, argument_names, describe, function_name
+from .text import to_text
+from .trees import PLAIN, Tree, argument_names, describe, function_name
 from .variants import Variant
 
 _READS_VALUES = {"item", "tolist", "numpy"} | {
@@ -48,6 +50,10 @@ def trace_function(
 
     def call(*inputs: Tensor) -> list[Tensor]:
         result = function(*arguments.build(inputs))
+        for leaf in torch_private.tree_flatten(result)[0]:
+            if not isinstance(leaf, (Tensor, *PLAIN)):
+                problem = f"the result holds {describe(leaf)}, which trace cannot look into"
+                raise CaptureError(f"{problem}; return a tuple or a dict", find_site())
         patterns.append(Pattern(result, "the result"))
         return patterns[0].tensors(result)
 
@@ -64,6 +70,7 @@ def trace_function(
         torch_private.without_autocast_cache(),
         torch_private.keeping_random_state(tensor.device for tensor in tensors),
         _NoValues(tracer),
+        IntsAreImmutable(),
     ):
         block, _ = tracer.capture(
             Body(call, source, function_name(source, "forward"), names), tensors, captures
@@ -76,6 +83,7 @@ class _Tracer:
         self.find_site = find_site
         self.watcher = self._new_watcher()
         self.on_fakes = False
+        self._checking = False
 
     def _new_watcher(self) -> Watcher:
         watcher = Watcher()
@@ -87,13 +95,14 @@ class _Tracer:
     ) -> tuple[Block, list[Any]]:
         # Each input is a new leaf, so that each is told apart and every gradient is seen to flow.
         tape = Tape([_leaf(item, requires_grad=True) for item in inputs], captures)
+        hooks = torch_private.hooks_registered()
         results = self.watcher.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
         captured = to_block(tape, [*map(tape.refer, results)], body.name)
         _check_indices([Entry(*entry) for entry in tape.entries])
         Variant(captured, tape, "save").check(tape.by_slot())
-        for item in tape.items:
-            if isinstance(item, Tensor) and torch_private.has_hooks(item, on_its_node=True):
-                raise CaptureError("trace cannot hold a hook on a tensor", self.find_site())
+        retains = any(getattr(item, "retains_grad", False) for item in tape.items)
+        if retains or hooks != torch_private.hooks_registered():
+            raise CaptureError("trace cannot hold a hook or retain_grad", self.find_site())
         name_inputs(captured.block, body, tape)
         return captured.block, [_leaf(result, requires_grad=False) for result in results]
 
@@ -131,6 +140,8 @@ class _Tracer:
         def run_body(position: int, *inputs: Any) -> Sequence[Any]:
             if position not in first:
                 first[position] = self.capture(bodies[position], inputs, captures)
+                if operator.is_loop and not (self.on_fakes or self._checking):
+                    self._check_repeats(bodies[position], inputs, captures, first[position][0])
             elif not self.on_fakes:
                 block = first[position][0]
                 with torch.no_grad(), torch_private.without_autocast():
@@ -148,13 +159,26 @@ class _Tracer:
                 self.watcher, self.on_fakes = outer
         return [first[position][0] for position in range(len(bodies))], results
 
+    def _check_repeats(
+        self, body: Body, inputs: Sequence[Any], captures: Captures, block: Block
+    ) -> None:
+        """One block stands for every iteration, so a second run must give the same block."""
+        self._checking = True
+        try:
+            again, _ = self.capture(body, inputs, captures)
+        finally:
+            self._checking = False
+        if to_text(again) != to_text(block):
+            problem = f"trace needs a pure function, but {body.name} changes from call to call"
+            raise CaptureError(f"{problem}; make what changes a carry", self.find_site())
+
     def _tensors(self, items: Sequence[Any]) -> list[Any]:
         """In a graph, a Python int that an operator carries or returns is a tensor."""
         for item in items:
             if not isinstance(item, Tensor | int | None):
                 problem = f"an operator in a trace needs a tensor, not {describe(item)}"
                 raise CaptureError(problem, self.find_site())
-        return [torch.full((), item) if isinstance(item, int) else item for item in items]
+        return [int_tensor(item) if isinstance(item, int) else item for item in items]
 
     def _before(self, op: Overload, args: Sequence[Any], tape: Tape) -> None:
         name = op.overload.__name__

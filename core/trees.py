@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import cached_property
+from types import NoneType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import torch_private
@@ -12,6 +15,8 @@ from .errors import OperatorError
 from .graph import TensorType
 
 NUMBERS = (bool, int, float, complex)
+PLAIN = (*NUMBERS, str, bytes, Enum, NoneType, torch.dtype, torch.device)
+"""The leaves that cannot hide a tensor."""
 _LEAVES = (Tensor, *NUMBERS)
 
 
@@ -118,6 +123,8 @@ def _both_scalars(one: Any, other: Any) -> bool:
 def describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         return str(TensorType(tuple(leaf.shape), (), leaf.dtype, leaf.device))
+    if type(leaf).__module__ == "numpy":
+        return f"a NumPy {type(leaf).__name__}"
     return "None" if leaf is None else f"a Python {type(leaf).__name__}"
 
 

@@ -91,6 +91,8 @@ def _prefixes(combine: _Combiner, xs: Leaves) -> Leaves:
         body = Body(partial(step, combine, *args), combine.source, step.__name__)
         return apply(Level(index=index), [body], [])
 
+    if len(xs[0]) < 2:
+        return [x.clone() for x in xs]
     below: list[Leaves] = []
     while len(xs[0]) > 1:
         below.append(xs)

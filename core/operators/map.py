@@ -37,7 +37,8 @@ def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
         [Body(body, f, function_name(f, "body"), parameters, args, operands_from=1)],
         sliced,
     )
-    return ys.build(results if operator.length else slices.empty_results("map", body, [], sliced))
+    stacked = results if operator.length else slices.empty_results("map", body, [], sliced)
+    return ys.build(slices.restored(stacked, 0))
 
 
 @dataclass(frozen=True, kw_only=True)

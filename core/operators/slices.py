@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import handler
 from ..calls import shapes_only
 from ..errors import OperatorError
 from ..trees import NUMBERS, Tree, describe
@@ -33,12 +34,19 @@ def leading(operator: str, xs: Tree, dim: Any) -> tuple[list[Tensor], int]:
         else:
             continue
         raise OperatorError(operator, f"xs{xs.paths[position]} {problem}")
-    return [leaf.movedim(axis, 0) if axis else leaf for leaf in xs.leaves], axis
+    return [leaf.movedim(axis, 0) if axis else leaf for leaf in map(_cut, xs.leaves)], axis
 
 
 def restored(stacked: Sequence[Any], dim: int) -> list[Any]:
     """Moves the first dimension back to `dim`, in each result that has that many."""
-    return [y.movedim(0, dim) if isinstance(y, Tensor) and 0 < dim < y.ndim else y for y in stacked]
+    ys = map(_cut, stacked)
+    return [y.movedim(0, dim) if isinstance(y, Tensor) and 0 < dim < y.ndim else y for y in ys]
+
+
+def _cut(item: Any) -> Any:
+    """With gradients off, slicing and stacking pass none on. No block holds these two steps."""
+    in_a_block = not torch.is_grad_enabled() and handler.current()
+    return item.detach() if in_a_block and isinstance(item, Tensor) else item
 
 
 def rows(xs: Sequence[Any], length: int) -> list[tuple[Any, ...]]:
@@ -64,7 +72,11 @@ def stack(column: Sequence[Any]) -> Any:
         )
 
     def as_tensor(item: Any) -> Tensor:
-        return item if isinstance(item, Tensor) else torch.full_like(example, item or 0)
+        if item is None:
+            return torch.zeros_like(example)
+        if isinstance(item, Tensor):
+            return item
+        return torch.full_like(example, item, dtype=torch.result_type(example, item))
 
     return torch.stack([*map(as_tensor, column)])
 

@@ -22,7 +22,8 @@ def switch(
 ) -> Any:
     """Returns `branches[index](*operands)`. An index out of range is clamped."""
     require_scalar("switch", "index", index)
-    if isinstance(index, float) or (isinstance(index, Tensor) and index.is_floating_point()):
+    inexact = isinstance(index, Tensor) and (index.is_floating_point() or index.is_complex())
+    if inexact or isinstance(index, float):
         raise OperatorError("switch", f"index must be an integer, but is {describe(index)}")
     require_sequence("switch", "branches", branches)
     if not branches:

@@ -15,9 +15,11 @@ from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..graph import Block, Node, Value
 from ..ops import COPY_STACK, NEW_STACK, NOT_EMPTY, POP, PUSH
-from ..trees import Tree, argument_names, function_name
+from ..trees import NUMBERS, Tree, argument_names, function_name
 from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
 from .branching import require_scalar
+
+_LONE = (Tensor, *NUMBERS)
 
 
 def while_loop(
@@ -33,7 +35,7 @@ def while_loop(
 
     def body(*flat: Any) -> list[Any]:
         result = body_fn(*carries.build(flat))
-        result = (result,) if isinstance(result, Tensor) else result
+        result = (result,) if isinstance(result, _LONE) else result
         return carries.match(result, "while_loop", "body_fn's result")
 
     def parameters() -> list[str]:

@@ -50,6 +50,10 @@ CASES = {
         lambda x: switch(YES * 0, [x.sin, lambda: [x]]), X
     ),
     "index must be an integer, but is f32[]": lambda: switch(X[0], [int]),
+    "index must be an integer, but is c64[]": lambda: switch(X[0] * 1j, [int]),
+    "but is a NumPy bool": lambda: cond(X.numpy()[0] > 0, int, int),
+    "args[1] is 2.0, but the graph holds the 2": lambda: trace(torch.pow, X, 2)(X, 2.0),
+    "args[0] is array([1., 1.]": lambda: trace(torch.tensor, X.numpy())(X.numpy()),
     "branches is empty": lambda: switch(0, []),
     "cond_fn's result must be a number or a tensor of one element, but is bool[2]": lambda: (
         while_loop(lambda x: x > 0, torch.neg, (X,))

@@ -52,7 +52,13 @@ def write_without_grad(h, x):
     return (y + row).sin()
 
 
+def profiled(h, x):
+    with torch.profiler.record_function("cell"):
+        return (h * x).sin()
+
+
 BODIES = {
+    "profiled": profiled,
     "write with gradients off": write_without_grad,
     "cosine similarity": lambda h, x: x * F.cosine_similarity(h, x)[:, None],
     "dropout": lambda h, x: F.dropout(h + x, 0.5),
@@ -207,6 +213,30 @@ def hooked_node(h, x):
     return y.sin()
 
 
+def hooked_then_written(h, x):
+    y = h * x
+    y.register_hook(lambda d: d * 2)
+    return y.relu_()
+
+
+def hooked_in_one_iteration(h, x):
+    y = h * x
+    if h.grad_fn and not h.grad_fn.next_functions[0][0].name().startswith("torch::"):
+        y.grad_fn.register_prehook(lambda d: (d[0] * 2,))
+    return y
+
+
+def rounded_data(h, x):
+    y = (h * x).tanh()
+    y.data = y.data.round()
+    return y
+
+
+def saved_as_half(h, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().half(), torch.Tensor.double):
+        return (h * x).sin()
+
+
 def write_through_detach(h, x):
     y = h * x
     y.detach().mul_(2)
@@ -224,6 +254,10 @@ def inner_backward(h, x):
         (hooked, "hook"),
         (hooked_carry, "hook"),
         (hooked_node, "hook"),
+        (hooked_then_written, "hook"),
+        (hooked_in_one_iteration, "hook"),
+        (rounded_data, ".data"),
+        (saved_as_half, "saved tensors"),
         (lambda h, x: (h * x).detach_() + x, "requires a gradient"),
         (write_through_detach, "detached alias"),
         (inner_backward, "backward pass"),

@@ -140,6 +140,56 @@ def test_python_int_carries():
     check(program, random(4, 2))
 
 
+def test_augmented_assignment_to_a_python_int():
+    def program(ops, xs):
+        def body(i, h):
+            old = step = i + 2
+            step //= 2
+            step %= 3
+            step **= 2
+            i += 1
+            return i, (h * step + xs[i - 1] * old).sin()
+
+        trips, h = ops.while_loop(lambda i, h: i < 4, body, (0, xs[0]))
+        before = trips
+        trips *= 3
+        return h * before + trips
+
+    check(program, random(4, 2))
+
+
+def test_a_lone_python_int_carry():
+    assert core.while_loop(lambda i: i < 3, lambda i: i + 1, (0,)) == (3,)
+
+
+def test_a_python_float_among_integer_results():
+    assert core.map(lambda x: 0.5 if x else x, torch.tensor([0, 1])).tolist() == [0, 0.5]
+
+
+def test_one_prefix_is_a_copy():
+    xs = torch.ones(1, 2)
+    core.associative_scan(torch.add, xs, 0).zero_()
+    assert xs.all()
+
+
+@pytest.mark.parametrize("enabled_again", [False, True])
+def test_slices_and_stacks_pass_no_gradient_with_gradients_off(enabled_again):
+    def program(ops, h, xs):
+        def step(carry, x):
+            with torch.set_grad_enabled(enabled_again):
+                return (carry[0] * x, x), carry[0]
+
+        def branch():
+            with torch.no_grad():
+                last, ys = ops.scan(step, (h, h), xs)
+                copies = ops.map(lambda x: x, xs)
+            return last[0] * last[1] * h, ys * copies * xs
+
+        return ops.cond(TRUE, branch, branch)
+
+    check(program, random(2), random(3, 2))
+
+
 @pytest.mark.parametrize("length", [1, 2, 3])
 @pytest.mark.parametrize("first", [0, 0.5])
 def test_a_python_number_that_becomes_a_tensor(length, first):

@@ -1,9 +1,12 @@
 """`trace` and `differentiate`."""
 
 import json
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops import map as torch_map
 from torch._higher_order_ops import scan, while_loop
@@ -12,7 +15,7 @@ from torch.testing import assert_close
 
 from gradwalk import core
 from gradwalk.core import CaptureError, differentiate, trace
-from support.control_flow import assert_same, derivatives, plain, random
+from support.control_flow import assert_same, check, derivatives, plain, random
 
 
 def collatz(ops, n, h, w):
@@ -45,6 +48,32 @@ def test_parameters_are_live_inputs():
     with torch.no_grad():
         layer.weight.mul_(2)
     assert_close(graph(x), layer(x))
+
+
+def test_a_detach_holds_when_a_frozen_capture_is_thawed():
+    w, x = torch.ones(2), torch.ones(2)
+    graph = trace(lambda x: x * (w * 2).detach() * w, x)
+    w.requires_grad_()
+    assert torch.autograd.grad(graph(x).sum(), w)[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        lambda x: F.group_norm(x, 2),
+        lambda x: F.pdist(x[0, 0]),
+    ],
+)
+def test_a_graph_takes_other_strides_than_its_example(kernel):
+    def program(ops, x):
+        return ops.scan(lambda c, _: (c.transpose(1, 3).sin(), kernel(c)), x, None, length=2)
+
+    example = random(2, 4, 2, 4)
+    check(program, example, order=1)
+    inputs = [example.detach().transpose(1, 3).requires_grad_()]
+    found, expected = (derivatives(f, inputs, order=1) for f in (trace(kernel, example), kernel))
+    assert_same(found, expected, exact_nones=True)
 
 
 def test_tracing_changes_neither_random_state_nor_arguments():
@@ -145,6 +174,11 @@ BUFFER = torch.zeros(2)
         (lambda x: core.cond(x[0] > 0, x.sin, lambda: BUFFER.add_(1)), "writes to an outer"),
         (lambda x: Doubled.apply(x), "custom Function"),
         (lambda x: (x.register_hook(print), x)[1], "hook"),
+        (lambda x: ((y := x * 2).register_hook(print), y.relu_())[1], "hook"),
+        (lambda x: (y := x * 2, setattr(y, "data", x.data.round()))[0], ".data"),
+        (lambda x: SimpleNamespace(y=x * 2), "cannot look into"),
+        (lambda x: core.map(lambda v, k: v * next(k), x, count()), "changes from call to call"),
+        (lambda x: core.map(lambda v, w: v * next(w), x, iter([x[0], x[1]])), "changes from call"),
     ],
 )
 def test_what_cannot_be_traced(function, problem):
