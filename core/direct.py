@@ -21,7 +21,7 @@ from .observer import CallReport, Observer, Residuals
 from .operators.base import Body, Operator
 from .replay import Frame
 from .rewrite import NestedCall
-from .tape import GRAD_ON, Captures, Overload, Tape, Watcher, input_key
+from .tape import GRAD_ON, WRITE_IN_A_TEST, Captures, Overload, Tape, Watcher, input_key
 from .trees import function_name
 from .variants import Variant, variant_of
 
@@ -151,7 +151,8 @@ class _Call:
     def _run_test(self, *inputs: Any) -> Any:
         """The test has no backward. It is captured once, for the text of the graph."""
         session, body = self._session, self._bodies[0]
-        active = [item for item in inputs if getattr(item, "requires_grad", False)]
+        known = (*inputs, *self._captures.tensors)
+        active = [item for item in known if getattr(item, "requires_grad", False)]
         versions = [*map(torch_private.version, active)]
         if self._iterations or session.reason or not (session.observer and self._capturing):
             results = body.call(*inputs)
@@ -161,7 +162,7 @@ class _Call:
             with suppress(CaptureError):
                 self._runs[0][variant_of(tape, results, body, session.policy)] += 1
         if versions != [*map(torch_private.version, active)]:
-            session.reason = session.reason or "its test writes to a carry"
+            session.reason = session.reason or WRITE_IN_A_TEST
         return results
 
     def _run_body(self, position: int, *inputs: Any) -> Any:
@@ -180,8 +181,7 @@ class _Call:
             return body.call(*inputs)
         tape, writes = Tape(inputs, self._captures), session.handover.writes
         results = session.watcher.watch(tape, body.call, inputs)
-        if session.watcher.saw_saved_tensors_hooks:
-            session.reason = session.reason or "it uses a checkpoint or hooks for saved tensors"
+        session.reason = session.reason or session.watcher.missed
         if session.reason:
             return results
         try:

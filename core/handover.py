@@ -35,6 +35,8 @@ class Handover:
         self._versions: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
         self._written: set[int] = set()
+        self._statistics: set[int] = set()
+        self._reread: set[int] = set()
         self._hooks = torch_private.hooks_registered()
         self._retaining: list[Tensor] = []
         self._made: list[weakref.ref[Tensor]] = []
@@ -48,6 +50,11 @@ class Handover:
         for slot in variant.captured.written:
             self.writes += 1
             self._written.add(storage_id(items[slot]))
+        for slot in variant.captured.statistics:
+            self.writes += 1
+            self._statistics.add(storage_id(items[slot]))
+        for slot in variant.reread_slots:
+            self._reread.add(storage_id(items[slot]))
         return self._save(variant, tape)
 
     def _save(self, variant: Variant, tape: Tape) -> list[int]:
@@ -113,6 +120,8 @@ class Handover:
         return aliases[0].grad_fn, inputs, held
 
     def _check_residuals(self) -> None:
+        if not self._statistics.isdisjoint(self._reread):
+            raise CaptureError("it updates running statistics that its backward recomputes from")
         for place, version in self._versions.items():
             tensor = self._items[place]
             if version < 0:

@@ -54,6 +54,8 @@ class Captured:
     """The values of the outer tensors that the body writes to, such as buffers."""
     written: list[int] = field(default_factory=list)
     """The slots of those tensors."""
+    statistics: list[int] = field(default_factory=list)
+    """The slots of the running statistics that batch norm updates, and leaves at their version."""
     calls: dict[Node, tuple[NestedCall, Value]] = field(default_factory=dict)
     """For each direct call inside, the value that holds its frames."""
 
@@ -191,6 +193,8 @@ class _Rewriter:
             tensor.base, tensor.view, tensor.position = base, node, index
         if op.is_batch_norm:
             self.captured.volatile.update(filter(None, args[3:5]))
+            if args[5]:
+                self.captured.statistics += (s for s in entry.args[3:5] if type(s) is int)
         return node
 
     def _resolves_a_bit(self, node: Node, slots: range) -> bool:

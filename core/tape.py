@@ -18,6 +18,7 @@ from .ops import BATCH_NORMS, kernel_of
 from .torch_private import OpOverload, aten
 
 GRAD_ON, GRAD_OFF, IN_CUSTOM_FUNCTION, IN_BACKWARD = range(4)
+WRITE_IN_A_TEST = "a loop's test writes to a tensor that requires a gradient"
 _INDEX_POSITION = {aten.select.int: 2, aten.select_backward.default: 3}
 
 
@@ -177,7 +178,8 @@ class Watcher(torch_private.DispatchMode):
         self.find_site: Callable[[], Site | None] | None = user_site if sites else None
         self.before: Callable[[Overload, Sequence[Any], Tape], None] | None = None
         """Sees each call before it runs, and may refuse it."""
-        self.saw_saved_tensors_hooks = False
+        self.missed = ""
+        """What happened that no tape shows."""
         self._mark = mark
         self._backward_pass = torch_private.backward_pass_id()
         self._installed = False
@@ -206,6 +208,8 @@ class Watcher(torch_private.DispatchMode):
                 raise OperatorError(func.name(), problem)
             op = _overloads[id(func)] = Overload(func)
         if tape is None or op.is_profilers:
+            if op.written and getattr(args[0], "requires_grad", False):
+                self.missed = WRITE_IN_A_TEST
             return op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
         if self.before:
             self.before(op, args, tape)
@@ -229,7 +233,7 @@ class Watcher(torch_private.DispatchMode):
         else:
             grad_mode = IN_BACKWARD
         if torch_private.saved_tensors_hooks():
-            self.saw_saved_tensors_hooks = True
+            self.missed = "it uses a checkpoint or hooks for saved tensors"
         site = self.find_site() if self.find_site else None
         tape.entries.append((op, encoded, named, grad_mode, count, site, detail))
         if type(result) is Tensor:

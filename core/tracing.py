@@ -84,6 +84,8 @@ class _Tracer:
         self.watcher = self._new_watcher()
         self.on_fakes = False
         self._checking = False
+        self._finished: dict[int, Any] = {}
+        """What the bodies that have returned took and made, by id."""
 
     def _new_watcher(self) -> Watcher:
         watcher = Watcher()
@@ -98,6 +100,12 @@ class _Tracer:
         hooks = torch_private.hooks_registered()
         results = self.watcher.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
         captured = to_block(tape, [*map(tape.refer, results)], body.name)
+        if not self._finished.keys().isdisjoint(map(id, captures.tensors)):
+            problem = (
+                "trace needs a pure function, but a tensor is used outside the body that made it"
+            )
+            raise CaptureError(f"{problem}; return it", self.find_site())
+        self._finished.update((id(item), item) for item in tape.items)
         _check_indices([Entry(*entry) for entry in tape.entries])
         Variant(captured, tape, "save").check(tape.by_slot())
         retains = any(getattr(item, "retains_grad", False) for item in tape.items)
@@ -242,4 +250,11 @@ class _NoValues(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._tracer.watcher.tape and getattr(func, "__name__", "") in _READS_VALUES:
             raise CaptureError(_NO_VALUES, self._tracer.find_site())
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            # Autograd refuses before any operator runs: we made these tensors leaves.
+            if "leaf Variable" not in str(error):
+                raise
+            problem = "trace cannot hold a write to an outer tensor or to an operator's result"
+            raise CaptureError(f"{problem}; clone it first", self._tracer.find_site()) from None

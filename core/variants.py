@@ -57,6 +57,14 @@ class Variant:
         return [self.captured.slots.get(value) for value in self.derivative.saved]
 
     @cached_property
+    def reread_slots(self) -> list[int]:
+        """The saved tensors from which the backward recomputes."""
+        found = self.derivative
+        again = set(self.block.nodes).intersection(found.backward.nodes)
+        read = {value for node in again for value in node.inputs if value.is_tensor}
+        return [self.captured.slots[value] for value in found.saved if value in read]
+
+    @cached_property
     def outline(self) -> str:
         """Equal for variants that differ only in strides, and in what needs a gradient."""
         nodes = (node for node in self.block.nodes if node.op is not CLONE)

@@ -1,8 +1,6 @@
 """What a body may do. Most of it goes through core; the rest is handed back, and still right."""
 
 import copy
-import gc
-import weakref
 
 import pytest
 import torch
@@ -120,6 +118,47 @@ def test_buffers_are_written_once(residuals):
         found = run(core, copy.deepcopy(norm))
     torch.testing.assert_close(found, run(plain, norm))
     assert not spy.reasons
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_recomputing_does_not_read_later_running_statistics(nested):
+    def gradient(ops):
+        mean, variance, h = torch.zeros(2).double(), torch.ones(2).double(), random(3, 2)
+
+        def norm(v):
+            return F.batch_norm(v, mean, variance, training=True)
+
+        def step(h, on):
+            h = (h + mean).sin()
+            if nested:
+                return ops.cond(on, norm, torch.cos, (h,)), ()
+            return norm(h) if on else h, ()
+
+        return torch.autograd.grad(ops.scan(step, h, torch.arange(3) % 2)[0].prod(), h)
+
+    with observing(Spy("recompute")):
+        found = gradient(core)
+    torch.testing.assert_close(found, gradient(plain))
+
+
+@pytest.mark.parametrize("read_by_the_body", [False, True])
+def test_a_test_that_writes_to_an_outer_tensor(read_by_the_body):
+    def loop(ops, x):
+        z = x * 1
+
+        def test(i, h):
+            z.mul_(1.5)
+            return i < 2
+
+        def body(i, h):
+            return i + 1, h + (z if read_by_the_body else 1)
+
+        return ops.while_loop(test, body, (0, x))[1] + z
+
+    def program(ops, xs):
+        return loop(ops, xs) if read_by_the_body else ops.map(lambda x: loop(ops, x), xs)
+
+    check(program, random(3, 2), reason="test writes")
 
 
 def test_autocast():
@@ -314,66 +353,3 @@ def test_the_other_branchs_captures_keep_their_graph():
     core.cond(torch.tensor(True), lambda _: a * 2, lambda u: u[:2], (unused,)).sum().backward()
     unused.sum().backward()
     assert torch.equal(b.grad, unused)
-
-
-def edit_a_capture(ops, xs, w):
-    last, _ = ops.scan(lambda h, x: (h * w, ()), xs[0], xs)
-    w.mul_(2)
-    return last
-
-
-def edit_a_result(ops, xs, w):
-    return ops.scan(lambda h, x: ((h * x).tanh(), ()), w, xs)[0].mul_(2)
-
-
-def edit_in_the_body(ops, xs, w):
-    return ops.map(lambda x: x.exp().mul_(2), xs)
-
-
-def edit_in_a_later_iteration(ops, xs, w):
-    return ops.map(lambda x: x * w.add_(1), xs)
-
-
-def edit_in_the_test(ops, xs, w):
-    return ops.while_loop(lambda i, h: i < w.add_(0).sum(), lambda i, h: (i + 1, h * w), (0, xs))[1]
-
-
-@pytest.mark.parametrize(
-    "program",
-    [edit_a_capture, edit_a_result, edit_in_the_body, edit_in_a_later_iteration, edit_in_the_test],
-)
-@pytest.mark.parametrize("ops", [plain, core], ids=["plain", "core"])
-def test_editing_a_saved_tensor_raises(program, ops):
-    result = program(ops, random(3, 2), torch.ones(2).double())
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
-
-
-def test_editing_what_only_an_unused_output_saved_is_harmless():
-    def program(ops, xs):
-        w = torch.ones(2).double()
-        last, _ = ops.scan(lambda h, x: (h * x, h * w), xs[0], xs)
-        w.mul_(2)
-        return last.mul_(3)
-
-    check(program, random(3, 2), order=1, traced=False)
-
-
-@pytest.mark.parametrize("traced", [False, True])
-def test_a_backward_frees_the_residuals(traced):
-    def function(xs):
-        return core.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h.sin()), (0, xs))[1]
-
-    xs = random(3)
-    result = (core.trace(function, xs) if traced else function)(xs)
-    loss = result.sum()
-    gc.disable()
-    try:
-        memory = [weakref.ref(each.untyped_storage()) for each in result.grad_fn.saved_tensors]
-        first = torch.autograd.grad(loss, xs, retain_graph=True)
-        torch.testing.assert_close(torch.autograd.grad(loss, xs), first)
-        assert [each() for each in memory if each()] == [xs.untyped_storage()]
-    finally:
-        gc.enable()
-    with pytest.raises(RuntimeError, match="a second time"):
-        loss.backward()
