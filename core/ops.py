@@ -77,7 +77,7 @@ class Aten(Op):
         had the layout already. So each tensor is given the example's layout.
         """
         kernel = self.function()
-        if not self._is_kernel or self.overload in _FOR_ANY_STRIDES:
+        if not self._is_kernel or self.overload in (*_FOR_ANY_STRIDES, torch_private.ITEM):
             return kernel
         layouts = [
             (position, _in_layout(arg.type.strides))
