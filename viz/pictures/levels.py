@@ -28,4 +28,9 @@ def scanned_length(recording: Recording, loop: int) -> int:
     # The first level begins by slicing the elements, which lie along the first dimension.
     sliced = recording.step(recording.scope(levels[0]).first).inputs
     shape = recording.value(sliced[0].value).type.shape if sliced else ()
-    return shape[0] if shape and len(levels_of(shape[0])) == row.index else 0
+    if not shape or not len(levels_of(shape[0])) == len(levels) == row.index:
+        return 0
+    # The last ends by joining them again, unless it raised.
+    joined = recording.step(recording.scope(levels[-1]).stop - 1)
+    made = [recording.value(operand.value).type.shape[:1] for operand in joined.outputs]
+    return shape[0] if made == [shape[:1]] else 0

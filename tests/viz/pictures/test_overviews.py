@@ -133,3 +133,17 @@ def test_the_tree_has_the_sizes_of_the_plain_loop(tmp_path, length):
     # A pair of the first level is a part of every prefix from its own on.
     assert gradients.joints[0] == {t: (length - t, None) for t in range(1, count, 2)}
     assert str(sum(range(count))) in texts(shown(recording, tmp_path, "tree"))
+
+
+def test_a_scan_that_raised_in_its_last_level_has_no_tree(tmp_path):
+    recording = record_source("""
+        import torch
+        from torch._higher_order_ops import associative_scan
+        calls = [1, 2]
+        def add(a, b):
+            calls.pop()
+            return a + b
+        associative_scan(add, torch.ones(5), 0, combine_mode="generic")
+    """)
+    written = [file.name for file in export(recording, tmp_path).files]
+    assert "forward.svg" in written and "tree.svg" not in written
