@@ -94,7 +94,7 @@ def _of_box(facts: Facts, part: Part, starts: Column) -> Boundary:
     if not facts.has(part.first, StepFlag.BACKWARD):
         return Boundary(_bundled(facts, outer, None, starts), [])
 
-    received, handed, grads = _ports(facts, part.ranges)
+    received, handed, grads = ports_within(facts, part.ranges)
     entering = distinct(received[~_among(received, handed)])
     entering = entering[~inside(producers[entering >> 32], part.ranges)]
     summing = tables.steps.flags[steps] & StepFlag.ACCUMULATES.value != 0
@@ -104,13 +104,13 @@ def _of_box(facts: Facts, part: Part, starts: Column) -> Boundary:
     sums = sums[~_among(sums, values[read]) & ~_among(sums, received >> 32)]
     outer = outer[~_among(outer, received >> 32)]
     return Boundary(
-        _bundled(facts, *_unpack(entering), starts) + _bundled(facts, outer, None, starts),
-        _bundled(facts, *_unpack(leaving), starts) + _bundled(facts, sums, None, starts),
+        _bundled(facts, *unpack(entering), starts) + _bundled(facts, outer, None, starts),
+        _bundled(facts, *unpack(leaving), starts) + _bundled(facts, sums, None, starts),
         grads if len(grads) and part.kind != NodeKind.LEAF else None,
     )
 
 
-def _ports(facts: Facts, ranges: list[Range]) -> tuple[Column, Column, Column]:
+def ports_within(facts: Facts, ranges: list[Range]) -> tuple[Column, Column, Column]:
     """What the operators in some steps received and handed, packed with primals, and `.grad`s."""
     scopes, ports = facts.tables.scopes, facts.tables.ports
     rows = []
@@ -133,7 +133,7 @@ def _ports(facts: Facts, ranges: list[Range]) -> tuple[Column, Column, Column]:
     )
 
 
-def _unpack(packed: Column) -> tuple[Column, Column]:
+def unpack(packed: Column) -> tuple[Column, Column]:
     return packed >> 32, (packed & 0xFFFFFFFF) - 1
 
 

@@ -10,6 +10,7 @@ from .facts import Facts
 from .model import NodeKind, Opened, View
 from .part import Part, box_part, operator_part, pair, step_part
 from .places import is_backward, mirror, pass_around
+from .skips import take_out_sums
 
 WINDOW = 240
 """The most steps and scopes that one box shows of its forward, and of its backward."""
@@ -181,6 +182,8 @@ class Plan:
         if not open_:
             if len(parts) == 2:
                 pair(*parts)
+            if kind == ScopeKind.MODULE:
+                parts += take_out_sums(self._facts, parts[-1])
             return parts
         box.open, box.ranges = True, sorted(range_ for part in parts for range_ in part.ranges)
         self._waiting.append((box, rows, depth + (not inner)))

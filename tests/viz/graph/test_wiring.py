@@ -203,3 +203,39 @@ def test_a_buffer_is_not_handed_on_as_it_was_before_the_iterations_write():
     recording = record_case("rnn_state_buffer")
     nodes = draw(recording, iteration(recording, 2), "forward").structure.nodes
     assert [node.title for node in nodes if node.kind == NodeKind.OUTPUT and node.carry] == []
+
+
+def test_a_skip_connections_gradient_goes_round_a_closed_module():
+    recording = record_source("""
+        import torch
+        layer = torch.nn.Linear(2, 2)
+        torch.nn.init.constant_(layer.weight, 3.0)
+        h = torch.ones(1, 2, requires_grad=True).sin()
+        y = h + layer(h)
+        y.sum().backward()
+    """)
+    drawing = draw(recording, 0, "backward")
+    module = "layer · ∇Linear"
+    expected = {("∇add · y", "+ ∇h"), (module, "+ ∇h"), ("+ ∇h", "∇sin · h")}
+    assert expected <= set(wires(drawing)) and wires(drawing).count(("∇add · y", module)) == 1
+    # Each of h's two elements gets 3 + 3 through the layer, and 1 round it.
+    assert find(drawing, module)[1].outlets[0].magnitude == pytest.approx(6 * 2**0.5)
+    assert find(drawing, "+ ∇h")[1].outlets[0].magnitude == pytest.approx(7 * 2**0.5)
+
+
+@pytest.mark.parametrize("skip", ["", "+ h * 10", "+ h"])
+def test_a_closed_module_hands_on_its_own_gradient_and_no_more(skip):
+    recording = record_source(f"""
+        import torch
+        class Block(torch.nn.Module):
+            def forward(self, x):
+                return x * 2 + x * 3 + x
+        block = Block()
+        h = torch.ones(1, requires_grad=True).sin()
+        y = block(h) {skip}
+        y.sum().backward()
+    """)
+    drawing = draw(recording, 0, "backward", opened=Opened(depth=0))
+    handed = [size.magnitude for size in find(drawing, "block · ∇Block")[1].outlets]
+    assert sum(handed) == 6 and (skip or len(handed) == 1)
+    assert ("+ ∇h" if skip else "block · ∇Block", "∇sin · h") in wires(drawing)
