@@ -33,6 +33,7 @@ class Layout:
     """A geometry without its offset, and what follows from it."""
 
     __slots__ = (
+        "dense",
         "dtype",
         "group",
         "item_size",
@@ -58,6 +59,11 @@ class Layout:
         """Bytes from the first element to the end of the last."""
         self.tight = self.span <= 4 * self.size * self.item_size
         """Whether the span is worth keeping, gaps and all."""
+        steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)
+        self.dense = all(
+            stride == math.prod(n for _, n in steps[:i]) for i, (stride, _) in enumerate(steps)
+        )
+        """Whether its span holds each element once, and nothing else."""
         self.small = self.tight and self.span <= SMALL
         self.type = NONE
         """The id of its text."""
@@ -119,6 +125,12 @@ def address_of(storage: torch.UntypedStorage) -> int:
         return 0
 
 
+def memory_of(storage: torch.UntypedStorage) -> memoryview:
+    """Cheaper than `bytes_of`, but it does not keep the storage alive."""
+    address = address_of(storage)
+    return ADDRESS_SPACE[address : address + storage.nbytes() if address else 0]
+
+
 def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
     """A CPU storage's memory, valid until it is resized. `.numpy()` would forbid resizing."""
     if not address_of(storage):
@@ -126,9 +138,9 @@ def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
     return np.asarray(_Exposed(storage, storage.data_ptr(), typestr="|u1", shape=(len(storage),)))
 
 
-def fingerprint(data: NDArray[np.uint8], exact_up_to: int) -> int:
+def fingerprint(data: memoryview, exact_up_to: int) -> int:
     """A checksum of the bytes, or of pieces spread evenly over them."""
     if len(data) <= max(exact_up_to, 8 * _SAMPLES):
-        return zlib.crc32(data)  # pyright: ignore[reportArgumentType]
-    words = data[: len(data) // 8 * 8].view(np.uint64)
+        return zlib.crc32(data)
+    words = data[: len(data) // 8 * 8].cast("Q")
     return zlib.crc32(words[:: len(words) // _SAMPLES | 1].tobytes())

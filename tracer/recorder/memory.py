@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..recording import NONE
-from .layouts import Geometry, bytes_of, fingerprint, overlap
+from .layouts import Geometry, fingerprint, memory_of, overlap
 from .vault import Kept
 
 NEVER = -1
@@ -86,5 +86,5 @@ def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
         return 0
     offset, shape, strides, dtype = geometry
     reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    data = bytes_of(tensor.untyped_storage())
+    data = memory_of(tensor.untyped_storage())
     return fingerprint(data[offset * dtype.itemsize :][: reach * dtype.itemsize], _COMPARED_EXACTLY)

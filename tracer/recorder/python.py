@@ -118,7 +118,10 @@ class PythonEvents(Watcher):
     def assigned(self, name: str, obj: Any) -> None:
         if type(obj) not in _PLAIN and get_ident() == self._gate.following:
             with past_overrides():
-                self._name(name, obj, _DEEPEST)
+                # Outside `passes`, only what may last into them is worth its name.
+                passing = self._gate.paused and type(obj) is Tensor
+                if not passing or (obj.requires_grad and is_leaf(obj)):
+                    self._name(name, obj, _DEEPEST)
 
     def _count_trips(self, loop: Loop) -> None:
         loop.frame.index = loop.trips

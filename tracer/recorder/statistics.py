@@ -3,6 +3,7 @@
 A result has the columns of `Statistics`: minimum, maximum, mean, norm, NaNs and infs.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -14,11 +15,14 @@ from ..torch_private import unobserved
 
 Array = NDArray[Any]
 
-_ROW = 1 << 14
+_ROW = 1 << 13
 """Elements summed at a time, which keeps a float32 sum accurate."""
 _BLOCK = 1 << 17
 """Elements measured at a time, which keeps them in the cache for all four passes."""
 _SHORT_ROW = 64
+_SHORTEST_ROW = 256
+_LEAST, _MOST = 1e-14, 1e16
+"""Beyond these magnitudes, float32 squares vanish or overflow."""
 _ONES = {np.dtype(dtype): np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
@@ -38,6 +42,30 @@ def measure_rows(bits: Array, dtype: str) -> Array:
         return np.array([_measure_long_row(row, dtype) for row in bits])
 
 
+def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
+    """The statistics of a long run of float32, unless its range needs the care of `measure_rows`.
+
+    A large operator has just emptied the processor's caches, so every call here is dear.
+    """
+    if dtype != "float32" or len(data) % (4 * _SHORTEST_ROW):
+        return None
+    numbers = np.frombuffer(data, np.float32)
+    length = math.gcd(len(numbers), _ROW)
+    ones, lows, highs, sums, squares = _ONES[numbers.dtype][:length], [], [], [], []
+    with np.errstate(all="ignore"):
+        for start in range(0, len(numbers), _BLOCK):
+            block = numbers[start : start + _BLOCK]
+            rows = block.reshape(-1, length)
+            lows.append(np.minimum.reduce(block))
+            highs.append(np.maximum.reduce(block))
+            sums += np.vecdot(rows, ones).tolist()
+            squares += np.vecdot(rows, rows).tolist()
+    low, high, norm = float(min(lows)), float(max(highs)), math.sqrt(sum(squares))
+    if not (math.isfinite(norm) and _LEAST <= max(high, -low) <= _MOST):
+        return None
+    return low, high, min(max(sum(sums) / len(numbers), low), high), norm, 0, 0
+
+
 def _measure_short_rows(bits: Array, dtype: str) -> Array:
     count, length = bits.shape
     result = np.zeros((6, count))
@@ -52,8 +80,7 @@ def _measure_short_rows(bits: Array, dtype: str) -> Array:
         mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
         low[rows], high[rows] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
     largest = np.maximum(high, -low)
-    # Beyond these, float32 squares overflow or vanish.
-    unsafe = np.flatnonzero(~((largest <= 1e16) & ((largest >= 1e-14) | (largest == 0))))
+    unsafe = np.flatnonzero(~((largest <= _MOST) & ((largest >= _LEAST) | (largest == 0))))
     mean /= length
     np.sqrt(norm, norm)
     for start in range(0, len(unsafe), stride):

@@ -24,9 +24,10 @@ from .layouts import (
     address_of,
     bytes_of,
     fingerprint,
+    memory_of,
     row_major,
 )
-from .statistics import measure_rows
+from .statistics import measure_ordinary, measure_rows
 
 Kept = tuple[int, int, int]
 """A content; a blob that is evicted no later than its own; and the content from which a reshaped
@@ -60,7 +61,7 @@ class Vault:
         self._rest_blob, self._next_blob = 0, 1
         """The groups that are not full at the next flush will share one blob."""
         self._groups: list[Layout] = []
-        self._measured: list[tuple[Any, NDArray[np.float64]]] = []
+        self._measured: list[tuple[list[int], Any]] = []
         self._described: list[int] = []
         self._reshaped: list[int] = []
 
@@ -80,7 +81,7 @@ class Vault:
         borrowed = memory.blob in self.blobs
         if memory.shared or not (layout.tight and (borrowed or 2 * layout.span >= len(storage))):
             return self._keep_compact(layout, storage, start, geometry[3], "cpu")
-        data = bytes_of(storage)
+        data = memory_of(storage)
         if not borrowed:
             memory.blob = self._add_blob(
                 storage, len(data), self._contents.count, fingerprint(data, 0)
@@ -129,11 +130,11 @@ class Vault:
         """Stops borrowing a storage, which is about to be written to or to go unwatched."""
         blob = self.blobs.get(blob_id)
         if blob and isinstance(storage := blob.data, UntypedStorage):
-            alone, data = is_only_owner(storage), bytes_of(storage)
+            alone, data = is_only_owner(storage), memory_of(storage)
             if len(data) != blob.nbytes or fingerprint(data, 0) != blob.checksum:
                 self.evict(blob_id)
             else:
-                blob.data = data if alone else data.copy()
+                blob.data = bytes_of(storage) if alone else np.array(data)
 
     def give_all_back(self) -> None:
         for blob_id in list(self.blobs):
@@ -156,7 +157,9 @@ class Vault:
         rows = np.tile(_UNMEASURED, (count - base, 1))
         rows[:, 0] = self._layout((), (), torch.float32).type  # For a row that a signal cut short.
         for contents, measured in self._measured:
-            rows[np.subtract(contents, base)] = measured
+            rows[np.subtract(contents, base) if len(contents) > 1 else contents[0] - base] = (
+                measured
+            )
         rows[np.array(self._described[::2], np.int64) - base, 0] = self._described[1::2]
         self._copy_reshaped(rows, base)
         self._groups, self._measured, self._described, self._reshaped = [], [], [], []
@@ -220,11 +223,14 @@ class Vault:
             layout.group = []
         return content, self._rest_blob, content
 
-    def _add_large(
-        self, layout: Layout, type_: int, data: NDArray[np.uint8], blob: int, start: int
-    ) -> int:
-        content = self._next_content()
-        self._measured.append(([content], _rows(layout, type_, data, blob, start, 1)))
+    def _add_large(self, layout: Layout, type_: int, data: Any, blob: int, start: int) -> int:
+        content, span = self._next_content(), memoryview(data)[start : start + layout.span]
+        if layout.dense and (statistics := measure_ordinary(span, layout.dtype)):
+            self._measured.append(
+                ([content], (type_, blob, start // layout.item_size, *statistics))
+            )
+        else:
+            self._measured.append(([content], _rows(layout, type_, data, blob, start, 1)))
         return content
 
     def _add_blob(self, data: Any, nbytes: int, content: int, checksum: int = 0) -> int:

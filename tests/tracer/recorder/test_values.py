@@ -13,7 +13,7 @@ from gradwalk.tracer.recording.names import value_name
 from support import record_source
 from support.audit import audit, named, ops, record_call, steps_of
 
-SIZES = pytest.mark.parametrize("size", [4, 100_000], ids=["copied", "borrowed"])
+SIZES = pytest.mark.parametrize("size", [4, 100_000, 3 << 16], ids=["copied", "borrowed", "round"])
 
 
 def output(recording, op, which=0):
@@ -160,7 +160,7 @@ def test_statistics_leave_out_and_count_what_is_not_finite(size):
 
 
 def test_every_kind_of_view_keeps_its_own_elements():
-    base = torch.randn(300, 400)
+    base = torch.randn(320, 400)
 
     def program():
         x = base * 1
