@@ -22,6 +22,9 @@ class Gate:
         """The thread whose loops and passes are counted: also outside `--passes`."""
         self.paused = False
         self._hidden = 0
+        self.while_recording: list[Callable[[ExitStack], None]] = []
+        """Installers of what costs time even when it does nothing."""
+        self._installed: ExitStack | None = None
 
     def open(self) -> None:
         self._owner = get_ident()
@@ -30,7 +33,7 @@ class Gate:
     def close(self) -> None:
         self._owner = None
         self._update()
-        set_mode_installed(self.mode, False)
+        self._set_installed(False)
 
     def is_owner(self) -> bool:
         return get_ident() == self._owner
@@ -39,7 +42,7 @@ class Gate:
         """While paused there is no dispatch mode at all, so the script runs at full speed."""
         self.paused = paused
         self._update()
-        set_mode_installed(self.mode, not paused)
+        self._set_installed(not paused)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -51,6 +54,16 @@ class Gate:
         finally:
             self._hidden -= depth
             self._update()
+
+    def _set_installed(self, wanted: bool) -> None:
+        set_mode_installed(self.mode, wanted)
+        if wanted and self._installed is None:
+            self._installed = ExitStack()
+            for install in self.while_recording:
+                install(self._installed)
+        elif not wanted and self._installed is not None:
+            self._installed, installed = None, self._installed
+            installed.close()
 
     def _update(self) -> None:
         self.following = None if self._hidden else self._owner

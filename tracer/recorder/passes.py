@@ -59,10 +59,12 @@ class Passes(Watcher):
                 row = frame.row
         finally:
             self._depth -= 1
-        if trains:
+        if trains and (row != NONE or training.stops):
             with torch_private.past_overrides():
                 gradients = [leaf.grad for leaf in leaves.values()] if accumulates else result
-            training.after_pass(row, _tensors(outputs), _tensors(gradients))
+            training.sum_up_pass(row, _tensors(outputs), _tensors(gradients))
+        if trains:
+            training.after_pass()
         return result
 
     def _record(

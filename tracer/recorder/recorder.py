@@ -57,7 +57,8 @@ class Recorder:
         self._dispatch = parts.gate.mode = Dispatch(parts)
         passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
         self.on_function = on_function
-        self._watchers = (passes, modules, self._functions, Exits(parts))
+        self._watchers = (passes, self._functions, Exits(parts))
+        parts.gate.while_recording.append(modules.install)
         self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(parts, modules)
 

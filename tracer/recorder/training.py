@@ -85,11 +85,9 @@ class Training:
             self.next_start = NONE
 
     @unoverridden
-    def after_pass(self, scope: int, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Ends a training step's pass. `scope` is NONE outside `passes`."""
-        self.passes_done, self.next_start = self.number + 1, NONE
-        self._pass_end = self._journal.contents.count
-        scale, self.scale = self.scale, None
+    def sum_up_pass(self, scope: int, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """`scope` is NONE outside `passes`."""
+        scale = self.scale
         if scope != NONE:
             contents = [self._tracker.read(gradient).kept[0] for gradient in gradients]
             self._unsummed.append((len(self._numbers), contents, scale))
@@ -100,9 +98,14 @@ class Training:
             self._losses.append(_total(roots) / (scale or 1))
             self._norms.append(math.nan)
         if self.stops and not _all_finite([*roots, *(() if scale else gradients)]):
+            self.after_pass()
             raise StopRun(
                 f"a NaN or inf reached the loss or a gradient of training step {self.number}"
             )
+
+    def after_pass(self) -> None:
+        self.passes_done, self.next_start, self.scale = self.number + 1, NONE, None
+        self._pass_end = self._journal.contents.count
         if self._gate.paused and self._wanted(self.number + 1):
             self._tracker.forget()
             self._gate.pause(False)
