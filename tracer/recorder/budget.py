@@ -10,11 +10,11 @@ from .journal import Gap
 from .parts import Parts
 from .printed import Printed
 
-_USABLE = 0.75
+_USABLE = 0.62
 """The rest is for what has not been flushed yet, and for the work of dropping and of saving."""
-_MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.55, 0.35
+_MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
 """Elements keep the rest, so that the latest steps always have theirs."""
-_PINNED = 0.15
+_PINNED = 0.1
 _MOST_STEPS_UNFLUSHED = 2048
 _UNFLUSHED_STEP_BYTES = 1500
 
