@@ -96,11 +96,10 @@ class Budget:
         for stretch in self._stretches():
             first = max(bisect_left(starts, stretch.start), 1)
             stop = min(bisect_right(starts, stretch.stop) - 1, len(starts) - 1)
-            pinned = training.first_nonfinite
-            inside = pinned is not None and first <= pinned < stop
-            for low, high in (
-                ((first, pinned), (pinned + 1, stop)) if pinned and inside else ((first, stop),)
-            ):
+            pinned, spans = training.first_nonfinite, [(first, stop)]
+            if pinned is not None and first <= pinned < stop:
+                spans = [(first, pinned), (pinned + 1, stop)]
+            for low, high in spans:
                 if low < high and dropped < wanted:
                     high = min(
                         high, max(bisect_left(starts, starts[low] + wanted - dropped), low + 1)

@@ -125,10 +125,7 @@ class ControlFlow(Watcher):
         frame.detail = self._journal.texts[json.dumps(detail._asdict())]
         self._journal.scopes.set(call, "detail", frame.detail)
         if report.node is not None:
-            inputs = [
-                self._tracker.peek(tensor) for tensor in report.inputs if tensor.requires_grad
-            ]
-            values = [entry.value if entry else NONE for entry in inputs]
+            values = [self._tracker.last_value(t) for t in report.inputs if t.requires_grad]
             self._links.attach(report.node, call.link._replace(inputs=values))
 
     def rewind_to(self, scope: int) -> None:

@@ -55,9 +55,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         ):
             return self._pass_through(operator, args, kwargs)
         # Autograd may still be saving the last step's output, so a detach must not settle it.
-        if self._journal.steps.count >= self._journal.due and not operator.is_detach:
-            self._links.settle()
-            self._journal.tidy()
+        if not operator.is_detach:
+            self._catch_up()
         caller = sys._getframe().f_back
         place = self._scopes.place(caller)
         if operator.is_detach and self._is_autograds_own(args[0], caller, place):
@@ -95,7 +94,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         for tensor, entry in zip(tensors, inputs):  # noqa: B905 - `strict` doubles the cost
             if tensor.requires_grad:
                 if not entry.requires_grad:
-                    tracker.needs_gradient(entry, tensor)
+                    tracker.note_requires_grad(entry, tensor)
                 needing.append(entry.value)
                 rows += (step, entry.value, _REQUIRES_GRAD)
             else:

@@ -164,10 +164,9 @@ class Exits(Watcher):
 
     def _read(self, tensor: Tensor) -> tuple[Entry, bool]:
         self._links.settle()
-        self._journal.tidy_if_due()
+        self._catch_up()
         entry = self._tracker.read(tensor)
-        if tensor.requires_grad and not entry.requires_grad:
-            self._tracker.needs_gradient(entry, tensor)
+        self._tracker.note_requires_grad(entry, tensor)
         return entry, tensor.requires_grad
 
     def _add_step(self, op: str, source: tuple[Entry, bool], result: Tensor | None = None) -> Entry:

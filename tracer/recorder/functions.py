@@ -122,8 +122,8 @@ class Functions(Watcher):
         values = []
         for item in items:
             entry = self._tracker.read(item) if isinstance(item, Tensor) else None
-            if entry and item.requires_grad and not entry.requires_grad:
-                self._tracker.needs_gradient(entry, item)
+            if entry:
+                self._tracker.note_requires_grad(entry, item)
             values.append(entry.value if entry else NONE)
         return values
 

@@ -62,11 +62,6 @@ class Journal:
     def nbytes(self) -> int:
         return sum(log.nbytes for log in self.logs) + self.texts.nbytes
 
-    def tidy_if_due(self) -> None:
-        """Only between steps, and with the links settled."""
-        if self.steps.count >= self.due:
-            self.tidy()
-
     def flush(self) -> None:
         for log in self.logs:
             log.flush()

@@ -54,8 +54,7 @@ class Layout:
         self.item_size = ITEM_SIZES.get(self.dtype, 0) if len(shape) < _MOST_DIMENSIONS else 0
         """0 where the elements are not kept."""
         self.size = math.prod(shape)
-        reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        self.span = reach * self.item_size if self.size else 0
+        self.span = reach(shape, strides) * self.item_size if self.size else 0
         """Bytes from the first element to the end of the last."""
         self.tight = self.span <= 4 * self.size * self.item_size
         """Whether the span is worth keeping, gaps and all."""
@@ -85,6 +84,11 @@ class Layout:
         once = view[:, *(slice(None if self.strides[axis] else 1) for axis in axes)]
         length = once.size // count
         return once.reshape(count, length), self.size // length if length else 1
+
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of the storage lie from a tensor's first to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -96,8 +96,7 @@ class Links:
         if (node := _history(base)) is not None and self._key not in node.metadata:
             inputs = link.inputs
             if node.next_functions[0][0] is not None:
-                entry = self._tracker.peek(base)
-                inputs = [entry.value if entry else NONE, *inputs[1:]]
+                inputs = [self._tracker.last_value(base), *inputs[1:]]
             self.attach(node, link._replace(inputs=inputs, outputs=()))
             self._mark_differentiable(link.step)
 

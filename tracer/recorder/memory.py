@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..recording import NONE
-from .layouts import Geometry, fingerprint, memory_of, overlap
+from .layouts import Geometry, fingerprint, memory_of, overlap, reach
 from .vault import Kept
 
 NEVER = -1
@@ -85,6 +85,5 @@ def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
     if not tensor.is_cpu:
         return 0
     offset, shape, strides, dtype = geometry
-    reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    data = memory_of(tensor.untyped_storage())
-    return fingerprint(data[offset * dtype.itemsize :][: reach * dtype.itemsize], _COMPARED_EXACTLY)
+    data = memory_of(tensor.untyped_storage())[offset * dtype.itemsize :]
+    return fingerprint(data[: reach(shape, strides) * dtype.itemsize], _COMPARED_EXACTLY)

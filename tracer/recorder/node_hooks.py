@@ -107,16 +107,14 @@ class NodeHooks(Watcher):
 
     def _output_of(self, node: Any, slot: int) -> int:
         if type(node) is AccumulateGrad:
-            entry = self._tracker.peek(node.variable)
-            return entry.value if entry else NONE
+            return self._tracker.last_value(node.variable)
         link = None if node is None else self._links.of(node)
         return link.outputs[slot] if link and slot < len(link.outputs) else NONE
 
     @unoverridden
     def _leaf_value(self, leaf: Tensor) -> int:
         entry = self._tracker.peek(leaf) or self._tracker.read(leaf)
-        if not entry.requires_grad:
-            self._tracker.needs_gradient(entry, leaf)
+        self._tracker.note_requires_grad(entry, leaf)
         return entry.value
 
     def _add_whole(self, node: Any, gradients: Gradients) -> None:

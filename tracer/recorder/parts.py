@@ -33,3 +33,9 @@ class Watcher:
         self._parts, self._gate, self._journal = parts, parts.gate, parts.journal
         self._stacks, self._scopes, self._tracker = parts.stacks, parts.scopes, parts.tracker
         self._links, self._training = parts.links, parts.training
+
+    def _catch_up(self) -> None:
+        """Between steps. Links change rows that tidying would move, so they go first."""
+        if self._journal.steps.count >= self._journal.due:
+            self._links.settle()
+            self._journal.tidy()

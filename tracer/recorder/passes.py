@@ -115,11 +115,9 @@ class Passes(Watcher):
     def _hand_over(self, frame: Frame, inputs: Any, gradients: Gradients) -> None:
         for slot, (primal, gradient) in enumerate(zip(inputs, gradients, strict=False)):
             if gradient is not None:
-                entry = self._tracker.peek(primal) if isinstance(primal, Tensor) else None
+                asked = self._tracker.last_value(primal) if isinstance(primal, Tensor) else NONE
                 value = self._value(gradient)
-                self._scopes.add_port(
-                    frame.row, Role.HANDED, slot, value, entry.value if entry else NONE
-                )
+                self._scopes.add_port(frame.row, Role.HANDED, slot, value, asked)
 
     @unoverridden
     def _value(self, tensor: Any) -> int:

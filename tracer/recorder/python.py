@@ -1,6 +1,5 @@
 """Receives what the script's own code reports: its loops, and the names that it gives."""
 
-from itertools import islice
 from threading import get_ident
 from typing import Any
 
@@ -71,9 +70,7 @@ class PythonEvents(Watcher):
         if training.passes_done > loop.passes_done and training.ended:
             training.begin_next(self._journal.steps.count)
         loop.passes_done = training.passes_done
-        if self._journal.steps.count >= self._journal.due:
-            self._links.settle()
-            self._journal.tidy()
+        self._catch_up()
         frame = loop.spare
         if frame is None:
             frame = Frame(_ITERATION, NONE, loop.frame.stack)
@@ -140,7 +137,7 @@ class PythonEvents(Watcher):
             for key, item in zip(obj._fields, obj, strict=False):
                 self._name(f"{name}.{key}", item, depth - 1)
         elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:
-            for key, item in islice(obj.items() if kind is dict else enumerate(obj), _MOST_ITEMS):
+            for key, item in obj.items() if kind is dict else enumerate(obj):
                 if type(item) not in _PLAIN and type(key) in _PLAIN:
                     self._name(f"{name}[{key!r}]", item, depth - 1)
 
@@ -148,8 +145,7 @@ class PythonEvents(Watcher):
         if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
             return
         entry, text = self._tracker.label(tensor), self._journal.texts[name]
-        if tensor.requires_grad and not entry.requires_grad:
-            self._tracker.needs_gradient(entry, tensor)
+        self._tracker.note_requires_grad(entry, tensor)
         if entry.name == NONE:
             self._tracker.rename(entry, text)
         elif entry.value != NONE and not self._gate.paused:

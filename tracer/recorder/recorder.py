@@ -40,13 +40,7 @@ class Recorder:
 
     _entered: ClassVar["Recorder | None"] = None
 
-    def __init__(
-        self,
-        options: Options,
-        run: Run,
-        owns: Callable[[str], str | None],
-        on_function: OnFunction | None = None,
-    ) -> None:
+    def __init__(self, options: Options, run: Run, owns: Callable[[str], str | None]) -> None:
         self._run = run
         self.on_notice: Callable[[str], None] | None = None
         self._undo = ExitStack()
@@ -56,7 +50,6 @@ class Recorder:
         parts.journal.tidy = self._budget.tidy
         self._dispatch = parts.gate.mode = Dispatch(parts)
         passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
-        self.on_function = on_function
         self._watchers = (passes, self._functions, Exits(parts))
         parts.gate.while_recording.append(modules.install)
         self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)

@@ -65,6 +65,10 @@ class Tracker:
         entry = self._find(tensor, memory, geometry)
         return entry if entry and entry.value != NONE and entry.seen >= self._forgotten else None
 
+    def last_value(self, tensor: Tensor) -> int:
+        entry = self.peek(tensor)
+        return entry.value if entry else NONE
+
     def label(self, tensor: Tensor) -> Entry:
         """Where the tensor's name is kept, whether or not it has a value yet."""
         tensor = unwrapped(tensor)
@@ -80,11 +84,12 @@ class Tracker:
             if flags:
                 self._values.set(entry.value, "flags", entry.flags)
 
-    def needs_gradient(self, entry: Entry, tensor: Tensor) -> None:
-        """Called when a value is first read with `requires_grad`."""
-        entry.requires_grad = True
-        if is_leaf(tensor):
-            self.rename(entry, entry.name, _LEAF)
+    def note_requires_grad(self, entry: Entry, tensor: Tensor) -> None:
+        """Flags a leaf, the first time that its value is seen to require a gradient."""
+        if not entry.requires_grad and tensor.requires_grad:
+            entry.requires_grad = True
+            if is_leaf(tensor):
+                self.rename(entry, entry.name, _LEAF)
 
     def alias(self, tensor: Tensor, source: Tensor) -> None:
         """The tensor is no new value, only another handle on the source's."""

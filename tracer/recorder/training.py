@@ -123,10 +123,6 @@ class Training:
                 self.first_nonfinite = row
         self._unsummed = []
 
-    def steps_of(self, row: int) -> range:
-        following = self.starts[row + 1] if row + 1 < len(self.starts) else self.start
-        return range(self.starts[row], following if following > self.starts[row] else self._now)
-
     def contents_of(self, row: int) -> range:
         firsts = self._first_contents
         following = firsts[row + 1] if row + 1 < len(firsts) else self._first_content
