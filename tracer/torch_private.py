@@ -4,12 +4,13 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -194,6 +195,9 @@ FunctionMeta = torch.autograd.function.FunctionMeta
 FunctionNode = torch.autograd.function.BackwardCFunction
 AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[reportAttributeAccessIssue]
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
+"""Called by every node's `register_hook` and `register_prehook`, with its table of such hooks if
+it has one, and the hook. It returns the table, and what the caller gets."""
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 
 past_overrides = torch._C.DisableTorchFunction
@@ -201,6 +205,7 @@ past_overrides = torch._C.DisableTorchFunction
 impl_address: Callable[[torch.Tensor], int] = attrgetter("_cdata")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 _Key = torch._C.DispatchKey
 _ABOVE_MODES = (
@@ -216,7 +221,8 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableTorchDispatch(),
         torch._C.DisableTorchFunction(),
         torch._C._ExcludeDispatchKeyGuard(_ABOVE_MODES),
-        lazy_signs_resolved(),
+        torch._C._SetExcludeDispatchKeyGuard(_LAZY_SIGNS[0], False),
+        torch._C._SetExcludeDispatchKeyGuard(_LAZY_SIGNS[1], False),
     ):
         yield
 
@@ -281,6 +287,22 @@ def is_only_owner(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
+def swap_patches(let_go: Callable[[], None]) -> list[tuple[Any, str, Any]]:
+    """`swap_tensors` refuses a tensor that has a weak reference. With these attributes in place it
+    calls `let_go` before it looks, and again before it swaps, under whatever name it is called."""
+
+    def after_letting_go(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            let_go()
+            return function(*args)
+
+        return call
+
+    references = SimpleNamespace(getweakrefs=after_letting_go(weakref.getweakrefs))
+    swap = after_letting_go(torch._C._swap_tensor_impl)
+    return [(torch.utils, "weakref", references), (torch._C, "_swap_tensor_impl", swap)]
+
+
 def is_control_signal(error: BaseException) -> bool:
     """Whether the exception is a way of leaving, and no failure."""
     return isinstance(error, StopIteration) or type(error).__name__ == "_StopRecomputationError"
@@ -306,16 +328,16 @@ def sequence_number(node: Any) -> int:
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
-    for name in _saved_attributes(type(node)):
+    for name in saved_attributes(type(node)):
         saved = getattr(node, name)
         for slot in saved if type(saved) is tuple else (saved,):
-            if isinstance(data := slot.data, torch.Tensor):
+            if isinstance(data := slot.data, torch._C.TensorBase):
                 tensors.append(data)
     return tensors
 
 
 @cache
-def _saved_attributes(node_type: type) -> list[str]:
+def saved_attributes(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 

@@ -42,6 +42,8 @@ class Exits(Watcher):
             function = self._without_mode(getattr(torch.linalg, name), f"linalg_{name}")
             undo.enter_context(torch_private.scriptable_as(function, f"aten::linalg_{name}"))
             patch(undo, torch.linalg, name, function)
+        for owner, name, replacement in torch_private.swap_patches(self._tracker.let_go):
+            patch(undo, owner, name, replacement)
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         self._tracker.saw_threads = sum(t.name != _OUR_THREAD for t in threading.enumerate()) > 1
         patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
@@ -109,13 +111,17 @@ class Exits(Watcher):
         def replace_data(*args: Any) -> None:
             """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
             tensor, new = args
-            if is_dynamo_compiling() or get_ident() != self._gate.following or not _are_real(args):
+            if is_dynamo_compiling():
                 return set_data(*args)
+            if get_ident() != self._gate.following or not _are_real(args):
+                set_data(*args)
+                return self._tracker.let_go()
             with past_overrides():
                 old = self._tracker.label(tensor)
                 cuts = self._is_watching() and new.requires_grad and new is not tensor
                 source = self._read(new) if cuts else None
             set_data(*args)
+            self._tracker.let_go()
             with past_overrides():
                 entry = (
                     self._add_step(_DETACH, source, tensor)

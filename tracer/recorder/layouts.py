@@ -7,17 +7,15 @@ import sys
 import zlib
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..recording import NONE
 from ..recording.elements import ITEM_SIZES
+from .groups import Group
 from .statistics import storage_dtype
-
-Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
-"""A storage offset, a shape, strides and a dtype."""
 
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 """Faster than `ctypes.string_at`, which also turns a RecursionError into an error of its own."""
@@ -27,58 +25,57 @@ _MOST_DIMENSIONS = 63
 """NumPy takes 64, and a group of tensors needs one more."""
 _OVERLAP_WORK = 10_000
 _SAMPLES = 1 << 8
+_MOST_LAYOUTS = 1 << 12
 
 
 class Layout:
-    """A geometry without its offset, and what follows from it."""
+    """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "dense",
-        "dtype",
-        "group",
-        "item_size",
-        "shape",
-        "size",
-        "small",
-        "span",
-        "strides",
-        "tight",
-        "type",
-    )
+        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "group",
+        "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
+    )  # fmt: skip
 
     def __init__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     ) -> None:
-        self.shape, self.strides = tuple(shape), strides
-        self.dtype = str(dtype).removeprefix("torch.")
-        self.item_size = ITEM_SIZES.get(self.dtype, 0) if len(shape) < _MOST_DIMENSIONS else 0
+        self.shape, self.strides, self.dtype = tuple(shape), strides, dtype
+        self.name = str(dtype).removeprefix("torch.")
+        self.item_size = ITEM_SIZES.get(self.name, 0) if len(shape) < _MOST_DIMENSIONS else 0
         """0 where the elements are not kept."""
+        self.bits = storage_dtype(self.name if self.item_size else "uint8")
+        self.byte_strides = tuple(stride * self.item_size for stride in strides)
         self.size = math.prod(shape)
         self.span = reach(shape, strides) * self.item_size if self.size else 0
         """Bytes from the first element to the end of the last."""
         self.tight = self.span <= 4 * self.size * self.item_size
-        """Whether the span is worth keeping, gaps and all."""
+        """Whether the span is worth borrowing, gaps and all."""
         steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)
         self.dense = all(
             stride == math.prod(n for _, n in steps[:i]) for i, (stride, _) in enumerate(steps)
         )
         """Whether its span holds each element once, and nothing else."""
-        self.small = self.tight and self.span <= SMALL
-        self.type = NONE
-        """The id of its text."""
-        self.group: list[Any] | None = None
-        """The tensors that wait to be measured: a content, its bytes, the next content..."""
+        self.small = 0 < self.span <= min(SMALL, self.size * self.item_size)
+        """Whether the span is copied as it lies."""
+        self.compact: Layout | None = None
+        """The layout of a copy without the gaps, once one has been made."""
+        self.group = Group()
+        self._texts: dict[str, str] = {}
 
-    def text(self, device: str) -> str:
-        return json.dumps([self.dtype, self.shape, self.strides, device])
+    def text(self, device: str = "cpu") -> str:
+        if device not in self._texts:
+            self._texts[device] = json.dumps([self.name, self.shape, self.strides, device])
+        return self._texts[device]
 
     def view(self, data: Any, count: int = 1, offset: int = 0) -> NDArray[Any]:
         """The elements of `count` such tensors whose spans follow one another in `data`."""
-        strides = (self.span, *(stride * self.item_size for stride in self.strides))
-        return np.ndarray((count, *self.shape), storage_dtype(self.dtype), data, offset, strides)
+        strides = (self.span, *self.byte_strides)
+        return np.ndarray((count, *self.shape), self.bits, data, offset, strides)
 
     def rows(self, data: Any, count: int = 1, offset: int = 0) -> tuple[NDArray[Any], int]:
         """A row for each tensor, in memory order, and how often `expand` repeats each element."""
+        if self.dense:
+            return np.ndarray((count, self.size), self.bits, data, offset), 1
         axes = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
         view = self.view(data, count, offset).transpose(0, *(axis + 1 for axis in axes))
         once = view[:, *(slice(None if self.strides[axis] else 1) for axis in axes)]
@@ -86,13 +83,32 @@ class Layout:
         return once.reshape(count, length), self.size // length if length else 1
 
 
+Geometry = tuple[int, Layout]
+"""A storage offset and a layout."""
+
+
+class Layouts(dict[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], Layout]):
+    """`layouts[shape, strides, dtype]` is one object for as long as anything holds it, so
+    geometries are quick to compare and to hash."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._alive: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+
+    def __missing__(self, key: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]) -> Layout:
+        if len(self) > _MOST_LAYOUTS:
+            self.clear()
+        layout = self[key] = self._alive[key] = self._alive.get(key) or Layout(*key)
+        return layout
+
+    def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return self[shape, strides, dtype]
+
+
 def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements of the storage lie from a tensor's first to its last."""
     return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-
-
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @lru_cache(maxsize=4096)
@@ -112,12 +128,12 @@ class _Exposed:
 
 def _phantom(geometry: Geometry) -> NDArray[Any]:
     """An array with this geometry over memory that is never read."""
-    offset, shape, strides, dtype = geometry
-    size = dtype.itemsize
-    strides = tuple(stride * size for stride in strides)
+    offset, layout = geometry
+    size = layout.dtype.itemsize
+    strides = tuple(stride * size for stride in layout.strides)
     address = 4096 + offset * size
     return np.asarray(
-        _Exposed(None, address, typestr=f"|V{size}", shape=(*shape,), strides=strides)
+        _Exposed(None, address, typestr=f"|V{size}", shape=layout.shape, strides=strides)
     )
 
 

@@ -1,12 +1,19 @@
 """Ties each autograd node to the forward step that made it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..recording import NONE, OperandFlag, StepFlag
-from ..torch_private import past_overrides, saved_tensors, sequence_number, view_base
+from ..torch_private import (
+    past_overrides,
+    saved_attributes,
+    saved_tensors,
+    sequence_number,
+    view_base,
+)
 from .journal import Journal
 from .scopes import Frame
 from .tracker import Tracker
@@ -28,6 +35,10 @@ class Link(NamedTuple):
     inputs: Sequence[int]
     """For a node, only the values that required a gradient."""
     outputs: Sequence[int]
+
+
+new_link = partial(tuple.__new__, Link)
+"""From a tuple of its fields, in a third of the time."""
 
 
 class Links:
@@ -106,11 +117,15 @@ class Links:
             return
         metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link.step)
+        if saved_attributes(type(node)):
+            self._mark_saved(node, link.step, first_operand)
+
+    def _mark_saved(self, node: Any, step: int, first_operand: int) -> None:
         operands = self._journal.operands.hot
         for tensor in saved_tensors(node):
             if entry := self._tracker.peek(tensor):
                 for at in range(first_operand, len(operands), 3):
-                    if operands[at + 1] == entry.value and operands[at] == link.step:
+                    if operands[at + 1] == entry.value and operands[at] == step:
                         operands[at + 2] |= _SAVED
 
     def _mark_differentiable(self, step: int) -> None:

@@ -4,6 +4,7 @@ An id here is a serial number that stays valid when older rows are dropped, beca
 nodes and storages remember ids where nothing can renumber them.
 """
 
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -80,7 +81,8 @@ class Log:
 
     def flush(self) -> None:
         if self.hot:
-            rows = np.fromiter(self.hot, np.int64, len(self.hot)).reshape(-1, self.width)
+            cells = struct.Struct(f"{len(self.hot)}q").pack(*self.hot)  # Faster than NumPy's own.
+            rows = np.frombuffer(cells, np.int64).reshape(-1, self.width)
             self.hot.clear()
             self.add_page(dict(zip(self._position, rows.T, strict=True)))
 

@@ -1,5 +1,6 @@
 """What is known of one storage, and of each tensor that lies in it."""
 
+import weakref
 from typing import Any
 
 from torch import Tensor
@@ -80,10 +81,21 @@ class Memory:
         return values[::-1]
 
 
+class Handle(weakref.ref[Tensor]):
+    """A short cut from a tensor to what is known of it, which spares a look at its storage and
+    geometry. It is found as `tensor.__weakref__`, where no copy or pickle of the tensor sees it."""
+
+    __slots__ = ("entry", "memory")
+    entry: Entry
+    memory: Memory
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore
+
+
 def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
     """Of the bytes that a view of the tensor's storage spans."""
     if not tensor.is_cpu:
         return 0
-    offset, shape, strides, dtype = geometry
-    data = memory_of(tensor.untyped_storage())[offset * dtype.itemsize :]
-    return fingerprint(data[: reach(shape, strides) * dtype.itemsize], _COMPARED_EXACTLY)
+    offset, layout = geometry
+    size = layout.dtype.itemsize
+    data = memory_of(tensor.untyped_storage())[offset * size :]
+    return fingerprint(data[: reach(layout.shape, layout.strides) * size], _COMPARED_EXACTLY)

@@ -31,15 +31,21 @@ class Inflow:
     declared: Sequence[int] | None = None
     """An operator's carries. If core differentiates the call, it gives their gradients itself."""
 
+    def newest(self) -> int:
+        return max(self.stop, *self.arrivals, *(self.declared or ()), NONE)
+
 
 class Mirror:
     def __init__(self, journal: Journal, tracker: Tracker, scopes: Scopes, pass_: Frame) -> None:
         self._journal, self._tracker, self._scopes, self._pass = journal, tracker, scopes, pass_
+        self._steps, self._ports = journal.steps, journal.ports.hot
         self._around = {frame.forward or frame for frame in pass_.lineage()}
         self._open: list[Frame] = []
         self._target: Frame | None = None
         self._shares: list[tuple[Frame, dict[int, list[tuple[int, Tensor]]]]] = []
         """For each open iteration, the gradients handed to its carries so far."""
+        self._newest_carry = NONE
+        """No later value is a carry of an open iteration."""
         self.received: list[int] = []
         """The cotangents of the node that was entered last."""
         self._first_step = 0
@@ -65,6 +71,8 @@ class Mirror:
                 self._open.append(frame)
                 if frame.inflow is not None:
                     self._shares.append((frame, {}))
+            inflows = (iteration.inflow for iteration, _ in self._shares)
+            self._newest_carry = max(map(Inflow.newest, inflows), default=NONE)
         return self._scopes.current
 
     def go_between_nodes(self, target: Frame) -> None:
@@ -80,42 +88,47 @@ class Mirror:
         """`link` is None for a node whose forward is unknown, which stays in the open scopes."""
         scopes = self._scopes
         if link is None:
-            frame, stack, origin = None, (scopes.backward or (NONE,))[0], NONE
+            stack, origin = (scopes.backward or (NONE,))[0], NONE
         else:
             origin, forward, stack, _, outputs = link
-            frame = self.go_to(forward)
-            if origin == NONE:
-                self._outside_call = len(self._shares)
-        if frame is None or origin != NONE:
-            around = scopes.current.forward
-            frame = scopes.enter(Frame(_OPERATOR, name, stack))
-            frame.origin, frame.forward = origin, around or self._pass.forward
+            if forward is not self._target:
+                self.go_to(forward)
+        if link is None or origin != NONE:
+            around = scopes.current.forward or self._pass.forward
+            frame = scopes.enter_operator(name, stack, origin, around)
+            row = frame.row
+        else:
+            self._outside_call = len(self._shares)
+            frame, row = scopes.current, scopes.row()
         scopes.backward = (stack, origin, _IN_NODE)
-        row, ports, read = scopes.row(), self._journal.ports.hot, self._tracker.read
-        self._first_step = self._journal.steps.count
+        self._first_step = self._steps.count
         self.received = received = []
-        for slot, cotangent in enumerate(cotangents):
+        slot = 0
+        for cotangent in cotangents:
             if cotangent is not None:
-                received.append(value := read(cotangent).value)
+                received.append(value := self._tracker.read(cotangent).value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
-                ports += (row, _RECEIVED, slot, value, primal, NONE)
+                self._ports += (row, _RECEIVED, slot, value, primal, NONE)
+            slot += 1  # noqa: SIM113 - `enumerate` costs more than these short loops
         return frame
 
     def leave_node(
         self, frame: Frame, gradients: Gradients, primals: Sequence[int], shares: bool = True
     ) -> None:
         """With `shares`, the gradients count towards those of the open iterations' carries."""
-        scopes, ports, read = self._scopes, self._journal.ports.hot, self._tracker.read
+        scopes = self._scopes
         if frame.kind != _OPERATOR:
             self._outside_call = None
-        if self._journal.steps.count == self._first_step:
+        if self._steps.count == self._first_step:
             scopes.add_event(Event.PASS_ON, self.received, place=scopes.backward)
-        for slot, gradient in enumerate(gradients):
+        slot = 0
+        for gradient in gradients:
             if gradient is not None:
-                value, primal = read(gradient).value, primals[slot]
-                ports += (frame.row, _HANDED, slot, value, primal, NONE)
-                if self._shares and shares and primal != NONE:
+                value, primal = self._tracker.read(gradient).value, primals[slot]
+                self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
+                if primal <= self._newest_carry and shares and primal != NONE:
                     self._collect(primal, value, gradient)
+            slot += 1  # noqa: SIM113
         if frame.kind == _OPERATOR:
             scopes.leave(frame)
         scopes.backward = (frame.stack, NONE, _BETWEEN_NODES)

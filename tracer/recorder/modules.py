@@ -23,6 +23,9 @@ from .parts import Parts, Watcher
 from .scopes import Frame
 
 
+_MODULE = ScopeKind.MODULE.value
+
+
 class Modules(Watcher):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -35,19 +38,22 @@ class Modules(Watcher):
     def install(self, undo: ExitStack) -> None:
         # Global hooks would do, but `torch.compile` warns of them and Ctrl-C skips them.
         owner, name = torch_private.MODULE_ENTRY
-        call, gate = getattr(owner, name), self._gate
+        call, gate, stacks = getattr(owner, name), self._gate, self._stacks
 
         @wraps(call)
         def call_in_scope(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or get_ident() != gate.recording:
                 return call(module, *args, **kwargs)
-            frame = self._enter(module)
+            frame, landing = self._enter(module), stacks.landing
+            if self._scopes.backward is None:
+                stacks.landing = sys._getframe(), frame.stack
             try:
                 result = call(module, *args, **kwargs)
             except BaseException as error:
                 self._scopes.leave(frame, error)
                 raise
             finally:
+                stacks.landing = landing
                 self._running.pop()
             self._scopes.leave(frame)
             return result
@@ -71,11 +77,9 @@ class Modules(Watcher):
         known = self.names.of(module, running[0] if running else None)
         if not running:
             self.names.name_tensors(known)
-        stack = self._scopes.place(sys._getframe())[0]
+        stack = self._scopes.place(sys._getframe(3))[0]
         running.append(module)
-        return self._scopes.enter(
-            Frame(ScopeKind.MODULE.value, known.name, stack, detail=known.kind)
-        )
+        return self._scopes.enter(Frame(_MODULE, known.name, stack, detail=known.kind))
 
     @unoverridden
     def _before_update(self, optimizer: Any, *_: Any) -> None:

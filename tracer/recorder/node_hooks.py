@@ -1,19 +1,30 @@
 """Hooks the nodes of one backward pass, which gives the gradients that really flowed."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
-from functools import partial
+from contextlib import ExitStack
 from threading import get_ident
 from typing import Any
 
 from torch import Tensor
 
 from ..recording import NONE, ScopeKind
-from ..torch_private import AccumulateGrad, past_overrides, saved_tensors, set_mode_installed
-from .gate import unoverridden
+from ..torch_private import (
+    HOOK_ENTRY,
+    AccumulateGrad,
+    past_overrides,
+    running_node,
+    saved_tensors,
+    set_mode_installed,
+)
+from .gate import patch, unoverridden
 from .links import Edges, Link
 from .mirror import Gradients, Mirror
 from .parts import Parts, Watcher
 from .scopes import Frame
+
+Table = dict[Any, Any]
+"""A node's hooks."""
 
 _OPERATOR = ScopeKind.OPERATOR.value
 _CHANGED_BY_A_MODE = {
@@ -31,78 +42,108 @@ is one step."""
 
 
 class NodeHooks(Watcher):
-    """A node is hooked when the first node before it has run, and let go when it has run itself.
-    So hooks die young, which spares the garbage collector."""
+    """A node is hooked when the first node before it has run, and let go when it has run itself."""
 
     def __init__(self, parts: Parts, mirror: Mirror) -> None:
         super().__init__(parts)
         self._mirror = mirror
-        self._hooked: dict[Any, tuple[Any, Any]] = {}
+        self._hooked: dict[Any, tuple[Table, Table]] = {}
+        self._enter, self._leave = self._before, self._after
+        """Bound once, so that they can be told from the script's hooks."""
+        self._names: dict[type, int] = {}
+        """Of the kinds of node that need nothing special."""
         self.running: Frame | None = None
+        self._link: Link | None = None
+        """Of the node that is running."""
         self.leaves: dict[int, Tensor] = {}
         self.suspended = False
         """While a nested pass runs, which may go through the same nodes."""
 
-    def hook(self, node: Any) -> None:
-        if node is not None and node not in self._hooked:
-            self._hooked[node] = (
-                node.register_prehook(partial(self._before, node)),
-                node.register_hook(partial(self._after, node)),
-            )
+    def install(self, undo: ExitStack, roots: Sequence[Any]) -> None:
+        register, enter, leave = getattr(*HOOK_ENTRY), self._enter, self._leave
 
-    def remove(self) -> None:
+        def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
+            """PyTorch's handles cost more than the hooks' own work."""
+            if hook is not enter and hook is not leave:
+                return register(table, hook)
+            if table is None:
+                table = OrderedDict()
+            table[self] = hook
+            return table, table
+
+        patch(undo, *HOOK_ENTRY, staticmethod(register_cheaply))
+        undo.callback(self._remove)
+        self._hook([(root, 0) for root in roots])
+
+    def _hook(self, edges: Edges) -> None:
+        for node, _ in edges:
+            if node is not None and node not in self._hooked:
+                self._hooked[node] = (
+                    node.register_prehook(self._enter),
+                    node.register_hook(self._leave),
+                )
+
+    def _remove(self) -> None:
         for before, after in self._hooked.values():
-            before.remove()
-            after.remove()
+            del before[self], after[self]
         self._hooked.clear()
+        del self._enter, self._leave
 
-    def _before(self, node: Any, cotangents: Gradients) -> None:
+    def _before(self, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
+        node = running_node()
+        self._link = link = self._links.of(node)
+        if (name := self._names.get(type(node))) is not None:
+            self.running = self._mirror.enter_node(link, name, cotangents)
+            return
         kind, texts = type(node), self._journal.texts
-        name = kind.__name__
+        name = texts[node.name() if kind.__name__ == "CppFunction" else kind.__name__]
         if kind is AccumulateGrad:
             leaf = [self._leaf_value(node.variable)]
-            self.running = self._mirror.enter_node(None, texts[name], cotangents, leaf)
+            self.running = self._mirror.enter_node(None, name, cotangents, leaf)
             return
-        text = texts[node.name() if name == "CppFunction" else name]
-        self.running = self._mirror.enter_node(self._links.of(node), text, cotangents)
-        if name in _CHANGED_BY_A_MODE:
+        self.running = self._mirror.enter_node(link, name, cotangents)
+        if kind.__name__ in _CHANGED_BY_A_MODE:
             set_mode_installed(self._gate.mode, False)
+        elif kind.__name__ != "CppFunction":
+            self._names[kind] = name
 
-    def _after(self, node: Any, gradients: Gradients, cotangents: Gradients) -> None:
+    def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
         frame = self.running
         if self.suspended or frame is None or get_ident() != self._gate.recording:
             return
+        node, mirror = running_node(), self._mirror
         before, after = self._hooked.pop(node)
-        before.remove()
-        after.remove()
-        kind, mirror = type(node), self._mirror
-        if kind is AccumulateGrad:
+        del before[self], after[self]
+        if type(node) is AccumulateGrad:
             leaf = self.leaves[id(node.variable)] = node.variable
             with past_overrides():
                 total = None if cotangents[0] is None else leaf.grad
             mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
         else:
-            if kind.__name__ in _CHANGED_BY_A_MODE:
+            if type(node) not in self._names and type(node).__name__ in _CHANGED_BY_A_MODE:
                 set_mode_installed(self._gate.mode, True)
                 self._add_whole(node, gradients)
             if frame.kind != _OPERATOR and frame.forward is not None:
                 mirror.go_to(frame.forward)
             edges = self._links.edges(node)
-            mirror.leave_node(frame, gradients, self._primals(self._links.of(node), edges))
-            for following, _ in edges:
-                self.hook(following)
+            mirror.leave_node(frame, gradients, self._primals(self._link, edges))
+            self._hook(edges)
         self.running = None
 
     def _primals(self, link: Link | None, edges: Edges) -> Sequence[int]:
         """The value to which each of a node's gradients belongs."""
         if link is not None:
-            if len(link.inputs) == len(edges):
-                return link.inputs
-            if len(link.inputs) == sum(node is not None for node, _ in edges):
-                inputs = iter(link.inputs)
-                return [NONE if node is None else next(inputs) for node, _ in edges]
+            inputs = link.inputs
+            if len(inputs) == len(edges):
+                return inputs
+            primals, taken = [], 0
+            for node, _ in edges:
+                primals.append(NONE if node is None or taken >= len(inputs) else inputs[taken])
+                taken += node is not None
+            if taken == len(inputs):
+                return primals
         return [self._output_of(node, slot) for node, slot in edges]
 
     def _output_of(self, node: Any, slot: int) -> int:

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from ..recording import NONE
+from ..recording import NONE, StepFlag
 from ..torch_private import fastest_call, schema_of
 from .journal import Texts
+
+Keywords = dict[str, Any] | None
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _UNMARKED_WRITES = {
@@ -41,7 +44,6 @@ _RESHAPES = {
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
-_TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
 
@@ -78,25 +80,46 @@ class Operator:
         self.in_place = self.writes and marked == self._names[:1]
         aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
         self.views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
+        self.flags = StepFlag.VIEW.value * self.views
         only_shape = name.endswith("_like") or name.startswith("new_")
-        self.computes = not (self.views or only_shape)
-        """Whether it looks at the elements of the inputs that it does not write."""
-        self.plain = not (self.writes or self.moves or self.is_literal or self.pending)
+        self.plain = not (
+            self.writes or self.moves or self.is_literal or self.pending or self.unfilled
+        )
+        """Whether it only makes new values, which are there when it returns."""
+        self.spares = bool(self._written) and (
+            self.overwrites or self.scatters or self.unfilled or self.moves
+        )
+        """A write to part of a buffer from `empty` is no reason to measure the rest."""
+        self.computes = not (self.spares if self._written else self.views or only_shape)
+        """Whether it looks at the elements of all its inputs."""
+        self.updates = (
+            self.in_place
+            and len(self._written) == 1
+            and not (self.unfilled or self.pending or "List" in str(arguments[0].type))
+        )
+        """Whether it writes to one tensor, its first argument, and to no other."""
 
-    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
+    def written(self, args: tuple[Any, ...], kwargs: Keywords) -> list[Tensor]:
+        if self.updates:
+            return [args[0]]
+        given = dict(zip(self._names, args, strict=False)) | (kwargs or {})
         if self._written == _RUNNING_STATISTICS:
             switch = given.get("training", given.get("use_input_stats", True))
             if not switch:
                 return []
         return tensors_in([given.get(name) for name in self._written])
 
-    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Tensor], int]:
+    def split(self, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Sequence[Tensor], int]:
         """The tensors among the arguments, and the text that describes them all."""
-        if not kwargs and _TENSOR_TYPES.issuperset(map(type, args)):
-            if len(args) not in self._encoded:
-                self._encoded[len(args)] = self._encode(args, kwargs)
-            return args, self._encoded[len(args)]
+        if not kwargs:
+            for item in args:
+                if type(item) is not Tensor and type(item) is not Parameter:
+                    break
+            else:
+                if (text := self._encoded.get(len(args))) is not None:
+                    return args, text
+        if self.is_literal:
+            return (), NONE
         tensors: list[Tensor] = []
         key = _key((*args, *kwargs.values()) if kwargs else args, tensors)
         if kwargs:
@@ -105,7 +128,9 @@ class Operator:
         if text is None:
             if len(self._encoded) > _MOST_ARGUMENTS:
                 self._encoded.clear()
-            text = self._encoded[key] = self._encode(args, kwargs)
+            text = self._encoded[key] = self._encode(args, kwargs or {})
+            if not kwargs and key.count(Tensor) == len(key):
+                self._encoded[len(args)] = text
         return tensors, text
 
     def forget_texts(self) -> None:

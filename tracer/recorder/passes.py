@@ -83,12 +83,11 @@ class Passes(Watcher):
                 scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
         mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
         hooks = NodeHooks(self._parts, mirror)
-        self._hooks = hooks
+        self._hooks, undo = hooks, ExitStack()
         try:
             if outer:
                 outer.suspended = True
-            for output in outputs:
-                hooks.hook(_node_of(output))
+            hooks.install(undo, [_node_of(output) for output in outputs])
             # The engine would run a GPU's nodes on threads of its own.
             with torch.autograd.set_multithreading_enabled(False):
                 result = run()
@@ -102,7 +101,7 @@ class Passes(Watcher):
             scopes.leave(frame, error)
             raise
         finally:
-            hooks.remove()
+            undo.close()
             self._hooks, (self.mirror, scopes.backward) = outer, state
             if outer:
                 outer.suspended = False

@@ -80,6 +80,7 @@ class Recorder:
                 self._run.ending.step = self._parts.scopes.raised(error)
             self._parts.scopes.leave(self._parts.scopes.root, error)
             self._parts.vault.give_all_back()
+            self._parts.tracker.let_go()
 
     def finish(self, into: Recording | None = None) -> Recording:
         run, vault = self._run, self._parts.vault
@@ -156,7 +157,7 @@ class Recorder:
     def _forget_texts(self) -> set[int]:
         """Empties the caches of text ids, and gives the ids that must stay valid."""
         self._parts.stacks.forget()
-        self._parts.vault.forget_types()
+        self._parts.vault.layouts.clear()
         for operator in self._dispatch.operators.values():
             operator.forget_texts()
         return {frame.stack for frame in self._parts.scopes.current.lineage()}

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from ..recording import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag
+from ..recording import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, tables
 from ..torch_private import ENGINE_CODE, is_control_signal
 from .journal import Journal
 from .stacks import Stacks
 
 _OUTPUT = OperandFlag.OUTPUT.value
 _BACKWARD = StepFlag.BACKWARD.value
+_OPERATOR = ScopeKind.OPERATOR.value
+_IN_PASS = ScopeFlag.BACKWARD.value
+_STOP = [column.name for column in tables.Scopes.columns()].index("stop")
 _RECOMPUTED = StepFlag.RECOMPUTED.value
 
 
@@ -67,12 +70,27 @@ class Scopes:
     def enter(self, frame: Frame) -> Frame:
         frame.parent = self.current
         if self.backward:
-            frame.flags |= ScopeFlag.BACKWARD.value
+            frame.flags |= _IN_PASS
         self.current = frame
+        return frame
+
+    def enter_operator(self, name: int, stack: int, origin: int, forward: Frame | None) -> Frame:
+        """The scope of a backward node, with its row."""
+        parent = self.current
+        if parent.row == NONE:
+            self.row()
+        self.current = frame = Frame(_OPERATOR, name, stack)
+        frame.parent, frame.origin, frame.forward, frame.flags = parent, origin, forward, _IN_PASS
+        self._add_row(frame)
         return frame
 
     def leave(self, frame: Frame, error: BaseException | None = None) -> None:
         """Closes a frame, with any that were left open inside it."""
+        rows = self._rows
+        if frame is self.current and error is None and frame.row >= rows.base:
+            rows.hot[(frame.row - rows.base) * rows.width + _STOP] = self._steps.count
+            self.current = frame.parent or frame
+            return
         if frame is not self.current and frame not in self.current.lineage():
             return
         # A pure-Python helper that raises is no scope of the recording, and must not become one.

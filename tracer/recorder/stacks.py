@@ -31,23 +31,29 @@ class Stacks:
     def __init__(self, texts: Texts, owns: Callable[[str], str | None]) -> None:
         self._texts = texts
         self._owned = _Owned(owns)
-        self._by_places: dict[tuple[int, ...], int] = {(): NONE}
+        self._by_places: dict[tuple[int, ...], int] = {}
         self._by_site: dict[Site, int] = {}
         self._by_offset: dict[tuple[int, int], tuple[Site, CodeType]] = {}
         """Code goes by id, since hashing it is slow. Holding it here keeps that id its own."""
         self.floor: FrameType | None = None
         """The caller of the code that began recording. It outlives the recording anyway."""
+        self.landing: tuple[FrameType, int] | None = None
+        """A frame that is waiting for a call, and its stack: a walk can end there."""
 
     def at(self, frame: FrameType | None) -> int:
-        owned, floor, start = self._owned, self.floor, frame
+        owned, start = self._owned, frame
+        landing, below = self.landing or (self.floor, NONE)
         places: tuple[int, ...] = ()
-        while frame is not floor and frame is not None:
-            code = frame.f_code
-            if owned[code.co_filename]:
-                places += (id(code), frame.f_lasti)
-                if len(places) == 2 * _DEEPEST:
-                    break
+        while frame is not landing:
+            if frame is None or frame is self.floor or len(places) == 2 * _DEEPEST:
+                below = NONE
+                break
+            if owned[frame.f_code.co_filename]:
+                places += (id(frame.f_code), frame.f_lasti)
             frame = frame.f_back
+        if not places:
+            return below
+        places += (below,)
         stack = self._by_places.get(places)
         if stack is None:
             if len(self._by_places) > _MOST_STACKS:
@@ -56,7 +62,7 @@ class Stacks:
         return stack
 
     def forget(self) -> None:
-        self._by_places, self._by_site, self._by_offset = {(): NONE}, {}, {}
+        self._by_places, self._by_site, self._by_offset = {}, {}, {}
 
     def in_backward(self, start: FrameType | None) -> tuple[int, bool]:
         """The stack if the engine has called the user's code, and whether a checkpoint did."""

@@ -15,7 +15,10 @@ from ..torch_private import unobserved
 
 Array = NDArray[Any]
 
-_ROW = 1 << 13
+OF_NOTHING = (math.nan, math.nan, math.nan, 0, 0, 0)
+"""The statistics of a tensor with no elements."""
+
+_ROW = 1 << 14
 """Elements summed at a time, which keeps a float32 sum accurate."""
 _BLOCK = 1 << 17
 """Elements measured at a time, which keeps them in the cache for all four passes."""
@@ -23,6 +26,7 @@ _SHORT_ROW = 64
 _SHORTEST_ROW = 256
 _LEAST, _MOST = 1e-14, 1e16
 """Beyond these magnitudes, float32 squares vanish or overflow."""
+_LEAST_DOUBLE, _MOST_DOUBLE = 1e-140, 1e150
 _ONES = {np.dtype(dtype): np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
@@ -33,11 +37,8 @@ def storage_dtype(name: str) -> np.dtype[Any]:
 
 def measure_rows(bits: Array, dtype: str) -> Array:
     """The statistics of each row of a matrix."""
-    count, length = bits.shape
     with np.errstate(all="ignore"):
-        if length == 0:
-            return np.tile([np.nan, np.nan, np.nan, 0, 0, 0], (count, 1))
-        if length <= _ROW:
+        if bits.shape[1] <= _ROW:
             return _measure_short_rows(bits, dtype)
         return np.array([_measure_long_row(row, dtype) for row in bits])
 
@@ -68,30 +69,28 @@ def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
 
 def _measure_short_rows(bits: Array, dtype: str) -> Array:
     count, length = bits.shape
-    result = np.zeros((6, count))
-    low, high, mean, norm = result[:4]
+    result = np.zeros((count, 6))
     stride = _BLOCK // length
     for start in range(0, count, stride):
-        rows = slice(start, start + stride)
-        numbers = _numbers(bits[rows], dtype)
-        if length < _SHORT_ROW:
-            numbers = numbers.astype(np.float64, copy=False)
-        norm[rows] = np.vecdot(numbers, numbers)
-        mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
-        low[rows], high[rows] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
-    largest = np.maximum(high, -low)
-    unsafe = np.flatnonzero(~((largest <= _MOST) & ((largest >= _LEAST) | (largest == 0))))
-    mean /= length
-    np.sqrt(norm, norm)
-    for start in range(0, len(unsafe), stride):
-        rows = unsafe[start : start + stride]
-        numbers = _numbers(bits[rows], dtype).astype(np.float64, copy=False)
-        if largest[rows].min() >= 1e-140 and largest[rows].max() <= 1e150:
-            mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length]) / length
-            norm[rows] = np.sqrt(np.vecdot(numbers, numbers))
-        else:
-            result.T[rows] = _measure_carefully(numbers)
-    return result.T
+        _measure_block(_numbers(bits[start : start + stride], dtype), result[start:][:stride])
+    return result
+
+
+def _measure_block(numbers: Array, result: Array) -> None:
+    length = numbers.shape[1]
+    low = result[:, 0] = np.minimum.reduce(numbers, 1)
+    high = result[:, 1] = np.maximum.reduce(numbers, 1)
+    largest = np.maximum(high, -low, dtype=np.float64)
+    largest[largest == 0] = 1
+    least, most = np.minimum.reduce(largest), np.maximum.reduce(largest)
+    if length < _SHORT_ROW or not (least >= _LEAST and most <= _MOST):
+        numbers = numbers.astype(np.float64, copy=False)
+    result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
+    result[:, 2] /= length
+    result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
+    if not (least >= _LEAST_DOUBLE and most <= _MOST_DOUBLE):
+        unsafe = ~((largest >= _LEAST_DOUBLE) & (largest <= _MOST_DOUBLE))
+        result[unsafe] = _measure_carefully(numbers[unsafe])
 
 
 def _measure_long_row(bits: Array, dtype: str) -> list[float]:

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from ..recording import NONE, Event, ValueFlag
 from ..torch_private import impl_address, is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
 from .layouts import Geometry
-from .memory import NEVER, Entry, Memory, checksum_of
+from .memory import NEVER, Entry, Handle, Memory, checksum_of
 from .scopes import Scopes
 from .vault import Kept, Vault
 
@@ -29,7 +28,10 @@ _CHEAP_TO_REFRESH = 1 << 12
 class Tracker:
     def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
         self._journal, self._vault, self._scopes = journal, vault, scopes
-        self._values = journal.values
+        self._values, self._layouts = journal.values, vault.layouts
+        self._handles: set[Handle] = set()
+        """Emptied whenever a tensor may get other memory or another geometry with no step."""
+        self._release = self._handles.discard
         self._owner = object()
         self._storages = 0
         self._clock = self._doubted = self._forgotten = 0
@@ -40,29 +42,29 @@ class Tracker:
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
-        if type(tensor) is Tensor or type(tensor) is Parameter:
-            try:
-                memory = tensor.untyped_storage()._gradwalk  # pyright: ignore[reportAttributeAccessIssue]
-                entry = memory.tensors[impl_address(tensor)]
-                geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-            except (AttributeError, KeyError, RuntimeError):
-                pass
-            else:
-                if self.saw_threads and version_of(tensor) > memory.version:
-                    self._written_by_a_thread(tensor, memory)
-                if (
-                    memory.written <= entry.valid >= self._doubted
-                    and entry.geometry == geometry
-                    and memory.owner is self._owner
-                ):
-                    return entry
-        return self._look_again(unwrapped(tensor), computing)
+        handle = tensor.__weakref__
+        if type(handle) is Handle and not (
+            self.saw_threads and version_of(tensor) > handle.memory.version
+        ):
+            entry = handle.entry
+            if handle.memory.written <= entry.valid:
+                return entry
+            return self._look_again(tensor, handle.memory, entry, computing)
+        tensor = unwrapped(tensor)
+        memory, geometry = self._locate(tensor)
+        if self.saw_threads and memory is not None:
+            self._look_for_a_threads_write(tensor, memory)
+        entry = self._find(tensor, memory, geometry) or Entry(geometry)
+        if memory is None or not memory.written <= entry.valid >= self._doubted:
+            entry = self._look_again(tensor, memory, entry, computing)
+        return self._file(tensor, memory, entry, with_handle=True)
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""
+        if type(handle := tensor.__weakref__) is Handle:
+            return handle.entry
         tensor = unwrapped(tensor)
-        memory, geometry = self._locate(tensor)
-        entry = self._find(tensor, memory, geometry)
+        entry = self._find(tensor, *self._locate(tensor))
         return entry if entry and entry.value != NONE and entry.seen >= self._forgotten else None
 
     def last_value(self, tensor: Tensor) -> int:
@@ -71,6 +73,8 @@ class Tracker:
 
     def label(self, tensor: Tensor) -> Entry:
         """Where the tensor's name is kept, whether or not it has a value yet."""
+        if type(handle := tensor.__weakref__) is Handle:
+            return handle.entry
         tensor = unwrapped(tensor)
         memory, geometry = self._locate(tensor)
         entry = self._find(tensor, memory, geometry)
@@ -93,6 +97,9 @@ class Tracker:
 
     def alias(self, tensor: Tensor, source: Tensor) -> None:
         """The tensor is no new value, only another handle on the source's."""
+        if type(handle := source.__weakref__) is Handle:
+            self._file(tensor, handle.memory, handle.entry, with_handle=True)
+            return
         memory, geometry = self._locate(source)
         if entry := self._find(source, memory, geometry):
             self._file(tensor, memory, entry)
@@ -119,7 +126,8 @@ class Tracker:
         return self._add(tensor, memory, entry, step)
 
     def before_write(self, tensor: Tensor) -> Memory | None:
-        memory, _ = self._locate(unwrapped(tensor))
+        handle = tensor.__weakref__
+        memory = handle.memory if type(handle) is Handle else self._locate(unwrapped(tensor))[0]
         if memory is not None and memory.blob != NONE:
             self._vault.give_back(memory.blob)
             memory.blob = NONE
@@ -164,9 +172,14 @@ class Tracker:
         if memory := self._locate(unwrapped(tensor))[0]:
             memory.version += 1
 
+    def let_go(self) -> None:
+        """Drops the weak references to tensors: each must be found by its storage again."""
+        self._handles.clear()
+
     def doubt(self) -> None:
         """Rows or elements were dropped: each tensor's next use must check for its own."""
         self._doubted = self._clock = self._clock + 1
+        self.let_go()
 
     def forget(self) -> None:
         """The script ran unwatched, so only names still hold."""
@@ -177,7 +190,8 @@ class Tracker:
         try:
             if not (type(tensor) is Tensor or is_plain(tensor)):
                 return None, None
-            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            geometry = tensor.storage_offset(), layout
             storage = tensor.untyped_storage()
         except RuntimeError:
             return None, None
@@ -186,7 +200,7 @@ class Tracker:
             self._storages += 1
             memory = storage._gradwalk = Memory(self._owner, self._storages)  # pyright: ignore[reportAttributeAccessIssue]
             memory.shared = not storage.resizable() and tensor.is_cpu
-            if geometry[3].is_complex or (not fresh and tensor.is_neg()):
+            if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
         return memory, geometry
 
@@ -200,10 +214,20 @@ class Tracker:
                 memory.tensors[impl_address(tensor)] = entry
         return entry
 
-    def _file(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
-        if memory is None and len(self._opaque) > _MOST_OPAQUE:
-            self._opaque.clear()
-        (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
+    def _file(
+        self, tensor: Tensor, memory: Memory | None, entry: Entry, with_handle: bool = False
+    ) -> Entry:
+        if memory is None:
+            if len(self._opaque) > _MOST_OPAQUE:
+                self._opaque.clear()
+            self._opaque[impl_address(tensor)] = entry
+            return entry
+        memory.tensors[impl_address(tensor)] = entry
+        if with_handle:
+            handle = tensor.__weakref__
+            if type(handle) is not Handle:
+                self._handles.add(handle := Handle(tensor, self._release))
+            handle.entry, handle.memory = entry, memory
         return entry
 
     def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
@@ -214,7 +238,7 @@ class Tracker:
             self._file(tensor, memory, entry)
         else:
             storage = memory.id
-            memory.tensors[impl_address(tensor)] = entry
+            self._file(tensor, memory, entry, True)
             if memory.shared:
                 if entry.checksum is not None:
                     entry.checksum = checksum_of(tensor, entry.geometry)
@@ -240,7 +264,7 @@ class Tracker:
             and source.kept[2] != NONE
             and entry.geometry not in memory.by_geometry
         ):
-            entry.kept, entry.checksum = self._vault.reshape(source.kept, entry.geometry), 0
+            entry.kept, entry.checksum = self._vault.reshape(source.kept, entry.geometry[1]), 0
         elif memory.unfilled:
             entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
         else:
@@ -266,15 +290,16 @@ class Tracker:
         self._clock += 1
         memory.note_write(self._clock, value, place)
 
-    def _written_by_a_thread(self, tensor: Tensor, memory: Memory) -> None:
-        if memory.owner is self._owner:
+    def _look_for_a_threads_write(self, tensor: Tensor, memory: Memory) -> None:
+        if impl_address(tensor) in memory.tensors and version_of(tensor) > memory.version:
             self.before_write(tensor)
             self._note_write(memory, NONE, None)
             memory.version = version_of(tensor)
 
-    def _look_again(self, tensor: Tensor, computing: bool) -> Entry:
-        memory, geometry = self._locate(tensor)
-        old = self._find(tensor, memory, geometry) or Entry(geometry)
+    def _look_again(
+        self, tensor: Tensor, memory: Memory | None, old: Entry, computing: bool
+    ) -> Entry:
+        geometry = old.geometry
         known = (
             old.value != NONE
             and old.seen >= self._forgotten

@@ -148,6 +148,7 @@ class Training:
         self._journal.add_gap(Gap(start, self._now, "passes"))
         self._gap_start = start
         self._vault.give_all_back()
+        self._tracker.let_go()
         self._gate.pause(True)
 
 

@@ -21,19 +21,18 @@ from .layouts import (
     SMALL,
     Geometry,
     Layout,
+    Layouts,
     address_of,
     bytes_of,
     fingerprint,
     memory_of,
-    row_major,
 )
-from .statistics import measure_ordinary, measure_rows
+from .statistics import OF_NOTHING, measure_ordinary, measure_rows
 
 Kept = tuple[int, int, int]
 """A content; a blob that is evicted no later than its own; and the content from which a reshaped
 view of it may copy its row."""
 
-_MOST_LAYOUTS = 1 << 14
 _LARGEST_SPARSE = 1 << 22
 _GROUP_BYTES = 1 << 19
 _UNMEASURED = (NONE, NONE, 0, np.nan, np.nan, np.nan, np.nan, NONE, NONE)
@@ -51,10 +50,10 @@ class Blob:
 
 class Vault:
     def __init__(self, journal: Journal, memory: int) -> None:
-        self._journal, self._contents = journal, journal.contents
+        self._journal, self._contents, self._texts = journal, journal.contents, journal.texts
         self._largest_blob, self._flush_bytes = memory // 4, memory // 32
         self._group_bytes = min(_GROUP_BYTES, memory // 128)
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self.layouts = Layouts()
         self.blobs: dict[int, Blob] = {}
         """Their ids rise with time."""
         self.nbytes = self._flushed_bytes = 0
@@ -63,30 +62,34 @@ class Vault:
         self._groups: list[Layout] = []
         self._measured: list[tuple[list[int], Any]] = []
         self._described: list[int] = []
-        self._reshaped: list[int] = []
+        self._reshaped: list[Any] = []
+        """A content, its layout, and the content whose row it copies; then the next."""
 
     def keep(self, tensor: Tensor, geometry: Geometry, memory: Any) -> Kept:
         """Takes a dense tensor as it is now. `memory` is the tracker's record of its storage."""
-        layout = self._layouts.get(geometry[1:]) or self._layout(*geometry[1:])
+        offset, layout = geometry
         if not (layout.item_size and tensor.is_cpu):
             return self.keep_copy(tensor)
-        storage, start = tensor.untyped_storage(), geometry[0] * layout.item_size
-        if start + layout.span > storage.nbytes():
-            return self.describe(tensor) if layout.size else self._add_small(layout, b"")
+        storage, start, span = tensor.untyped_storage(), offset * layout.item_size, layout.span
+        if not span:
+            return self._keep_empty(layout)
+        if start + span > storage.nbytes():
+            return self.describe(tensor)
         if not (address := address_of(storage)):
             return self.keep_copy(tensor)
+        address += start
         if layout.small:
-            start += address
-            return self._add_small(layout, ADDRESS_SPACE[start : start + layout.span].tobytes())
+            return self._add_small(layout, ADDRESS_SPACE[address : address + span])
         borrowed = memory.blob in self.blobs
-        if memory.shared or not (layout.tight and (borrowed or 2 * layout.span >= len(storage))):
-            return self._keep_compact(layout, storage, start, geometry[3], "cpu")
+        worth_borrowing = span > SMALL and layout.tight and (borrowed or 2 * span >= len(storage))
+        if memory.shared or not worth_borrowing:
+            return self._keep_compact(layout, ADDRESS_SPACE[address : address + span])
         data = memory_of(storage)
         if not borrowed:
             memory.blob = self._add_blob(
                 storage, len(data), self._contents.count, fingerprint(data, 0)
             )
-        content = self._add_large(layout, layout.type, data, memory.blob, start)
+        content = self._add_large(layout, layout.text(), data, memory.blob, start)
         return content, memory.blob, content
 
     def keep_copy(self, tensor: Tensor) -> Kept:
@@ -94,7 +97,7 @@ class Vault:
         if (
             tensor.is_meta
             or tensor.is_nested
-            or not Layout(tensor.shape, row_major(tensor.shape), tensor.dtype).item_size
+            or not self.layouts.row_major(tensor.shape, tensor.dtype).item_size
         ):
             return self.describe(tensor)
         if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
@@ -105,22 +108,24 @@ class Vault:
                 copy.copy_(tensor if tensor.layout == torch.strided else tensor.to_dense())
         except RuntimeError:
             return self.describe(tensor)
-        layout = self._layout(copy.shape, copy.stride(), copy.dtype)
-        return self._keep_compact(layout, copy.untyped_storage(), 0, copy.dtype, str(tensor.device))
+        layout = self.layouts[copy.shape, copy.stride(), copy.dtype]
+        kept = self._keep_compact(layout, memory_of(copy.untyped_storage()))
+        if not tensor.is_cpu:
+            self._set_type(kept[0], tensor)
+        return kept
 
     def describe(self, tensor: Tensor) -> Kept:
         """A content that has only a type."""
-        shape = () if tensor.is_nested else tuple(map(int, tensor.shape))
-        layout = self._layout(shape, row_major(shape), tensor.dtype, str(tensor.device))
         content = self._next_content()
-        self._described += (content, layout.type)
+        self._set_type(content, tensor)
         return content, NONE, NONE
 
-    def reshape(self, kept: Kept, geometry: Geometry) -> Kept:
+    def reshape(self, kept: Kept, layout: Layout) -> Kept:
         """The same elements from the same first one, in another shape."""
-        layout = self._layouts.get(geometry[1:]) or self._layout(*geometry[1:])
-        content = self._next_content()
-        self._reshaped += (content, layout.type, kept[2])
+        contents = self._contents
+        content = contents.count
+        contents.count = content + 1
+        self._reshaped += (content, layout, kept[2])
         return content, kept[1], kept[2]
 
     def has_lost(self, kept: Kept) -> bool:
@@ -145,9 +150,6 @@ class Vault:
         self.nbytes -= nbytes
         self._flushed_bytes -= nbytes
 
-    def forget_types(self) -> None:
-        self._layouts.clear()
-
     def flush(self) -> None:
         """Measures what is still waiting, and makes a page of all the new contents."""
         base, count = self._contents.base, self._contents.count
@@ -155,7 +157,8 @@ class Vault:
             return
         self._seal(self._groups, self._rest_blob)
         rows = np.tile(_UNMEASURED, (count - base, 1))
-        rows[:, 0] = self._layout((), (), torch.float32).type  # For a row that a signal cut short.
+        # For a row that a signal cut short.
+        rows[:, 0] = self._texts[self.layouts[(), (), torch.float32].text()]
         for contents, measured in self._measured:
             rows[np.subtract(contents, base) if len(contents) > 1 else contents[0] - base] = (
                 measured
@@ -175,57 +178,66 @@ class Vault:
             return None
         return Statistics(*(row[name].item() for name in Statistics._fields))
 
-    def _layout(
-        self,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        device: str = "cpu",
-    ) -> Layout:
-        key = (shape, strides, dtype) if device == "cpu" else (shape, strides, dtype, device)
-        if key not in self._layouts:
-            if len(self._layouts) > _MOST_LAYOUTS:
-                self._layouts.clear()
-            layout = self._layouts[key] = Layout(shape, strides, dtype)
-            layout.type = self._journal.texts[layout.text(device)]
-        return self._layouts[key]
+    def _set_type(self, content: int, tensor: Tensor) -> None:
+        shape = () if tensor.is_nested else tuple(map(int, tensor.shape))
+        text = self.layouts.row_major(shape, tensor.dtype).text(str(tensor.device))
+        self._described += (content, self._texts[text])
 
     def _next_content(self) -> int:
         content = self._contents.count
         self._contents.count = content + 1
         return content
 
-    def _keep_compact(
-        self, layout: Layout, storage: UntypedStorage, start: int, dtype: torch.dtype, device: str
-    ) -> Kept:
-        compact = self._layout(layout.shape, row_major(layout.shape), dtype, device)
-        elements = layout.view(bytes_of(storage), 1, start) if layout.size else np.empty(0)
+    def _keep_compact(self, layout: Layout, span: memoryview) -> Kept:
+        """Copies the elements of a span in row-major order, without the gaps between them."""
+        compact = layout.compact or self.layouts.row_major(layout.shape, layout.dtype)
+        if compact is not layout:
+            layout.compact = compact
+        if not compact.span:
+            return self._keep_empty(compact)
+        elements = np.ndarray(layout.shape, layout.bits, span, 0, layout.byte_strides)
         if compact.span <= SMALL:
-            return (*self._add_small(compact, elements.tobytes())[:2], NONE)
+            content, blob, _ = self._add_small(compact, elements.tobytes())
+            return content, blob, NONE
         if compact.span > self._largest_blob:
-            return self._add_large(layout, compact.type, bytes_of(storage), NONE, start), NONE, NONE
+            return self._add_large(layout, compact.text(), span, NONE, 0), NONE, NONE
         data = elements.copy(order="C").reshape(-1).view(np.uint8)
         blob = self._add_blob(data, len(data), self._contents.count)
-        return self._add_large(compact, compact.type, data, blob, 0), blob, NONE
+        return self._add_large(compact, compact.text(), data, blob, 0), blob, NONE
 
-    def _add_small(self, layout: Layout, data: bytes) -> Kept:
-        contents, group = self._contents, layout.group
-        if group is None:
-            group = layout.group = []
-            self._groups.append(layout)
-            self._count_bytes(layout.span)
-        content = contents.count
-        contents.count = content + 1
-        group += (content, data)
-        if len(group) * layout.span >= 2 * self._group_bytes:
-            self._next_blob += 1
-            self._seal([layout], self._next_blob - 1)
-            layout.group = []
+    def _keep_empty(self, layout: Layout) -> Kept:
+        content, type_ = self._next_content(), self._texts[layout.text()]
+        self._measured.append(([content], (type_, self._rest_blob, 0, *OF_NOTHING)))
         return content, self._rest_blob, content
 
-    def _add_large(self, layout: Layout, type_: int, data: Any, blob: int, start: int) -> int:
+    def _add_small(self, layout: Layout, data: bytes | memoryview) -> Kept:
+        contents, group = self._contents, layout.group
+        if group.filled == group.room:
+            self._make_room(layout)
+        start = group.filled
+        group.filled = stop = start + layout.span
+        group.buffer[start:stop] = data
+        content = contents.count
+        contents.count = content + 1
+        group.contents.append(content)
+        return content, self._rest_blob, content
+
+    def _make_room(self, layout: Layout) -> None:
+        group, span = layout.group, layout.span
+        room, most = group.room, max(self._group_bytes // span, 1) * span
+        if not room:
+            self._groups.append(layout)
+        if room < most:
+            group.grow(span, most)
+            self._count_bytes(group.room - room)
+        else:
+            self._next_blob += 1
+            self._seal([layout], self._next_blob - 1, room)
+
+    def _add_large(self, layout: Layout, text: str, data: Any, blob: int, start: int) -> int:
         content, span = self._next_content(), memoryview(data)[start : start + layout.span]
-        if layout.dense and (statistics := measure_ordinary(span, layout.dtype)):
+        type_ = self._texts[text]
+        if layout.dense and (statistics := measure_ordinary(span, layout.name)):
             self._measured.append(
                 ([content], (type_, blob, start // layout.item_size, *statistics))
             )
@@ -247,29 +259,28 @@ class Vault:
         if self.nbytes - self._flushed_bytes > self._flush_bytes:
             self._journal.due = 0
 
-    def _seal(self, layouts: list[Layout], blob: int) -> None:
-        """Joins the waiting bytes of these layouts into one blob, and measures them."""
+    def _seal(self, layouts: list[Layout], blob: int, room: int = 0) -> None:
+        """Makes one blob of the groups of these layouts, and measures them."""
         # The widest dtypes go first, so that every tensor starts at a whole element.
-        groups = [
-            (layout, layout.group or []) for layout in sorted(layouts, key=lambda a: -a.item_size)
-        ]
-        data = np.frombuffer(
-            b"".join([part for _, group in groups for part in group[1::2]]), np.uint8
-        )
+        layouts = sorted(layouts, key=lambda layout: -layout.item_size)
+        groups = [layout.group.take(room) for layout in layouts]
+        parts = [part for _, part in groups]
+        # Only a full group's buffer has no end to spare.
+        data = parts[0] if room else np.concatenate([np.empty(0, np.uint8), *parts])
         self.blobs[blob] = Blob(data, len(data), range(self._contents.base, self._contents.count))
         self.nbytes += len(data)
         start = 0
-        for layout, group in groups:
-            layout.group = None
-            if contents := group[::2]:
-                self._measured.append(
-                    (contents, _rows(layout, layout.type, data, blob, start, len(contents)))
-                )
-                start += len(contents) * layout.span
+        for layout, (contents, part) in zip(layouts, groups, strict=True):
+            if contents:
+                rows = _rows(layout, self._texts[layout.text()], data, blob, start, len(contents))
+                self._measured.append((contents, rows))
+            start += len(part)
         self._count_bytes(0)
 
     def _copy_reshaped(self, rows: NDArray[np.float64], base: int) -> None:
-        contents, types, sources = np.array(self._reshaped, np.int64).reshape(-1, 3).T
+        contents, sources = (np.array(self._reshaped[at::3], np.int64) for at in (0, 2))
+        layouts = self._reshaped[1::3]
+        types = {layout: self._texts[layout.text()] for layout in dict.fromkeys(layouts)}
         recent = sources >= base
         rows[contents[recent] - base] = rows[sources[recent] - base]
         for content, source in zip(
@@ -277,7 +288,7 @@ class Vault:
         ):
             if row := self._contents.paged_row(source):
                 rows[content - base] = list(row.values())
-        rows[contents - base, 0] = types
+        rows[contents - base, 0] = list(map(types.get, layouts))
 
 
 def _rows(
@@ -287,8 +298,8 @@ def _rows(
     rows = np.empty((count, len(_UNMEASURED)))
     rows[:, :2] = type_, blob
     rows[:, 2] = (start + np.arange(count) * layout.span) // layout.item_size
-    elements, repeats = layout.rows(data, count, start) if layout.size else (rows[:, :0], 1)
-    rows[:, 3:] = measure_rows(elements, layout.dtype)
+    elements, repeats = layout.rows(data, count, start)
+    rows[:, 3:] = measure_rows(elements, layout.name)
     if repeats != 1:
         with np.errstate(over="ignore"):
             rows[:, 6:] *= math.sqrt(repeats), repeats, repeats
