@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 
 from ..recording.elements import ITEM_SIZES
-from .groups import Group
 from .statistics import storage_dtype
 
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
@@ -24,6 +23,7 @@ SMALL = 1 << 16
 _MOST_DIMENSIONS = 63
 """NumPy takes 64, and a group of tensors needs one more."""
 _OVERLAP_WORK = 10_000
+_ALIGNMENT = max(ITEM_SIZES.values())
 _SAMPLES = 1 << 8
 _MOST_LAYOUTS = 1 << 12
 
@@ -32,7 +32,7 @@ class Layout:
     """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "group",
+        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "padded",
         "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
     )  # fmt: skip
 
@@ -48,6 +48,8 @@ class Layout:
         self.size = math.prod(shape)
         self.span = reach(shape, strides) * self.item_size if self.size else 0
         """Bytes from the first element to the end of the last."""
+        self.padded = -(-self.span // _ALIGNMENT) * _ALIGNMENT
+        """The span, made up so that an element of any dtype can follow it."""
         self.tight = self.span <= 4 * self.size * self.item_size
         """Whether the span is worth borrowing, gaps and all."""
         steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)
@@ -59,7 +61,6 @@ class Layout:
         """Whether the span is copied as it lies."""
         self.compact: Layout | None = None
         """The layout of a copy without the gaps, once one has been made."""
-        self.group = Group()
         self._texts: dict[str, str] = {}
 
     def text(self, device: str = "cpu") -> str:
@@ -67,20 +68,18 @@ class Layout:
             self._texts[device] = json.dumps([self.name, self.shape, self.strides, device])
         return self._texts[device]
 
-    def view(self, data: Any, count: int = 1, offset: int = 0) -> NDArray[Any]:
-        """The elements of `count` such tensors whose spans follow one another in `data`."""
-        strides = (self.span, *self.byte_strides)
-        return np.ndarray((count, *self.shape), self.bits, data, offset, strides)
-
-    def rows(self, data: Any, count: int = 1, offset: int = 0) -> tuple[NDArray[Any], int]:
-        """A row for each tensor, in memory order, and how often `expand` repeats each element."""
+    def rows(self, data: NDArray[np.uint8], starts: Any) -> tuple[NDArray[Any], int]:
+        """A row for each tensor that starts at one of these bytes, in memory order, and how often
+        `expand` repeats each element. One start, as an int, needs no copy."""
         if self.dense:
-            return np.ndarray((count, self.size), self.bits, data, offset), 1
-        axes = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
-        view = self.view(data, count, offset).transpose(0, *(axis + 1 for axis in axes))
-        once = view[:, *(slice(None if self.strides[axis] else 1) for axis in axes)]
-        length = once.size // count
-        return once.reshape(count, length), self.size // length if length else 1
+            shape, strides = (self.size,), (self.item_size,)
+        else:
+            axes = sorted(zip(self.byte_strides, self.shape, strict=True), reverse=True)
+            shape, strides = (n for step, n in axes if step), (step for step, _ in axes if step)
+        places = len(data) - self.span + 1
+        everywhere = np.ndarray((places, *shape), self.bits, data, 0, (1, *strides))
+        once = everywhere[starts, ...].reshape(np.size(starts), -1)
+        return once, self.size // once.shape[1]
 
 
 Geometry = tuple[int, Layout]

@@ -27,6 +27,8 @@ _SHORTEST_ROW = 256
 _LEAST, _MOST = 1e-14, 1e16
 """Beyond these magnitudes, float32 squares vanish or overflow."""
 _LEAST_DOUBLE, _MOST_DOUBLE = 1e-140, 1e150
+_SCRATCH = np.empty(_BLOCK)
+"""Memory this large would come new from the system each time, which costs more than measuring."""
 _ONES = {np.dtype(dtype): np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
@@ -84,13 +86,21 @@ def _measure_block(numbers: Array, result: Array) -> None:
     largest[largest == 0] = 1
     least, most = np.minimum.reduce(largest), np.maximum.reduce(largest)
     if length < _SHORT_ROW or not (least >= _LEAST and most <= _MOST):
-        numbers = numbers.astype(np.float64, copy=False)
+        numbers = _doubled(numbers)
     result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
     result[:, 2] /= length
     result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
     if not (least >= _LEAST_DOUBLE and most <= _MOST_DOUBLE):
         unsafe = ~((largest >= _LEAST_DOUBLE) & (largest <= _MOST_DOUBLE))
         result[unsafe] = _measure_carefully(numbers[unsafe])
+
+
+def _doubled(numbers: Array) -> Array:
+    if numbers.dtype == np.float64:
+        return numbers
+    doubles = _SCRATCH[: numbers.size].reshape(numbers.shape)
+    doubles[...] = numbers
+    return doubles
 
 
 def _measure_long_row(bits: Array, dtype: str) -> list[float]:

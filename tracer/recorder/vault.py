@@ -5,7 +5,9 @@ one is measured at once and not copied: its storage is borrowed until something 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from ..recording import NONE, Statistics
 from ..torch_private import is_only_owner, unobserved
+from .arena import Arena, by_layout
 from .journal import Journal
 from .layouts import (
     ADDRESS_SPACE,
@@ -34,7 +37,8 @@ Kept = tuple[int, int, int]
 view of it may copy its row."""
 
 _LARGEST_SPARSE = 1 << 22
-_GROUP_BYTES = 1 << 19
+_ARENA_BYTES = 1 << 23
+_GATHERED_BYTES = 1 << 19
 _UNMEASURED = (NONE, NONE, 0, np.nan, np.nan, np.nan, np.nan, NONE, NONE)
 """A row of `Contents`."""
 
@@ -52,15 +56,17 @@ class Vault:
     def __init__(self, journal: Journal, memory: int) -> None:
         self._journal, self._contents, self._texts = journal, journal.contents, journal.texts
         self._largest_blob, self._flush_bytes = memory // 4, memory // 32
-        self._group_bytes = min(_GROUP_BYTES, memory // 128)
+        self._arena = Arena(min(_ARENA_BYTES, memory // 128))
         self.layouts = Layouts()
         self.blobs: dict[int, Blob] = {}
         """Their ids rise with time."""
         self.nbytes = self._flushed_bytes = 0
         self._rest_blob, self._next_blob = 0, 1
-        """The groups that are not full at the next flush will share one blob."""
-        self._groups: list[Layout] = []
-        self._measured: list[tuple[list[int], Any]] = []
+        """What is in the arena will become the first of these."""
+        self._sealed: list[tuple[int, list[Any]]] = []
+        """The blobs that the arena has given since the last flush, each with its copies."""
+        self._measured: list[tuple[Any, Any]] = []
+        """A content and its row, or several and theirs."""
         self._described: list[int] = []
         self._reshaped: list[Any] = []
         """A content, its layout, and the content whose row it copies; then the next."""
@@ -155,18 +161,15 @@ class Vault:
         base, count = self._contents.base, self._contents.count
         if count == base:
             return
-        self._seal(self._groups, self._rest_blob)
+        self._seal()
         rows = np.tile(_UNMEASURED, (count - base, 1))
         # For a row that a signal cut short.
         rows[:, 0] = self._texts[self.layouts[(), (), torch.float32].text()]
-        for contents, measured in self._measured:
-            rows[np.subtract(contents, base) if len(contents) > 1 else contents[0] - base] = (
-                measured
-            )
+        for contents, measured in chain(self._measured, self._measure_sealed()):
+            rows[contents - base] = measured
         rows[np.array(self._described[::2], np.int64) - base, 0] = self._described[1::2]
         self._copy_reshaped(rows, base)
-        self._groups, self._measured, self._described, self._reshaped = [], [], [], []
-        self._rest_blob, self._next_blob = self._next_blob, self._next_blob + 1
+        self._sealed, self._measured, self._described, self._reshaped = [], [], [], []
         self._flushed_bytes = self.nbytes
         columns = zip(self._contents.table.columns(), rows.T, strict=True)
         self._contents.add_page({spec.name: column.astype(spec.dtype) for spec, column in columns})
@@ -207,42 +210,29 @@ class Vault:
 
     def _keep_empty(self, layout: Layout) -> Kept:
         content, type_ = self._next_content(), self._texts[layout.text()]
-        self._measured.append(([content], (type_, self._rest_blob, 0, *OF_NOTHING)))
+        self._measured.append((content, (type_, self._rest_blob, 0, *OF_NOTHING)))
         return content, self._rest_blob, content
 
     def _add_small(self, layout: Layout, data: bytes | memoryview) -> Kept:
-        contents, group = self._contents, layout.group
-        if group.filled == group.room:
-            self._make_room(layout)
-        start = group.filled
-        group.filled = stop = start + layout.span
-        group.buffer[start:stop] = data
+        arena, contents = self._arena, self._contents
+        if arena.filled + layout.padded > arena.room:
+            self._seal()
+            arena.renew(layout.padded)
+        start = arena.filled
+        arena.buffer[start : start + layout.span] = data
+        arena.filled = start + layout.padded
         content = contents.count
         contents.count = content + 1
-        group.contents.append(content)
+        arena.copies += (content, layout, start)
         return content, self._rest_blob, content
-
-    def _make_room(self, layout: Layout) -> None:
-        group, span = layout.group, layout.span
-        room, most = group.room, max(self._group_bytes // span, 1) * span
-        if not room:
-            self._groups.append(layout)
-        if room < most:
-            group.grow(span, most)
-            self._count_bytes(group.room - room)
-        else:
-            self._next_blob += 1
-            self._seal([layout], self._next_blob - 1, room)
 
     def _add_large(self, layout: Layout, text: str, data: Any, blob: int, start: int) -> int:
         content, span = self._next_content(), memoryview(data)[start : start + layout.span]
         type_ = self._texts[text]
         if layout.dense and (statistics := measure_ordinary(span, layout.name)):
-            self._measured.append(
-                ([content], (type_, blob, start // layout.item_size, *statistics))
-            )
+            self._measured.append((content, (type_, blob, start // layout.item_size, *statistics)))
         else:
-            self._measured.append(([content], _rows(layout, type_, data, blob, start, 1)))
+            self._measured.append((content, _rows(layout, type_, data, blob, start)[0]))
         return content
 
     def _add_blob(self, data: Any, nbytes: int, content: int, checksum: int = 0) -> int:
@@ -251,31 +241,30 @@ class Vault:
         blob, self._next_blob = self._next_blob, self._next_blob + 1
         self.blobs[blob] = Blob(data, nbytes, range(content, content + 1), checksum)
         self.nbytes += nbytes
-        self._count_bytes(0)
+        self._flush_if_due()
         return blob
 
-    def _count_bytes(self, waiting: int) -> None:
-        self._flushed_bytes -= waiting
+    def _flush_if_due(self) -> None:
         if self.nbytes - self._flushed_bytes > self._flush_bytes:
             self._journal.due = 0
 
-    def _seal(self, layouts: list[Layout], blob: int, room: int = 0) -> None:
-        """Makes one blob of the groups of these layouts, and measures them."""
-        # The widest dtypes go first, so that every tensor starts at a whole element.
-        layouts = sorted(layouts, key=lambda layout: -layout.item_size)
-        groups = [layout.group.take(room) for layout in layouts]
-        parts = [part for _, part in groups]
-        # Only a full group's buffer has no end to spare.
-        data = parts[0] if room else np.concatenate([np.empty(0, np.uint8), *parts])
+    def _seal(self) -> None:
+        """Makes a blob of what is in the arena."""
+        (data, copies), blob = self._arena.take(), self._rest_blob
+        self._rest_blob, self._next_blob = self._next_blob, self._next_blob + 1
         self.blobs[blob] = Blob(data, len(data), range(self._contents.base, self._contents.count))
         self.nbytes += len(data)
-        start = 0
-        for layout, (contents, part) in zip(layouts, groups, strict=True):
-            if contents:
-                rows = _rows(layout, self._texts[layout.text()], data, blob, start, len(contents))
-                self._measured.append((contents, rows))
-            start += len(part)
-        self._count_bytes(0)
+        if copies:
+            self._sealed.append((blob, copies))
+        self._flush_if_due()
+
+    def _measure_sealed(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+        for blob, copies in self._sealed:
+            for layout, contents, starts in by_layout(copies):
+                type_, stride = self._texts[layout.text()], _GATHERED_BYTES // layout.span
+                for at in range(0, len(contents), stride):
+                    rows = _rows(layout, type_, self.blobs[blob].data, blob, starts[at:][:stride])
+                    yield contents[at:][:stride], rows
 
     def _copy_reshaped(self, rows: NDArray[np.float64], base: int) -> None:
         contents, sources = (np.array(self._reshaped[at::3], np.int64) for at in (0, 2))
@@ -291,14 +280,11 @@ class Vault:
         rows[contents - base, 0] = list(map(types.get, layouts))
 
 
-def _rows(
-    layout: Layout, type_: int, data: NDArray[np.uint8], blob: int, start: int, count: int
-) -> NDArray[np.float64]:
-    """Rows of `Contents` for tensors whose spans follow one another in `data`."""
-    rows = np.empty((count, len(_UNMEASURED)))
-    rows[:, :2] = type_, blob
-    rows[:, 2] = (start + np.arange(count) * layout.span) // layout.item_size
-    elements, repeats = layout.rows(data, count, start)
+def _rows(layout: Layout, type_: int, data: Any, blob: int, starts: Any) -> NDArray[np.float64]:
+    """Rows of `Contents` for the tensors that start at these bytes of `data`."""
+    elements, repeats = layout.rows(data, starts)
+    rows = np.empty((len(elements), len(_UNMEASURED)))
+    rows[:, 0], rows[:, 1], rows[:, 2] = type_, blob, starts // layout.item_size
     rows[:, 3:] = measure_rows(elements, layout.name)
     if repeats != 1:
         with np.errstate(over="ignore"):

@@ -1,0 +1,54 @@
+"""Where small tensors are copied to, end to end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .layouts import Layout
+
+_FIRST_SIZE = 1 << 16
+
+
+class Arena:
+    """Memory is taken in large pieces, since the system then gives it in large pages. Touching a
+    small page for the first time costs more than filling it."""
+
+    __slots__ = ("_bytes", "_largest", "buffer", "copies", "filled", "room")
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest
+        self._bytes = np.empty(0, np.uint8)
+        self.buffer = self._bytes.data
+        self.filled = self.room = 0
+        self.copies: list[Any] = []
+        """A content, its layout and where it starts; then the next."""
+
+    def take(self) -> tuple[NDArray[np.uint8], list[Any]]:
+        """Gives up what has been copied, and goes on behind it."""
+        taken = self._bytes[: self.filled], self.copies
+        self._use(self._bytes[self.filled :])
+        return taken
+
+    def renew(self, wanted: int) -> None:
+        before = self._bytes.base
+        size = min(4 * before.size if before is not None else _FIRST_SIZE, self._largest)
+        # Zeros, because the padding between tensors is saved with them.
+        self._use(np.zeros(max(size, wanted), np.uint8)[:])
+
+    def _use(self, piece: NDArray[np.uint8]) -> None:
+        self._bytes, self.buffer, self.room = piece, piece.data, len(piece)
+        self.copies, self.filled = [], 0
+
+
+def by_layout(copies: list[Any]) -> Iterator[tuple[Layout, NDArray[np.int64], NDArray[np.int64]]]:
+    """Each layout, with its contents and where they start."""
+    layouts = copies[1::3]
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+    kinds = np.array(list(map(numbers.get, layouts)))
+    order = np.argsort(kinds, kind="stable")
+    contents, starts = (np.array(copies[at::3], np.int64)[order] for at in (0, 2))
+    stops = np.bincount(kinds).cumsum().tolist()
+    for layout, start, stop in zip(numbers, [0, *stops], stops, strict=False):
+        yield layout, contents[start:stop], starts[start:stop]
