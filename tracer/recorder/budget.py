@@ -15,7 +15,7 @@ _USABLE = 0.62
 _MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
 """Elements keep the rest, so that the latest steps always have theirs."""
 _PINNED = 0.1
-_MOST_STEPS_UNFLUSHED = 2048
+_MOST_STEPS_UNFLUSHED = 8192
 _UNFLUSHED_STEP_BYTES = 1500
 
 

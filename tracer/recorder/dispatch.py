@@ -1,7 +1,6 @@
 """Makes a step of every ATen call. This is the hot path."""
 
 import dis
-from collections.abc import Sequence
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
@@ -11,12 +10,12 @@ from torch import Tensor, is_grad_enabled
 
 from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
-from ..torch_private import count_dispatch_modes, next_sequence_number
-from .links import Link, new_link
-from .memory import Entry
+from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
+from .links import Link
 from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
 from .scopes import Frame
+from .writes import Writes, measure_sources
 
 _OUTPUT = OperandFlag.OUTPUT.value
 _REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
@@ -62,31 +61,42 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             tracker.alias(result, args[0])
             return result
         if self._links.waiting is not None:
-            self._links.settle()
+            self._links.settle_in_handler()
         if steps.count >= self._journal.due:
             self._journal.tidy()
         stack, origin, flags = self._scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
         if operator.spares:
-            self._measure_sources(operator, args, kwargs, tensors)
+            measure_sources(tracker, operator, args, kwargs, tensors)
 
-        step, computes, entry = steps.count, operator.computes, None
+        step, needing = steps.count, False
         rows: list[int] = []
-        needing: tuple[int, ...] = ()
         for tensor in tensors:
-            entry = tracker.read(tensor, computes)
+            handle = tensor.__weakref__
+            # What `read` would answer, without the call.
+            if (
+                type(handle) is not tracker.trusted
+                or handle.memory.written > (entry := handle.entry).valid
+            ):
+                entry = tracker.read(tensor, operator.computes)
+                if step != steps.count:  # Reading has added a step of its own.
+                    step = steps.count
+                    rows[::3] = [step] * (len(rows) // 3)
             if tensor.requires_grad:
                 if not entry.requires_grad:
                     tracker.note_requires_grad(entry, tensor)
-                needing += (entry.value,)
+                needing = True
                 rows += (step, entry.value, _REQUIRES_GRAD)
             else:
                 rows += (step, entry.value, 0)
-        if step != steps.count:  # Reading has added steps of its own.
-            step = steps.count
-            rows[::3] = [step] * len(tensors)
-        written = None if operator.plain else self._before_writes(operator, args, kwargs)
-        flags |= operator.flags | _GRAD_ENABLED if is_grad_enabled() else operator.flags
+        writes = None
+        if not operator.plain:
+            if operator.updates:
+                tracker.before_write(args[0])
+            else:
+                writes = Writes(tracker, operator, args, kwargs)
+        if grad_enabled := is_grad_enabled():
+            flags |= _GRAD_ENABLED
 
         try:
             if operator.per_tensor or tracker.saw_complex:
@@ -96,36 +106,41 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         except Exception as error:
             row = self._scopes.row()
             steps.count = step + 1
-            steps.hot += (operator.text, arguments, stack, row, origin, flags & ~_VIEW | _FAILED)
+            steps.hot += (operator.text, arguments, stack, row, origin, flags | _FAILED)
             self._operands += rows
             self._scopes.failed_at(step, error)
             raise
 
-        first_output = len(rows)
-        results = [result] if type(result) is Tensor else tensors_in(result)
-        if written is None:
-            source = entry if operator.reshapes else None
-            for tensor in results:
-                rows += (step, tracker.made(tensor, step, source).value, _OUTPUT)
+        outputs = result
+        if operator.makes_one and type(result) is Tensor:
+            rows += (step, tracker.made(result, step).value, _OUTPUT)
+        elif operator.reshapes:
+            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments]).value
+            rows += (step, value, _OUTPUT)
+        elif operator.updates:
+            rows[2] |= _WRITTEN
+            rows += (step, tracker.updated(outputs := args[0], step).value, _OUTPUT)
+        elif writes is None:
+            take = tracker.viewed if operator.views else tracker.made
+            for tensor in (outputs := tensors_in(result)):
+                rows += (step, take(tensor, step).value, _OUTPUT)
         else:
-            self._after_writes(operator, step, tensors, written, results, rows)
+            outputs = writes.finish(step, tensors, result, rows)
         frame = self._scopes.current
         row = frame.row if frame.row != NONE else self._scopes.row()
         steps.count = step + 1
-        steps.hot += (operator.text, arguments, stack, row, origin, flags)
+        steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
         self._operands += rows
         self._last = (step, frame, stack, rows)
 
-        if flags & _GRAD_ENABLED:
+        if grad_enabled:
             number, before = next_sequence_number(), self._sequence_number
             self._sequence_number = number
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
-                link = new_link((step, frame, stack, needing, tuple(rows[first_output + 1 :: 3])))
-                through = (
-                    written[0][0] if written and len(written) == 1 and operator.in_place else None
-                )
-                self._links.waiting = (link, results, len(self._operands) - len(rows), through)
+                targets = writes.targets if writes else args[:1]
+                through = targets[0] if operator.in_place and len(targets) == 1 else None
+                self._links.waiting = (self._last, outputs, through)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
             elif number != before and torch_private.in_func_grad():
@@ -156,7 +171,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
     def _is_autograds_own(self, tensor: Tensor, caller: FrameType) -> bool:
         """Whether a `detach` only saves, unpacks or stores a tensor, and cuts nothing."""
         code = caller.f_code
-        if code is torch_private.ENGINE_CODE:
+        if code is ENGINE_CODE:
             return True
         by_a_mode = code.co_name == "__torch_dispatch__"
         asked_for = torch_private.came_through_autograd()
@@ -175,64 +190,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         if not tensor.requires_grad:
             return True
         waiting = self._links.waiting
-        return bool(waiting and waiting[0].stack == stack and any(tensor is t for t in waiting[1]))
-
-    def _measure_sources(
-        self, operator: Operator, args: Any, kwargs: Any, tensors: Sequence[Tensor]
-    ) -> None:
-        targets = set(map(id, operator.written(args, kwargs)))
-        for tensor in tensors:
-            self._tracker.read(tensor, id(tensor) not in targets)
-
-    def _before_writes(
-        self, operator: Operator, args: Any, kwargs: Any
-    ) -> list[tuple[Tensor, Entry]]:
-        """The tensors that the operator will change, each with its present value."""
-        tracker, written = self._tracker, []
-        for tensor in operator.written(args, kwargs):
-            written.append((tensor, tracker.label(tensor)))
-            if operator.writes:
-                tracker.before_write(tensor)
-        return written
-
-    def _after_writes(
-        self,
-        operator: Operator,
-        step: int,
-        tensors: Sequence[Tensor],
-        written: list[tuple[Tensor, Entry]],
-        results: list[Tensor],
-        rows: list[int],
-    ) -> None:
-        """Adds what was written to the results, and all of them to the rows."""
-        tracker = self._tracker
-        if operator.updates and len(results) == 1 and results[0] is tensors[0]:
-            rows[2] |= _WRITTEN
-            entry = tracker.written(results[0], step, written[0][1], operator.overwrites, True)
-            rows += (step, entry.value, _OUTPUT)
-            return
-        old = {id(tensor): entry for tensor, entry in written}
-        unmarked, returned = set(old), set(map(id, results))
-        for position, tensor in enumerate(tensors):
-            if id(tensor) in unmarked:
-                unmarked.remove(id(tensor))
-                rows[3 * position + 2] |= _WRITTEN
-        results += [tensor for tensor, _ in written if id(tensor) not in returned]
-        for tensor in results:
-            before = old.get(id(tensor))
-            if operator.unfilled or (operator.pending and before is None):
-                entry = tracker.made_unread(tensor, step, operator.unfilled and before is None)
-            elif before is None or operator.moves:
-                entry = tracker.made(tensor, step)
-            else:
-                entry = tracker.written(
-                    tensor, step, before, operator.overwrites, not operator.pending
-                )
-            if before is not None and (operator.moves or operator.unfilled):
-                tracker.version_bumped(tensor)
-            if before is not None and entry.name != before.name:
-                tracker.rename(entry, before.name)
-            rows += (step, entry.value, _OUTPUT)
+        return bool(
+            waiting and waiting[0][2] == stack and any(tensor is t for t in tensors_in(waiting[1]))
+        )
 
 
 def _call_as_eager(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -45,7 +45,8 @@ class Exits(Watcher):
         for owner, name, replacement in torch_private.swap_patches(self._tracker.let_go):
             patch(undo, owner, name, replacement)
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
-        self._tracker.saw_threads = sum(t.name != _OUR_THREAD for t in threading.enumerate()) > 1
+        if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
+            self._tracker.expect_threads()
         patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
 
     def _is_watching(self) -> bool:
@@ -163,7 +164,8 @@ class Exits(Watcher):
     def _starting(self, start: Method) -> Method:
         @wraps(start)
         def note_thread(*args: threading.Thread) -> None:
-            self._tracker.saw_threads |= args[0].name != _OUR_THREAD
+            if args[0].name != _OUR_THREAD:
+                self._tracker.expect_threads()
             start(*args)
 
         return note_thread

@@ -32,7 +32,7 @@ class Layout:
     """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "padded",
+        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "at_start", "ordinary", "padded",
         "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
     )  # fmt: skip
 
@@ -59,6 +59,8 @@ class Layout:
         """Whether its span holds each element once, and nothing else."""
         self.small = 0 < self.span <= min(SMALL, self.size * self.item_size)
         """Whether the span is copied as it lies."""
+        self.ordinary = self.small and not dtype.is_complex
+        self.at_start: Geometry = (0, self)
         self.compact: Layout | None = None
         """The layout of a copy without the gaps, once one has been made."""
         self._texts: dict[str, str] = {}

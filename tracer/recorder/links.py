@@ -20,6 +20,11 @@ from .tracker import Tracker
 
 Edges = Sequence[tuple[Any, int]]
 
+Made = tuple[int, Frame, int, list[int]]
+"""A step, its frame and stack, and its rows of `Operands`."""
+
+_OUTPUT = OperandFlag.OUTPUT.value
+_REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _SAVED = OperandFlag.SAVED.value
 _DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
 _EDGES = "gradwalk_edges"
@@ -46,10 +51,11 @@ class Links:
     outputs of the last step wait here until the recorder is next called."""
 
     def __init__(self, journal: Journal, tracker: Tracker) -> None:
-        self._journal, self._tracker = journal, tracker
+        self._tracker = tracker
         self._key = object()
-        self.waiting: tuple[Link, list[Tensor], int, Tensor | None] | None = None
-        """The link, the outputs, where the step's operands begin, and a view that was written."""
+        self._steps, self._operands = journal.steps, journal.operands.hot
+        self.waiting: tuple[Made, Tensor | list[Tensor], Tensor | None] | None = None
+        """The step, its outputs, and the tensor that it changed in place."""
         self._wrapped: dict[int, Link] = {}
 
     def of(self, node: Any) -> Link | None:
@@ -80,19 +86,29 @@ class Links:
         self._mark_differentiable(link.step)
 
     def settle(self) -> None:
-        if self.waiting is None:
-            return
-        link, outputs, first_operand, written = self.waiting
-        self.waiting = None
-        with past_overrides():
-            if written is not None and (base := view_base(written)) is not None:
-                self._settle_through_view(link, base)
-            elif len(outputs) != 1:
-                self._settle_several(link, outputs, first_operand)
-            elif (node := _history(outputs[0])) is not None:
-                self._claim(node, link, first_operand)
+        if self.waiting is not None:
+            with past_overrides():
+                self.settle_in_handler()
 
-    def _settle_several(self, link: Link, outputs: list[Tensor], first_operand: int) -> None:
+    def settle_in_handler(self) -> None:
+        """There must be a step waiting."""
+        (step, frame, stack, rows), outputs, written = self.waiting  # pyright: ignore
+        self.waiting = None
+        inputs = results = ()
+        for at in range(2, len(rows), 3):
+            if rows[at] == _OUTPUT:
+                results += (rows[at - 1],)
+            elif rows[at] & _REQUIRES_GRAD:
+                inputs += (rows[at - 1],)
+        link = new_link((step, frame, stack, inputs, results))
+        if written is not None and (base := view_base(written)) is not None:
+            self._settle_through_view(link, base)
+        elif len(results) != 1:
+            self._settle_several(link, outputs, rows)
+        elif (node := _history(outputs[0] if type(outputs) is list else outputs)) is not None:
+            self._claim(node, link, rows)
+
+    def _settle_several(self, link: Link, outputs: Any, rows: list[int]) -> None:
         by_node: dict[Any, list[int]] = {}
         for tensor, value in zip(outputs, link.outputs, strict=True):
             if (node := _history(tensor)) is not None:
@@ -100,7 +116,7 @@ class Links:
                 values += [NONE] * (tensor.output_nr + 1 - len(values))
                 values[tensor.output_nr] = value
         for node, values in by_node.items():
-            self._claim(node, link._replace(outputs=values), first_operand)
+            self._claim(node, new_link((*link[:-1], tuple(values))), rows)
 
     def _settle_through_view(self, link: Link, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
@@ -111,25 +127,27 @@ class Links:
             self.attach(node, link._replace(inputs=inputs, outputs=()))
             self._mark_differentiable(link.step)
 
-    def _claim(self, node: Any, link: Link, first_operand: int) -> None:
+    def _claim(self, node: Any, link: Link, rows: list[int]) -> None:
         metadata = node.metadata
-        if metadata.setdefault(self._key, link) is not link:
-            return
-        metadata[_EDGES] = node.next_functions
-        self._mark_differentiable(link.step)
-        if saved_attributes(type(node)):
-            self._mark_saved(node, link.step, first_operand)
+        if metadata.setdefault(self._key, link) is link:
+            metadata[_EDGES] = node.next_functions
+            self._mark_differentiable(link.step)
+            if saved_attributes(type(node)):
+                self._mark_saved(node, link.step, rows)
 
-    def _mark_saved(self, node: Any, step: int, first_operand: int) -> None:
-        operands = self._journal.operands.hot
+    def _mark_saved(self, node: Any, step: int, rows: list[int]) -> None:
+        operands = self._operands
+        stop = len(operands)
+        while operands[stop - 3] != step:  # Events may have followed.
+            stop -= 3
         for tensor in saved_tensors(node):
-            if entry := self._tracker.peek(tensor):
-                for at in range(first_operand, len(operands), 3):
-                    if operands[at + 1] == entry.value and operands[at] == step:
-                        operands[at + 2] |= _SAVED
+            value = self._tracker.last_value(tensor)
+            for at in range(stop - len(rows) + 1, stop, 3):
+                if operands[at] == value:
+                    operands[at + 1] |= _SAVED
 
     def _mark_differentiable(self, step: int) -> None:
-        steps = self._journal.steps
+        steps = self._steps
         steps.hot[(step - steps.base + 1) * steps.width - 1] |= _DIFFERENTIABLE
 
 

@@ -137,7 +137,9 @@ def _narrowed(column: Column) -> Column:
 
 
 def among(ids: Column, known: Column) -> Column:
-    """Which of `ids` are in the sorted column `known`."""
+    """Which of `ids` are in `known`, which is sorted and repeats nothing."""
     if len(known) == 0:
         return np.zeros(len(ids), bool)
+    if known[-1] == len(known) - 1 and known[0] == 0:
+        return (ids >= 0) & (ids.astype(np.int64) < len(known))
     return known[np.minimum(known.searchsorted(ids), len(known) - 1)] == ids

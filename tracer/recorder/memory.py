@@ -1,4 +1,7 @@
-"""What is known of one storage, and of each tensor that lies in it."""
+"""What is known of one storage, and of each tensor that lies in it.
+
+A step makes several of these objects, and a function does that in half the time of an `__init__`.
+"""
 
 import weakref
 from typing import Any
@@ -23,16 +26,28 @@ class Entry:
         "valid", "value",
     )  # fmt: skip
 
-    def __init__(self, geometry: Any, name: int = NONE, flags: int = 0) -> None:
-        self.geometry, self.name, self.flags = geometry, name, flags
-        self.value = NONE
-        self.aliases: tuple[int, ...] = ()
-        self.kept = _NOTHING
-        self.seen = self.valid = NEVER
-        """The clock when it was last right; `valid` stays `NEVER` if each use must look again."""
-        self.requires_grad = False
-        self.checksum: int | None = None
-        """None until it is measured; only shared memory has a real one."""
+    geometry: Any
+    value: int
+    name: int
+    aliases: tuple[int, ...]
+    flags: int
+    requires_grad: bool
+    kept: Kept
+    checksum: int | None
+    """None until it is measured; only shared memory has a real one."""
+    seen: int
+    """The clock when it was last right."""
+    valid: int
+    """The same, or `NEVER` if each use must look again."""
+
+
+def new_entry(geometry: Any, name: int = NONE, flags: int = 0) -> Entry:
+    entry = Entry()
+    entry.geometry, entry.name, entry.flags = geometry, name, flags
+    entry.value, entry.aliases, entry.requires_grad = NONE, (), False
+    entry.kept, entry.checksum = _NOTHING, None
+    entry.seen = entry.valid = NEVER
+    return entry
 
 
 class Memory:
@@ -43,20 +58,20 @@ class Memory:
         "written",
     )  # fmt: skip
 
-    def __init__(self, owner: object, id_: int) -> None:
-        self.owner, self.id = owner, id_
-        self.tensors: dict[int, Entry] = {}
-        self.by_geometry: dict[Geometry, Entry] = {}
-        """The first tensor with each geometry since the last write."""
-        self.written = 0
-        self.writes: tuple[()] | list[tuple[int, int, Geometry | None]] = ()
-        """The clock, the value and the place of recent writes. One with no place hits all."""
-        self.blob = NONE
-        self.shared = False
-        """Whether it can change unseen, through NumPy or another process."""
-        self.unfilled = False
-        self.version = 0
-        """The highest version counter that the recorded writes explain."""
+    owner: object
+    id: int
+    tensors: dict[int, Entry]
+    by_geometry: dict[Geometry, Entry]
+    """The first tensor with each geometry since the last write."""
+    written: int
+    writes: tuple[()] | list[tuple[int, int, Geometry | None]]
+    """The clock, the value and the place of recent writes. One with no place hits all."""
+    version: int
+    """The highest version counter that the recorded writes explain."""
+    blob: int
+    shared: bool
+    """Whether it can change unseen, through NumPy or another process."""
+    unfilled: bool
 
     def note_write(self, clock: int, value: int, place: Geometry | None) -> None:
         self.written = clock
@@ -79,6 +94,16 @@ class Memory:
             if place is None or overlap(place, geometry):
                 values.append(value)
         return values[::-1]
+
+
+def new_memory(owner: object, id_: int) -> Memory:
+    memory = Memory()
+    memory.owner, memory.id = owner, id_
+    memory.tensors, memory.by_geometry = {}, {}
+    memory.written = memory.version = 0
+    memory.writes, memory.blob = (), NONE
+    memory.shared = memory.unfilled = False
+    return memory
 
 
 class Handle(weakref.ref[Tensor]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..recording import NONE, Event, Role, ScopeKind, StepFlag
-from ..torch_private import is_plain, unobserved, unwrapped
+from ..torch_private import is_plain, unobserved_sum, unwrapped
 from .journal import Journal
 from .links import Link
 from .scopes import Frame, Scopes
@@ -15,6 +15,7 @@ from .tracker import Tracker
 Gradients = Sequence[Tensor | None]
 
 _OPERATOR = ScopeKind.OPERATOR.value
+_ITERATION = ScopeKind.ITERATION.value
 _IN_NODE = StepFlag.BACKWARD.value
 _BETWEEN_NODES = _IN_NODE | StepFlag.ACCUMULATES.value
 _RECEIVED, _HANDED = Role.RECEIVED.value, Role.HANDED.value
@@ -71,8 +72,9 @@ class Mirror:
                 self._open.append(frame)
                 if frame.inflow is not None:
                     self._shares.append((frame, {}))
-            inflows = (iteration.inflow for iteration, _ in self._shares)
-            self._newest_carry = max(map(Inflow.newest, inflows), default=NONE)
+            self._newest_carry = NONE
+            for iteration, _ in self._shares:
+                self._newest_carry = max(self._newest_carry, iteration.inflow.newest())
         return self._scopes.current
 
     def go_between_nodes(self, target: Frame) -> None:
@@ -142,7 +144,7 @@ class Mirror:
                 break
             path.append(frame)
             frame = frame.parent
-        if frame is not None and path and path[-1].kind == ScopeKind.ITERATION:
+        if frame is not None and path and path[-1].kind == _ITERATION:
             path.append(frame)  # An earlier iteration of a loop that is still running.
         return path[::-1]
 
@@ -166,15 +168,16 @@ class Mirror:
 
     def _hand_carries(self, frame: Frame, shares: dict[int, list[tuple[int, Tensor]]]) -> None:
         """Autograd adds these shares to others, so their own sum is nowhere in the run."""
+        declared = frame.inflow.declared
         for number, (primal, parts) in enumerate(shares.items()):
-            value = parts[0][0]
-            if len(parts) > 1:
-                tensors = [unwrapped(tensor) for _, tensor in parts]
-                if not all(is_plain(t) and t.shape == tensors[0].shape for t in tensors):
-                    continue
-                with unobserved():
-                    total = sum(tensors[2:], tensors[0] + tensors[1])
-                value = self._tracker.made(total, NONE).value
-            declared = frame.inflow.declared
-            slot = declared.index(primal) if declared else number
-            self._scopes.add_port(frame.row, Role.HANDED, slot, value, primal)
+            value = parts[0][0] if len(parts) == 1 else self._sum([part for _, part in parts])
+            if value != NONE:
+                slot = declared.index(primal) if declared else number
+                self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
+
+    def _sum(self, gradients: list[Tensor]) -> int:
+        tensors = list(map(unwrapped, gradients))
+        for tensor in tensors:
+            if not is_plain(tensor) or tensor.shape != tensors[0].shape:
+                return NONE
+        return self._tracker.made(unobserved_sum(tensors), NONE).value

@@ -3,12 +3,12 @@
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..recording import ValueFlag
 from ..torch_private import child_modules, is_leaf, own_tensors
@@ -31,6 +31,7 @@ class Known:
     """Those to which a root was assigned."""
     tables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The parameters and buffers of it and its descendants, with their prefixes."""
+    alive: weakref.ref[Module] | None = None
 
     def keys(self) -> set[str]:
         start = len(self.path) + bool(self.path)
@@ -40,20 +41,21 @@ class Known:
 class ModuleNames:
     def __init__(self, texts: Texts, tracker: Tracker) -> None:
         self._texts, self._tracker = texts, tracker
-        self._known = WeakIdKeyDictionary()
+        self._known: dict[int, Known] = {}
+        """By the module's id, until it dies. A weak dictionary takes ten times as long."""
         self._models: deque[weakref.ref[Module]] = deque(maxlen=_MOST_MODELS)
         """The latest roots that plain variables hold."""
 
     def of(self, module: Module, outermost: Module | None) -> Known:
         """Also for one that was added to its parent late, or a root that no variable names."""
-        if known := self._known.get(module):
+        if known := self._known.get(id(module)):
             return known
-        if outermost is not None and (outer := self._known.get(outermost)):
+        if outermost is not None and (outer := self._known.get(id(outermost))):
             self._learn_below(outermost, outer)
-        return self._known.get(module) or self._learn_root(module, type(module).__name__)
+        return self._known.get(id(module)) or self._learn_root(module, type(module).__name__)
 
     def assigned(self, variable: str, module: Module) -> None:
-        known = self._known.get(module)
+        known = self._known.get(id(module))
         if variable == "self" or (known and not known.is_root):
             return
         if known is None or not known.variables:
@@ -84,7 +86,7 @@ class ModuleNames:
             self._models.append(weakref.ref(model))
         keys = known.keys()
         for other in others:
-            rival = self._known[other]
+            rival = self._known[id(other)]
             if other is model or not rival.is_root or keys.isdisjoint(rival.keys()):
                 continue
             ours = [name for name in known.variables if name not in rival.variables]
@@ -95,9 +97,14 @@ class ModuleNames:
                         root_known.name, root_known.path = self._texts[name], name
                         self._learn_below(root, root_known)
 
+    def _remember(self, module: Module, known: Known) -> None:
+        # Called back, `pop` takes the dead reference for its default.
+        known.alive = weakref.ref(module, partial(self._known.pop, id(module)))
+        self._known[id(module)] = known
+
     def _learn_root(self, root: Module, name: str) -> Known:
         known = Known(self._texts[name], self._texts[type(root).__name__], "", is_root=True)
-        self._known[root] = known
+        self._remember(root, known)
         self._learn_below(root, known)
         return known
 
@@ -110,9 +117,8 @@ class ModuleNames:
                 if id(module) in seen:
                     continue
                 seen.add(id(module))
-                self._known[module] = own = Known(
-                    self._texts[path], self._texts[type(module).__name__], path
-                )
+                own = Known(self._texts[path], self._texts[type(module).__name__], path)
+                self._remember(module, own)
                 holders = [*holders, own]
             prefix = path + "." if path else ""
             for holder in holders:

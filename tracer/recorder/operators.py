@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn import Parameter
 from ..recording import NONE, StepFlag
 from ..torch_private import fastest_call, schema_of
 from .journal import Texts
+from .layouts import Layout
 
 Keywords = dict[str, Any] | None
 
@@ -46,6 +48,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
+_A_TENSOR = (Tensor,)
 
 
 class Operator:
@@ -65,7 +68,7 @@ class Operator:
         """`torch.tensor` passes its result through this, so the input is no earlier value."""
         self.unfilled = name in _UNFILLED and space == "aten"
         self.pending = space in _COLLECTIVES and name != "wait_tensor"
-        self.reshapes = name in _RESHAPES and schema.overload_name != "dtype"
+        self.reshapes = space == "aten" and name in _RESHAPES and schema.overload_name != "dtype"
         self.per_tensor = name.startswith("_foreach_")
         self.moves = bool(schema) and torch.Tag.inplace_view in operator.tags and not self.unfilled
         """Changes the geometry of its first argument, and none of its elements."""
@@ -81,6 +84,8 @@ class Operator:
         aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
         self.views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
         self.flags = StepFlag.VIEW.value * self.views
+        self.layouts: defaultdict[int, dict[Layout, Layout]] = defaultdict(dict)
+        """If it reshapes: by the text of its arguments, what it makes of each layout."""
         only_shape = name.endswith("_like") or name.startswith("new_")
         self.plain = not (
             self.writes or self.moves or self.is_literal or self.pending or self.unfilled
@@ -92,16 +97,14 @@ class Operator:
         """A write to part of a buffer from `empty` is no reason to measure the rest."""
         self.computes = not (self.spares if self._written else self.views or only_shape)
         """Whether it looks at the elements of all its inputs."""
-        self.updates = (
-            self.in_place
-            and len(self._written) == 1
-            and not (self.unfilled or self.pending or "List" in str(arguments[0].type))
-        )
-        """Whether it writes to one tensor, its first argument, and to no other."""
+        self.makes_one = self.plain and not self.views
+        pointwise = space == "aten" and torch.Tag.pointwise in operator.tags
+        self.updates = pointwise and self.in_place and not self.spares
+        """Whether it only recomputes each element of its first argument."""
 
     def written(self, args: tuple[Any, ...], kwargs: Keywords) -> list[Tensor]:
-        if self.updates:
-            return [args[0]]
+        if self.in_place and len(self._written) == 1:
+            return tensors_in(args[0])
         given = dict(zip(self._names, args, strict=False)) | (kwargs or {})
         if self._written == _RUNNING_STATISTICS:
             switch = given.get("training", given.get("use_input_stats", True))
@@ -127,7 +130,7 @@ class Operator:
         text = self._encoded.get(key)
         if text is None:
             if len(self._encoded) > _MOST_ARGUMENTS:
-                self._encoded.clear()
+                self.forget_texts()
             text = self._encoded[key] = self._encode(args, kwargs or {})
             if not kwargs and key.count(Tensor) == len(key):
                 self._encoded[len(args)] = text
@@ -135,6 +138,7 @@ class Operator:
 
     def forget_texts(self) -> None:
         self._encoded.clear()
+        self.layouts.clear()
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         names = self._names or map(str, range(len(args)))
@@ -159,15 +163,20 @@ def _key(items: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     key: tuple[Any, ...] = ()
     for item in items:
         kind = type(item)
-        if kind is Tensor or (kind is not int and isinstance(item, Tensor)):
-            tensors.append(item)
-            key += (Tensor,)
-        elif kind is int or item is None:
+        if kind is int or item is None:
             key += (item,)
-        elif isinstance(item, (list, tuple)):
+        elif kind is Tensor or kind is Parameter:
+            tensors.append(item)
+            key += _A_TENSOR
+        elif kind is list:
             key += (_key(item, tensors),)
+        elif kind is float or kind is bool:
+            key += (repr(item),)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+            key += _A_TENSOR
         else:
-            key += (_describe(item),)
+            key += (_key(item, tensors) if isinstance(item, (list, tuple)) else _describe(item),)
     return key
 
 

@@ -1,50 +1,42 @@
 """Knows which value each live tensor holds.
 
-Ids of tensors are reused, weak references to them break `swap_tensors`, and version counters miss
-writes through `.data`. So what is known hangs on the storage, and writes are tracked here.
+Version counters miss writes through `.data`, so writes are tracked here.
 """
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ..recording import NONE, Event, ValueFlag
 from ..torch_private import impl_address, is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
-from .layouts import Geometry
-from .memory import NEVER, Entry, Handle, Memory, checksum_of
+from .layouts import ADDRESS_SPACE, Geometry, Layout
+from .ledger import ATTRIBUTE, Ledger
+from .memory import NEVER, Entry, Handle, Memory, checksum_of, new_entry, new_memory
 from .scopes import Scopes
-from .vault import Kept, Vault
+from .vault import Vault
 
-_ATTRIBUTE = "_gradwalk"
 _LEAF = ValueFlag.LEAF.value
 _UNINITIALISED = ValueFlag.UNINITIALISED.value
 _MOST_GEOMETRIES = 1 << 10
-_MOST_OPAQUE = 1 << 14
 _CHEAP_TO_REFRESH = 1 << 12
 
 
-class Tracker:
+class Tracker(Ledger):
     def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
-        self._journal, self._vault, self._scopes = journal, vault, scopes
-        self._values, self._layouts = journal.values, vault.layouts
-        self._handles: set[Handle] = set()
-        """Emptied whenever a tensor may get other memory or another geometry with no step."""
-        self._release = self._handles.discard
-        self._owner = object()
-        self._storages = 0
-        self._clock = self._doubted = self._forgotten = 0
-        self._opaque: dict[int, Entry] = {}
-        """Tensors with no storage of their own, such as sparse ones."""
-        self.saw_complex = False
+        super().__init__(journal, vault)
+        self._steps, self._scopes = journal.steps, scopes
         self.saw_threads = False
+        self.trusted: type[Handle] | None = Handle
+        """The type of weak reference whose entry is right unless a step has written over it."""
+
+    def expect_threads(self) -> None:
+        """From now on a tensor may be written to with no step."""
+        self.saw_threads, self.trusted = True, None
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
         handle = tensor.__weakref__
-        if type(handle) is Handle and not (
-            self.saw_threads and version_of(tensor) > handle.memory.version
+        if type(handle) is self.trusted or (
+            type(handle) is Handle and version_of(tensor) <= handle.memory.version
         ):
             entry = handle.entry
             if handle.memory.written <= entry.valid:
@@ -54,10 +46,10 @@ class Tracker:
         memory, geometry = self._locate(tensor)
         if self.saw_threads and memory is not None:
             self._look_for_a_threads_write(tensor, memory)
-        entry = self._find(tensor, memory, geometry) or Entry(geometry)
+        entry = self._find(tensor, memory, geometry) or new_entry(geometry)
         if memory is None or not memory.written <= entry.valid >= self._doubted:
             entry = self._look_again(tensor, memory, entry, computing)
-        return self._file(tensor, memory, entry, with_handle=True)
+        return self._file(tensor, memory, entry)
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""
@@ -78,7 +70,7 @@ class Tracker:
         tensor = unwrapped(tensor)
         memory, geometry = self._locate(tensor)
         entry = self._find(tensor, memory, geometry)
-        return entry or self._file(tensor, memory, Entry(geometry))
+        return entry or self._file_without_handle(tensor, memory, new_entry(geometry))
 
     def rename(self, entry: Entry, name: int, flags: int = 0) -> None:
         entry.name = name
@@ -98,28 +90,80 @@ class Tracker:
     def alias(self, tensor: Tensor, source: Tensor) -> None:
         """The tensor is no new value, only another handle on the source's."""
         if type(handle := source.__weakref__) is Handle:
-            self._file(tensor, handle.memory, handle.entry, with_handle=True)
+            self._file(tensor, handle.memory, handle.entry)
             return
         memory, geometry = self._locate(source)
         if entry := self._find(source, memory, geometry):
-            self._file(tensor, memory, entry)
+            self._file_without_handle(tensor, memory, entry)
 
-    def made(self, tensor: Tensor, step: int, source: Entry | None = None) -> Entry:
-        """A new value for an output. `source` has the same elements if this is a view of it."""
+    def made(self, tensor: Tensor, step: int) -> Entry:
+        """A new value for an output. Most are small, and fill a new storage on the CPU."""
+        if type(tensor) is not Tensor:
+            return self.viewed(tensor, step)
+        try:
+            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            storage = tensor.untyped_storage()
+            address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
+        except RuntimeError:
+            address = 0
+        if (
+            not address
+            or self.saw_complex
+            or storage.nbytes() != layout.span
+            or hasattr(storage, ATTRIBUTE)
+            or not storage.resizable()
+        ):
+            return self.viewed(tensor, step)
+        self._storages += 1
+        memory = storage._gradwalk = new_memory(self._owner, self._storages)
+        kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
+        return self._add_ordinary(tensor, memory, layout.at_start, kept, step)
+
+    def viewed(self, tensor: Tensor, step: int) -> Entry:
+        """A new value for any output, whether or not other tensors lie in its storage."""
         memory, geometry = self._locate(tensor, fresh=True)
-        entry = Entry(geometry)
+        entry = new_entry(geometry)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
-        elif not (memory.tensors or self.saw_complex):
-            entry.kept, entry.checksum = self._vault.keep(tensor, geometry, memory), 0
+        elif memory.unfilled:
+            entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
         else:
-            self._take_view(entry, tensor, memory, source)
+            if len(memory.by_geometry) > _MOST_GEOMETRIES:
+                memory.by_geometry.clear()
+            self._measure(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
+
+    def reshaped(
+        self, tensor: Tensor, step: int, source: Tensor, layouts: dict[Layout, Layout]
+    ) -> Entry:
+        """A new value for a view that has all of the elements of `source`, which was just read.
+
+        `layouts` remembers what this call has made of other sources."""
+        handle = source.__weakref__
+        if type(handle) is not Handle or self.saw_complex:
+            return self.viewed(tensor, step)
+        old, memory = handle.entry, handle.memory
+        if memory.written > old.valid or old.kept[2] == NONE:
+            return self.viewed(tensor, step)
+        offset, before = old.geometry
+        if (layout := layouts.get(before)) is None:
+            if len(layouts) > _MOST_GEOMETRIES:
+                layouts.clear()
+            layout = layouts[before] = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+        geometry = (offset, layout) if offset else layout.at_start
+        twin = memory.by_geometry.get(geometry)
+        if twin is None:
+            kept = self._vault.reshape(old.kept, layout)
+        elif memory.written <= twin.valid >= self._doubted:
+            kept = twin.kept
+        else:
+            return self.viewed(tensor, step)
+        return self._add_ordinary(tensor, memory, geometry, kept, step)
 
     def made_unread(self, tensor: Tensor, step: int, unfilled: bool) -> Entry:
         """An output that is not there yet: that of `empty`, or of a collective still running."""
         memory, geometry = self._locate(tensor, fresh=True)
-        entry = Entry(geometry, flags=_UNINITIALISED if unfilled else 0)
+        entry = new_entry(geometry, flags=_UNINITIALISED if unfilled else 0)
         entry.kept = self._vault.describe(tensor)
         if memory is not None:
             memory.unfilled = unfilled
@@ -133,16 +177,31 @@ class Tracker:
             memory.blob = NONE
         return memory
 
+    def updated(self, tensor: Tensor, step: int) -> Entry:
+        """`written` for a tensor that was just read and computed with, and lies where it did."""
+        handle = tensor.__weakref__
+        if type(handle) is not Handle or self.saw_complex:
+            return self.written(tensor, step, self.label(tensor), False, True)
+        old, memory = handle.entry, handle.memory
+        if memory.written > old.valid:
+            return self.written(tensor, step, old, False, True)
+        geometry = old.geometry
+        self._note_write(memory, self._values.count, _place_of(tensor, geometry))
+        kept = self._vault.keep(tensor, geometry, memory)
+        entry = self._add_ordinary(tensor, memory, geometry, kept, step)
+        if old.name != NONE or old.flags:
+            self.rename(entry, old.name, old.flags & ~_UNINITIALISED)
+        return entry
+
     def written(self, tensor: Tensor, step: int, old: Entry, filled: bool, ready: bool) -> Entry:
         """A new value for a tensor that was written to: wholly if `filled`."""
         memory, geometry = self._locate(tensor)
-        entry = Entry(geometry, old.name, old.flags & ~_UNINITIALISED)
+        entry = new_entry(geometry, old.name, old.flags & ~_UNINITIALISED)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
             return self._add(tensor, memory, entry, step)
-        whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-        self._note_write(memory, self._values.count, None if whole else geometry)
-        if filled and whole:
+        self._note_write(memory, self._values.count, place := _place_of(tensor, geometry))
+        if filled and place is None:
             memory.unfilled = False
         if ready and (filled or not memory.unfilled or old.checksum is not None):
             self._measure(entry, tensor, memory)
@@ -163,7 +222,7 @@ class Tracker:
 
     def written_unseen(self, tensor: Tensor) -> None:
         """Called before a write that is not recorded, and may yet be undone."""
-        memory = getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if is_plain(tensor) else None
+        memory = getattr(tensor.untyped_storage(), ATTRIBUTE, None) if is_plain(tensor) else None
         if memory is not None and memory.owner is self._owner:
             self.share(tensor)
 
@@ -171,124 +230,6 @@ class Tracker:
         """PyTorch counts a change that writes no element, which is then no thread's doing."""
         if memory := self._locate(unwrapped(tensor))[0]:
             memory.version += 1
-
-    def let_go(self) -> None:
-        """Drops the weak references to tensors: each must be found by its storage again."""
-        self._handles.clear()
-
-    def doubt(self) -> None:
-        """Rows or elements were dropped: each tensor's next use must check for its own."""
-        self._doubted = self._clock = self._clock + 1
-        self.let_go()
-
-    def forget(self) -> None:
-        """The script ran unwatched, so only names still hold."""
-        self.doubt()
-        self._forgotten = self._clock
-
-    def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
-        try:
-            if not (type(tensor) is Tensor or is_plain(tensor)):
-                return None, None
-            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
-            geometry = tensor.storage_offset(), layout
-            storage = tensor.untyped_storage()
-        except RuntimeError:
-            return None, None
-        memory = getattr(storage, _ATTRIBUTE, None)
-        if memory is None or memory.owner is not self._owner:
-            self._storages += 1
-            memory = storage._gradwalk = Memory(self._owner, self._storages)  # pyright: ignore[reportAttributeAccessIssue]
-            memory.shared = not storage.resizable() and tensor.is_cpu
-            if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
-                self.saw_complex = True
-        return memory, geometry
-
-    def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
-        if memory is None:
-            return self._opaque.get(impl_address(tensor))
-        entry = memory.tensors.get(impl_address(tensor))
-        if entry is None or entry.geometry != geometry:
-            entry = None if _has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
-            if entry is not None:
-                memory.tensors[impl_address(tensor)] = entry
-        return entry
-
-    def _file(
-        self, tensor: Tensor, memory: Memory | None, entry: Entry, with_handle: bool = False
-    ) -> Entry:
-        if memory is None:
-            if len(self._opaque) > _MOST_OPAQUE:
-                self._opaque.clear()
-            self._opaque[impl_address(tensor)] = entry
-            return entry
-        memory.tensors[impl_address(tensor)] = entry
-        if with_handle:
-            handle = tensor.__weakref__
-            if type(handle) is not Handle:
-                self._handles.add(handle := Handle(tensor, self._release))
-            handle.entry, handle.memory = entry, memory
-        return entry
-
-    def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
-        entry.seen = self._clock
-        if memory is None:
-            self._storages += 1
-            storage = self._storages
-            self._file(tensor, memory, entry)
-        else:
-            storage = memory.id
-            self._file(tensor, memory, entry, True)
-            if memory.shared:
-                if entry.checksum is not None:
-                    entry.checksum = checksum_of(tensor, entry.geometry)
-            elif entry.checksum is not None:
-                entry.valid = self._clock
-            # The elements of a conjugated view are not those that its geometry shows.
-            if not (self.saw_complex and _has_lazy_sign(tensor)):
-                memory.by_geometry.setdefault(entry.geometry, entry)
-        values = self._values
-        entry.value = value = values.count
-        values.count = value + 1
-        values.hot += (step, entry.kept[0], entry.name, storage, entry.flags)
-        return entry
-
-    def _take_view(
-        self, entry: Entry, tensor: Tensor, memory: Memory, source: Entry | None
-    ) -> None:
-        if len(memory.by_geometry) > _MOST_GEOMETRIES:
-            memory.by_geometry.clear()
-        if (
-            source is not None
-            and memory.written <= source.valid >= self._doubted
-            and source.kept[2] != NONE
-            and entry.geometry not in memory.by_geometry
-        ):
-            entry.kept, entry.checksum = self._vault.reshape(source.kept, entry.geometry[1]), 0
-        elif memory.unfilled:
-            entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
-        else:
-            self._measure(entry, tensor, memory)
-
-    def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
-        twin = memory.by_geometry.get(entry.geometry)
-        if self.saw_complex and _has_lazy_sign(tensor):
-            entry.kept = self._vault.keep_copy(tensor)
-        elif twin is not None and memory.written <= twin.valid >= self._doubted:
-            entry.kept = twin.kept
-        else:
-            entry.kept = self._vault.keep(tensor, entry.geometry, memory)
-            if twin is not None and twin is not entry and twin.valid != NEVER:
-                del memory.by_geometry[entry.geometry]
-        entry.checksum = 0
-
-    def _keep_opaque(self, tensor: Tensor) -> Kept:
-        sparse = is_plain(tensor) and tensor.layout != torch.strided
-        return self._vault.keep_copy(tensor) if sparse else self._vault.describe(tensor)
-
-    def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
-        self._clock += 1
-        memory.note_write(self._clock, value, place)
 
     def _look_for_a_threads_write(self, tensor: Tensor, memory: Memory) -> None:
         if impl_address(tensor) in memory.tensors and version_of(tensor) > memory.version:
@@ -335,7 +276,7 @@ class Tracker:
         self, tensor: Tensor, memory: Memory | None, old: Entry, causes: list[int], computing: bool
     ) -> Entry:
         """A value that no operator returned: from outside, or changed through another view."""
-        entry = Entry(old.geometry, old.name, old.flags & ~_UNINITIALISED)
+        entry = new_entry(old.geometry, old.name, old.flags & ~_UNINITIALISED)
         if memory is not None:
             memory.version = max(memory.version, version_of(tensor))
         if memory is None:
@@ -346,7 +287,7 @@ class Tracker:
             # Measuring a whole buffer each time that a row of it is taken would be quadratic.
             entry.kept = self._vault.describe(tensor)
             entry.flags |= _UNINITIALISED if memory.unfilled else 0
-        self._add(tensor, memory, entry, self._journal.steps.count if causes else NONE)
+        self._add(tensor, memory, entry, self._steps.count if causes else NONE)
         if causes:
             inputs = [value for value in causes if value != NONE]
             self._scopes.add_event(Event.REFRESH, inputs, [entry.value])
@@ -356,5 +297,7 @@ class Tracker:
         return entry
 
 
-def _has_lazy_sign(tensor: Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()
+def _place_of(tensor: Tensor, geometry: Geometry) -> Geometry | None:
+    """None if the tensor is the whole of its storage."""
+    whole = geometry[1].dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return None if whole else geometry

@@ -85,7 +85,7 @@ class Vault:
             return self.keep_copy(tensor)
         address += start
         if layout.small:
-            return self._add_small(layout, ADDRESS_SPACE[address : address + span])
+            return self.copy(layout, ADDRESS_SPACE[address : address + span])
         borrowed = memory.blob in self.blobs
         worth_borrowing = span > SMALL and layout.tight and (borrowed or 2 * span >= len(storage))
         if memory.shared or not worth_borrowing:
@@ -200,7 +200,7 @@ class Vault:
             return self._keep_empty(compact)
         elements = np.ndarray(layout.shape, layout.bits, span, 0, layout.byte_strides)
         if compact.span <= SMALL:
-            content, blob, _ = self._add_small(compact, elements.tobytes())
+            content, blob, _ = self.copy(compact, elements.tobytes())
             return content, blob, NONE
         if compact.span > self._largest_blob:
             return self._add_large(layout, compact.text(), span, NONE, 0), NONE, NONE
@@ -213,16 +213,18 @@ class Vault:
         self._measured.append((content, (type_, self._rest_blob, 0, *OF_NOTHING)))
         return content, self._rest_blob, content
 
-    def _add_small(self, layout: Layout, data: bytes | memoryview) -> Kept:
-        arena, contents = self._arena, self._contents
-        if arena.filled + layout.padded > arena.room:
+    def copy(self, layout: Layout, data: bytes | memoryview) -> Kept:
+        """Takes a small span as it lies."""
+        arena = self._arena
+        start = arena.filled
+        if (stop := start + layout.padded) > arena.room:
             self._seal()
             arena.renew(layout.padded)
-        start = arena.filled
+            return self.copy(layout, data)
         arena.buffer[start : start + layout.span] = data
-        arena.filled = start + layout.padded
-        content = contents.count
-        contents.count = content + 1
+        arena.filled = stop
+        content = self._contents.count
+        self._contents.count = content + 1
         arena.copies += (content, layout, start)
         return content, self._rest_blob, content
 

@@ -1,0 +1,157 @@
+"""Files values under the tensors that hold them.
+
+Ids of tensors are reused, and a tensor's own attributes go into its copies and pickles. So what is
+known hangs on the storage, and a `Handle` is the short way to it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..recording import NONE
+from ..torch_private import impl_address, is_plain
+from .journal import Journal
+from .layouts import Geometry
+from .memory import NEVER, Entry, Handle, Memory, checksum_of, new_entry, new_memory
+from .vault import Kept, Vault
+
+ATTRIBUTE = "_gradwalk"
+"""Of a storage."""
+_MOST_OPAQUE = 1 << 14
+
+
+class Ledger:
+    def __init__(self, journal: Journal, vault: Vault) -> None:
+        self._vault, self._values, self._layouts = vault, journal.values, vault.layouts
+        self._handles: set[Handle] = set()
+        """Emptied whenever a tensor may get other memory or another geometry with no step."""
+        self._release = self._handles.discard
+        self._owner = object()
+        self._storages = 0
+        self._clock = self._doubted = self._forgotten = 0
+        self._opaque: dict[int, Entry] = {}
+        """Tensors with no storage of their own, such as sparse ones."""
+        self.saw_complex = False
+
+    def let_go(self) -> None:
+        """Drops the weak references to tensors: each must be found by its storage again."""
+        self._handles.clear()
+
+    def doubt(self) -> None:
+        """Rows or elements were dropped: each tensor's next use must check for its own."""
+        self._doubted = self._clock = self._clock + 1
+        self.let_go()
+
+    def forget(self) -> None:
+        """The script ran unwatched, so only names still hold."""
+        self.doubt()
+        self._forgotten = self._clock
+
+    def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        try:
+            if not (type(tensor) is Tensor or is_plain(tensor)):
+                return None, None
+            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            offset, storage = tensor.storage_offset(), tensor.untyped_storage()
+        except RuntimeError:
+            return None, None
+        memory = getattr(storage, ATTRIBUTE, None)
+        if memory is None or memory.owner is not self._owner:
+            self._storages += 1
+            setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages))
+            memory.shared = not storage.resizable() and tensor.is_cpu
+            if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
+                self.saw_complex = True
+        return memory, (offset, layout) if offset else layout.at_start
+
+    def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
+        if memory is None:
+            return self._opaque.get(impl_address(tensor))
+        entry = memory.tensors.get(impl_address(tensor))
+        if entry is None or entry.geometry != geometry:
+            entry = None if has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
+            if entry is not None:
+                memory.tensors[impl_address(tensor)] = entry
+        return entry
+
+    def _file(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
+        """The entry must have a value, and be as sure as the last `doubt` demands."""
+        if memory is None:
+            return self._file_without_handle(tensor, memory, entry)
+        memory.tensors[impl_address(tensor)] = entry
+        handle = tensor.__weakref__
+        if type(handle) is not Handle:
+            self._handles.add(handle := Handle(tensor, self._release))
+        handle.entry = entry
+        handle.memory = memory
+        return entry
+
+    def _file_without_handle(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
+        if memory is None and len(self._opaque) > _MOST_OPAQUE:
+            self._opaque.clear()
+        (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
+        return entry
+
+    def _add_ordinary(
+        self, tensor: Tensor, memory: Memory, geometry: Geometry, kept: Kept, step: int
+    ) -> Entry:
+        """`_add` for a tensor that is measured, has no name or lazy sign, and shares no memory."""
+        values, entry = self._values, Entry()
+        entry.value = value = values.count
+        values.count = value + 1
+        values.hot += (step, kept[0], NONE, memory.id, 0)
+        entry.geometry = geometry
+        entry.kept = kept
+        entry.seen = entry.valid = self._clock
+        entry.checksum = entry.flags = 0
+        entry.name = NONE
+        entry.aliases = ()
+        entry.requires_grad = False
+        memory.by_geometry.setdefault(geometry, entry)
+        return self._file(tensor, memory, entry)
+
+    def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
+        """Makes a value of an entry."""
+        entry.seen = self._clock
+        if memory is None:
+            storage = self._storages = self._storages + 1
+        else:
+            storage = memory.id
+            if entry.checksum is not None:
+                if memory.shared:
+                    entry.checksum = checksum_of(tensor, entry.geometry)
+                else:
+                    entry.valid = self._clock
+            # The elements of a conjugated view are not those that its geometry shows.
+            if not (self.saw_complex and has_lazy_sign(tensor)):
+                memory.by_geometry.setdefault(entry.geometry, entry)
+        values = self._values
+        entry.value = value = values.count
+        values.count = value + 1
+        values.hot += (step, entry.kept[0], entry.name, storage, entry.flags)
+        return self._file(tensor, memory, entry)
+
+    def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+        twin = memory.by_geometry.get(entry.geometry)
+        if self.saw_complex and has_lazy_sign(tensor):
+            entry.kept = self._vault.keep_copy(tensor)
+        elif twin is not None and memory.written <= twin.valid >= self._doubted:
+            entry.kept = twin.kept
+        else:
+            entry.kept = self._vault.keep(tensor, entry.geometry, memory)
+            if twin is not None and twin is not entry and twin.valid != NEVER:
+                del memory.by_geometry[entry.geometry]
+        entry.checksum = 0
+
+    def _keep_opaque(self, tensor: Tensor) -> Kept:
+        sparse = is_plain(tensor) and tensor.layout != torch.strided
+        return self._vault.keep_copy(tensor) if sparse else self._vault.describe(tensor)
+
+    def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
+        self._clock += 1
+        memory.note_write(self._clock, value, place)
+
+
+def has_lazy_sign(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()

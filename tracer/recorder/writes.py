@@ -1,0 +1,61 @@
+"""The outputs of an operator that changes its arguments, or whose results are not there yet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..recording import OperandFlag
+from .operators import Keywords, Operator, tensors_in
+from .tracker import Tracker
+
+_OUTPUT = OperandFlag.OUTPUT.value
+_WRITTEN = OperandFlag.WRITTEN.value
+
+
+def measure_sources(
+    tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords, tensors: Sequence[Tensor]
+) -> None:
+    targets = set(map(id, operator.written(args, kwargs)))
+    for tensor in tensors:
+        tracker.read(tensor, id(tensor) not in targets)
+
+
+class Writes:
+    """Make it between reading the inputs and calling the operator."""
+
+    def __init__(self, tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords) -> None:
+        self._tracker, self._operator = tracker, operator
+        self.targets = operator.written(args, kwargs)
+        self._old = {id(tensor): tracker.label(tensor) for tensor in self.targets}
+        for tensor in self.targets if operator.writes else ():
+            tracker.before_write(tensor)
+
+    def finish(
+        self, step: int, inputs: Sequence[Tensor], result: Any, rows: list[int]
+    ) -> list[Tensor]:
+        """Adds the outputs to the inputs' rows of `Operands`, and gives them."""
+        tracker, operator, unmarked = self._tracker, self._operator, set(self._old)
+        for position, tensor in enumerate(inputs):
+            if id(tensor) in unmarked:
+                unmarked.remove(id(tensor))
+                rows[3 * position + 2] |= _WRITTEN
+        outputs = tensors_in(result)
+        returned = set(map(id, outputs))
+        outputs += [tensor for tensor in self.targets if id(tensor) not in returned]
+        for tensor in outputs:
+            before = self._old.get(id(tensor))
+            if operator.unfilled or (operator.pending and before is None):
+                entry = tracker.made_unread(tensor, step, operator.unfilled and before is None)
+            elif before is None or operator.moves:
+                entry = tracker.made(tensor, step)
+            else:
+                entry = tracker.written(
+                    tensor, step, before, operator.overwrites, not operator.pending
+                )
+            if before is not None and (operator.moves or operator.unfilled):
+                tracker.version_bumped(tensor)
+            if before is not None and entry.name != before.name:
+                tracker.rename(entry, before.name)
+            rows += (step, entry.value, _OUTPUT)
+        return outputs
