@@ -333,7 +333,7 @@ def sequence_number(node: Any) -> int:
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
-    for name in saved_attributes(type(node)):
+    for name in _saved_attributes(type(node)):
         saved = getattr(node, name)
         for slot in saved if type(saved) is tuple else (saved,):
             if isinstance(data := slot.data, torch._C.TensorBase):
@@ -342,7 +342,7 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
 
 
 @cache
-def saved_attributes(node_type: type) -> list[str]:
+def _saved_attributes(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
@@ -361,5 +361,14 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+_METHODS = {
+    id(getattr(torch.ops.aten, name).default): getattr(torch._C.TensorBase, name)
+    for name in ("detach", "t")
+}
+"""Most of these operators' time is the call, and a method's takes half as long."""
+
+
 def fastest_call(operator: Any) -> Callable[..., Any]:
+    if (method := _METHODS.get(id(operator))) is not None:
+        return method
     return operator._op if type(operator) is torch._ops.OpOverload else operator

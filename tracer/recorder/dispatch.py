@@ -54,7 +54,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             or (count_dispatch_modes() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
-        caller, tracker, steps = _getframe(1), self._tracker, self._steps
+        caller, tracker, steps, scopes = _getframe(1), self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and self._is_autograds_own(args[0], caller):
             result = operator.call(*args)
@@ -64,12 +64,14 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             self._links.settle_in_handler()
         if steps.count >= self._journal.due:
             self._journal.tidy()
-        stack, origin, flags = self._scopes.place(caller)
+        place = scopes.backward if caller.f_code is ENGINE_CODE else None
+        stack, origin, flags = place or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
         if operator.spares:
             measure_sources(tracker, operator, args, kwargs, tensors)
 
-        step, needing = steps.count, False
+        step = steps.count
+        needing: tuple[int, ...] = ()
         rows: list[int] = []
         for tensor in tensors:
             handle = tensor.__weakref__
@@ -85,7 +87,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             if tensor.requires_grad:
                 if not entry.requires_grad:
                     tracker.note_requires_grad(entry, tensor)
-                needing = True
+                needing += (entry.value,)
                 rows += (step, entry.value, _REQUIRES_GRAD)
             else:
                 rows += (step, entry.value, 0)
@@ -120,14 +122,17 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         elif operator.updates:
             rows[2] |= _WRITTEN
             rows += (step, tracker.updated(outputs := args[0], step).value, _OUTPUT)
-        elif writes is None:
-            take = tracker.viewed if operator.views else tracker.made
-            for tensor in (outputs := tensors_in(result)):
-                rows += (step, take(tensor, step).value, _OUTPUT)
-        else:
+        elif writes is not None:
             outputs = writes.finish(step, tensors, result, rows)
-        frame = self._scopes.current
-        row = frame.row if frame.row != NONE else self._scopes.row()
+        else:
+            for tensor in (outputs := tensors_in(result)):
+                if operator.views:
+                    rows += (step, tracker.sliced(tensor, step, tensors[0]).value, _OUTPUT)
+                else:
+                    rows += (step, tracker.made(tensor, step).value, _OUTPUT)
+        frame = scopes.current
+        if (row := frame.row) == NONE:
+            row = scopes.row()
         steps.count = step + 1
         steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
         self._operands += rows
@@ -138,9 +143,11 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             self._sequence_number = number
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
-                targets = writes.targets if writes else args[:1]
-                through = targets[0] if operator.in_place and len(targets) == 1 else None
-                self._links.waiting = (self._last, outputs, through)
+                values = tuple(rows[3 * len(tensors) + 1 :: 3])
+                through = writes.in_place if writes else outputs if operator.updates else None
+                first_operand = len(self._operands) - len(rows)
+                link = (step, frame, stack, needing, values)
+                self._links.waiting = (link, outputs, through, first_operand)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
             elif number != before and torch_private.in_func_grad():

@@ -1,10 +1,11 @@
 """Files values under the tensors that hold them.
 
 Ids of tensors are reused, and a tensor's own attributes go into its copies and pickles. So what is
-known hangs on the storage, and a `Handle` is the short way to it.
+known hangs on the storage, and on a `Handle` for as long as a tensor is known to stay where it is.
 """
 
 from typing import Any
+from weakref import getweakrefs
 
 import torch
 from torch import Tensor
@@ -36,6 +37,9 @@ class Ledger:
 
     def let_go(self) -> None:
         """Drops the weak references to tensors: each must be found by its storage again."""
+        for handle in list(self._handles):
+            if (tensor := handle()) is not None:
+                handle.memory.tensors[impl_address(tensor)] = handle.entry
         self._handles.clear()
 
     def doubt(self) -> None:
@@ -68,26 +72,29 @@ class Ledger:
     def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
         if memory is None:
             return self._opaque.get(impl_address(tensor))
+        handle = _handle_of(tensor)
         entry = memory.tensors.get(impl_address(tensor))
+        if handle is not None and handle.memory is memory:
+            entry = handle.entry
         if entry is None or entry.geometry != geometry:
             entry = None if has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
             if entry is not None:
-                memory.tensors[impl_address(tensor)] = entry
+                self._file_without_handle(tensor, memory, entry)
         return entry
 
     def _file(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
         """The entry must have a value, and be as sure as the last `doubt` demands."""
         if memory is None:
             return self._file_without_handle(tensor, memory, entry)
-        memory.tensors[impl_address(tensor)] = entry
-        handle = tensor.__weakref__
-        if type(handle) is not Handle:
-            self._handles.add(handle := Handle(tensor, self._release))
+        handle = _handle_of(tensor) or Handle(tensor, self._release)
         handle.entry = entry
         handle.memory = memory
+        self._handles.add(handle)
         return entry
 
     def _file_without_handle(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
+        if handle := _handle_of(tensor):
+            self._release(handle)
         if memory is None and len(self._opaque) > _MOST_OPAQUE:
             self._opaque.clear()
         (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
@@ -109,7 +116,13 @@ class Ledger:
         entry.aliases = ()
         entry.requires_grad = False
         memory.by_geometry.setdefault(geometry, entry)
-        return self._file(tensor, memory, entry)
+        if tensor.__weakref__ is not None:
+            return self._file(tensor, memory, entry)
+        handle = Handle(tensor, self._release)
+        handle.entry = entry
+        handle.memory = memory
+        self._handles.add(handle)
+        return entry
 
     def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
         """Makes a value of an entry."""
@@ -151,6 +164,14 @@ class Ledger:
     def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
         self._clock += 1
         memory.note_write(self._clock, value, place)
+
+
+def _handle_of(tensor: Tensor) -> Handle | None:
+    """Also where a weak reference of the script's comes first."""
+    first = tensor.__weakref__
+    if first is None or type(first) is Handle:
+        return first
+    return next((found for found in getweakrefs(tensor) if type(found) is Handle), None)
 
 
 def has_lazy_sign(tensor: Tensor) -> bool:

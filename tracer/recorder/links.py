@@ -1,7 +1,6 @@
 """Ties each autograd node to the forward step that made it."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import (
     past_overrides,
-    saved_attributes,
     saved_tensors,
     sequence_number,
     view_base,
@@ -20,11 +18,6 @@ from .tracker import Tracker
 
 Edges = Sequence[tuple[Any, int]]
 
-Made = tuple[int, Frame, int, list[int]]
-"""A step, its frame and stack, and its rows of `Operands`."""
-
-_OUTPUT = OperandFlag.OUTPUT.value
-_REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _SAVED = OperandFlag.SAVED.value
 _DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
 _EDGES = "gradwalk_edges"
@@ -42,8 +35,8 @@ class Link(NamedTuple):
     outputs: Sequence[int]
 
 
-new_link = partial(tuple.__new__, Link)
-"""From a tuple of its fields, in a third of the time."""
+AnyLink = tuple[int, Frame, int, Sequence[int], Sequence[int]]
+"""A `Link`, or its fields in a plain tuple, which is several times quicker to make."""
 
 
 class Links:
@@ -54,11 +47,12 @@ class Links:
         self._tracker = tracker
         self._key = object()
         self._steps, self._operands = journal.steps, journal.operands.hot
-        self.waiting: tuple[Made, Tensor | list[Tensor], Tensor | None] | None = None
-        """The step, its outputs, and the tensor that it changed in place."""
+        self.waiting: tuple[AnyLink, Any, Tensor | None, int] | None = None
+        """The link, its output or a list of them, the tensor that it changed in place, and where
+        its operands begin."""
         self._wrapped: dict[int, Link] = {}
 
-    def of(self, node: Any) -> Link | None:
+    def of(self, node: Any) -> AnyLink | None:
         link = node.metadata.get(self._key)
         return self._wrapped.get(sequence_number(node)) if link is None and self._wrapped else link
 
@@ -92,31 +86,24 @@ class Links:
 
     def settle_in_handler(self) -> None:
         """There must be a step waiting."""
-        (step, frame, stack, rows), outputs, written = self.waiting  # pyright: ignore
+        link, outputs, written, first_operand = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
         self.waiting = None
-        inputs = results = ()
-        for at in range(2, len(rows), 3):
-            if rows[at] == _OUTPUT:
-                results += (rows[at - 1],)
-            elif rows[at] & _REQUIRES_GRAD:
-                inputs += (rows[at - 1],)
-        link = new_link((step, frame, stack, inputs, results))
         if written is not None and (base := view_base(written)) is not None:
-            self._settle_through_view(link, base)
-        elif len(results) != 1:
-            self._settle_several(link, outputs, rows)
-        elif (node := _history(outputs[0] if type(outputs) is list else outputs)) is not None:
-            self._claim(node, link, rows)
+            self._settle_through_view(Link(*link), base)
+        elif type(outputs) is list:
+            self._settle_several(link, outputs, first_operand)
+        elif (node := _history(outputs)) is not None:
+            self._claim(node, link, first_operand)
 
-    def _settle_several(self, link: Link, outputs: Any, rows: list[int]) -> None:
+    def _settle_several(self, link: AnyLink, outputs: list[Tensor], first_operand: int) -> None:
         by_node: dict[Any, list[int]] = {}
-        for tensor, value in zip(outputs, link.outputs, strict=True):
+        for position, tensor in enumerate(outputs):
             if (node := _history(tensor)) is not None:
-                values = by_node.setdefault(node, [])
-                values += [NONE] * (tensor.output_nr + 1 - len(values))
-                values[tensor.output_nr] = value
+                values, slot = by_node.setdefault(node, []), tensor.output_nr
+                values += [NONE] * (slot + 1 - len(values))
+                values[slot] = link[4][position]
         for node, values in by_node.items():
-            self._claim(node, new_link((*link[:-1], tuple(values))), rows)
+            self._claim(node, (*link[:4], tuple(values)), first_operand)
 
     def _settle_through_view(self, link: Link, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
@@ -127,23 +114,16 @@ class Links:
             self.attach(node, link._replace(inputs=inputs, outputs=()))
             self._mark_differentiable(link.step)
 
-    def _claim(self, node: Any, link: Link, rows: list[int]) -> None:
+    def _claim(self, node: Any, link: AnyLink, first_operand: int) -> None:
         metadata = node.metadata
-        if metadata.setdefault(self._key, link) is link:
-            metadata[_EDGES] = node.next_functions
-            self._mark_differentiable(link.step)
-            if saved_attributes(type(node)):
-                self._mark_saved(node, link.step, rows)
-
-    def _mark_saved(self, node: Any, step: int, rows: list[int]) -> None:
-        operands = self._operands
-        stop = len(operands)
-        while operands[stop - 3] != step:  # Events may have followed.
-            stop -= 3
+        if metadata.setdefault(self._key, link) is not link:
+            return
+        metadata[_EDGES] = node.next_functions
+        self._mark_differentiable(link[0])
         for tensor in saved_tensors(node):
-            value = self._tracker.last_value(tensor)
-            for at in range(stop - len(rows) + 1, stop, 3):
-                if operands[at] == value:
+            operands, value = self._operands, self._tracker.last_value(tensor)
+            for at in range(first_operand + 1, len(operands), 3):
+                if operands[at] == value and operands[at - 1] == link[0]:
                     operands[at + 1] |= _SAVED
 
     def _mark_differentiable(self, step: int) -> None:

@@ -13,7 +13,7 @@ from .layouts import Geometry, fingerprint, memory_of, overlap, reach
 from .vault import Kept
 
 NEVER = -1
-_NOTHING: Kept = (NONE, NONE, NONE)
+_NOTHING: Kept = (NONE, NONE, NONE, NONE)
 _MOST_WRITES = 1 << 12
 _COMPARED_EXACTLY = 1 << 22
 
@@ -61,6 +61,7 @@ class Memory:
     owner: object
     id: int
     tensors: dict[int, Entry]
+    """By address, for those that have no handle."""
     by_geometry: dict[Geometry, Entry]
     """The first tensor with each geometry since the last write."""
     written: int

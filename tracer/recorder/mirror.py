@@ -8,7 +8,7 @@ from torch import Tensor
 from ..recording import NONE, Event, Role, ScopeKind, StepFlag
 from ..torch_private import is_plain, unobserved_sum, unwrapped
 from .journal import Journal
-from .links import Link
+from .links import AnyLink
 from .scopes import Frame, Scopes
 from .tracker import Tracker
 
@@ -85,7 +85,7 @@ class Mirror:
         self._close_to(0)
 
     def enter_node(
-        self, link: Link | None, name: int, cotangents: Gradients, outputs: Sequence[int] = ()
+        self, link: AnyLink | None, name: int, cotangents: Gradients, outputs: Sequence[int] = ()
     ) -> Frame:
         """`link` is None for a node whose forward is unknown, which stays in the open scopes."""
         scopes = self._scopes
@@ -96,8 +96,7 @@ class Mirror:
             if forward is not self._target:
                 self.go_to(forward)
         if link is None or origin != NONE:
-            around = scopes.current.forward or self._pass.forward
-            frame = scopes.enter_operator(name, stack, origin, around)
+            frame = scopes.enter_operator(name, stack, origin, self._pass.forward)
             row = frame.row
         else:
             self._outside_call = len(self._shares)
@@ -126,10 +125,11 @@ class Mirror:
         slot = 0
         for gradient in gradients:
             if gradient is not None:
-                value, primal = self._tracker.read(gradient).value, primals[slot]
+                entry = self._tracker.read(gradient)
+                value, primal = entry.value, primals[slot]
                 self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:
-                    self._collect(primal, value, gradient)
+                    self._collect(primal, entry, gradient)
             slot += 1  # noqa: SIM113
         if frame.kind == _OPERATOR:
             scopes.leave(frame)
@@ -170,12 +170,15 @@ class Mirror:
         """Autograd adds these shares to others, so their own sum is nowhere in the run."""
         declared = frame.inflow.declared
         for number, (primal, parts) in enumerate(shares.items()):
-            value = parts[0][0] if len(parts) == 1 else self._sum([part for _, part in parts])
+            value = parts[0][0].value if len(parts) == 1 else self._sum(parts)
             if value != NONE:
                 slot = declared.index(primal) if declared else number
                 self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
 
-    def _sum(self, gradients: list[Tensor]) -> int:
+    def _sum(self, parts) -> int:
+        if (value := self._tracker.summed([entry for entry, _ in parts])) != NONE:
+            return value
+        gradients = [tensor for _, tensor in parts]
         tensors = list(map(unwrapped, gradients))
         for tensor in tensors:
             if not is_plain(tensor) or tensor.shape != tensors[0].shape:

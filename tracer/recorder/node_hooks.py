@@ -18,7 +18,7 @@ from ..torch_private import (
     set_mode_installed,
 )
 from .gate import patch, unoverridden
-from .links import Edges, Link
+from .links import AnyLink, Edges
 from .mirror import Gradients, Mirror
 from .parts import Parts, Watcher
 from .scopes import Frame
@@ -53,7 +53,7 @@ class NodeHooks(Watcher):
         self._names: dict[type, int] = {}
         """Of the kinds of node that need nothing special."""
         self.running: Frame | None = None
-        self._link: Link | None = None
+        self._link: AnyLink | None = None
         """Of the node that is running."""
         self.leaves: dict[int, Tensor] = {}
         self.suspended = False
@@ -132,10 +132,10 @@ class NodeHooks(Watcher):
             self._hook(edges)
         self.running = None
 
-    def _primals(self, link: Link | None, edges: Edges) -> Sequence[int]:
+    def _primals(self, link: AnyLink | None, edges: Edges) -> Sequence[int]:
         """The value to which each of a node's gradients belongs."""
         if link is not None:
-            inputs = link.inputs
+            inputs = link[3]
             if len(inputs) == len(edges):
                 return inputs
             primals, taken = [], 0
@@ -150,7 +150,7 @@ class NodeHooks(Watcher):
         if type(node) is AccumulateGrad:
             return self._tracker.last_value(node.variable)
         link = None if node is None else self._links.of(node)
-        return link.outputs[slot] if link and slot < len(link.outputs) else NONE
+        return link[4][slot] if link and slot < len(link[4]) else NONE
 
     @unoverridden
     def _leaf_value(self, leaf: Tensor) -> int:

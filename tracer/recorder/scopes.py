@@ -57,6 +57,15 @@ class Frame:
         return frames
 
 
+class _NodeFrame(Frame):
+    """The scope of a backward node. There are many, so it stores only what differs among them."""
+
+    __slots__ = ()
+    __init__ = object.__init__  # pyright: ignore[reportAssignmentType]
+    kind, flags, inflow, site = _OPERATOR, _IN_PASS, None, None
+    name = detail = index = origin = original = NONE
+
+
 class Scopes:
     def __init__(self, journal: Journal, stacks: Stacks) -> None:
         self._journal, self._stacks = journal, stacks
@@ -75,13 +84,19 @@ class Scopes:
         return frame
 
     def enter_operator(self, name: int, stack: int, origin: int, forward: Frame | None) -> Frame:
-        """The scope of a backward node, with its row."""
-        parent = self.current
-        if parent.row == NONE:
-            self.row()
-        self.current = frame = Frame(_OPERATOR, name, stack)
-        frame.parent, frame.origin, frame.forward, frame.flags = parent, origin, forward, _IN_PASS
-        self._add_row(frame)
+        """The scope of a backward node, with its row. `forward` is where the pass was called."""
+        parent, rows = self.current, self._rows
+        around = self.row() if parent.row == NONE else parent.row
+        self.current = frame = _NodeFrame()
+        frame.parent = parent
+        frame.forward = parent.forward or forward
+        frame.stack = stack
+        frame.row = row = rows.count
+        rows.count = row + 1
+        rows.hot += (
+            _OPERATOR, around, self._steps.count, NONE, name, NONE, NONE, stack, row, origin,
+            _IN_PASS,
+        )  # fmt: skip
         return frame
 
     def leave(self, frame: Frame, error: BaseException | None = None) -> None:

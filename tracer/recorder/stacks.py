@@ -41,15 +41,17 @@ class Stacks:
         """A frame that is waiting for a call, and its stack: a walk can end there."""
 
     def at(self, frame: FrameType | None) -> int:
-        owned, start = self._owned, frame
-        landing, below = self.landing or (self.floor, NONE)
+        owned, start, floor = self._owned, frame, self.floor
+        landing, below = self.landing or (floor, NONE)
         places: tuple[int, ...] = ()
         while frame is not landing:
-            if frame is None or frame is self.floor or len(places) == 2 * _DEEPEST:
+            if frame is floor or frame is None:
                 below = NONE
                 break
             if owned[frame.f_code.co_filename]:
                 places += (id(frame.f_code), frame.f_lasti)
+                if len(places) == 2 * _DEEPEST:
+                    break
             frame = frame.f_back
         if not places:
             return below

@@ -6,7 +6,7 @@ Version counters miss writes through `.data`, so writes are tracked here.
 from torch import Tensor
 
 from ..recording import NONE, Event, ValueFlag
-from ..torch_private import impl_address, is_leaf, is_plain, unwrapped, version_of
+from ..torch_private import is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
 from .layouts import ADDRESS_SPACE, Geometry, Layout
 from .ledger import ATTRIBUTE, Ledger
@@ -44,9 +44,10 @@ class Tracker(Ledger):
             return self._look_again(tensor, handle.memory, entry, computing)
         tensor = unwrapped(tensor)
         memory, geometry = self._locate(tensor)
-        if self.saw_threads and memory is not None:
+        found = self._find(tensor, memory, geometry)
+        entry = found or new_entry(geometry)
+        if self.saw_threads and memory is not None and found:
             self._look_for_a_threads_write(tensor, memory)
-        entry = self._find(tensor, memory, geometry) or new_entry(geometry)
         if memory is None or not memory.written <= entry.valid >= self._doubted:
             entry = self._look_again(tensor, memory, entry, computing)
         return self._file(tensor, memory, entry)
@@ -133,6 +134,19 @@ class Tracker(Ledger):
             self._measure(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
 
+    def sliced(self, tensor: Tensor, step: int, source: Tensor) -> Entry:
+        """A new value for a view of `source`, which was just read. It may share the source's copy."""
+        handle = source.__weakref__
+        if type(handle) is Handle and handle.memory.written <= (old := handle.entry).valid:
+            memory, geometry = self._locate(tensor, fresh=True)
+            if (
+                memory is handle.memory
+                and not (self.saw_complex or geometry in memory.by_geometry)
+                and (kept := self._vault.part_of(old.kept, old.geometry, geometry))
+            ):
+                return self._add_ordinary(tensor, memory, geometry, kept, step)
+        return self.viewed(tensor, step)
+
     def reshaped(
         self, tensor: Tensor, step: int, source: Tensor, layouts: dict[Layout, Layout]
     ) -> Entry:
@@ -159,6 +173,16 @@ class Tracker(Ledger):
         else:
             return self.viewed(tensor, step)
         return self._add_ordinary(tensor, memory, geometry, kept, step)
+
+    def summed(self, entries: list[Entry]) -> int:
+        """A value that no tensor holds, or NONE where the vault cannot add these."""
+        kept = self._vault.add_up([(entry.kept, entry.geometry) for entry in entries])
+        if kept is None:
+            return NONE
+        values, self._storages = self._values, self._storages + 1
+        values.count += 1
+        values.hot += (NONE, kept[0], NONE, self._storages, 0)
+        return values.count - 1
 
     def made_unread(self, tensor: Tensor, step: int, unfilled: bool) -> Entry:
         """An output that is not there yet: that of `empty`, or of a collective still running."""
@@ -215,6 +239,7 @@ class Tracker(Ledger):
         memory = self.before_write(tensor)
         if memory is not None and not memory.shared:
             memory.shared = True
+            self.let_go()
             for entry in memory.tensors.values():
                 entry.valid = NEVER
                 if entry.checksum is not None:
@@ -232,7 +257,7 @@ class Tracker(Ledger):
             memory.version += 1
 
     def _look_for_a_threads_write(self, tensor: Tensor, memory: Memory) -> None:
-        if impl_address(tensor) in memory.tensors and version_of(tensor) > memory.version:
+        if version_of(tensor) > memory.version:
             self.before_write(tensor)
             self._note_write(memory, NONE, None)
             memory.version = version_of(tensor)

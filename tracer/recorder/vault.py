@@ -32,9 +32,9 @@ from .layouts import (
 )
 from .statistics import OF_NOTHING, measure_ordinary, measure_rows
 
-Kept = tuple[int, int, int]
-"""A content; a blob that is evicted no later than its own; and the content from which a reshaped
-view of it may copy its row."""
+Kept = tuple[int, int, int, int]
+"""A content; a blob that is evicted no later than its own; the content from which a reshaped view
+of it may copy its row; and where its span starts in that blob, if the arena took it as it lay."""
 
 _LARGEST_SPARSE = 1 << 22
 _ARENA_BYTES = 1 << 23
@@ -68,6 +68,7 @@ class Vault:
         self._measured: list[tuple[Any, Any]] = []
         """A content and its row, or several and theirs."""
         self._described: list[int] = []
+        self._sums = []
         self._reshaped: list[Any] = []
         """A content, its layout, and the content whose row it copies; then the next."""
 
@@ -96,7 +97,7 @@ class Vault:
                 storage, len(data), self._contents.count, fingerprint(data, 0)
             )
         content = self._add_large(layout, layout.text(), data, memory.blob, start)
-        return content, memory.blob, content
+        return content, memory.blob, content, NONE
 
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
@@ -124,7 +125,7 @@ class Vault:
         """A content that has only a type."""
         content = self._next_content()
         self._set_type(content, tensor)
-        return content, NONE, NONE
+        return content, NONE, NONE, NONE
 
     def reshape(self, kept: Kept, layout: Layout) -> Kept:
         """The same elements from the same first one, in another shape."""
@@ -132,7 +133,32 @@ class Vault:
         content = contents.count
         contents.count = content + 1
         self._reshaped += (content, layout, kept[2])
-        return content, kept[1], kept[2]
+        return content, kept[1], kept[2], kept[3]
+
+    def part_of(self, kept: Kept, whole: Geometry, part: Geometry) -> Kept | None:
+        """A view within a span that is still in the arena."""
+        layout = part[1]
+        start = (part[0] - whole[0]) * layout.item_size
+        if kept[1] != self._rest_blob or kept[3] == NONE or layout.dtype != whole[1].dtype:
+            return None
+        if not (layout.span and 0 <= start <= whole[1].span - layout.span):
+            return None
+        content = self._next_content()
+        self._arena.copies += (content, layout, kept[3] + start)
+        return content, kept[1], content, kept[3] + start
+
+    def add_up(self, terms):
+        (first, geometry), starts = terms[0], []
+        layout = geometry and geometry[1]
+        for kept, geometry in terms:
+            if kept[1] != self._rest_blob or kept[3] == NONE or geometry[1] is not layout:
+                return None
+            starts.append(kept[3])
+        if not layout.dense or self._arena.filled + layout.padded > self._arena.room:
+            return None
+        kept = self.copy(layout, self._arena.buffer[starts[0] : starts[0] + layout.span])
+        self._sums.append((layout, kept[3], starts[1:]))
+        return kept
 
     def has_lost(self, kept: Kept) -> bool:
         return kept[1] not in (NONE, self._rest_blob) and kept[1] not in self.blobs
@@ -200,18 +226,18 @@ class Vault:
             return self._keep_empty(compact)
         elements = np.ndarray(layout.shape, layout.bits, span, 0, layout.byte_strides)
         if compact.span <= SMALL:
-            content, blob, _ = self.copy(compact, elements.tobytes())
-            return content, blob, NONE
+            content, blob, _, _ = self.copy(compact, elements.tobytes())
+            return content, blob, NONE, NONE
         if compact.span > self._largest_blob:
-            return self._add_large(layout, compact.text(), span, NONE, 0), NONE, NONE
+            return self._add_large(layout, compact.text(), span, NONE, 0), NONE, NONE, NONE
         data = elements.copy(order="C").reshape(-1).view(np.uint8)
         blob = self._add_blob(data, len(data), self._contents.count)
-        return self._add_large(compact, compact.text(), data, blob, 0), blob, NONE
+        return self._add_large(compact, compact.text(), data, blob, 0), blob, NONE, NONE
 
     def _keep_empty(self, layout: Layout) -> Kept:
         content, type_ = self._next_content(), self._texts[layout.text()]
         self._measured.append((content, (type_, self._rest_blob, 0, *OF_NOTHING)))
-        return content, self._rest_blob, content
+        return content, self._rest_blob, content, NONE
 
     def copy(self, layout: Layout, data: bytes | memoryview) -> Kept:
         """Takes a small span as it lies."""
@@ -226,7 +252,7 @@ class Vault:
         content = self._contents.count
         self._contents.count = content + 1
         arena.copies += (content, layout, start)
-        return content, self._rest_blob, content
+        return content, self._rest_blob, content, start
 
     def _add_large(self, layout: Layout, text: str, data: Any, blob: int, start: int) -> int:
         content, span = self._next_content(), memoryview(data)[start : start + layout.span]
@@ -253,6 +279,11 @@ class Vault:
     def _seal(self) -> None:
         """Makes a blob of what is in the arena."""
         (data, copies), blob = self._arena.take(), self._rest_blob
+        for layout, start, others in self._sums:
+            total = np.ndarray(layout.size, layout.bits, data, start)
+            for other in others:
+                total += np.ndarray(layout.size, layout.bits, data, other)
+        self._sums.clear()
         self._rest_blob, self._next_blob = self._next_blob, self._next_blob + 1
         self.blobs[blob] = Blob(data, len(data), range(self._contents.base, self._contents.count))
         self.nbytes += len(data)

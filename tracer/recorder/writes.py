@@ -27,6 +27,7 @@ class Writes:
     def __init__(self, tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords) -> None:
         self._tracker, self._operator = tracker, operator
         self.targets = operator.written(args, kwargs)
+        self.in_place = self.targets[0] if operator.in_place and len(self.targets) == 1 else None
         self._old = {id(tensor): tracker.label(tensor) for tensor in self.targets}
         for tensor in self.targets if operator.writes else ():
             tracker.before_write(tensor)
