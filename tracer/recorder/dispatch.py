@@ -12,6 +12,7 @@ from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
 from .links import Link
+from .memory import Temporary
 from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
 from .scopes import Frame
@@ -75,6 +76,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         rows: list[int] = []
         for tensor in tensors:
             handle = tensor.__weakref__
+            if type(handle) is Temporary and not tensor.requires_grad:
+                rows += (step, handle.value, 0)
+                continue
             # What `read` would answer, without the call.
             if (
                 type(handle) is not tracker.trusted
@@ -115,9 +119,12 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
 
         outputs = result
         if operator.makes_one and type(result) is Tensor:
-            rows += (step, tracker.made(result, step).value, _OUTPUT)
+            if place and operator.allocates and not grad_enabled:
+                rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
+            else:
+                rows += (step, tracker.made(result, step).value, _OUTPUT)
         elif operator.reshapes:
-            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments]).value
+            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
             rows += (step, value, _OUTPUT)
         elif operator.updates:
             rows[2] |= _WRITTEN
@@ -168,9 +175,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         if operator.writes:
             for tensor in operator.written(args, kwargs):
                 self._tracker.written_unseen(tensor)
-        result = _call_as_eager(operator, args, kwargs)
-        if operator.moves:
+        elif operator.moves:
             self._tracker.let_go()
+        result = _call_as_eager(operator, args, kwargs)
         if operator.is_detach and self._gate.is_owner() and type(result) is Tensor:
             self._tracker.alias(result, args[0])
         return result

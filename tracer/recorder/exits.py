@@ -115,14 +115,14 @@ class Exits(Watcher):
             if is_dynamo_compiling():
                 return set_data(*args)
             if get_ident() != self._gate.following or not _are_real(args):
-                set_data(*args)
-                return self._tracker.let_go()
+                self._tracker.let_go()
+                return set_data(*args)
             with past_overrides():
                 old = self._tracker.label(tensor)
                 cuts = self._is_watching() and new.requires_grad and new is not tensor
                 source = self._read(new) if cuts else None
-            set_data(*args)
             self._tracker.let_go()
+            set_data(*args)
             with past_overrides():
                 entry = (
                     self._add_step(_DETACH, source, tensor)

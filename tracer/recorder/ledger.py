@@ -4,6 +4,7 @@ Ids of tensors are reused, and a tensor's own attributes go into its copies and 
 known hangs on the storage, and on a `Handle` for as long as a tensor is known to stay where it is.
 """
 
+from operator import attrgetter
 from typing import Any
 from weakref import getweakrefs
 
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..recording import NONE
-from ..torch_private import impl_address, is_plain
+from ..torch_private import impl_address, is_plain, past_overrides, unwrapped
 from .journal import Journal
-from .layouts import Geometry
-from .memory import NEVER, Entry, Handle, Memory, checksum_of, new_entry, new_memory
+from .layouts import Geometry, Layout
+from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry, new_memory
 from .vault import Kept, Vault
 
 ATTRIBUTE = "_gradwalk"
@@ -28,15 +29,27 @@ class Ledger:
         self._handles: set[Handle] = set()
         """Emptied whenever a tensor may get other memory or another geometry with no step."""
         self._release = self._handles.discard
+        self._temporaries: set[Temporary] = set()
+        self._release_temporary = self._temporaries.discard
         self._owner = object()
         self._storages = 0
         self._clock = self._doubted = self._forgotten = 0
         self._opaque: dict[int, Entry] = {}
         """Tensors with no storage of their own, such as sparse ones."""
-        self.saw_complex = False
+        self.saw_complex = self.saw_threads = False
+
+    def label(self, tensor: Tensor) -> Entry:
+        """Where the tensor's name is kept, whether or not it has a value yet."""
+        if type(handle := tensor.__weakref__) is Handle:
+            return handle.entry
+        tensor = unwrapped(tensor)
+        memory, geometry = self._locate(tensor)
+        entry = self._find(tensor, memory, geometry)
+        return entry or self._file_without_handle(tensor, memory, new_entry(geometry))
 
     def let_go(self) -> None:
         """Drops the weak references to tensors: each must be found by its storage again."""
+        self._adopt_temporaries()
         for handle in list(self._handles):
             if (tensor := handle()) is not None:
                 handle.memory.tensors[impl_address(tensor)] = handle.entry
@@ -44,8 +57,8 @@ class Ledger:
 
     def doubt(self) -> None:
         """Rows or elements were dropped: each tensor's next use must check for its own."""
-        self._doubted = self._clock = self._clock + 1
         self.let_go()
+        self._doubted = self._clock = self._clock + 1
 
     def forget(self) -> None:
         """The script ran unwatched, so only names still hold."""
@@ -53,6 +66,8 @@ class Ledger:
         self._forgotten = self._clock
 
     def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        if self._temporaries:
+            self._adopt_temporaries()
         try:
             if not (type(tensor) is Tensor or is_plain(tensor)):
                 return None, None
@@ -123,6 +138,37 @@ class Ledger:
         handle.memory = memory
         self._handles.add(handle)
         return entry
+
+    def _add_temporary(
+        self, tensor: Tensor, storage: int, layout: Layout, kept: Kept, step: int
+    ) -> int:
+        values, temporary = self._values, Temporary(tensor, self._release_temporary)
+        temporary.value = value = values.count
+        values.count = value + 1
+        values.hot += (step, kept[0], NONE, storage, 0)
+        temporary.geometry = layout.at_start
+        temporary.kept = kept
+        temporary.storage = storage
+        self._temporaries.add(temporary)
+        return value
+
+    def _adopt_temporaries(self) -> None:
+        """Files them under their storages, as any other tensor is."""
+        living = [
+            (tensor, found.value, found.kept, found.storage)
+            for found in sorted(self._temporaries, key=attrgetter("value"))
+            if (tensor := found()) is not None
+        ]
+        self._temporaries.clear()
+        with past_overrides():
+            for tensor, value, kept, storage in living:
+                memory, geometry = self._locate(tensor, fresh=True)
+                assert memory is not None
+                entry = new_entry(geometry)
+                entry.value, entry.kept, entry.checksum, memory.id = value, kept, 0, storage
+                entry.seen = entry.valid = self._clock
+                memory.by_geometry.setdefault(geometry, entry)
+                self._file(tensor, memory, entry)
 
     def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
         """Makes a value of an entry."""

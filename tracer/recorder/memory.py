@@ -117,6 +117,18 @@ class Handle(weakref.ref[Tensor]):
     __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore
 
 
+class Temporary(weakref.ref[Tensor]):
+    """A gradient that autograd has made, and that nothing has written to or looked for by its
+    storage. Most die so, and never need an `Entry` or a `Memory`."""
+
+    __slots__ = ("geometry", "kept", "storage", "value")
+    value: int
+    geometry: Geometry
+    kept: Kept
+    storage: int
+    __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore
+
+
 def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
     """Of the bytes that a view of the tensor's storage spans."""
     if not tensor.is_cpu:

@@ -107,7 +107,7 @@ class Mirror:
         slot = 0
         for cotangent in cotangents:
             if cotangent is not None:
-                received.append(value := self._tracker.read(cotangent).value)
+                received.append(value := self._tracker.glance(cotangent).value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
                 self._ports += (row, _RECEIVED, slot, value, primal, NONE)
             slot += 1  # noqa: SIM113 - `enumerate` costs more than these short loops
@@ -125,7 +125,7 @@ class Mirror:
         slot = 0
         for gradient in gradients:
             if gradient is not None:
-                entry = self._tracker.read(gradient)
+                entry = self._tracker.glance(gradient)
                 value, primal = entry.value, primals[slot]
                 self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:

@@ -44,6 +44,7 @@ _RESHAPES = {
     "unsqueeze", "view",
 }  # fmt: skip
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_ALLOCATE = {"aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
@@ -99,6 +100,11 @@ class Operator:
         """Whether it looks at the elements of all its inputs."""
         self.makes_one = self.plain and not self.views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags
+        reduces = space == "aten" and torch.Tag.reduction in operator.tags
+        self.allocates = self.makes_one and (
+            pointwise or reduces or f"{space}::{name}" in _ALLOCATE
+        )
+        """Whether its result is sure to have a new storage. A schema may fail to say otherwise."""
         self.updates = pointwise and self.in_place and not self.spares
         """Whether it only recomputes each element of its first argument."""
 

@@ -1,0 +1,181 @@
+"""Makes values of what operators return and write.
+
+`viewed` and `written` take any tensor. The others are short ways for the commonest cases, and fall
+back on those two.
+"""
+
+from torch import Tensor
+
+from ..recording import NONE, ValueFlag
+from ..torch_private import unwrapped
+from .layouts import ADDRESS_SPACE, Geometry, Layout
+from .ledger import ATTRIBUTE, Ledger
+from .memory import Entry, Handle, Memory, Temporary, new_entry, new_memory
+
+_UNINITIALISED = ValueFlag.UNINITIALISED.value
+_MOST_GEOMETRIES = 1 << 10
+
+
+class Outputs(Ledger):
+    def made_by_engine(self, tensor: Tensor, step: int) -> int:
+        """`made` for a gradient that is sure to have a storage of its own."""
+        try:
+            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            address = tensor.data_ptr() if layout.ordinary and tensor.is_cpu else 0
+        except RuntimeError:
+            address = 0
+        if not address or self.saw_complex or self.saw_threads:
+            return self.made(tensor, step).value
+        kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
+        self._storages += 1
+        return self._add_temporary(tensor, self._storages, layout, kept, step)
+
+    def made(self, tensor: Tensor, step: int) -> Entry:
+        """A new value for an output. Most are small, and fill a new storage on the CPU."""
+        if type(tensor) is not Tensor:
+            return self.viewed(tensor, step)
+        try:
+            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            storage = tensor.untyped_storage()
+            address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
+        except RuntimeError:
+            address = 0
+        if (
+            not address
+            or self.saw_complex
+            or storage.nbytes() != layout.span
+            or hasattr(storage, ATTRIBUTE)
+            or not storage.resizable()
+        ):
+            return self.viewed(tensor, step)
+        self._storages += 1
+        memory = storage._gradwalk = new_memory(self._owner, self._storages)
+        kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
+        return self._add_ordinary(tensor, memory, layout.at_start, kept, step)
+
+    def viewed(self, tensor: Tensor, step: int) -> Entry:
+        """A new value for any output, whether or not other tensors lie in its storage."""
+        memory, geometry = self._locate(tensor, fresh=True)
+        entry = new_entry(geometry)
+        if memory is None:
+            entry.kept = self._keep_opaque(tensor)
+        elif memory.unfilled:
+            entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
+        else:
+            if len(memory.by_geometry) > _MOST_GEOMETRIES:
+                memory.by_geometry.clear()
+            self._measure(entry, tensor, memory)
+        return self._add(tensor, memory, entry, step)
+
+    def sliced(self, tensor: Tensor, step: int, source: Tensor) -> Entry:
+        """For a view of `source`, which was just read. It may share the source's copy."""
+        handle = source.__weakref__
+        if type(handle) is Handle and handle.memory.written <= (old := handle.entry).valid:
+            memory, geometry = self._locate(tensor, fresh=True)
+            if (
+                memory is handle.memory
+                and not (self.saw_complex or geometry in memory.by_geometry)
+                and (kept := self._vault.part_of(old.kept, old.geometry, geometry))
+            ):
+                return self._add_ordinary(tensor, memory, geometry, kept, step)
+        return self.viewed(tensor, step)
+
+    def reshaped(
+        self, tensor: Tensor, step: int, source: Tensor, layouts: dict[Layout, Layout]
+    ) -> int:
+        """For a view that has all of the elements of `source`, which was just read. `layouts`
+        remembers what this call has made of other sources."""
+        handle = source.__weakref__
+        if type(handle) is Temporary:
+            before = handle.geometry[1]
+            layout = layouts.get(before) or self._learn_layout(layouts, before, tensor)
+            kept = self._vault.reshape(handle.kept, layout)
+            return self._add_temporary(tensor, handle.storage, layout, kept, step)
+        if type(handle) is not Handle or self.saw_complex:
+            return self.viewed(tensor, step).value
+        old, memory = handle.entry, handle.memory
+        if memory.written > old.valid or old.kept[2] == NONE:
+            return self.viewed(tensor, step).value
+        offset, before = old.geometry
+        layout = layouts.get(before) or self._learn_layout(layouts, before, tensor)
+        geometry = (offset, layout) if offset else layout.at_start
+        twin = memory.by_geometry.get(geometry)
+        if twin is None:
+            kept = self._vault.reshape(old.kept, layout)
+        elif memory.written <= twin.valid >= self._doubted:
+            kept = twin.kept
+        else:
+            return self.viewed(tensor, step).value
+        return self._add_ordinary(tensor, memory, geometry, kept, step).value
+
+    def summed(self, entries: list[Entry | Temporary]) -> int:
+        """A value that no tensor holds, or NONE where the vault cannot add these."""
+        kept = self._vault.add_up([(entry.kept, entry.geometry) for entry in entries])
+        if kept is None:
+            return NONE
+        values, self._storages = self._values, self._storages + 1
+        values.count += 1
+        values.hot += (NONE, kept[0], NONE, self._storages, 0)
+        return values.count - 1
+
+    def made_unread(self, tensor: Tensor, step: int, unfilled: bool) -> Entry:
+        """An output that is not there yet: that of `empty`, or of a collective still running."""
+        memory, geometry = self._locate(tensor, fresh=True)
+        entry = new_entry(geometry, flags=_UNINITIALISED if unfilled else 0)
+        entry.kept = self._vault.describe(tensor)
+        if memory is not None:
+            memory.unfilled = unfilled
+        return self._add(tensor, memory, entry, step)
+
+    def before_write(self, tensor: Tensor) -> Memory | None:
+        handle = tensor.__weakref__
+        memory = handle.memory if type(handle) is Handle else self._locate(unwrapped(tensor))[0]
+        if memory is not None and memory.blob != NONE:
+            self._vault.give_back(memory.blob)
+            memory.blob = NONE
+        return memory
+
+    def updated(self, tensor: Tensor, step: int) -> Entry:
+        """`written` for a tensor that was just read and computed with, and lies where it did."""
+        handle = tensor.__weakref__
+        if type(handle) is not Handle or self.saw_complex:
+            return self.written(tensor, step, self.label(tensor), False, True)
+        old, memory = handle.entry, handle.memory
+        if memory.written > old.valid:
+            return self.written(tensor, step, old, False, True)
+        geometry = old.geometry
+        self._note_write(memory, self._values.count, _place_of(tensor, geometry))
+        kept = self._vault.keep(tensor, geometry, memory)
+        entry = self._add_ordinary(tensor, memory, geometry, kept, step)
+        if old.name != NONE or old.flags:
+            self.rename(entry, old.name, old.flags & ~_UNINITIALISED)
+        return entry
+
+    def written(self, tensor: Tensor, step: int, old: Entry, filled: bool, ready: bool) -> Entry:
+        """A new value for a tensor that was written to: wholly if `filled`."""
+        memory, geometry = self._locate(tensor)
+        entry = new_entry(geometry, old.name, old.flags & ~_UNINITIALISED)
+        if memory is None:
+            entry.kept = self._keep_opaque(tensor)
+            return self._add(tensor, memory, entry, step)
+        self._note_write(memory, self._values.count, place := _place_of(tensor, geometry))
+        if filled and place is None:
+            memory.unfilled = False
+        if ready and (filled or not memory.unfilled or old.checksum is not None):
+            self._measure(entry, tensor, memory)
+        else:
+            entry.kept = self._vault.describe(tensor)
+            entry.flags |= _UNINITIALISED if memory.unfilled else 0
+        return self._add(tensor, memory, entry, step)
+
+    def _learn_layout(self, layouts: dict[Layout, Layout], before: Layout, view: Tensor) -> Layout:
+        if len(layouts) > _MOST_GEOMETRIES:
+            layouts.clear()
+        layout = layouts[before] = self._layouts[view.shape, view.stride(), view.dtype]
+        return layout
+
+
+def _place_of(tensor: Tensor, geometry: Geometry) -> Geometry | None:
+    """None if the tensor is the whole of its storage."""
+    whole = geometry[1].dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return None if whole else geometry
