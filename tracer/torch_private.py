@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from types import FunctionType, SimpleNamespace
@@ -212,24 +212,18 @@ _ABOVE_MODES = (
     torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(_Key.Python)
 ).remove(_Key.Python)
 _LAZY_SIGNS = (_Key.Conjugate, _Key.Negative)
-_ADD = torch.ops.aten.add.Tensor._op
-_ONLY_KERNELS = (
-    torch._C.DispatchKeySet(_Key.BackendSelect),
-    _ABOVE_MODES.add(_Key.Python).remove(_Key.Conjugate).remove(_Key.Negative),
-)
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Operators go straight to their kernels: past modes, autograd, autocast and transforms."""
-    with torch._C._ForceDispatchKeyGuard(*_ONLY_KERNELS), torch._C.DisableTorchFunction():
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(_ABOVE_MODES),
+        lazy_signs_resolved(),
+    ):
         yield
-
-
-def unobserved_sum(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Through code that the recorder has just run, and so is still in the processor's caches."""
-    with torch._C._ForceDispatchKeyGuard(*_ONLY_KERNELS), torch._C.DisableTorchFunction():
-        return reduce(_ADD, tensors)
 
 
 @contextmanager

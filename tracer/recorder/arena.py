@@ -15,7 +15,7 @@ class Arena:
     """Memory is taken in large pieces, since the system then gives it in large pages. Touching a
     small page for the first time costs more than filling it."""
 
-    __slots__ = ("_bytes", "_largest", "buffer", "copies", "filled", "room")
+    __slots__ = ("_bytes", "_largest", "buffer", "copies", "filled", "room", "sums")
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
@@ -24,9 +24,16 @@ class Arena:
         self.filled = self.room = 0
         self.copies: list[Any] = []
         """A content, its layout and where it starts; then the next."""
+        self.sums: list[tuple[Layout, int, list[int]]] = []
+        """A layout, where a copy starts, and where the terms start that are still to be added."""
 
     def take(self) -> tuple[NDArray[np.uint8], list[Any]]:
         """Gives up what has been copied, and goes on behind it."""
+        with np.errstate(all="ignore"):
+            for layout, start, terms in self.sums:
+                total = np.ndarray(layout.size, layout.bits, self._bytes, start)
+                for term in terms:
+                    total += np.ndarray(layout.size, layout.bits, self._bytes, term)
         taken = self._bytes[: self.filled], self.copies
         self._use(self._bytes[self.filled :])
         return taken
@@ -39,7 +46,7 @@ class Arena:
 
     def _use(self, piece: NDArray[np.uint8]) -> None:
         self._bytes, self.buffer, self.room = piece, piece.data, len(piece)
-        self.copies, self.filled = [], 0
+        self.copies, self.sums, self.filled = [], [], 0
 
 
 def by_layout(copies: list[Any]) -> Iterator[tuple[Layout, NDArray[np.int64], NDArray[np.int64]]]:

@@ -15,6 +15,8 @@ _USABLE = 0.62
 _MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
 """Elements keep the rest, so that the latest steps always have theirs."""
 _PINNED = 0.1
+_OVERSHOOT = 1 / 32
+"""By how much elements may pass their share before some are dropped."""
 _MOST_STEPS_UNFLUSHED = 8192
 _UNFLUSHED_STEP_BYTES = 1500
 
@@ -47,6 +49,8 @@ class Budget:
                 self._drop_steps()
             if self.held > self._memory * _USABLE:
                 self._drop_elements()
+            spare = max(self._memory * _USABLE - self.held, 0)
+            self._vault.allowance = self._vault.nbytes + int(spare + self._memory * _OVERSHOOT)
             journal.due = journal.steps.count + self._interval
 
     @property

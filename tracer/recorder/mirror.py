@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..recording import NONE, Event, Role, ScopeKind, StepFlag
-from ..torch_private import is_plain, unobserved_sum, unwrapped
+from ..torch_private import is_plain, unobserved, unwrapped
 from .journal import Journal
 from .links import AnyLink
+from .memory import Entry, Temporary
 from .scopes import Frame, Scopes
 from .tracker import Tracker
 
 Gradients = Sequence[Tensor | None]
+Share = tuple[Entry | Temporary, Tensor]
 
 _OPERATOR = ScopeKind.OPERATOR.value
 _ITERATION = ScopeKind.ITERATION.value
@@ -43,7 +45,7 @@ class Mirror:
         self._around = {frame.forward or frame for frame in pass_.lineage()}
         self._open: list[Frame] = []
         self._target: Frame | None = None
-        self._shares: list[tuple[Frame, dict[int, list[tuple[int, Tensor]]]]] = []
+        self._shares: list[tuple[Frame, dict[int, list[Share]]]] = []
         """For each open iteration, the gradients handed to its carries so far."""
         self._newest_carry = NONE
         """No later value is a carry of an open iteration."""
@@ -129,7 +131,7 @@ class Mirror:
                 value, primal = entry.value, primals[slot]
                 self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:
-                    self._collect(primal, entry, gradient)
+                    self._collect(primal, (entry, gradient))
             slot += 1  # noqa: SIM113
         if frame.kind == _OPERATOR:
             scopes.leave(frame)
@@ -148,7 +150,7 @@ class Mirror:
             path.append(frame)  # An earlier iteration of a loop that is still running.
         return path[::-1]
 
-    def _collect(self, primal: int, value: int, gradient: Tensor) -> None:
+    def _collect(self, primal: int, share: Share) -> None:
         # Loops around a call of core's get their share from the call, not from its nodes as well.
         for iteration, shares in self._shares[self._outside_call :]:
             inflow = iteration.inflow
@@ -157,7 +159,7 @@ class Mirror:
             else:
                 carried = inflow.first <= primal < inflow.stop or primal in inflow.arrivals
             if carried:
-                shares.setdefault(primal, []).append((value, gradient))
+                shares.setdefault(primal, []).append(share)
 
     def _close_to(self, depth: int) -> None:
         while len(self._open) > depth:
@@ -166,7 +168,7 @@ class Mirror:
                 self._hand_carries(frame, self._shares.pop()[1])
             self._scopes.leave(frame)
 
-    def _hand_carries(self, frame: Frame, shares: dict[int, list[tuple[int, Tensor]]]) -> None:
+    def _hand_carries(self, frame: Frame, shares: dict[int, list[Share]]) -> None:
         """Autograd adds these shares to others, so their own sum is nowhere in the run."""
         declared = frame.inflow.declared
         for number, (primal, parts) in enumerate(shares.items()):
@@ -175,12 +177,12 @@ class Mirror:
                 slot = declared.index(primal) if declared else number
                 self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
 
-    def _sum(self, parts) -> int:
+    def _sum(self, parts: list[Share]) -> int:
         if (value := self._tracker.summed([entry for entry, _ in parts])) != NONE:
             return value
-        gradients = [tensor for _, tensor in parts]
-        tensors = list(map(unwrapped, gradients))
-        for tensor in tensors:
-            if not is_plain(tensor) or tensor.shape != tensors[0].shape:
-                return NONE
-        return self._tracker.made(unobserved_sum(tensors), NONE).value
+        tensors = [unwrapped(tensor) for _, tensor in parts]
+        if not all(is_plain(tensor) and tensor.shape == tensors[0].shape for tensor in tensors):
+            return NONE
+        with unobserved():
+            total = sum(tensors[2:], tensors[0] + tensors[1])
+        return self._tracker.made(total, NONE).value

@@ -1,6 +1,5 @@
 """Hooks the nodes of one backward pass, which gives the gradients that really flowed."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from threading import get_ident
@@ -23,9 +22,6 @@ from .mirror import Gradients, Mirror
 from .parts import Parts, Watcher
 from .scopes import Frame
 
-Table = dict[Any, Any]
-"""A node's hooks."""
-
 _OPERATOR = ScopeKind.OPERATOR.value
 _CHANGED_BY_A_MODE = {
     "CumprodBackward0": "cumprod",
@@ -39,6 +35,12 @@ _CHANGED_BY_A_MODE = {
 }
 """PyTorch takes another formula for these under any dispatch mode. So each runs without ours, and
 is one step."""
+
+
+class Table(dict[Any, Any]):
+    """A node's hooks. PyTorch's handles refer to it weakly, should the script add one."""
+
+    __slots__ = ("__weakref__",)
 
 
 class NodeHooks(Watcher):
@@ -67,7 +69,7 @@ class NodeHooks(Watcher):
             if hook is not enter and hook is not leave:
                 return register(table, hook)
             if table is None:
-                table = OrderedDict()
+                table = Table()
             table[self] = hook
             return table, table
 

@@ -110,8 +110,12 @@ class Outputs(Ledger):
 
     def summed(self, entries: list[Entry | Temporary]) -> int:
         """A value that no tensor holds, or NONE where the vault cannot add these."""
-        kept = self._vault.add_up([(entry.kept, entry.geometry) for entry in entries])
-        if kept is None:
+        geometry = entries[0].geometry
+        if geometry is None or any(
+            e.geometry is None or e.geometry[1] is not geometry[1] for e in entries
+        ):
+            return NONE
+        if (kept := self._vault.add_up([entry.kept for entry in entries], geometry[1])) is None:
             return NONE
         values, self._storages = self._values, self._storages + 1
         values.count += 1

@@ -22,6 +22,8 @@ _ROW = 1 << 14
 """Elements summed at a time, which keeps a float32 sum accurate."""
 _BLOCK = 1 << 17
 """Elements measured at a time, which keeps them in the cache for all four passes."""
+_ROW_IN_CACHE = 1 << 12
+"""So many ones stay in the nearest cache."""
 _SHORT_ROW = 64
 _SHORTEST_ROW = 256
 _LEAST, _MOST = 1e-14, 1e16
@@ -53,16 +55,16 @@ def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
     if dtype != "float32" or len(data) % (4 * _SHORTEST_ROW):
         return None
     numbers = np.frombuffer(data, np.float32)
-    length = math.gcd(len(numbers), _ROW)
+    length = math.gcd(len(numbers), _ROW_IN_CACHE)
     ones, lows, highs, sums, squares = _ONES[numbers.dtype][:length], [], [], [], []
     with np.errstate(all="ignore"):
         for start in range(0, len(numbers), _BLOCK):
             block = numbers[start : start + _BLOCK]
             rows = block.reshape(-1, length)
+            squares += np.vecdot(rows, rows).tolist()
+            sums += np.vecdot(rows, ones).tolist()
             lows.append(np.minimum.reduce(block))
             highs.append(np.maximum.reduce(block))
-            sums += np.vecdot(rows, ones).tolist()
-            squares += np.vecdot(rows, rows).tolist()
     low, high, norm = float(min(lows)), float(max(highs)), math.sqrt(sum(squares))
     if not (math.isfinite(norm) and _LEAST <= max(high, -low) <= _MOST):
         return None
@@ -85,10 +87,12 @@ def _measure_block(numbers: Array, result: Array) -> None:
     largest = np.maximum(high, -low, dtype=np.float64)
     largest[largest == 0] = 1
     least, most = np.minimum.reduce(largest), np.maximum.reduce(largest)
-    if length < _SHORT_ROW or not (least >= _LEAST and most <= _MOST):
+    if length < _SHORT_ROW or not most <= _MOST:
         numbers = _doubled(numbers)
     result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
     result[:, 2] /= length
+    if not least >= _LEAST:
+        numbers = _doubled(numbers)
     result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
     if not (least >= _LEAST_DOUBLE and most <= _MOST_DOUBLE):
         unsafe = ~((largest >= _LEAST_DOUBLE) & (largest <= _MOST_DOUBLE))

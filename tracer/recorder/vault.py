@@ -37,6 +37,8 @@ Kept = tuple[int, int, int, int]
 of it may copy its row; and where its span starts in that blob, if the arena took it as it lay."""
 
 _LARGEST_SPARSE = 1 << 22
+_ADDED_ALIKE = ("float32", "float64")
+"""By NumPy and by PyTorch."""
 _ARENA_BYTES = 1 << 23
 _GATHERED_BYTES = 1 << 19
 _UNMEASURED = (NONE, NONE, 0, np.nan, np.nan, np.nan, np.nan, NONE, NONE)
@@ -55,12 +57,13 @@ class Blob:
 class Vault:
     def __init__(self, journal: Journal, memory: int) -> None:
         self._journal, self._contents, self._texts = journal, journal.contents, journal.texts
-        self._largest_blob, self._flush_bytes = memory // 4, memory // 32
+        self._largest_blob = memory // 4
         self._arena = Arena(min(_ARENA_BYTES, memory // 128))
         self.layouts = Layouts()
         self.blobs: dict[int, Blob] = {}
         """Their ids rise with time."""
-        self.nbytes = self._flushed_bytes = 0
+        self.nbytes = self.allowance = 0
+        """Once it holds more than its allowance, the recorder must tidy up."""
         self._rest_blob, self._next_blob = 0, 1
         """What is in the arena will become the first of these."""
         self._sealed: list[tuple[int, list[Any]]] = []
@@ -68,7 +71,6 @@ class Vault:
         self._measured: list[tuple[Any, Any]] = []
         """A content and its row, or several and theirs."""
         self._described: list[int] = []
-        self._sums = []
         self._reshaped: list[Any] = []
         """A content, its layout, and the content whose row it copies; then the next."""
 
@@ -93,10 +95,11 @@ class Vault:
             return self._keep_compact(layout, ADDRESS_SPACE[address : address + span])
         data = memory_of(storage)
         if not borrowed:
-            memory.blob = self._add_blob(
-                storage, len(data), self._contents.count, fingerprint(data, 0)
-            )
+            memory.blob = self._add_blob(storage, len(data), self._contents.count)
         content = self._add_large(layout, layout.text(), data, memory.blob, start)
+        if not borrowed and memory.blob != NONE:
+            # Only now, because measuring has brought it into the cache.
+            self.blobs[memory.blob].checksum = fingerprint(data, 0)
         return content, memory.blob, content, NONE
 
     def keep_copy(self, tensor: Tensor) -> Kept:
@@ -147,17 +150,16 @@ class Vault:
         self._arena.copies += (content, layout, kept[3] + start)
         return content, kept[1], content, kept[3] + start
 
-    def add_up(self, terms):
-        (first, geometry), starts = terms[0], []
-        layout = geometry and geometry[1]
-        for kept, geometry in terms:
-            if kept[1] != self._rest_blob or kept[3] == NONE or geometry[1] is not layout:
-                return None
-            starts.append(kept[3])
-        if not layout.dense or self._arena.filled + layout.padded > self._arena.room:
+    def add_up(self, terms: list[Kept], layout: Layout) -> Kept | None:
+        """The sum of tensors of one layout, if they are all still in the arena."""
+        arena = self._arena
+        if not (layout.dense and layout.name in _ADDED_ALIKE):
             return None
-        kept = self.copy(layout, self._arena.buffer[starts[0] : starts[0] + layout.span])
-        self._sums.append((layout, kept[3], starts[1:]))
+        starts = [term[3] for term in terms if term[1] == self._rest_blob and term[3] != NONE]
+        if len(starts) < len(terms) or arena.filled + layout.padded > arena.room:
+            return None
+        kept = self.copy(layout, arena.buffer[starts[0] : starts[0] + layout.span])
+        arena.sums.append((layout, kept[3], starts[1:]))
         return kept
 
     def has_lost(self, kept: Kept) -> bool:
@@ -178,9 +180,7 @@ class Vault:
             self.give_back(blob_id)
 
     def evict(self, blob_id: int) -> None:
-        nbytes = self.blobs.pop(blob_id).nbytes
-        self.nbytes -= nbytes
-        self._flushed_bytes -= nbytes
+        self.nbytes -= self.blobs.pop(blob_id).nbytes
 
     def flush(self) -> None:
         """Measures what is still waiting, and makes a page of all the new contents."""
@@ -196,7 +196,6 @@ class Vault:
         rows[np.array(self._described[::2], np.int64) - base, 0] = self._described[1::2]
         self._copy_reshaped(rows, base)
         self._sealed, self._measured, self._described, self._reshaped = [], [], [], []
-        self._flushed_bytes = self.nbytes
         columns = zip(self._contents.table.columns(), rows.T, strict=True)
         self._contents.add_page({spec.name: column.astype(spec.dtype) for spec, column in columns})
 
@@ -263,29 +262,25 @@ class Vault:
             self._measured.append((content, _rows(layout, type_, data, blob, start)[0]))
         return content
 
-    def _add_blob(self, data: Any, nbytes: int, content: int, checksum: int = 0) -> int:
+    def _add_blob(self, data: Any, nbytes: int, content: int) -> int:
         if nbytes > self._largest_blob:
             return NONE
         blob, self._next_blob = self._next_blob, self._next_blob + 1
-        self.blobs[blob] = Blob(data, nbytes, range(content, content + 1), checksum)
+        self.blobs[blob] = Blob(data, nbytes, range(content, content + 1))
         self.nbytes += nbytes
         self._flush_if_due()
         return blob
 
     def _flush_if_due(self) -> None:
-        if self.nbytes - self._flushed_bytes > self._flush_bytes:
+        if self.nbytes > self.allowance:
             self._journal.due = 0
 
     def _seal(self) -> None:
         """Makes a blob of what is in the arena."""
         (data, copies), blob = self._arena.take(), self._rest_blob
-        for layout, start, others in self._sums:
-            total = np.ndarray(layout.size, layout.bits, data, start)
-            for other in others:
-                total += np.ndarray(layout.size, layout.bits, data, other)
-        self._sums.clear()
         self._rest_blob, self._next_blob = self._next_blob, self._next_blob + 1
-        self.blobs[blob] = Blob(data, len(data), range(self._contents.base, self._contents.count))
+        first = copies[0] if copies else self._contents.count
+        self.blobs[blob] = Blob(data, len(data), range(first, self._contents.count))
         self.nbytes += len(data)
         if copies:
             self._sealed.append((blob, copies))
