@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from types import FunctionType, SimpleNamespace
@@ -327,7 +326,7 @@ def sequence_number(node: Any) -> int:
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
-    for name in _saved_attributes(type(node)):
+    for name in SAVED_ATTRIBUTES[type(node)]:
         saved = getattr(node, name)
         for slot in saved if type(saved) is tuple else (saved,):
             if isinstance(data := slot.data, torch._C.TensorBase):
@@ -335,9 +334,14 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
     return tensors
 
 
-@cache
-def _saved_attributes(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+class _SavedAttributes(dict[type, list[str]]):
+    def __missing__(self, node_type: type) -> list[str]:
+        self[node_type] = [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+        return self[node_type]
+
+
+SAVED_ATTRIBUTES = _SavedAttributes()
+"""By the type of a node."""
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -357,9 +361,9 @@ def schema_of(operator: Any) -> Any:
 
 _METHODS = {
     id(getattr(torch.ops.aten, name).default): getattr(torch._C.TensorBase, name)
-    for name in ("detach", "t")
+    for name in ("detach", "mm", "neg", "t")
 }
-"""Most of these operators' time is the call, and a method's takes half as long."""
+"""Much of these operators' time is the call, and a method's takes half as long."""
 
 
 def fastest_call(operator: Any) -> Callable[..., Any]:

@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from .layouts import Layout
 
 _FIRST_SIZE = 1 << 16
+_LARGE_PAGE = 1 << 21
 
 
 class Arena:
     """Memory is taken in large pieces, since the system then gives it in large pages. Touching a
     small page for the first time costs more than filling it."""
 
-    __slots__ = ("_bytes", "_largest", "buffer", "copies", "filled", "room", "sums")
+    __slots__ = ("_bytes", "_largest", "_size", "buffer", "copies", "filled", "room", "sums")
 
     def __init__(self, largest: int) -> None:
-        self._largest = largest
+        self._size, self._largest = _FIRST_SIZE, largest
         self._bytes = np.empty(0, np.uint8)
         self.buffer = self._bytes.data
         self.filled = self.room = 0
@@ -39,10 +40,12 @@ class Arena:
         return taken
 
     def renew(self, wanted: int) -> None:
-        before = self._bytes.base
-        size = min(4 * before.size if before is not None else _FIRST_SIZE, self._largest)
-        # Zeros, because the padding between tensors is saved with them.
-        self._use(np.zeros(max(size, wanted), np.uint8)[:])
+        self._size = min(4 * self._size, self._largest)
+        size = max(self._size, wanted)
+        # Only whole large pages are given as such. What is skipped is never touched.
+        slack = _LARGE_PAGE if size >= 2 * _LARGE_PAGE else 0
+        memory = np.empty(size + slack, np.uint8)
+        self._use(memory[-memory.ctypes.data % (slack or 1) :][:size])
 
     def _use(self, piece: NDArray[np.uint8]) -> None:
         self._bytes, self.buffer, self.room = piece, piece.data, len(piece)

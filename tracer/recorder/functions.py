@@ -37,10 +37,10 @@ class Functions(Watcher):
         self._running: list[Any] = []
 
     def install(self, undo: ExitStack) -> None:
-        classes = [torch.autograd.Function]
+        classes = torch.autograd.Function.__subclasses__()
         for cls in classes:
-            classes += [subclass for subclass in cls.__subclasses__() if subclass not in classes]
-        for cls in classes[1:]:
+            classes += cls.__subclasses__()
+        for cls in dict.fromkeys(classes):
             self._wrap(undo, cls)
         initialise = FunctionMeta.__init__
 

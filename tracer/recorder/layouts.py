@@ -32,7 +32,7 @@ class Layout:
     """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "at_start", "ordinary", "padded",
+        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "at_start", "ordinary", "padded", "padding",
         "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
     )  # fmt: skip
 
@@ -50,6 +50,7 @@ class Layout:
         """Bytes from the first element to the end of the last."""
         self.padded = -(-self.span // _ALIGNMENT) * _ALIGNMENT
         """The span, made up so that an element of any dtype can follow it."""
+        self.padding = bytes(self.padded - self.span)
         self.tight = self.span <= 4 * self.size * self.item_size
         """Whether the span is worth borrowing, gaps and all."""
         steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)

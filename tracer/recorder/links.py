@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import (
+    SAVED_ATTRIBUTES,
     past_overrides,
     saved_tensors,
     sequence_number,
@@ -120,7 +121,7 @@ class Links:
             return
         metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link[0])
-        for tensor in saved_tensors(node):
+        for tensor in saved_tensors(node) if SAVED_ATTRIBUTES[type(node)] else ():
             operands, value = self._operands, self._tracker.last_value(tensor)
             for at in range(first_operand + 1, len(operands), 3):
                 if operands[at] == value and operands[at - 1] == link[0]:

@@ -109,7 +109,9 @@ class Mirror:
         slot = 0
         for cotangent in cotangents:
             if cotangent is not None:
-                received.append(value := self._tracker.glance(cotangent).value)
+                if type(known := cotangent.__weakref__) is not Temporary:
+                    known = self._tracker.read(cotangent)
+                received.append(value := known.value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
                 self._ports += (row, _RECEIVED, slot, value, primal, NONE)
             slot += 1  # noqa: SIM113 - `enumerate` costs more than these short loops
@@ -120,20 +122,21 @@ class Mirror:
     ) -> None:
         """With `shares`, the gradients count towards those of the open iterations' carries."""
         scopes = self._scopes
-        if frame.kind != _OPERATOR:
+        if not (is_operator := frame.kind == _OPERATOR):
             self._outside_call = None
         if self._steps.count == self._first_step:
-            scopes.add_event(Event.PASS_ON, self.received, place=scopes.backward)
+            scopes.add_event(Event.PASS_ON, self.received, (), None, scopes.backward)
         slot = 0
         for gradient in gradients:
             if gradient is not None:
-                entry = self._tracker.glance(gradient)
-                value, primal = entry.value, primals[slot]
-                self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
+                if type(known := gradient.__weakref__) is not Temporary:
+                    known = self._tracker.read(gradient)
+                primal = primals[slot]
+                self._ports += (frame.row, _HANDED, slot, known.value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:
-                    self._collect(primal, (entry, gradient))
+                    self._collect(primal, (known, gradient))
             slot += 1  # noqa: SIM113
-        if frame.kind == _OPERATOR:
+        if is_operator:
             scopes.leave(frame)
         scopes.backward = (frame.stack, NONE, _BETWEEN_NODES)
 

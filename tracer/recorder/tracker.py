@@ -9,7 +9,7 @@ from ..recording import NONE, Event, ValueFlag
 from ..torch_private import is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
 from .ledger import ATTRIBUTE
-from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry
+from .memory import NEVER, Entry, Handle, Memory, checksum_of, new_entry
 from .outputs import Outputs
 from .scopes import Scopes
 from .vault import Vault
@@ -50,11 +50,6 @@ class Tracker(Outputs):
         if memory is None or not memory.written <= entry.valid >= self._doubted:
             entry = self._look_again(tensor, memory, entry, computing)
         return self._file(tensor, memory, entry)
-
-    def glance(self, tensor: Tensor) -> Entry | Temporary:
-        """`read` for those who change nothing in what they get."""
-        handle = tensor.__weakref__
-        return handle if type(handle) is Temporary else self.read(tensor)
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""

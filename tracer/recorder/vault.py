@@ -246,7 +246,8 @@ class Vault:
             self._seal()
             arena.renew(layout.padded)
             return self.copy(layout, data)
-        arena.buffer[start : start + layout.span] = data
+        # The padding is saved too, so it must not show what the memory held before.
+        arena.buffer[start:stop] = b"".join((data, layout.padding)) if layout.padding else data
         arena.filled = stop
         content = self._contents.count
         self._contents.count = content + 1
