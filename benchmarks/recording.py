@@ -5,6 +5,7 @@ python benchmarks/recording.py [cost] [scale] [memory] [torchlens]
 
 import gc
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
 from gradwalk.tracer.recording import Recording
 
-ROUNDS = 7
+ROUNDS = 21
 
 # The models are built once, outside the scripts, so that only forward and backward are timed.
 GRU = """
@@ -100,12 +101,26 @@ def cpu_time(run: Callable[[], object]) -> float:
 
 
 def compare(title: str, path: str, runs: dict[str, Callable[[], object]]) -> None:
-    """Takes turns, so that a busy machine slows all alike, and keeps the best of each."""
-    runs = {"eager": lambda: plainly(path), **runs}
-    rounds = [{name: cpu_time(run) for name, run in runs.items()} for _ in range(ROUNDS)]
-    best = {name: min(times[name] for times in rounds) for name in runs}
-    ratios = ", ".join(f"{name} {best[name] / best['eager']:.2f}×" for name in list(runs)[1:])
-    print(f"{title} (eager {best['eager'] * 1e3:.0f} ms): {ratios}")
+    """A shared machine's speed drifts by a half within seconds. So each run is compared with the
+    eager runs just before and after it, which together take about as long as it does."""
+    cpu_time(lambda: plainly(path))
+    once = cpu_time(lambda: plainly(path))
+
+    def eager(repeats: int) -> float:
+        return cpu_time(lambda: [plainly(path) for _ in range(repeats)]) / repeats
+
+    figures = []
+    for name, run in runs.items():
+        run()
+        repeats = max(round(cpu_time(run) / once / 2), 1)
+        ratios, before = [], eager(repeats)
+        for _ in range(ROUNDS):
+            seconds, after = cpu_time(run), eager(repeats)
+            ratios.append(2 * seconds / (before + after))
+            before = after
+        low, middle, high = statistics.quantiles(ratios)
+        figures.append(f"{name} {middle:.2f}× ({low:.2f}–{high:.2f})")
+    print(f"{title} (eager {once * 1e3:.0f} ms): {', '.join(figures)}")
 
 
 def rivals(path: str) -> dict[str, Callable[[], object]]:

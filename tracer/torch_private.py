@@ -274,7 +274,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_leaf(tensor: torch.Tensor) -> bool:
     """Unlike `Tensor.is_leaf`, never rebuilds a view's history, nor counts a `no_grad` view."""
-    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
+    return ((base := tensor._base) is None or not base.requires_grad) and tensor.is_leaf
 
 
 def version_of(tensor: torch.Tensor) -> int:

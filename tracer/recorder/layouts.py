@@ -32,7 +32,7 @@ class Layout:
     """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "__weakref__", "_texts", "bits", "byte_strides", "compact", "dense", "dtype", "at_start", "ordinary", "padded", "padding",
+        "__weakref__", "_texts", "bits", "byte_strides", "dense", "dtype", "at_start", "ordinary", "padded", "padding",
         "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
     )  # fmt: skip
 
@@ -52,18 +52,17 @@ class Layout:
         """The span, made up so that an element of any dtype can follow it."""
         self.padding = bytes(self.padded - self.span)
         self.tight = self.span <= 4 * self.size * self.item_size
-        """Whether the span is worth borrowing, gaps and all."""
+        """Whether the span is worth keeping, gaps and all."""
         steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)
         self.dense = all(
             stride == math.prod(n for _, n in steps[:i]) for i, (stride, _) in enumerate(steps)
         )
         """Whether its span holds each element once, and nothing else."""
-        self.small = 0 < self.span <= min(SMALL, self.size * self.item_size)
+        self.small = self.tight and 0 < self.span <= SMALL
         """Whether the span is copied as it lies."""
-        self.ordinary = self.small and not dtype.is_complex
+        self.ordinary = self.small and self.dense and not dtype.is_complex
+        """Whether it can be a new tensor's that needs no care."""
         self.at_start: Geometry = (0, self)
-        self.compact: Layout | None = None
-        """The layout of a copy without the gaps, once one has been made."""
         self._texts: dict[str, str] = {}
 
     def text(self, device: str = "cpu") -> str:
@@ -71,18 +70,17 @@ class Layout:
             self._texts[device] = json.dumps([self.name, self.shape, self.strides, device])
         return self._texts[device]
 
-    def rows(self, data: NDArray[np.uint8], starts: Any) -> tuple[NDArray[Any], int]:
-        """A row for each tensor that starts at one of these bytes, in memory order, and how often
-        `expand` repeats each element. One start, as an int, needs no copy."""
+    def everywhere(self, data: Any) -> tuple[NDArray[Any], int]:
+        """For each byte of `data`, the tensor that would start there, in memory order and with each
+        element once; and how often `expand` repeats it."""
         if self.dense:
             shape, strides = (self.size,), (self.item_size,)
         else:
             axes = sorted(zip(self.byte_strides, self.shape, strict=True), reverse=True)
             shape, strides = (n for step, n in axes if step), (step for step, _ in axes if step)
         places = len(data) - self.span + 1
-        everywhere = np.ndarray((places, *shape), self.bits, data, 0, (1, *strides))
-        once = everywhere[starts, ...].reshape(np.size(starts), -1)
-        return once, self.size // once.shape[1]
+        tensors = np.ndarray((places, *shape), self.bits, data, 0, (1, *strides))
+        return tensors, self.size // math.prod(tensors.shape[1:])
 
 
 Geometry = tuple[int, Layout]

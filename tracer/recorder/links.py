@@ -121,10 +121,11 @@ class Links:
             return
         metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link[0])
-        for tensor in saved_tensors(node) if SAVED_ATTRIBUTES[type(node)] else ():
-            operands, value = self._operands, self._tracker.last_value(tensor)
+        if SAVED_ATTRIBUTES[type(node)]:
+            operands, step = self._operands, link[0]
+            saved = set(map(self._tracker.last_value, saved_tensors(node)))
             for at in range(first_operand + 1, len(operands), 3):
-                if operands[at] == value and operands[at - 1] == link[0]:
+                if operands[at] in saved and operands[at - 1] == step:
                     operands[at + 1] |= _SAVED
 
     def _mark_differentiable(self, step: int) -> None:

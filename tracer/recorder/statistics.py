@@ -39,16 +39,17 @@ def storage_dtype(name: str) -> np.dtype[Any]:
     return np.dtype("u2" if name == "bfloat16" else "u1" if name.startswith("float8") else name)
 
 
-def measure_rows(bits: Array, dtype: str) -> Array:
-    """The statistics of each row of a matrix."""
+def measure_some(tensors: Array, which: Array, dtype: str) -> Array:
+    """The statistics of `tensors[which]`, which is never copied out as a whole."""
+    length = math.prod(tensors.shape[1:])
     with np.errstate(all="ignore"):
-        if bits.shape[1] <= _ROW:
-            return _measure_short_rows(bits, dtype)
-        return np.array([_measure_long_row(row, dtype) for row in bits])
+        if length <= _ROW:
+            return _measure_short(tensors, which, length, dtype)
+        return np.array([_measure_long(tensors[at].reshape(-1), dtype) for at in which.tolist()])
 
 
 def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
-    """The statistics of a long run of float32, unless its range needs the care of `measure_rows`.
+    """The statistics of a long run of float32, unless its range needs the care of `measure_some`.
 
     A large operator has just emptied the processor's caches, so every call here is dear.
     """
@@ -71,32 +72,34 @@ def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
     return low, high, min(max(sum(sums) / len(numbers), low), high), norm, 0, 0
 
 
-def _measure_short_rows(bits: Array, dtype: str) -> Array:
-    count, length = bits.shape
-    result = np.zeros((count, 6))
+def _measure_short(tensors: Array, which: Array, length: int, dtype: str) -> Array:
+    result = np.zeros((6, len(which)))
+    low, high, mean, norm = result[:4]
     stride = _BLOCK // length
-    for start in range(0, count, stride):
-        _measure_block(_numbers(bits[start : start + stride], dtype), result[start:][:stride])
-    return result
-
-
-def _measure_block(numbers: Array, result: Array) -> None:
-    length = numbers.shape[1]
-    low = result[:, 0] = np.minimum.reduce(numbers, 1)
-    high = result[:, 1] = np.maximum.reduce(numbers, 1)
-    largest = np.maximum(high, -low, dtype=np.float64)
-    largest[largest == 0] = 1
-    least, most = np.minimum.reduce(largest), np.maximum.reduce(largest)
-    if length < _SHORT_ROW or not most <= _MOST:
-        numbers = _doubled(numbers)
-    result[:, 2] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
-    result[:, 2] /= length
-    if not least >= _LEAST:
-        numbers = _doubled(numbers)
-    result[:, 3] = np.sqrt(np.vecdot(numbers, numbers), dtype=np.float64)
-    if not (least >= _LEAST_DOUBLE and most <= _MOST_DOUBLE):
-        unsafe = ~((largest >= _LEAST_DOUBLE) & (largest <= _MOST_DOUBLE))
-        result[unsafe] = _measure_carefully(numbers[unsafe])
+    for start in range(0, len(which), stride):
+        rows = slice(start, start + stride)
+        numbers = _numbers(tensors[which[rows]].reshape(-1, length), dtype)
+        low[rows], high[rows] = np.minimum.reduce(numbers, 1), np.maximum.reduce(numbers, 1)
+        largest = np.maximum(high[rows], -low[rows])
+        most, least = np.maximum.reduce(largest), np.minimum.reduce(largest)
+        if least == 0:
+            least = np.minimum.reduce(largest, where=largest > 0, initial=1)
+        if length < _SHORT_ROW or not most <= _MOST:
+            numbers = _doubled(numbers)
+        mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
+        if not least >= _LEAST:
+            numbers = _doubled(numbers)
+        norm[rows] = np.vecdot(numbers, numbers)
+    mean /= length
+    np.sqrt(norm, norm)
+    largest = np.maximum(high, -low)
+    safe = (largest <= _MOST_DOUBLE) & ((largest >= _LEAST_DOUBLE) | (largest == 0))
+    unsafe = np.flatnonzero(~safe)
+    for start in range(0, len(unsafe), stride):
+        rows = unsafe[start : start + stride]
+        numbers = _numbers(tensors[which[rows]].reshape(-1, length), dtype)
+        result.T[rows] = _measure_carefully(_doubled(numbers))
+    return result.T
 
 
 def _doubled(numbers: Array) -> Array:
@@ -107,10 +110,12 @@ def _doubled(numbers: Array) -> Array:
     return doubles
 
 
-def _measure_long_row(bits: Array, dtype: str) -> list[float]:
+def _measure_long(bits: Array, dtype: str) -> list[float]:
     whole = len(bits) // _ROW * _ROW
     pieces = [piece for piece in (bits[:whole].reshape(-1, _ROW), bits[None, whole:]) if piece.size]
-    rows = np.concatenate([_measure_short_rows(piece, dtype) for piece in pieces])
+    rows = np.concatenate(
+        [_measure_short(piece, np.arange(len(piece)), piece.shape[1], dtype) for piece in pieces]
+    )
     low, high, mean, norm, nans, infs = rows.T
     finite = np.minimum(len(bits) - np.arange(len(low)) * _ROW, _ROW) - nans - infs
     weighted = np.where(finite > 0, mean, 0) @ (finite / finite.sum())

@@ -60,6 +60,8 @@ class Tracker(Outputs):
         return entry if entry and entry.value != NONE and entry.seen >= self._forgotten else None
 
     def last_value(self, tensor: Tensor) -> int:
+        if type(handle := tensor.__weakref__) is Handle:
+            return handle.entry.value
         entry = self.peek(tensor)
         return entry.value if entry else NONE
 

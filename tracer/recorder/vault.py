@@ -30,7 +30,7 @@ from .layouts import (
     fingerprint,
     memory_of,
 )
-from .statistics import OF_NOTHING, measure_ordinary, measure_rows
+from .statistics import OF_NOTHING, measure_ordinary, measure_some
 
 Kept = tuple[int, int, int, int]
 """A content; a blob that is evicted no later than its own; the content from which a reshaped view
@@ -40,7 +40,6 @@ _LARGEST_SPARSE = 1 << 22
 _ADDED_ALIKE = ("float32", "float64")
 """By NumPy and by PyTorch."""
 _ARENA_BYTES = 1 << 23
-_GATHERED_BYTES = 1 << 19
 _UNMEASURED = (NONE, NONE, 0, np.nan, np.nan, np.nan, np.nan, NONE, NONE)
 """A row of `Contents`."""
 
@@ -90,8 +89,7 @@ class Vault:
         if layout.small:
             return self.copy(layout, ADDRESS_SPACE[address : address + span])
         borrowed = memory.blob in self.blobs
-        worth_borrowing = span > SMALL and layout.tight and (borrowed or 2 * span >= len(storage))
-        if memory.shared or not worth_borrowing:
+        if memory.shared or not (layout.tight and (borrowed or 2 * span >= len(storage))):
             return self._keep_compact(layout, ADDRESS_SPACE[address : address + span])
         data = memory_of(storage)
         if not borrowed:
@@ -218,9 +216,7 @@ class Vault:
 
     def _keep_compact(self, layout: Layout, span: memoryview) -> Kept:
         """Copies the elements of a span in row-major order, without the gaps between them."""
-        compact = layout.compact or self.layouts.row_major(layout.shape, layout.dtype)
-        if compact is not layout:
-            layout.compact = compact
+        compact = self.layouts.row_major(layout.shape, layout.dtype)
         if not compact.span:
             return self._keep_empty(compact)
         elements = np.ndarray(layout.shape, layout.bits, span, 0, layout.byte_strides)
@@ -260,7 +256,7 @@ class Vault:
         if layout.dense and (statistics := measure_ordinary(span, layout.name)):
             self._measured.append((content, (type_, blob, start // layout.item_size, *statistics)))
         else:
-            self._measured.append((content, _rows(layout, type_, data, blob, start)[0]))
+            self._measured.append((content, _rows(layout, type_, data, blob, np.array([start]))[0]))
         return content
 
     def _add_blob(self, data: Any, nbytes: int, content: int) -> int:
@@ -290,10 +286,8 @@ class Vault:
     def _measure_sealed(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
         for blob, copies in self._sealed:
             for layout, contents, starts in by_layout(copies):
-                type_, stride = self._texts[layout.text()], _GATHERED_BYTES // layout.span
-                for at in range(0, len(contents), stride):
-                    rows = _rows(layout, type_, self.blobs[blob].data, blob, starts[at:][:stride])
-                    yield contents[at:][:stride], rows
+                type_ = self._texts[layout.text()]
+                yield contents, _rows(layout, type_, self.blobs[blob].data, blob, starts)
 
     def _copy_reshaped(self, rows: NDArray[np.float64], base: int) -> None:
         contents, sources = (np.array(self._reshaped[at::3], np.int64) for at in (0, 2))
@@ -309,12 +303,14 @@ class Vault:
         rows[contents - base, 0] = list(map(types.get, layouts))
 
 
-def _rows(layout: Layout, type_: int, data: Any, blob: int, starts: Any) -> NDArray[np.float64]:
+def _rows(
+    layout: Layout, type_: int, data: Any, blob: int, starts: NDArray[np.int64]
+) -> NDArray[np.float64]:
     """Rows of `Contents` for the tensors that start at these bytes of `data`."""
-    elements, repeats = layout.rows(data, starts)
-    rows = np.empty((len(elements), len(_UNMEASURED)))
+    tensors, repeats = layout.everywhere(data)
+    rows = np.empty((len(starts), len(_UNMEASURED)))
     rows[:, 0], rows[:, 1], rows[:, 2] = type_, blob, starts // layout.item_size
-    rows[:, 3:] = measure_rows(elements, layout.name)
+    rows[:, 3:] = measure_some(tensors, starts, layout.name)
     if repeats != 1:
         with np.errstate(over="ignore"):
             rows[:, 6:] *= math.sqrt(repeats), repeats, repeats
