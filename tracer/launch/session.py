@@ -49,6 +49,7 @@ class Session:
             stack.enter_context(stand_in(recorder, verifier))
             stack.enter_context(probes.listening(recorder.python, self._ownership.owns))
             if watched:
+                recorder.expect_tracing()
                 stack.enter_context(watching(watched, self._ownership.text, recorder.notice))
             yield
 

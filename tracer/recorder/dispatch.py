@@ -3,7 +3,7 @@
 import dis
 from sys import _getframe
 from threading import get_ident
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
+from .gate import untraced
 from .links import Link
 from .memory import Temporary
 from .operators import Operator, tensors_in
@@ -23,7 +24,6 @@ _REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _WRITTEN = OperandFlag.WRITTEN.value
 _BACKWARD = StepFlag.BACKWARD.value
 _GRAD_ENABLED = StepFlag.GRAD_ENABLED.value
-_VIEW = StepFlag.VIEW.value
 _FAILED = StepFlag.FAILED.value
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -41,6 +41,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = 0
+        self._depth = 1
+        """How far out the handler's caller is."""
         self._steps, self._operands = parts.journal.steps, parts.journal.operands.hot
         self._last: tuple[int, Frame, int, list[int]] = (NONE, parts.scopes.root, NONE, [])
         """The last step, its frame and stack, and its rows of `Operands`."""
@@ -55,7 +57,12 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             or (count_dispatch_modes() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
-        caller, tracker, steps, scopes = _getframe(1), self._tracker, self._steps, self._scopes
+        caller, tracker, steps, scopes = (
+            _getframe(self._depth),
+            self._tracker,
+            self._steps,
+            self._scopes,
+        )
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and self._is_autograds_own(args[0], caller):
             result = operator.call(*args)
@@ -75,15 +82,12 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         needing: tuple[int, ...] = ()
         rows: list[int] = []
         for tensor in tensors:
-            handle = tensor.__weakref__
-            if type(handle) is Temporary and not tensor.requires_grad:
+            handle: Any = tensor.__weakref__  # pyright: ignore
+            if (kind := type(handle)) is Temporary and not tensor.requires_grad:
                 rows += (step, handle.value, 0)
                 continue
             # What `read` would answer, without the call.
-            if (
-                type(handle) is not tracker.trusted
-                or handle.memory.written > (entry := handle.entry).valid
-            ):
+            if kind is not tracker.trusted or handle.memory.written > (entry := handle.entry).valid:
                 entry = tracker.read(tensor, operator.computes)
                 if step != steps.count:  # Reading has added a step of its own.
                     step = steps.count
@@ -151,7 +155,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
                 values = tuple(rows[3 * len(tensors) + 1 :: 3])
-                through = writes.in_place if writes else outputs if operator.updates else None
+                through = writes.in_place if writes else args[0] if operator.updates else None
                 first_operand = len(self._operands) - len(rows)
                 link = (step, frame, stack, needing, values)
                 self._links.waiting = (link, outputs, through, first_operand)
@@ -160,6 +164,10 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             elif number != before and torch_private.in_func_grad():
                 self._links.attach_by_number(number - 1, self.last_link())
         return result
+
+    def evade_tracing(self) -> None:
+        self.__torch_dispatch__ = MethodType(untraced(Dispatch.__torch_dispatch__), self)
+        self._depth = 2
 
     def last_link(self) -> Link:
         """With all of the step's inputs."""

@@ -1,5 +1,6 @@
 """Decides when the recorder is looking."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -21,6 +22,8 @@ class Gate:
         self.following: int | None = None
         """The thread whose loops and passes are counted: also outside `--passes`."""
         self.paused = False
+        self.evades_tracing = False
+        """Whether the hot paths turn `sys.settrace` off while they run."""
         self._hidden = 0
         self.while_recording: list[Callable[[ExitStack], None]] = []
         """Installers of what costs time even when it does nothing."""
@@ -77,6 +80,21 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, replacement)
+
+
+def untraced(function: Callable[..., R]) -> Callable[..., R]:
+    """Under `sys.settrace`, even code that is not followed takes twice as long."""
+
+    def call(*args: Any) -> R:
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*args)
+        finally:
+            if sys.gettrace() is None:
+                sys.settrace(tracer)
+
+    return call
 
 
 def unoverridden(method: Callable[P, R]) -> Callable[P, R]:

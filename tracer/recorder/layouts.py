@@ -32,8 +32,24 @@ class Layout:
     """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
 
     __slots__ = (
-        "__weakref__", "_texts", "bits", "byte_strides", "dense", "dtype", "at_start", "ordinary", "padded", "padding",
-        "item_size", "name", "shape", "size", "small", "span", "strides", "tight",
+        "__weakref__",
+        "_texts",
+        "at_start",
+        "bits",
+        "byte_strides",
+        "dense",
+        "dtype",
+        "item_size",
+        "name",
+        "ordinary",
+        "padded",
+        "padding",
+        "shape",
+        "size",
+        "small",
+        "span",
+        "strides",
+        "tight",
     )  # fmt: skip
 
     def __init__(

@@ -36,16 +36,24 @@ class Ledger:
         self._clock = self._doubted = self._forgotten = 0
         self._opaque: dict[int, Entry] = {}
         """Tensors with no storage of their own, such as sparse ones."""
-        self.saw_complex = self.saw_threads = False
+        self.saw_complex = False
 
     def label(self, tensor: Tensor) -> Entry:
         """Where the tensor's name is kept, whether or not it has a value yet."""
-        if type(handle := tensor.__weakref__) is Handle:
+        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
             return handle.entry
         tensor = unwrapped(tensor)
         memory, geometry = self._locate(tensor)
         entry = self._find(tensor, memory, geometry)
         return entry or self._file_without_handle(tensor, memory, new_entry(geometry))
+
+    def rename(self, entry: Entry, name: int, flags: int = 0) -> None:
+        entry.name = name
+        entry.flags |= flags
+        if entry.value != NONE:
+            self._values.set(entry.value, "name", name)
+            if flags:
+                self._values.set(entry.value, "flags", entry.flags)
 
     def let_go(self) -> None:
         """Drops the weak references to tensors: each must be found by its storage again."""
@@ -131,7 +139,7 @@ class Ledger:
         entry.aliases = ()
         entry.requires_grad = False
         memory.by_geometry.setdefault(geometry, entry)
-        if tensor.__weakref__ is not None:
+        if tensor.__weakref__ is not None:  # pyright: ignore
             return self._file(tensor, memory, entry)
         handle = Handle(tensor, self._release)
         handle.entry = entry
@@ -214,7 +222,7 @@ class Ledger:
 
 def _handle_of(tensor: Tensor) -> Handle | None:
     """Also where a weak reference of the script's comes first."""
-    first = tensor.__weakref__
+    first = tensor.__weakref__  # pyright: ignore
     if first is None or type(first) is Handle:
         return first
     return next((found for found in getweakrefs(tensor) if type(found) is Handle), None)

@@ -90,7 +90,7 @@ class Links:
         link, outputs, written, first_operand = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
         self.waiting = None
         if written is not None and (base := view_base(written)) is not None:
-            self._settle_through_view(Link(*link), base)
+            self._settle_through_view(Link._make(link), base)
         elif type(outputs) is list:
             self._settle_several(link, outputs, first_operand)
         elif (node := _history(outputs)) is not None:

@@ -109,7 +109,7 @@ class Mirror:
         slot = 0
         for cotangent in cotangents:
             if cotangent is not None:
-                if type(known := cotangent.__weakref__) is not Temporary:
+                if type(known := cotangent.__weakref__) is not Temporary:  # pyright: ignore
                     known = self._tracker.read(cotangent)
                 received.append(value := known.value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
@@ -129,7 +129,7 @@ class Mirror:
         slot = 0
         for gradient in gradients:
             if gradient is not None:
-                if type(known := gradient.__weakref__) is not Temporary:
+                if type(known := gradient.__weakref__) is not Temporary:  # pyright: ignore
                     known = self._tracker.read(gradient)
                 primal = primals[slot]
                 self._ports += (frame.row, _HANDED, slot, known.value, primal, NONE)

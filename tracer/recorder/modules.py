@@ -22,7 +22,6 @@ from .module_names import ModuleNames
 from .parts import Parts, Watcher
 from .scopes import Frame
 
-
 _MODULE = ScopeKind.MODULE.value
 
 

@@ -16,7 +16,7 @@ from ..torch_private import (
     saved_tensors,
     set_mode_installed,
 )
-from .gate import patch, unoverridden
+from .gate import patch, unoverridden, untraced
 from .links import AnyLink, Edges
 from .mirror import Gradients, Mirror
 from .parts import Parts, Watcher
@@ -50,7 +50,8 @@ class NodeHooks(Watcher):
         super().__init__(parts)
         self._mirror = mirror
         self._hooked: dict[Any, tuple[Table, Table]] = {}
-        self._enter, self._leave = self._before, self._after
+        hooks = self._before, self._after
+        self._enter, self._leave = map(untraced, hooks) if parts.gate.evades_tracing else hooks
         """Bound once, so that they can be told from the script's hooks."""
         self._names: dict[type, int] = {}
         """Of the kinds of node that need nothing special."""

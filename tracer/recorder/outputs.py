@@ -23,9 +23,9 @@ class Outputs(Ledger):
             layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
             address = tensor.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
-            address = 0
-        if not address or self.saw_complex or self.saw_threads:
-            return self.made(tensor, step).value
+            return self.viewed(tensor, step).value
+        if not address or self.saw_complex:
+            return self.viewed(tensor, step).value
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
         self._storages += 1
         return self._add_temporary(tensor, self._storages, layout, kept, step)
@@ -39,7 +39,7 @@ class Outputs(Ledger):
             storage = tensor.untyped_storage()
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
-            address = 0
+            return self.viewed(tensor, step)
         if (
             not address
             or self.saw_complex
@@ -49,7 +49,7 @@ class Outputs(Ledger):
         ):
             return self.viewed(tensor, step)
         self._storages += 1
-        memory = storage._gradwalk = new_memory(self._owner, self._storages)
+        memory = storage._gradwalk = new_memory(self._owner, self._storages)  # pyright: ignore
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
         return self._add_ordinary(tensor, memory, layout.at_start, kept, step)
 
@@ -69,15 +69,15 @@ class Outputs(Ledger):
 
     def sliced(self, tensor: Tensor, step: int, source: Tensor) -> Entry:
         """For a view of `source`, which was just read. It may share the source's copy."""
-        handle = source.__weakref__
+        handle = source.__weakref__  # pyright: ignore
         if type(handle) is Handle and handle.memory.written <= (old := handle.entry).valid:
             memory, geometry = self._locate(tensor, fresh=True)
             if (
                 memory is handle.memory
-                and not (self.saw_complex or geometry in memory.by_geometry)
+                and not (self.saw_complex or geometry in handle.memory.by_geometry)
                 and (kept := self._vault.part_of(old.kept, old.geometry, geometry))
             ):
-                return self._add_ordinary(tensor, memory, geometry, kept, step)
+                return self._add_ordinary(tensor, handle.memory, geometry, kept, step)
         return self.viewed(tensor, step)
 
     def reshaped(
@@ -85,7 +85,7 @@ class Outputs(Ledger):
     ) -> int:
         """For a view that has all of the elements of `source`, which was just read. `layouts`
         remembers what this call has made of other sources."""
-        handle = source.__weakref__
+        handle = source.__weakref__  # pyright: ignore
         if type(handle) is Temporary:
             before = handle.geometry[1]
             layout = layouts.get(before) or self._learn_layout(layouts, before, tensor)
@@ -132,7 +132,7 @@ class Outputs(Ledger):
         return self._add(tensor, memory, entry, step)
 
     def before_write(self, tensor: Tensor) -> Memory | None:
-        handle = tensor.__weakref__
+        handle = tensor.__weakref__  # pyright: ignore
         memory = handle.memory if type(handle) is Handle else self._locate(unwrapped(tensor))[0]
         if memory is not None and memory.blob != NONE:
             self._vault.give_back(memory.blob)
@@ -141,7 +141,7 @@ class Outputs(Ledger):
 
     def updated(self, tensor: Tensor, step: int) -> Entry:
         """`written` for a tensor that was just read and computed with, and lies where it did."""
-        handle = tensor.__weakref__
+        handle = tensor.__weakref__  # pyright: ignore
         if type(handle) is not Handle or self.saw_complex:
             return self.written(tensor, step, self.label(tensor), False, True)
         old, memory = handle.entry, handle.memory

@@ -133,6 +133,13 @@ class Recorder:
     def bytes_held(self) -> int:
         return self._budget.held
 
+    def expect_tracing(self) -> None:
+        """The script will run under `sys.settrace`, which the recorder's own code can be spared."""
+        # Later versions instrument all code anew each time that it is switched.
+        if sys.version_info < (3, 12):
+            self._parts.gate.evades_tracing = True
+            self._dispatch.evade_tracing()
+
     def hidden(self) -> AbstractContextManager[None]:
         return self._parts.gate.hidden()
 

@@ -61,7 +61,7 @@ class _NodeFrame(Frame):
     """The scope of a backward node. There are many, so it stores only what differs among them."""
 
     __slots__ = ()
-    __init__ = object.__init__  # pyright: ignore[reportAssignmentType]
+    __init__: Any = object.__init__
     kind, flags, inflow, site = _OPERATOR, _IN_PASS, None, None
     name = detail = index = origin = original = NONE
 
@@ -87,7 +87,7 @@ class Scopes:
         """The scope of a backward node, with its row. `forward` is where the pass was called."""
         parent, rows = self.current, self._rows
         around = self.row() if parent.row == NONE else parent.row
-        self.current = frame = _NodeFrame()
+        self.current = frame = _NodeFrame()  # pyright: ignore[reportCallIssue]
         frame.parent = parent
         frame.forward = parent.forward or forward
         frame.stack = stack

@@ -23,17 +23,17 @@ class Tracker(Outputs):
     def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
         super().__init__(journal, vault)
         self._steps, self._scopes = journal.steps, scopes
+        self.saw_threads = False
         self.trusted: type[Handle] | None = Handle
         """The type of weak reference whose entry is right unless a step has written over it."""
 
     def expect_threads(self) -> None:
         """From now on a tensor may be written to with no step."""
-        self._adopt_temporaries()
         self.saw_threads, self.trusted = True, None
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
-        handle = tensor.__weakref__
+        handle = tensor.__weakref__  # pyright: ignore
         if type(handle) is self.trusted or (
             type(handle) is Handle and version_of(tensor) <= handle.memory.version
         ):
@@ -53,25 +53,17 @@ class Tracker(Outputs):
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""
-        if type(handle := tensor.__weakref__) is Handle:
+        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
             return handle.entry
         tensor = unwrapped(tensor)
         entry = self._find(tensor, *self._locate(tensor))
         return entry if entry and entry.value != NONE and entry.seen >= self._forgotten else None
 
     def last_value(self, tensor: Tensor) -> int:
-        if type(handle := tensor.__weakref__) is Handle:
+        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
             return handle.entry.value
         entry = self.peek(tensor)
         return entry.value if entry else NONE
-
-    def rename(self, entry: Entry, name: int, flags: int = 0) -> None:
-        entry.name = name
-        entry.flags |= flags
-        if entry.value != NONE:
-            self._values.set(entry.value, "name", name)
-            if flags:
-                self._values.set(entry.value, "flags", entry.flags)
 
     def note_requires_grad(self, entry: Entry, tensor: Tensor) -> None:
         """Flags a leaf, the first time that its value is seen to require a gradient."""
@@ -82,7 +74,7 @@ class Tracker(Outputs):
 
     def alias(self, tensor: Tensor, source: Tensor) -> None:
         """The tensor is no new value, only another handle on the source's."""
-        if type(handle := source.__weakref__) is Handle:
+        if type(handle := source.__weakref__) is Handle:  # pyright: ignore
             self._file(tensor, handle.memory, handle.entry)
             return
         memory, geometry = self._locate(source)
