@@ -37,6 +37,16 @@ def fused_lstm():
     return trained(nn.LSTM(4, 6, 2), lambda model: model(torch.randn(5, 3, 4))[0].pow(2).sum())
 
 
+def unrolled_cell():
+    def loss_of(cell):
+        h = torch.zeros(3, 5)
+        for x in torch.randn(4, 3, 2):
+            h = cell(x, h)
+        return h.sum()
+
+    return trained(nn.GRUCell(2, 5), loss_of)
+
+
 def convolution_with_batch_norm():
     model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2))
     return trained(model, lambda model: model(torch.randn(4, 2, 24, 24)).mean())
@@ -116,6 +126,16 @@ def hooks():
     model[2].register_forward_hook(lambda _, __, output: output * 2)
     model[3].register_full_backward_hook(lambda _, inputs, __: (inputs[0] * 3,))
     return trained(model, squared_output), seen
+
+
+def hooks_that_keep_and_change_gradients():
+    x, kept = torch.randn(2, 3, requires_grad=True), []
+    y = x.sin()
+    z = y.t().exp()
+    z.register_hook(lambda gradient: kept.extend([gradient, gradient.t(), gradient[0]]))
+    y.register_hook(lambda gradient: gradient.mul_(kept[0].add_(1).t()))
+    (z * z).sum().backward()
+    return x.grad, [tensor * 1 for tensor in kept]
 
 
 def func_transforms():
@@ -267,5 +287,6 @@ WORKLOADS = [
     autocast_with_scaler, checkpoints, create_graph, hooks, func_transforms, forward_mode,
     sparse_tensors, complex_tensors, other_kinds_of_tensor, formulas_that_a_mode_changes,
     dataloader_workers, threads, numpy_sharing, copies_and_swaps, version_counters,
-    changes_of_shape_in_place,    hugging_face_model, ode_solver,
+    changes_of_shape_in_place, hugging_face_model, ode_solver, unrolled_cell,
+    hooks_that_keep_and_change_gradients,
 ]  # fmt: skip
