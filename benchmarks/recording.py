@@ -23,11 +23,12 @@ import torch
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradwalk.tracer import record
 from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
 from gradwalk.tracer.recording import Recording
 
-ROUNDS = 21
+ROUNDS = 15
 
 # The models are built once, outside the scripts, so that only forward and backward are timed.
 GRU = """
@@ -93,6 +94,13 @@ def recorded(path: str, **options: Any) -> Recording:
     return recording
 
 
+def in_a_block(path: str) -> None:
+    """Code that was compiled without probes, as a test's or a notebook's is."""
+    code = compile(Path(path).read_text(), path, "exec")
+    with record():
+        exec(code, {})
+
+
 def cpu_time(run: Callable[[], object]) -> float:
     gc.collect()
     start = time.process_time()
@@ -126,6 +134,7 @@ def compare(title: str, path: str, runs: dict[str, Callable[[], object]]) -> Non
 def rivals(path: str) -> dict[str, Callable[[], object]]:
     return {
         "gradwalk": lambda: recorded(path),
+        "in a block": lambda: in_a_block(path),
         "empty mode": lambda: plainly(path, EmptyMode),
         "anomaly mode": lambda: plainly(path, torch.autograd.detect_anomaly),
         "DebugMode": lambda: plainly(path, DebugMode),

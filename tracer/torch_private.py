@@ -197,6 +197,7 @@ ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
 """Called by every node's `register_hook` and `register_prehook`, with its table of such hooks if
 it has one, and the hook. It returns the table, and what the caller gets."""
+SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 
 past_overrides = torch._C.DisableTorchFunction
@@ -326,6 +327,10 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
@@ -364,7 +369,7 @@ def schema_of(operator: Any) -> Any:
 
 _METHODS = {
     id(getattr(torch.ops.aten, name).default): getattr(torch._C.TensorBase, name)
-    for name in ("detach", "mm", "neg", "t")
+    for name in ("detach", "t")
 }
 """Much of these operators' time is the call, and a method's takes half as long."""
 

@@ -156,9 +156,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
                 values = tuple(rows[3 * len(tensors) + 1 :: 3])
                 through = writes.in_place if writes else args[0] if operator.updates else None
-                first_operand = len(self._operands) - len(rows)
+                call = (arguments, rows, len(self._operands) - len(rows))
                 link = (step, frame, stack, needing, values)
-                self._links.waiting = (link, outputs, through, first_operand)
+                self._links.waiting = (link, outputs, through, call)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
             elif number != before and torch_private.in_func_grad():

@@ -5,21 +5,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..recording import NONE, OperandFlag, StepFlag
+from ..recording import NONE, StepFlag
 from ..torch_private import (
     SAVED_ATTRIBUTES,
     past_overrides,
-    saved_tensors,
     sequence_number,
     view_base,
 )
 from .journal import Journal
+from .saved import Saved
 from .scopes import Frame
 from .tracker import Tracker
 
 Edges = Sequence[tuple[Any, int]]
+Call = tuple[int, list[int], int]
+"""The text of a step's arguments, its rows of `Operands`, and where they begin in the journal."""
 
-_SAVED = OperandFlag.SAVED.value
 _DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
 _EDGES = "gradwalk_edges"
 _MOST_WRAPPED = 1 << 16
@@ -47,10 +48,9 @@ class Links:
     def __init__(self, journal: Journal, tracker: Tracker) -> None:
         self._tracker = tracker
         self._key = object()
-        self._steps, self._operands = journal.steps, journal.operands.hot
-        self.waiting: tuple[AnyLink, Any, Tensor | None, int] | None = None
-        """The link, its output or a list of them, the tensor that it changed in place, and where
-        its operands begin."""
+        self._steps, self.saved = journal.steps, Saved(journal.operands.hot, tracker)
+        self.waiting: tuple[AnyLink, Any, Tensor | None, Call] | None = None
+        """A link, its output or outputs, the tensor that it changed in place, and its call."""
         self._wrapped: dict[int, Link] = {}
 
     def of(self, node: Any) -> AnyLink | None:
@@ -87,16 +87,16 @@ class Links:
 
     def settle_in_handler(self) -> None:
         """There must be a step waiting."""
-        link, outputs, written, first_operand = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
+        link, outputs, written, call = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
         self.waiting = None
         if written is not None and (base := view_base(written)) is not None:
             self._settle_through_view(Link._make(link), base)
         elif type(outputs) is list:
-            self._settle_several(link, outputs, first_operand)
+            self._settle_several(link, outputs, call)
         elif (node := _history(outputs)) is not None:
-            self._claim(node, link, first_operand)
+            self._claim(node, link, call)
 
-    def _settle_several(self, link: AnyLink, outputs: list[Tensor], first_operand: int) -> None:
+    def _settle_several(self, link: AnyLink, outputs: list[Tensor], call: Call) -> None:
         by_node: dict[Any, list[int]] = {}
         for position, tensor in enumerate(outputs):
             if (node := _history(tensor)) is not None:
@@ -104,7 +104,7 @@ class Links:
                 values += [NONE] * (slot + 1 - len(values))
                 values[slot] = link[4][position]
         for node, values in by_node.items():
-            self._claim(node, (*link[:4], tuple(values)), first_operand)
+            self._claim(node, (*link[:4], tuple(values)), call)
 
     def _settle_through_view(self, link: Link, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
@@ -115,18 +115,14 @@ class Links:
             self.attach(node, link._replace(inputs=inputs, outputs=()))
             self._mark_differentiable(link.step)
 
-    def _claim(self, node: Any, link: AnyLink, first_operand: int) -> None:
+    def _claim(self, node: Any, link: AnyLink, call: Call) -> None:
         metadata = node.metadata
         if metadata.setdefault(self._key, link) is not link:
             return
         metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link[0])
         if SAVED_ATTRIBUTES[type(node)]:
-            operands, step = self._operands, link[0]
-            saved = set(map(self._tracker.last_value, saved_tensors(node)))
-            for at in range(first_operand + 1, len(operands), 3):
-                if operands[at] in saved and operands[at - 1] == step:
-                    operands[at + 1] |= _SAVED
+            self.saved.mark(node, *call)
 
     def _mark_differentiable(self, step: int) -> None:
         steps = self._steps

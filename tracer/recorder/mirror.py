@@ -137,7 +137,7 @@ class Mirror:
                     self._collect(primal, (known, gradient))
             slot += 1  # noqa: SIM113
         if is_operator:
-            scopes.leave(frame)
+            scopes.leave_operator(frame)
         scopes.backward = (frame.stack, NONE, _BETWEEN_NODES)
 
     def _path_to(self, target: Frame) -> list[Frame]:

@@ -99,13 +99,16 @@ class Scopes:
         )  # fmt: skip
         return frame
 
+    def leave_operator(self, frame: Frame) -> None:
+        rows = self._rows
+        if frame is self.current and (at := frame.row - rows.base) >= 0:
+            rows.hot[at * rows.width + _STOP] = self._steps.count
+            self.current = frame.parent or frame
+        else:
+            self.leave(frame)
+
     def leave(self, frame: Frame, error: BaseException | None = None) -> None:
         """Closes a frame, with any that were left open inside it."""
-        rows = self._rows
-        if frame is self.current and error is None and frame.row >= rows.base:
-            rows.hot[(frame.row - rows.base) * rows.width + _STOP] = self._steps.count
-            self.current = frame.parent or frame
-            return
         if frame is not self.current and frame not in self.current.lineage():
             return
         # A pure-Python helper that raises is no scope of the recording, and must not become one.

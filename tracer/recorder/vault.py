@@ -142,7 +142,8 @@ class Vault:
         start = (part[0] - whole[0]) * layout.item_size
         if kept[1] != self._rest_blob or kept[3] == NONE or layout.dtype != whole[1].dtype:
             return None
-        if not (layout.span and 0 <= start <= whole[1].span - layout.span):
+        # What lies in the gaps of a span may have been written to since it was copied.
+        if not (whole[1].dense and layout.span and 0 <= start <= whole[1].span - layout.span):
             return None
         content = self._next_content()
         self._arena.copies += (content, layout, kept[3] + start)

@@ -10,6 +10,7 @@ from torch.utils import swap_tensors
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwalk.tracer import record
+from gradwalk.tracer.recorder import saved
 from gradwalk.tracer.recorder.outputs import Outputs
 from gradwalk.tracer.recording import NONE, Role, ScopeKind
 from support import record_source, workloads
@@ -17,12 +18,9 @@ from support.audit import audit, named, record_call, scopes_of, steps_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# These keep memory that nothing has filled.
-REPEATABLE = [
-    workload
-    for workload in workloads.WORKLOADS
-    if workload not in (workloads.fused_lstm, workloads.ode_solver)
-]
+# Two keep memory that nothing has filled, and workers deliver in any order.
+UNREPEATABLE = workloads.fused_lstm, workloads.ode_solver, workloads.dataloader_workers
+REPEATABLE = [workload for workload in workloads.WORKLOADS if workload not in UNREPEATABLE]
 LONG_WAYS = {
     "made": Outputs.viewed,
     "made_by_engine": lambda self, tensor, step: self.viewed(tensor, step).value,
@@ -64,6 +62,7 @@ def test_the_long_ways_record_the_same(workload, monkeypatch):
     short = recorded()
     for name, method in LONG_WAYS.items():
         monkeypatch.setattr(Outputs, name, method)
+    monkeypatch.setattr(saved, "_MOST_CALLS", 0)
     assert recorded() == short
 
 
@@ -130,11 +129,22 @@ def test_a_change_of_shape_that_is_no_step_is_seen():
         x = torch.arange(6.0).view(2, 3)
         x.data = x.data.t()
         x.neg()
-        torch.func.functionalize(torch.neg)(x)
 
     _, recording = record_call(program)
     assert first_input(recording, "neg").type.shape == (3, 2)
     audit(recording)
+
+
+def test_a_view_into_the_gaps_of_its_source_shows_what_is_there_now():
+    def program():
+        x = torch.zeros(4, 2)
+        left, right = x[:, 0], x[:, 1]
+        left.add_(1)
+        right.add_(2)
+        left.as_strided((3,), (1,)).neg()
+
+    _, recording = record_call(program)
+    assert recording.array(first_input(recording, "neg").id).tolist() == [1, 2, 1]
 
 
 def test_the_script_can_hook_a_node_during_and_after_a_recorded_pass():

@@ -50,11 +50,16 @@ def test_pytorch_is_left_as_it_was():
         def forward(ctx, x):
             return 2 * x
 
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient
+
     def state():
         owners = torch.Tensor, torch.nn.Module, torch.autograd, torch.linalg, Double, type(Double)
+        owners += torch.utils, torch._C, torch._C._autograd, torch.autograd.Function
         return [dict(vars(owner)) for owner in owners], torch._C._len_torch_dispatch_stack()
 
     before = state()
     with record():
-        Double.apply(torch.ones(1))
+        Double.apply(torch.ones(1, requires_grad=True)).backward()
     assert state() == before

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from gradwalk.tracer.recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
 from gradwalk.tracer.recording.names import value_name
@@ -203,6 +204,23 @@ def test_a_step_knows_what_it_saved():
 
     assert (saved("mul"), saved("exp")) == ([False, True, False], [False, True])
     assert not any(saved("add"))
+
+
+def test_calls_that_look_alike_each_know_what_they_saved():
+    def program():
+        x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        constant = torch.ones(2)
+        for left, right in (x, x), (x, y), (x, constant), (constant, x), (x, constant):
+            left * right
+        checkpoint(torch.mul, x, y, use_reentrant=False)
+        x * y
+
+    _, recording = record_call(program)
+    saved = [
+        [int(OperandFlag.SAVED in operand.flags) for operand in step.inputs]
+        for step in steps_of(recording, "mul")
+    ]
+    assert saved == [[1, 1], [1, 1], [0, 1], [1, 0], [0, 1], [0, 0], [1, 1]]
 
 
 def test_arguments_that_are_equal_in_python_stay_apart():
