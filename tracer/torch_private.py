@@ -367,14 +367,22 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
-_METHODS = {
-    id(getattr(torch.ops.aten, name).default): getattr(torch._C.TensorBase, name)
-    for name in ("detach", "t")
+_METHODS = """
+    add_.Tensor clone detach div_.Tensor exp mm mul_.Tensor neg permute relu relu_ select.int
+    sigmoid sigmoid_ sub_.Tensor sum.dim_IntList t tanh tanh_ transpose.int unsafe_split.Tensor
+    unsqueeze view
+"""
+_FUNCTIONS = "add.Tensor addmm bmm cat div.Tensor mul.Tensor sub.Tensor"
+"""The first argument of some may be a number."""
+BINDINGS: dict[str, Callable[..., Any]] = {
+    f"aten.{name}.{overload or 'default'}": getattr(owner, name)
+    for owner, names in ((torch._C.TensorBase, _METHODS), (torch._C._VariableFunctions, _FUNCTIONS))
+    for name, _, overload in (entry.partition(".") for entry in names.split())
 }
-"""Much of these operators' time is the call, and a method's takes half as long."""
+"""Common operators whose bindings take the same arguments, and are quicker than their own calls."""
 
 
 def fastest_call(operator: Any) -> Callable[..., Any]:
-    if (method := _METHODS.get(id(operator))) is not None:
-        return method
-    return operator._op if type(operator) is torch._ops.OpOverload else operator
+    if type(operator) is not torch._ops.OpOverload:
+        return operator
+    return BINDINGS.get(str(operator), operator._op)

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from threading import get_ident
 from typing import Any
 
 from torch import Tensor
@@ -153,7 +152,7 @@ class ControlFlow(Watcher):
                     self._scopes.add_port(row, Role.HANDED, slot, self._value(gradient), primal)
 
     def _is_recording(self) -> bool:
-        return get_ident() == self._gate.recording
+        return self._gate.records()
 
     def _mirror(self) -> Any:
         return self._passes.mirror if self._is_recording() else None

@@ -12,15 +12,14 @@ from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
 from .gate import untraced
+from .layouts import SMALL
 from .links import Link
-from .memory import Temporary
 from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
 from .scopes import Frame
 from .writes import Writes, measure_sources
 
 _OUTPUT = OperandFlag.OUTPUT.value
-_REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _WRITTEN = OperandFlag.WRITTEN.value
 _BACKWARD = StepFlag.BACKWARD.value
 _GRAD_ENABLED = StepFlag.GRAD_ENABLED.value
@@ -40,6 +39,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         super().__init__(parts)
         self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
+        self._backlog = parts.gate.backlog
         self._sequence_number = 0
         self._depth = 1
         """How far out the handler's caller is."""
@@ -57,12 +57,26 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             or (count_dispatch_modes() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
-        caller, tracker, steps, scopes = (
-            _getframe(self._depth),
-            self._tracker,
-            self._steps,
-            self._scopes,
-        )
+        caller, backlog = _getframe(self._depth), self._backlog
+        if backlog.is_open:
+            if (
+                operator.can_wait
+                and caller.f_code is ENGINE_CODE
+                and not (kwargs or is_grad_enabled())
+            ):
+                try:
+                    result = operator.call(*args)
+                except Exception:  # It changed nothing, and will fail again as a step.
+                    pass
+                else:
+                    backlog.jobs.append((self._add_late, operator, args, result))
+                    if operator.allocates and (
+                        type(result) is not Tensor or result.nbytes > SMALL or result.is_complex()
+                    ):
+                        backlog.close()
+                    return result
+            backlog.work_off()
+        tracker, steps, scopes = self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and self._is_autograds_own(args[0], caller):
             result = operator.call(*args)
@@ -78,28 +92,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         if operator.spares:
             measure_sources(tracker, operator, args, kwargs, tensors)
 
-        step = steps.count
-        needing: tuple[int, ...] = ()
         rows: list[int] = []
-        for tensor in tensors:
-            handle: Any = tensor.__weakref__  # pyright: ignore
-            if (kind := type(handle)) is Temporary and not tensor.requires_grad:
-                rows += (step, handle.value, 0)
-                continue
-            # What `read` would answer, without the call.
-            if kind is not tracker.trusted or handle.memory.written > (entry := handle.entry).valid:
-                entry = tracker.read(tensor, operator.computes)
-                if step != steps.count:  # Reading has added a step of its own.
-                    step = steps.count
-                    rows[::3] = [step] * (len(rows) // 3)
-            if tensor.requires_grad:
-                if not entry.requires_grad:
-                    tracker.note_requires_grad(entry, tensor)
-                needing += (entry.value,)
-                rows += (step, entry.value, _REQUIRES_GRAD)
-            else:
-                rows += (step, entry.value, 0)
-        writes = None
+        needing = tracker.read_inputs(tensors, operator.computes, rows)
+        step, writes = steps.count, None
         if not operator.plain:
             if operator.updates:
                 tracker.before_write(args[0])
@@ -165,6 +160,33 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
                 self._links.attach_by_number(number - 1, self.last_link())
         return result
 
+    def _add_late(self, operator: Operator, args: tuple[Any, ...], result: Any) -> None:
+        """A step of the engine's that wrote to nothing, with gradients off."""
+        tracker, steps, scopes = self._tracker, self._steps, self._scopes
+        if operator.is_detach:
+            tracker.alias(result, args[0])
+            return
+        if steps.count >= self._journal.due:
+            self._catch_up()
+        tensors, arguments = operator.split(args, None)
+        rows: list[int] = []
+        tracker.read_inputs(tensors, operator.computes, rows)
+        step = steps.count
+        if operator.reshapes:
+            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
+            rows += (step, value, _OUTPUT)
+        elif type(result) is Tensor:
+            rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
+        else:
+            for tensor in tensors_in(result):
+                rows += (step, tracker.made(tensor, step).value, _OUTPUT)
+        if (row := scopes.current.row) == NONE:
+            row = scopes.row()
+        stack, origin, flags = scopes.backward  # pyright: ignore[reportGeneralTypeIssues]
+        steps.count = step + 1
+        steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
+        self._operands += rows
+
     def evade_tracing(self) -> None:
         self.__torch_dispatch__ = MethodType(untraced(Dispatch.__torch_dispatch__), self)
         self._depth = 2
@@ -180,6 +202,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         return operator
 
     def _pass_through(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._gate.catch_up()
         if operator.writes:
             for tensor in operator.written(args, kwargs):
                 self._tracker.written_unseen(tensor)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -42,7 +41,7 @@ class Exits(Watcher):
             function = self._without_mode(getattr(torch.linalg, name), f"linalg_{name}")
             undo.enter_context(torch_private.scriptable_as(function, f"aten::linalg_{name}"))
             patch(undo, torch.linalg, name, function)
-        for owner, name, replacement in torch_private.swap_patches(self._tracker.let_go):
+        for owner, name, replacement in torch_private.swap_patches(self._let_go):
             patch(undo, owner, name, replacement)
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
@@ -51,8 +50,13 @@ class Exits(Watcher):
 
     def _is_watching(self) -> bool:
         # Printing a tensor takes all modes off, and is no step either.
-        recording = get_ident() == self._gate.recording
-        return recording and torch_private.count_dispatch_modes() > 0 and not is_tracing()
+        return (
+            self._gate.records() and torch_private.count_dispatch_modes() > 0 and not is_tracing()
+        )
+
+    def _let_go(self) -> None:
+        self._gate.catch_up()
+        self._tracker.let_go()
 
     def _leaving(self, method: Method, event: str) -> Method:
         @wraps(method)
@@ -73,6 +77,7 @@ class Exits(Watcher):
     def _writing(self, method: Method) -> Method:
         @wraps(method)
         def write(*args: Any) -> Any:
+            self._gate.catch_up()
             with past_overrides():
                 self._tracker.written_unseen(args[0])
             return method(*args)
@@ -114,7 +119,7 @@ class Exits(Watcher):
             tensor, new = args
             if is_dynamo_compiling():
                 return set_data(*args)
-            if get_ident() != self._gate.following or not _are_real(args):
+            if not self._gate.follows() or not _are_real(args):
                 self._tracker.let_go()
                 return set_data(*args)
             with past_overrides():
@@ -154,7 +159,7 @@ class Exits(Watcher):
         @wraps(scale)
         def note_scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
             result = scale(scaler, *args, **kwargs)
-            if scaler.is_enabled() and get_ident() == self._gate.following:
+            if scaler.is_enabled() and self._gate.follows():
                 with torch_private.unobserved():
                     self._training.scale = scaler.get_scale()
             return result
@@ -165,6 +170,7 @@ class Exits(Watcher):
         @wraps(start)
         def note_thread(*args: threading.Thread) -> None:
             if args[0].name != _OUR_THREAD:
+                self._gate.catch_up()
                 self._tracker.expect_threads()
             start(*args)
 

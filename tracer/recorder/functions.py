@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -60,7 +59,7 @@ class Functions(Watcher):
     def _watched(self, cls: type, method: Callable[..., Any], watch: Any) -> Callable[..., Any]:
         @wraps(method)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or get_ident() != self._gate.recording:
+            if is_dynamo_compiling() or not self._gate.records():
                 return method(*args, **kwargs)
             return watch(cls, method, args, kwargs)
 

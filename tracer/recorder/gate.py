@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
 from ..torch_private import past_overrides, set_mode_installed
+from .backlog import Backlog
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,6 +22,7 @@ class Gate:
         """The thread whose operators are recorded right now, if any."""
         self.following: int | None = None
         """The thread whose loops and passes are counted: also outside `--passes`."""
+        self.backlog = Backlog()
         self.paused = False
         self.evades_tracing = False
         """Whether the hot paths turn `sys.settrace` off while they run."""
@@ -39,7 +41,22 @@ class Gate:
         self._set_installed(False)
 
     def is_owner(self) -> bool:
-        return get_ident() == self._owner
+        """Whether the calling thread began the recording. Asking works off the backlog, so whatever
+        the script can reach in a backward pass must come through here first."""
+        if get_ident() != self._owner:
+            return False
+        if self.backlog.jobs:
+            self.backlog.work_off()
+        return True
+
+    def catch_up(self) -> None:
+        self.is_owner()
+
+    def follows(self) -> bool:
+        return self.is_owner() and self.following is not None
+
+    def records(self) -> bool:
+        return self.is_owner() and self.recording is not None
 
     def pause(self, paused: bool) -> None:
         """While paused there is no dispatch mode at all, so the script runs at full speed."""

@@ -3,7 +3,6 @@
 import sys
 from contextlib import ExitStack
 from functools import wraps
-from threading import get_ident
 from typing import Any
 
 from torch.autograd.profiler import record_function
@@ -41,7 +40,7 @@ class Modules(Watcher):
 
         @wraps(call)
         def call_in_scope(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or get_ident() != gate.recording:
+            if is_dynamo_compiling() or not gate.records():
                 return call(module, *args, **kwargs)
             frame, landing = self._enter(module), stacks.landing
             if self._scopes.backward is None:
@@ -82,7 +81,7 @@ class Modules(Watcher):
 
     @unoverridden
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if get_ident() == self._gate.recording:
+        if self._gate.records():
             name, stack = (
                 self._journal.texts[type(optimizer).__name__],
                 self._scopes.place(sys._getframe())[0],
@@ -97,7 +96,7 @@ class Modules(Watcher):
                     self._scopes.add_port(self._scopes.row(), Role.ARGUMENT, slot, entry.value)
 
     def _after_update(self, error: BaseException | None) -> None:
-        if get_ident() == self._gate.following:
+        if self._gate.follows():
             if self._updates:
                 self._scopes.leave(self._updates.pop(), error)
             self._training.updated()

@@ -23,6 +23,8 @@ from .parts import Parts, Watcher
 from .scopes import Frame
 
 _OPERATOR = ScopeKind.OPERATOR.value
+_LONGEST_TURN = 96
+"""Jobs in the backlog. More would hold more tensors than fit in the cache."""
 _CHANGED_BY_A_MODE = {
     "CumprodBackward0": "cumprod",
     "MaskedFillBackward1": "masked_fill",
@@ -48,7 +50,7 @@ class NodeHooks(Watcher):
 
     def __init__(self, parts: Parts, mirror: Mirror) -> None:
         super().__init__(parts)
-        self._mirror = mirror
+        self._mirror, self._backlog = mirror, parts.gate.backlog
         self._hooked: dict[Any, tuple[Table, Table]] = {}
         hooks = self._before, self._after
         self._enter, self._leave = map(untraced, hooks) if parts.gate.evades_tracing else hooks
@@ -95,44 +97,73 @@ class NodeHooks(Watcher):
     def _before(self, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
-        node = running_node()
-        self._link = link = self._links.of(node)
-        if (name := self._names.get(type(node))) is not None:
-            self.running = self._mirror.enter_node(link, name, cotangents)
+        node, backlog = running_node(), self._backlog
+        if (name := self._names.get(type(node))) is None:
+            backlog.close()
+            self._enter_special(node, cotangents)
             return
+        backlog.is_open = is_open = self._tracker.can_read_late()
+        if is_open:
+            backlog.jobs.append((self._enter_node, node, name, cotangents))
+        else:
+            backlog.close()
+            self._enter_node(node, name, cotangents)
+
+    def _enter_node(self, node: Any, name: int, cotangents: Gradients) -> None:
+        self._link = link = self._links.of(node)
+        self.running = self._mirror.enter_node(link, name, cotangents)
+
+    def _enter_special(self, node: Any, cotangents: Gradients) -> None:
         kind, texts = type(node), self._journal.texts
         name = texts[node.name() if kind.__name__ == "CppFunction" else kind.__name__]
         if kind is AccumulateGrad:
             leaf = [self._leaf_value(node.variable)]
             self.running = self._mirror.enter_node(None, name, cotangents, leaf)
             return
-        self.running = self._mirror.enter_node(link, name, cotangents)
+        self._enter_node(node, name, cotangents)
         if kind.__name__ in _CHANGED_BY_A_MODE:
             set_mode_installed(self._gate.mode, False)
         elif kind.__name__ != "CppFunction":
             self._names[kind] = name
 
     def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
-        frame = self.running
-        if self.suspended or frame is None or get_ident() != self._gate.recording:
+        if self.suspended or get_ident() != self._gate.recording:
             return
-        node, mirror = running_node(), self._mirror
+        node, backlog = running_node(), self._backlog
+        if type(node) is AccumulateGrad:
+            self._leave_leaf(node, cotangents)
+            return
+        edges = self._links.edges(node)
+        self._hook(edges)
+        if backlog.is_open:
+            backlog.jobs.append((self._leave_node, node, gradients, edges))
+            if len(backlog.jobs) > _LONGEST_TURN:
+                backlog.work_off()
+            return
+        if type(node) not in self._names and type(node).__name__ in _CHANGED_BY_A_MODE:
+            set_mode_installed(self._gate.mode, True)
+            self._add_whole(node, gradients)
+        self._leave_node(node, gradients, edges)
+
+    def _leave_node(self, node: Any, gradients: Gradients, edges: Edges) -> None:
+        if (frame := self.running) is None:
+            return
         before, after = self._hooked.pop(node)
         del before[self], after[self]
-        if type(node) is AccumulateGrad:
-            leaf = self.leaves[id(node.variable)] = node.variable
-            with past_overrides():
-                total = None if cotangents[0] is None else leaf.grad
-            mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
-        else:
-            if type(node) not in self._names and type(node).__name__ in _CHANGED_BY_A_MODE:
-                set_mode_installed(self._gate.mode, True)
-                self._add_whole(node, gradients)
-            if frame.kind != _OPERATOR and frame.forward is not None:
-                mirror.go_to(frame.forward)
-            edges = self._links.edges(node)
-            mirror.leave_node(frame, gradients, self._primals(self._link, edges))
-            self._hook(edges)
+        if frame.kind != _OPERATOR and frame.forward is not None:
+            self._mirror.go_to(frame.forward)
+        self._mirror.leave_node(frame, gradients, self._primals(self._link, edges))
+        self.running = None
+
+    def _leave_leaf(self, node: Any, cotangents: Gradients) -> None:
+        if (frame := self.running) is None:
+            return
+        before, after = self._hooked.pop(node)
+        del before[self], after[self]
+        leaf = self.leaves[id(node.variable)] = node.variable
+        with past_overrides():
+            total = None if cotangents[0] is None else leaf.grad
+        self._mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
         self.running = None
 
     def _primals(self, link: AnyLink | None, edges: Edges) -> Sequence[int]:

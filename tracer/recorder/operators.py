@@ -105,6 +105,8 @@ class Operator:
             pointwise or reduces or f"{space}::{name}" in _ALLOCATE
         )
         """Whether its result is sure to have a new storage. A schema may fail to say otherwise."""
+        self.can_wait = self.allocates or self.reshapes
+        """Whether its step may be written down later."""
         self.updates = pointwise and self.in_place and not self.spares
         """Whether it only recomputes each element of its first argument."""
 

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class Passes(Watcher):
 
     def _run(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         gate, training = self._gate, self._training
-        if get_ident() != gate.following or (not gate.paused and torch_private.is_tracing()):
+        if not gate.follows() or (not gate.paused and torch_private.is_tracing()):
             return engine(outputs, *args, **kwargs)
         self._links.settle()
         seeds, retain_graph, create_graph, inputs = args[:4]
@@ -89,7 +88,7 @@ class Passes(Watcher):
                 outer.suspended = True
             hooks.install(undo, [_node_of(output) for output in outputs])
             # The engine would run a GPU's nodes on threads of its own.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), closing(self._gate.backlog):
                 result = run()
             mirror.close()
             self._hand_over(frame, inputs, result or ())

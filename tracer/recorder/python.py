@@ -49,20 +49,21 @@ class PythonEvents(Watcher):
         self._modules = modules
 
     def enter_loop(self, kind: str, site: Site) -> Loop | None:
-        if get_ident() != self._gate.following:
+        if not self._gate.follows():
             return None
         frame = Frame(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
         values, passes = self._journal.values.count, self._training.passes_done
         return Loop(self._scopes.enter(frame), site, values, passes)
 
     def begin_iteration(self, loop: Loop | None) -> None:
+        # The hot path of plain Python. Entering or resuming the loop has worked off the backlog.
         if loop is None or get_ident() != self._gate.following:
             return
         training, values, frame = self._training, self._journal.values.count, loop.iteration
         if frame is not None:
             idle = frame.original == NONE and training.passes_done == loop.passes_done
             if idle and frame is self._scopes.current:
-                # The hot path of plain Python: an iteration that left no trace is renumbered.
+                # An iteration that left no trace is renumbered.
                 frame.index, frame.inflow.stop = loop.trips, values
                 loop.trips += 1
                 return
@@ -92,12 +93,12 @@ class PythonEvents(Watcher):
             loop.ran = True
 
     def leave_loop(self, loop: Loop | None, error: BaseException | None = None) -> None:
-        if loop is not None and get_ident() == self._gate.following:
+        if loop is not None and self._gate.follows():
             self._scopes.leave(loop.frame, error)
             self._count_trips(loop)
 
     def suspend(self, loop: Loop | None) -> None:
-        if loop is None or get_ident() != self._gate.following:
+        if loop is None or not self._gate.follows():
             return
         frame, scopes = loop.frame, self._scopes
         if frame.original == NONE and scopes.current is loop.iteration:
@@ -106,14 +107,14 @@ class PythonEvents(Watcher):
             self.leave_loop(loop)
 
     def resume(self, loop: Loop | None) -> None:
-        if loop is not None and get_ident() == self._gate.following:
+        if loop is not None and self._gate.follows():
             used = loop.frame.original != NONE
             loop.frame = self._scopes.enter(loop.frame.again() if used else loop.frame)
             if (frame := loop.iteration) is not None:
                 loop.iteration = self._scopes.enter(frame.again() if used else frame)
 
     def assigned(self, name: str, obj: Any) -> None:
-        if type(obj) not in _PLAIN and get_ident() == self._gate.following:
+        if type(obj) not in _PLAIN and self._gate.follows():
             with past_overrides():
                 # Outside `passes`, only what may last into them is worth its name.
                 passing = self._gate.paused and type(obj) is Tensor

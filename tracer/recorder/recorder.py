@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from threading import get_ident
 from types import FrameType, TracebackType
 from typing import ClassVar, Literal, NamedTuple
 
@@ -114,10 +113,11 @@ class Recorder:
 
     @property
     def active(self) -> bool:
-        return get_ident() == self._parts.gate.recording
+        return self._parts.gate.records()
 
     @property
     def steps_recorded(self) -> int:
+        self._parts.gate.catch_up()
         return self._parts.journal.steps.count
 
     @property
@@ -153,6 +153,7 @@ class Recorder:
                 self.on_notice(text)
 
     def here(self) -> Here:
+        self._parts.gate.catch_up()
         frames = reversed(self._parts.scopes.current.lineage())
         iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
         within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]

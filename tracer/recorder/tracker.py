@@ -3,18 +3,22 @@
 Version counters miss writes through `.data`, so writes are tracked here.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
-from ..recording import NONE, Event, ValueFlag
+from ..recording import NONE, Event, OperandFlag, ValueFlag
 from ..torch_private import is_leaf, is_plain, unwrapped, version_of
 from .journal import Journal
 from .ledger import ATTRIBUTE
-from .memory import NEVER, Entry, Handle, Memory, checksum_of, new_entry
+from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry
 from .outputs import Outputs
 from .scopes import Scopes
 from .vault import Vault
 
 _LEAF = ValueFlag.LEAF.value
+_REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _UNINITIALISED = ValueFlag.UNINITIALISED.value
 _CHEAP_TO_REFRESH = 1 << 12
 
@@ -30,6 +34,10 @@ class Tracker(Outputs):
     def expect_threads(self) -> None:
         """From now on a tensor may be written to with no step."""
         self.saw_threads, self.trusted = True, None
+
+    def can_read_late(self) -> bool:
+        """Whether only a step can change a tensor, and none needs the care of complex numbers."""
+        return not (self.saw_threads or self.saw_shared or self.saw_complex)
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
@@ -50,6 +58,32 @@ class Tracker(Outputs):
         if memory is None or not memory.written <= entry.valid >= self._doubted:
             entry = self._look_again(tensor, memory, entry, computing)
         return self._file(tensor, memory, entry)
+
+    def read_inputs(
+        self, tensors: Sequence[Tensor], computing: bool, rows: list[int]
+    ) -> tuple[int, ...]:
+        """Adds the next step's rows of `Operands`, and gives the values that require a gradient."""
+        step = self._steps.count
+        needing: tuple[int, ...] = ()
+        for tensor in tensors:
+            handle: Any = tensor.__weakref__  # pyright: ignore
+            if (kind := type(handle)) is Temporary and not tensor.requires_grad:
+                rows += (step, handle.value, 0)
+                continue
+            # What `read` would answer, without the call.
+            if kind is not self.trusted or handle.memory.written > (entry := handle.entry).valid:
+                entry = self.read(tensor, computing)
+                if step != self._steps.count:  # Reading has added a step of its own.
+                    step = self._steps.count
+                    rows[::3] = [step] * (len(rows) // 3)
+            if tensor.requires_grad:
+                if not entry.requires_grad:
+                    self.note_requires_grad(entry, tensor)
+                needing += (entry.value,)
+                rows += (step, entry.value, _REQUIRES_GRAD)
+            else:
+                rows += (step, entry.value, 0)
+        return needing
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""
@@ -85,7 +119,7 @@ class Tracker(Outputs):
         """From now on the tensor's memory can change without any operator."""
         memory = self.before_write(tensor)
         if memory is not None and not memory.shared:
-            memory.shared = True
+            memory.shared = self.saw_shared = True
             self.let_go()
             for entry in memory.tensors.values():
                 entry.valid = NEVER
