@@ -199,6 +199,13 @@ HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
 it has one, and the hook. It returns the table, and what the caller gets."""
 SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
+JIT_TRACE_ENTRIES = [
+    (torch._C, "_create_function_from_trace"),
+    (torch._C, "_create_function_from_trace_with_dict"),
+    (torch._C, "_create_graph_by_tracing"),
+    (torch._C.ScriptModule, "_create_method_from_trace"),
+    (torch._C.ScriptModule, "_create_method_from_trace_with_dict"),
+]
 
 past_overrides = torch._C.DisableTorchFunction
 """Outside a mode's handler, even reading a shape would run the user's `__torch_function__`."""
@@ -207,6 +214,7 @@ view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 _Key = torch._C.DispatchKey
 _ABOVE_MODES = (
     torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(_Key.Python)
@@ -232,6 +240,17 @@ def lazy_signs_resolved() -> Iterator[None]:
     guard: Any = torch._C._SetExcludeDispatchKeyGuard
     with guard(_LAZY_SIGNS[0], False), guard(_LAZY_SIGNS[1], False):
         yield
+
+
+@contextmanager
+def jit_tracing_suspended() -> Iterator[None]:
+    """Under `torch.jit.trace`, a shape is made of tensors, and reading it adds to the graph."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
 
 
 def versions_counted() -> Any:
@@ -365,6 +384,10 @@ def child_modules(module: torch.nn.Module) -> dict[str, Any]:
 def schema_of(operator: Any) -> Any:
     """None for a higher-order operator."""
     return getattr(operator, "_schema", None)
+
+
+def takes_numbers_for_tensors(name: str) -> bool:
+    return torch._C._should_allow_numbers_as_tensors(name)
 
 
 _METHODS = """

@@ -256,6 +256,47 @@ def version_counters():
         return str(error)
 
 
+def traced_by_torchscript():
+    def scaled(v):
+        return ((v * 2 + 1.5) / 3).t().sin() ** 2 - v.detach().t().round() * v.shape[0]
+
+    x = torch.randn(3, 4, requires_grad=True)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    function, module = torch.jit.trace(scaled, x), torch.jit.trace(model, torch.randn(4, 3))
+    for _ in range(3):  # Later calls run an optimised graph.
+        module(function(x)).pow(3).sum().backward()
+    return x.grad, model.state_dict(), [node.kind() for node in function.graph.nodes()]
+
+
+def moves_in_inference_mode():
+    model = torch.nn.Linear(2, 2)
+    with torch.inference_mode():
+        model.weight.data = model.weight.data * 100
+        return model(torch.ones(1, 2)), model.double()(torch.ones(1, 2, dtype=torch.float64))
+
+
+def writes_after_a_view_has_died():
+    buffers = torch.zeros(500, 3), torch.zeros(500, 3)
+    for buffer in buffers:
+        buffer[0] = 1
+    buffers[0][0].numpy()[:] = 7
+    buffers[1][0].apply_(lambda _: 7)
+    return [buffer[0].neg() for buffer in buffers]
+
+
+def hooks_that_write_through_numpy():
+    def clip(gradient):
+        gradient.numpy().clip(-1, 1, out=gradient.numpy())
+
+    h = w = torch.ones(2, requires_grad=True)
+    for _ in range(3):
+        u = w * 3
+        u.register_hook(clip)
+        h = (h + u) * 5
+    h.sum().backward()
+    return w.grad
+
+
 def hugging_face_model():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -289,4 +330,6 @@ WORKLOADS = [
     dataloader_workers, threads, numpy_sharing, copies_and_swaps, version_counters,
     changes_of_shape_in_place, hugging_face_model, ode_solver, unrolled_cell,
     hooks_that_keep_and_change_gradients,
+    traced_by_torchscript, moves_in_inference_mode, writes_after_a_view_has_died,
+    hooks_that_write_through_numpy,
 ]  # fmt: skip

@@ -89,6 +89,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         place = scopes.backward if caller.f_code is ENGINE_CODE else None
         stack, origin, flags = place or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
+        if not tensors and operator.is_on_constants(args):
+            return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
         if operator.spares:
             measure_sources(tracker, operator, args, kwargs, tensors)
 
@@ -121,7 +123,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             if place and operator.allocates and not grad_enabled:
                 rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
             else:
-                rows += (step, tracker.made(result, step).value, _OUTPUT)
+                rows += (step, tracker.made(result, step, operator.allocates).value, _OUTPUT)
         elif operator.reshapes:
             value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
             rows += (step, value, _OUTPUT)
@@ -203,6 +205,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
 
     def _pass_through(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         self._gate.catch_up()
+        if operator.is_on_constants(args):
+            args = operator.with_constant_tensors(args)
         if operator.writes:
             for tensor in operator.written(args, kwargs):
                 self._tracker.written_unseen(tensor)

@@ -43,6 +43,8 @@ class Exits(Watcher):
             patch(undo, torch.linalg, name, function)
         for owner, name, replacement in torch_private.swap_patches(self._let_go):
             patch(undo, owner, name, replacement)
+        for owner, name in torch_private.JIT_TRACE_ENTRIES:
+            patch(undo, owner, name, self._hiding(getattr(owner, name)))
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
             self._tracker.expect_threads()
@@ -55,7 +57,8 @@ class Exits(Watcher):
         )
 
     def _let_go(self) -> None:
-        self._gate.catch_up()
+        if self._gate.is_owner():
+            self._links.settle()
         self._tracker.let_go()
 
     def _leaving(self, method: Method, event: str) -> Method:
@@ -120,15 +123,17 @@ class Exits(Watcher):
             if is_dynamo_compiling():
                 return set_data(*args)
             if not self._gate.follows() or not _are_real(args):
-                self._tracker.let_go()
-                return set_data(*args)
+                set_data(*args)
+                return self._tracker.let_go()
+            self._links.settle()
             with past_overrides():
                 old = self._tracker.label(tensor)
                 cuts = self._is_watching() and new.requires_grad and new is not tensor
                 source = self._read(new) if cuts else None
+            set_data(*args)  # In inference mode this is itself a step, which makes handles.
             self._tracker.let_go()
-            set_data(*args)
             with past_overrides():
+                self._tracker.moved(tensor)
                 entry = (
                     self._add_step(_DETACH, source, tensor)
                     if source
@@ -154,6 +159,13 @@ class Exits(Watcher):
             return result
 
         return whole
+
+    def _hiding(self, function: Method) -> Method:
+        def unrecorded(*args: Any, **kwargs: Any) -> Any:
+            with self._gate.hidden():
+                return function(*args, **kwargs)
+
+        return unrecorded
 
     def _scaling(self, scale: Method) -> Method:
         @wraps(scale)

@@ -103,23 +103,22 @@ Geometry = tuple[int, Layout]
 """A storage offset and a layout."""
 
 
-class Layouts(dict[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], Layout]):
-    """`layouts[shape, strides, dtype]` is one object for as long as anything holds it, so
-    geometries are quick to compare and to hash."""
+class Layouts:
+    """`of(shape, strides, dtype)` is one object for as long as anything holds it, so geometries are
+    quick to compare and to hash."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._alive: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+        alive: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 
-    def __missing__(self, key: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]) -> Layout:
-        if len(self) > _MOST_LAYOUTS:
-            self.clear()
-        layout = self[key] = self._alive[key] = self._alive.get(key) or Layout(*key)
-        return layout
+        @lru_cache(_MOST_LAYOUTS)
+        def of(*key: Any) -> Layout:
+            return alive.get(key) or alive.setdefault(key, Layout(*key))
+
+        self.of = of
 
     def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return self[shape, strides, dtype]
+        return self.of(shape, strides, dtype)
 
 
 def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -12,10 +12,28 @@ import torch
 from torch import Tensor
 
 from ..recording import NONE
-from ..torch_private import impl_address, is_plain, past_overrides, unwrapped
+from ..torch_private import (
+    impl_address,
+    is_jit_tracing,
+    is_plain,
+    jit_tracing_suspended,
+    past_overrides,
+    unwrapped,
+)
 from .journal import Journal
 from .layouts import Geometry, Layout
-from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry, new_memory
+from .memory import (
+    NEVER,
+    DroppedHandle,
+    DroppedTemporary,
+    Entry,
+    Handle,
+    Memory,
+    Temporary,
+    checksum_of,
+    new_entry,
+    new_memory,
+)
 from .vault import Kept, Vault
 
 ATTRIBUTE = "_gradwalk"
@@ -25,7 +43,7 @@ _MOST_OPAQUE = 1 << 14
 
 class Ledger:
     def __init__(self, journal: Journal, vault: Vault) -> None:
-        self._vault, self._values, self._layouts = vault, journal.values, vault.layouts
+        self._vault, self._values, self._layout_of = vault, journal.values, vault.layouts.of
         self._handles: set[Handle] = set()
         """Emptied whenever a tensor may get other memory or another geometry with no step."""
         self._release = self._handles.discard
@@ -58,9 +76,11 @@ class Ledger:
     def let_go(self) -> None:
         """Drops the weak references to tensors: each must be found by its storage again."""
         self._adopt_temporaries()
-        for handle in list(self._handles):
-            if (tensor := handle()) is not None:
-                handle.memory.tensors[impl_address(tensor)] = handle.entry
+        with past_overrides():
+            for handle in list(self._handles):
+                handle.__class__ = DroppedHandle
+                if (tensor := handle()) is not None:
+                    handle.memory.tensors[impl_address(tensor)] = handle.entry
         self._handles.clear()
 
     def doubt(self) -> None:
@@ -74,12 +94,15 @@ class Ledger:
         self._forgotten = self._clock
 
     def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        if is_jit_tracing():
+            with jit_tracing_suspended():
+                return self._locate(tensor, fresh)
         if self._temporaries:
             self._adopt_temporaries()
         try:
             if not (type(tensor) is Tensor or is_plain(tensor)):
                 return None, None
-            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
             offset, storage = tensor.storage_offset(), tensor.untyped_storage()
         except RuntimeError:
             return None, None
@@ -119,6 +142,7 @@ class Ledger:
     def _file_without_handle(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
         if handle := _handle_of(tensor):
             self._release(handle)
+            handle.__class__ = DroppedHandle
         if memory is None and len(self._opaque) > _MOST_OPAQUE:
             self._opaque.clear()
         (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
@@ -140,12 +164,12 @@ class Ledger:
         entry.aliases = ()
         entry.requires_grad = False
         memory.by_geometry.setdefault(geometry, entry)
-        if tensor.__weakref__ is not None:  # pyright: ignore
+        if (handle := tensor.__weakref__) is None:  # pyright: ignore
+            self._handles.add(handle := Handle(tensor, self._release))
+        elif type(handle) is not Handle:
             return self._file(tensor, memory, entry)
-        handle = Handle(tensor, self._release)
         handle.entry = entry
         handle.memory = memory
-        self._handles.add(handle)
         return entry
 
     def _add_temporary(
@@ -163,11 +187,12 @@ class Ledger:
 
     def _adopt_temporaries(self) -> None:
         """Files them under their storages, as any other tensor is."""
-        living = [
-            (tensor, found.value, found.kept, found.storage)
-            for found in sorted(self._temporaries, key=attrgetter("value"))
-            if (tensor := found()) is not None
-        ]
+        living = []
+        for found in sorted(self._temporaries, key=attrgetter("value")):
+            found.__class__ = DroppedTemporary
+            if (tensor := found()) is not None:
+                living.append((tensor, found.value, found.kept, found.storage))
+        found = None
         self._temporaries.clear()
         with past_overrides():
             for tensor, value, kept, storage in living:

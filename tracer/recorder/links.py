@@ -7,19 +7,17 @@ from torch import Tensor
 
 from ..recording import NONE, StepFlag
 from ..torch_private import (
-    SAVED_ATTRIBUTES,
     past_overrides,
     sequence_number,
     view_base,
 )
 from .journal import Journal
-from .saved import Saved
+from .memory import Handle
+from .saved import Call, Saved
 from .scopes import Frame
 from .tracker import Tracker
 
 Edges = Sequence[tuple[Any, int]]
-Call = tuple[int, list[int], int]
-"""The text of a step's arguments, its rows of `Operands`, and where they begin in the journal."""
 
 _DIFFERENTIABLE = StepFlag.DIFFERENTIABLE.value
 _EDGES = "gradwalk_edges"
@@ -95,16 +93,20 @@ class Links:
             self._settle_several(link, outputs, call)
         elif (node := _history(outputs)) is not None:
             self._claim(node, link, call)
+            if type(handle := outputs.__weakref__) is Handle:
+                handle.entry.requires_grad = True  # And it is no leaf, so that need not be asked.
 
     def _settle_several(self, link: AnyLink, outputs: list[Tensor], call: Call) -> None:
         by_node: dict[Any, list[int]] = {}
         for position, tensor in enumerate(outputs):
             if (node := _history(tensor)) is not None:
+                if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
+                    handle.entry.requires_grad = True
                 values, slot = by_node.setdefault(node, []), tensor.output_nr
                 values += [NONE] * (slot + 1 - len(values))
                 values[slot] = link[4][position]
         for node, values in by_node.items():
-            self._claim(node, (*link[:4], tuple(values)), call)
+            self._claim(node, (*link[:4], tuple(values)), call, len(by_node) == 1)
 
     def _settle_through_view(self, link: Link, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
@@ -115,14 +117,15 @@ class Links:
             self.attach(node, link._replace(inputs=inputs, outputs=()))
             self._mark_differentiable(link.step)
 
-    def _claim(self, node: Any, link: AnyLink, call: Call) -> None:
+    def _claim(self, node: Any, link: AnyLink, call: Call, is_only_node: bool = True) -> None:
         metadata = node.metadata
         if metadata.setdefault(self._key, link) is not link:
             return
         metadata[_EDGES] = node.next_functions
-        self._mark_differentiable(link[0])
-        if SAVED_ATTRIBUTES[type(node)]:
-            self.saved.mark(node, *call)
+        steps = self._steps
+        steps.hot[(link[0] - steps.base + 1) * steps.width - 1] |= _DIFFERENTIABLE
+        if type(node) not in self.saved.never:
+            self.saved.mark(node, call, is_only_node)
 
     def _mark_differentiable(self, step: int) -> None:
         steps = self._steps

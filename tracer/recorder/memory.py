@@ -129,6 +129,18 @@ class Temporary(weakref.ref[Tensor]):
     __hash__, __eq__ = object.__hash__, object.__eq__  # pyright: ignore
 
 
+class DroppedHandle(Handle):
+    """One that a traceback may keep alive. Its other type keeps it from being trusted."""
+
+    __slots__ = ()
+
+
+class DroppedTemporary(Temporary):
+    """Likewise; a carry's shares keep these."""
+
+    __slots__ = ()
+
+
 def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
     """Of the bytes that a view of the tensor's storage spans."""
     if not tensor.is_cpu:

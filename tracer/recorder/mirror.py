@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..recording import NONE, Event, Role, ScopeKind, StepFlag
-from ..torch_private import is_plain, unobserved, unwrapped
+from ..torch_private import is_batched, is_plain, unobserved, unwrapped
 from .journal import Journal
 from .links import AnyLink
 from .memory import Entry, Temporary
@@ -162,7 +162,11 @@ class Mirror:
             else:
                 carried = inflow.first <= primal < inflow.stop or primal in inflow.arrivals
             if carried:
-                shares.setdefault(primal, []).append(share)
+                parts = shares.setdefault(primal, [])
+                # Until now autograd held the first share itself, and a hook may have written to it.
+                if len(parts) == 1 and type(parts[0][0]) is not Temporary:
+                    parts[0] = self._tracker.read(parts[0][1]), parts[0][1]
+                parts.append(share)
 
     def _close_to(self, depth: int) -> None:
         while len(self._open) > depth:
@@ -184,7 +188,7 @@ class Mirror:
         if (value := self._tracker.summed([entry for entry, _ in parts])) != NONE:
             return value
         tensors = [unwrapped(tensor) for _, tensor in parts]
-        if not all(is_plain(tensor) and tensor.shape == tensors[0].shape for tensor in tensors):
+        if any(not is_plain(t) or is_batched(t) or t.shape != tensors[0].shape for t in tensors):
             return NONE
         with unobserved():
             total = sum(tensors[2:], tensors[0] + tensors[1])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..recording import NONE, StepFlag
-from ..torch_private import fastest_call, schema_of
+from ..torch_private import fastest_call, schema_of, takes_numbers_for_tensors
 from .journal import Texts
 from .layouts import Layout
 
@@ -44,12 +44,18 @@ _RESHAPES = {
     "unsqueeze", "view",
 }  # fmt: skip
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-_ALLOCATE = {"aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
+_ALLOCATE = {"aten::addmm", "aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
 _A_TENSOR = (Tensor,)
+_CONSTANT_DTYPES = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.cdouble,
+}
 
 
 class Operator:
@@ -105,10 +111,28 @@ class Operator:
             pointwise or reduces or f"{space}::{name}" in _ALLOCATE
         )
         """Whether its result is sure to have a new storage. A schema may fail to say otherwise."""
+        self._tensor_slots = [
+            at
+            for at, argument in enumerate(arguments)
+            if str(argument.type) == "Tensor" and not takes_numbers_for_tensors(name)
+        ]
         self.can_wait = self.allocates or self.reshapes
         """Whether its step may be written down later."""
         self.updates = pointwise and self.in_place and not self.spares
         """Whether it only recomputes each element of its first argument."""
+
+    def is_on_constants(self, args: tuple[Any, ...]) -> bool:
+        """TorchScript's constant tensors reach a mode as numbers, which the operator refuses."""
+        given = [args[at] for at in self._tensor_slots if at < len(args)]
+        return bool(given) and all(type(item) in _CONSTANT_DTYPES for item in given)
+
+    def with_constant_tensors(self, args: tuple[Any, ...]) -> list[Any]:
+        return [
+            torch.scalar_tensor(item, dtype=_CONSTANT_DTYPES[type(item)], device="cpu")
+            if at in self._tensor_slots
+            else item
+            for at, item in enumerate(args)
+        ]
 
     def written(self, args: tuple[Any, ...], kwargs: Keywords) -> list[Tensor]:
         if self.in_place and len(self._written) == 1:

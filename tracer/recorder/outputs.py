@@ -4,7 +4,7 @@
 back on those two.
 """
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..recording import NONE, ValueFlag
 from ..torch_private import unwrapped
@@ -20,7 +20,7 @@ class Outputs(Ledger):
     def made_by_engine(self, tensor: Tensor, step: int) -> int:
         """`made` for a gradient that is sure to have a storage of its own."""
         try:
-            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
             address = tensor.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step).value
@@ -30,23 +30,18 @@ class Outputs(Ledger):
         self._storages += 1
         return self._add_temporary(tensor, self._storages, layout, kept, step)
 
-    def made(self, tensor: Tensor, step: int) -> Entry:
-        """A new value for an output. Most are small, and fill a new storage on the CPU."""
+    def made(self, tensor: Tensor, step: int, allocated: bool = False) -> Entry:
+        """A new value for an output. Most are small, and fill a new storage on the CPU, which is
+        sure if it was `allocated`."""
         if type(tensor) is not Tensor:
             return self.viewed(tensor, step)
         try:
-            layout = self._layouts[tensor.shape, tensor.stride(), tensor.dtype]
+            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
             storage = tensor.untyped_storage()
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step)
-        if (
-            not address
-            or self.saw_complex
-            or storage.nbytes() != layout.span
-            or hasattr(storage, ATTRIBUTE)
-            or not storage.resizable()
-        ):
+        if not address or self.saw_complex or not (allocated or _is_new(storage, layout)):
             return self.viewed(tensor, step)
         self._storages += 1
         memory = storage._gradwalk = new_memory(self._owner, self._storages)  # pyright: ignore
@@ -175,8 +170,14 @@ class Outputs(Ledger):
     def _learn_layout(self, layouts: dict[Layout, Layout], before: Layout, view: Tensor) -> Layout:
         if len(layouts) > _MOST_GEOMETRIES:
             layouts.clear()
-        layout = layouts[before] = self._layouts[view.shape, view.stride(), view.dtype]
+        layout = layouts[before] = self._layout_of(view.shape, view.stride(), view.dtype)
         return layout
+
+
+def _is_new(storage: UntypedStorage, layout: Layout) -> bool:
+    """Whether it is PyTorch's own, was never seen, and holds nothing but one tensor."""
+    fits = storage.nbytes() == layout.span
+    return fits and not hasattr(storage, ATTRIBUTE) and storage.resizable()
 
 
 def _place_of(tensor: Tensor, geometry: Geometry) -> Geometry | None:

@@ -165,7 +165,7 @@ class Recorder:
     def _forget_texts(self) -> set[int]:
         """Empties the caches of text ids, and gives the ids that must stay valid."""
         self._parts.stacks.forget()
-        self._parts.vault.layouts.clear()
+        self._parts.vault.layouts.of.cache_clear()
         for operator in self._dispatch.operators.values():
             operator.forget_texts()
         return {frame.stack for frame in self._parts.scopes.current.lineage()}

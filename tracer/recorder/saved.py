@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ..recording import OperandFlag
-from ..torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
+from ..recording import NONE, OperandFlag
+from ..torch_private import SAVED_ATTRIBUTES, SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
 from .gate import patch
 from .tracker import Tracker
+
+Call = tuple[int, list[int], int]
+"""The text of a step's arguments, its rows of `Operands`, and where they begin in the journal."""
 
 _SAVED = OperandFlag.SAVED.value
 _MOST_CALLS = 1 << 12
@@ -20,8 +23,10 @@ class Saved:
     def __init__(self, operands: list[int], tracker: Tracker) -> None:
         self._operands, self._tracker = operands, tracker
         self._known: dict[tuple[Any, ...], list[int]] = {}
-        """Where the saved values are in a call's rows of `Operands`."""
+        """Where the saved values' flags are in a call's rows of `Operands`."""
         self._learns = True
+        self.never: set[type] = set()
+        """The types of node that save no tensor."""
 
     def install(self, undo: ExitStack) -> None:
         """With hooks, as under a checkpoint, a node may save something else or nothing."""
@@ -35,17 +40,18 @@ class Saved:
         self._learns = not has_saving_hooks()
         patch(undo, *SAVING_HOOKS_ENTRY, push_hooks)
 
-    def mark(self, node: Any, arguments: int, rows: list[int], first: int) -> None:
-        """`rows` are the step's, as they stand in the journal from `first` on."""
-        call, values = (type(node), arguments, *rows[2::3]), rows[1::3]
-        if (positions := self._known.get(call)) is not None:
-            saved = [values[position] for position in positions]
-        else:
-            saved = list(map(self._tracker.last_value, saved_tensors(node)))
-            is_clear = len(set(values)) == len(values) and not self._tracker.saw_complex
+    def mark(self, node: Any, call: Call, is_only_node: bool) -> None:
+        arguments, rows, first = call
+        values = rows[1::3]
+        # A value that is given twice is saved as both operands.
+        kind = (type(node), arguments, *rows[2::3], *map(values.index, values))
+        if (cells := self._known.get(kind)) is None:
+            if not SAVED_ATTRIBUTES[type(node)]:
+                self.never.add(type(node))
+            saved = set(map(self._tracker.last_value, saved_tensors(node)))
+            cells = [3 * at + 2 for at, value in enumerate(values) if value in saved]
+            is_clear = is_only_node and saved <= {*values, NONE} and not self._tracker.saw_complex
             if self._learns and is_clear and len(self._known) < _MOST_CALLS:
-                self._known[call] = [at for at, value in enumerate(values) if value in saved]
-        for value in values:
-            if value in saved:
-                self._operands[first + 2] |= _SAVED
-            first += 3
+                self._known[kind] = cells
+        for cell in cells:
+            self._operands[first + cell] |= _SAVED

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import islice
 from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
@@ -15,22 +16,12 @@ _DEEPEST = 24
 """User frames kept. A recursive model would otherwise have a long new stack for every step."""
 
 
-class _Owned(dict[str, str | None]):
-    def __init__(self, owns: Callable[[str], str | None]) -> None:
-        super().__init__()
-        self._owns = owns
-
-    def __missing__(self, filename: str) -> str | None:
-        self[filename] = key = self._owns(filename)
-        return key
-
-
 class Stacks:
     """Gives the text id of a stack, or NONE where no frame is the user's."""
 
     def __init__(self, texts: Texts, owns: Callable[[str], str | None]) -> None:
         self._texts = texts
-        self._owned = _Owned(owns)
+        self._owns = cache(owns)
         self._by_places: dict[tuple[int, ...], int] = {}
         self._by_site: dict[Site, int] = {}
         self._by_offset: dict[tuple[int, int], tuple[Site, CodeType]] = {}
@@ -41,15 +32,15 @@ class Stacks:
         """A frame that is waiting for a call, and its stack: a walk can end there."""
 
     def at(self, frame: FrameType | None) -> int:
-        owned, start, floor = self._owned, frame, self.floor
+        owns, start, floor = self._owns, frame, self.floor
         landing, below = self.landing or (floor, NONE)
         places: tuple[int, ...] = ()
         while frame is not landing:
             if frame is floor or frame is None:
                 below = NONE
                 break
-            if owned[frame.f_code.co_filename]:
-                places += (id(frame.f_code), frame.f_lasti)
+            if owns((code := frame.f_code).co_filename):
+                places += (id(code), frame.f_lasti)
                 if len(places) == 2 * _DEEPEST:
                     break
             frame = frame.f_back
@@ -70,7 +61,7 @@ class Stacks:
         """The stack if the engine has called the user's code, and whether a checkpoint did."""
         frame, users, checkpoint = start, False, False
         while frame is not None and (code := frame.f_code) is not ENGINE_CODE:
-            users = users or bool(self._owned[code.co_filename])
+            users = users or bool(self._owns(code.co_filename))
             checkpoint = checkpoint or code.co_filename == CHECKPOINT_FILE
             frame = frame.f_back
         return self.at(start) if users else NONE, checkpoint
@@ -84,7 +75,7 @@ class Stacks:
 
     def raised_by_user(self, traceback: TracebackType | None) -> bool:
         """Whether the user's code lies between the handler and the raise."""
-        return any(self._owned[frame.f_code.co_filename] for frame, _ in walk_tb(traceback))
+        return any(self._owns(frame.f_code.co_filename) for frame, _ in walk_tb(traceback))
 
     def of_site(self, site: Site) -> int:
         stack = self._by_site.get(site)
@@ -107,7 +98,7 @@ class Stacks:
         return self._texts[json.dumps(sites)] if sites else NONE
 
     def _sites(self, places: Iterable[tuple[CodeType, int]]) -> list[Site]:
-        owned = ((code, offset) for code, offset in places if self._owned[code.co_filename])
+        owned = ((code, offset) for code, offset in places if self._owns(code.co_filename))
         return [self._site_at(code, offset) for code, offset in islice(owned, _DEEPEST)]
 
     def _site_at(self, code: CodeType, offset: int) -> Site:
@@ -115,7 +106,7 @@ class Stacks:
             position = next(islice(code.co_positions(), max(offset, 0) // 2, None))
             line, end_line, column, end_column = (NONE if n is None else n for n in position)
             file, line = (
-                self._owned[code.co_filename] or "",
+                self._owns(code.co_filename) or "",
                 line if line > 0 else code.co_firstlineno,
             )
             site = Site(file, line, code.co_name, column, end_line, end_column)

@@ -121,7 +121,7 @@ class Tracker(Outputs):
         if memory is not None and not memory.shared:
             memory.shared = self.saw_shared = True
             self.let_go()
-            for entry in memory.tensors.values():
+            for entry in (*memory.tensors.values(), *memory.by_geometry.values()):
                 entry.valid = NEVER
                 if entry.checksum is not None:
                     entry.checksum = checksum_of(tensor, entry.geometry)
@@ -137,6 +137,11 @@ class Tracker(Outputs):
         """PyTorch counts a change that writes no element, which is then no thread's doing."""
         if memory := self._locate(unwrapped(tensor))[0]:
             memory.version += 1
+
+    def moved(self, tensor: Tensor) -> None:
+        """It has other memory and the same version counter, which is then no thread's doing."""
+        if memory := self._locate(tensor)[0]:
+            memory.version = max(memory.version, version_of(tensor))
 
     def _look_for_a_threads_write(self, tensor: Tensor, memory: Memory) -> None:
         if version_of(tensor) > memory.version:

@@ -116,7 +116,7 @@ class Vault:
                 copy.copy_(tensor if tensor.layout == torch.strided else tensor.to_dense())
         except RuntimeError:
             return self.describe(tensor)
-        layout = self.layouts[copy.shape, copy.stride(), copy.dtype]
+        layout = self.layouts.of(copy.shape, copy.stride(), copy.dtype)
         kept = self._keep_compact(layout, memory_of(copy.untyped_storage()))
         if not tensor.is_cpu:
             self._set_type(kept[0], tensor)
@@ -189,7 +189,7 @@ class Vault:
         self._seal()
         rows = np.tile(_UNMEASURED, (count - base, 1))
         # For a row that a signal cut short.
-        rows[:, 0] = self._texts[self.layouts[(), (), torch.float32].text()]
+        rows[:, 0] = self._texts[self.layouts.of((), (), torch.float32).text()]
         for contents, measured in chain(self._measured, self._measure_sealed()):
             rows[contents - base] = measured
         rows[np.array(self._described[::2], np.int64) - base, 0] = self._described[1::2]

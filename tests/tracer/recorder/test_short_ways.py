@@ -1,6 +1,7 @@
 """What makes the recorder fast must not show in a recording, nor to the script."""
 
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from torch.utils import swap_tensors
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradwalk.tracer import record
+from gradwalk.tracer import record, torch_private
 from gradwalk.tracer.recorder import saved
 from gradwalk.tracer.recorder.outputs import Outputs
-from gradwalk.tracer.recording import NONE, Role, ScopeKind
+from gradwalk.tracer.recorder.tracker import Tracker
+from gradwalk.tracer.recording import NONE, OperandFlag, Role, ScopeKind
 from support import record_source, workloads
 from support.audit import audit, named, record_call, scopes_of, steps_of
 
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 UNREPEATABLE = workloads.fused_lstm, workloads.ode_solver, workloads.dataloader_workers
 REPEATABLE = [workload for workload in workloads.WORKLOADS if workload not in UNREPEATABLE]
 LONG_WAYS = {
-    "made": Outputs.viewed,
+    "made": lambda self, tensor, step, *_: self.viewed(tensor, step),
     "made_by_engine": lambda self, tensor, step: self.viewed(tensor, step).value,
     "sliced": lambda self, tensor, step, _: self.viewed(tensor, step),
     "reshaped": lambda self, tensor, step, *_: self.viewed(tensor, step).value,
@@ -41,6 +43,7 @@ def described(recording):
         [(v.producer, v.name, v.flags, storages.setdefault(v.storage, v.id)) for v in values],
         [(v.type.shape, v.kept and recording.array(v.id).tobytes()) for v in values],
         [column.tolist() for column in vars(recording.tables.ports).values()][:-1],
+        [getattr(recording.tables.scopes, name).tolist() for name in ("parent", "first", "stop")],
     )
 
 
@@ -58,11 +61,15 @@ def test_the_long_ways_record_the_same(workload, monkeypatch):
         torch.manual_seed(0)
         return described(record_call(workload)[1])
 
+    # Threads that other tests leave behind would turn some short ways off.
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
     recorded()  # PyTorch and its libraries do some things only once.
     short = recorded()
     for name, method in LONG_WAYS.items():
         monkeypatch.setattr(Outputs, name, method)
     monkeypatch.setattr(saved, "_MOST_CALLS", 0)
+    monkeypatch.setattr(Tracker, "can_read_late", lambda _: False)
+    monkeypatch.setattr(torch_private, "BINDINGS", {})
     assert recorded() == short
 
 
@@ -210,3 +217,100 @@ def test_a_block_is_still_followed_in_a_hook_and_after_a_failure():
     assert sys.gettrace() is before
     assert [scope.index for scope in scopes_of(recording, ScopeKind.ITERATION)] == [0, 1]
     assert named(recording, "last")[0].type.shape == last.shape
+
+
+def test_a_traceback_keeps_no_short_way_alive():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    w = torch.full((4, 3), 5.0)
+    with pytest.MonkeyPatch.context() as patches, pytest.raises(KeyboardInterrupt) as kept:
+        patches.setattr(Outputs, "_learn_layout", interrupt)
+        with record():
+            w.t()
+    with record() as recording:
+        torch.zeros(7).sin().cos()
+        w.neg()
+    assert kept.traceback
+    assert first_input(recording, "neg").type.shape == (4, 3)
+    audit(recording)
+
+
+def test_tensors_can_move_while_an_operators_failure_is_handled():
+    def program():
+        x, w, other = torch.ones(2, 3), torch.arange(12.0).view(4, 3), torch.ones(5)
+        try:
+            x @ w
+        except RuntimeError:
+            w.data = w.data.t() * 10
+            x @ w
+            swap_tensors(w, other)
+        return w.neg()
+
+    result, recording = record_call(program)
+    assert result.shape == first_input(recording, "neg").type.shape == (5,)
+    audit(recording)
+
+
+@pytest.mark.parametrize("write", ["g.clamp_(-1, 1)", "g.numpy().clip(-1, 1, out=g.numpy())"])
+def test_a_carrys_gradient_follows_a_hook_that_writes_to_a_share(write):
+    recording = record_source(f"""
+        import torch
+        def clip(g):
+            {write}
+        start = h = torch.ones(1, requires_grad=True)
+        for _ in range(1):
+            u = h * 3
+            u.register_hook(clip)
+            h = (h + u) * 5
+        h.sum().backward()
+        assert start.grad == 1 + 3
+    """)
+    (handed,) = recording.ports(scopes_of(recording, ScopeKind.ITERATION)[-1].id, Role.HANDED)
+    assert recording.array(handed.value).tolist() == [4]
+    audit(recording)
+
+
+def test_a_batch_of_cotangents_goes_through_a_loop():
+    with record():
+        x = h = torch.tensor([1.0, 2.0], requires_grad=True)
+        for _ in range(2):
+            h = h * h + h
+        (jacobian,) = torch.autograd.grad(h, x, torch.eye(2), is_grads_batched=True)
+    assert jacobian.tolist() == [[3 * 5, 0], [0, 5 * 13]]
+
+
+def test_what_one_node_saved_does_not_stand_for_a_different_one():
+    def program():
+        w, new = torch.ones(2, requires_grad=True), torch.zeros(2)
+        kept = [w.sin()]
+        w.data = new
+        kept += [w.sin(), w * w, w * 1, w * torch.ones(2)]
+        torch._foreach_exp_([w + 1, w + 2])
+
+    def flags(op):
+        operands = [(*step.inputs, *step.outputs) for step in steps_of(recording, op)]
+        return [[int(bool(o.flags & OperandFlag.SAVED)) for o in step] for step in operands]
+
+    _, recording = record_call(program)
+    assert flags("sin") == [[1, 0], [1, 0]]
+    assert flags("mul") == [[1, 1, 0], [0, 0], [0, 1, 0]]
+    assert flags("_foreach_exp_") == [[0, 0, 1, 1]]
+
+
+def test_a_function_mode_sees_none_of_the_recorders_reads():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **kwargs or {})
+
+    def program():
+        with Counting() as mode:
+            w = torch.ones(2, 2, requires_grad=True)
+            w.sin().sin().sin().sum().backward()
+            w.data = w.data * 2
+        return mode.calls
+
+    assert record_call(program)[0] == program()

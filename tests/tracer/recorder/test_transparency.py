@@ -57,6 +57,7 @@ def test_pytorch_is_left_as_it_was():
     def state():
         owners = torch.Tensor, torch.nn.Module, torch.autograd, torch.linalg, Double, type(Double)
         owners += torch.utils, torch._C, torch._C._autograd, torch.autograd.Function
+        owners += (torch._C.ScriptModule,)
         return [dict(vars(owner)) for owner in owners], torch._C._len_torch_dispatch_stack()
 
     before = state()
