@@ -198,6 +198,8 @@ HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
 """Called by every node's `register_hook` and `register_prehook`, with its table of such hooks if
 it has one, and the hook. It returns the table, and what the caller gets."""
 SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
+FUNC_GRAD_ENTRY = (torch._C._autograd, "_saved_tensors_hooks_disable")
+"""Called whenever `in_func_grad` is about to become true."""
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 JIT_TRACE_ENTRIES = [
     (torch._C, "_create_function_from_trace"),
@@ -251,6 +253,26 @@ def jit_tracing_suspended() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)
+
+
+@contextmanager
+def without_rules(mode_class: type) -> Iterator[None]:
+    """For every operator, PyTorch searches a registry for a rule that overrides the mode. Its C++
+    holds on to the function that searches, so only that function's code can be replaced."""
+    find: Any = import_module("torch._library.simple_registry").find_torch_dispatch_rule
+    code, defaults = find.__code__, find.__defaults__
+    original = FunctionType(code, find.__globals__, argdefs=defaults)
+
+    def find_for_others(op: Any, torch_dispatch_class: type, ours: type, original: Any) -> Any:
+        return None if torch_dispatch_class is ours else original(op, torch_dispatch_class)
+
+    find.__defaults__ = (mode_class, original)
+    find.__code__ = find_for_others.__code__
+    try:
+        yield
+    finally:
+        find.__code__ = code
+        find.__defaults__ = defaults
 
 
 def versions_counted() -> Any:

@@ -1,6 +1,7 @@
 """Makes a step of every ATen call. This is the hot path."""
 
 import dis
+from contextlib import ExitStack
 from sys import _getframe
 from threading import get_ident
 from types import FrameType, MethodType
@@ -11,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
-from .gate import untraced
+from .gate import patch, untraced
 from .layouts import SMALL
 from .links import Link
 from .operators import Operator, tensors_in
@@ -40,12 +41,26 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
         self._backlog = parts.gate.backlog
-        self._sequence_number = 0
+        self._sequence_number: int | None = None
+        """Autograd's, after the last step. It is followed from the first use of `torch.func`."""
         self._depth = 1
         """How far out the handler's caller is."""
         self._steps, self._operands = parts.journal.steps, parts.journal.operands.hot
         self._last: tuple[int, Frame, int, list[int]] = (NONE, parts.scopes.root, NONE, [])
         """The last step, its frame and stack, and its rows of `Operands`."""
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(torch_private.without_rules(Dispatch))
+        begin = getattr(*torch_private.FUNC_GRAD_ENTRY)
+
+        def begin_func_grad(*args: Any, **kwargs: Any) -> Any:
+            if self._gate.is_owner():
+                self._sequence_number = next_sequence_number()
+            return begin(*args, **kwargs)
+
+        patch(undo, *torch_private.FUNC_GRAD_ENTRY, begin_func_grad)
+        if torch_private.in_func_grad():
+            self._sequence_number = next_sequence_number()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -95,7 +110,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             measure_sources(tracker, operator, args, kwargs, tensors)
 
         rows: list[int] = []
-        needing = tracker.read_inputs(tensors, operator.computes, rows)
+        needing, which = tracker.read_inputs(tensors, operator.computes, rows)
         step, writes = steps.count, None
         if not operator.plain:
             if operator.updates:
@@ -132,12 +147,13 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             rows += (step, tracker.updated(outputs := args[0], step).value, _OUTPUT)
         elif writes is not None:
             outputs = writes.finish(step, tensors, result, rows)
+        elif operator.cuts:
+            outputs = tensors_in(result)
+            for value in tracker.cut(outputs, step, args[0], operator.layouts[arguments]):
+                rows += (step, value, _OUTPUT)
         else:
             for tensor in (outputs := tensors_in(result)):
-                if operator.views:
-                    rows += (step, tracker.sliced(tensor, step, tensors[0]).value, _OUTPUT)
-                else:
-                    rows += (step, tracker.made(tensor, step).value, _OUTPUT)
+                rows += (step, tracker.made(tensor, step).value, _OUTPUT)
         frame = scopes.current
         if (row := frame.row) == NONE:
             row = scopes.row()
@@ -147,18 +163,21 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         self._last = (step, frame, stack, rows)
 
         if grad_enabled:
-            number, before = next_sequence_number(), self._sequence_number
-            self._sequence_number = number
+            number = before = self._sequence_number
+            if number is not None:
+                number = self._sequence_number = next_sequence_number()
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
-                values = tuple(rows[3 * len(tensors) + 1 :: 3])
+                values = (
+                    tuple(rows[3 * len(tensors) + 1 :: 3]) if type(outputs) is list else (rows[-2],)
+                )
                 through = writes.in_place if writes else args[0] if operator.updates else None
-                call = (arguments, rows, len(self._operands) - len(rows))
+                call = (arguments, which, rows, len(self._operands) - len(rows))
                 link = (step, frame, stack, needing, values)
                 self._links.waiting = (link, outputs, through, call)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
-            elif number != before and torch_private.in_func_grad():
+            elif number and number != before and torch_private.in_func_grad():
                 self._links.attach_by_number(number - 1, self.last_link())
         return result
 

@@ -122,10 +122,11 @@ class Exits(Watcher):
             tensor, new = args
             if is_dynamo_compiling():
                 return set_data(*args)
+            if self._gate.is_owner():
+                self._links.settle()
             if not self._gate.follows() or not _are_real(args):
                 set_data(*args)
                 return self._tracker.let_go()
-            self._links.settle()
             with past_overrides():
                 old = self._tracker.label(tensor)
                 cuts = self._is_watching() and new.requires_grad and new is not tensor

@@ -243,7 +243,7 @@ class Ledger:
 
     def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
         self._clock += 1
-        memory.note_write(self._clock, value, place)
+        memory.note_write(self._clock, value, place, self._doubted)
 
 
 def _handle_of(tensor: Tensor) -> Handle | None:

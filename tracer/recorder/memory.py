@@ -14,6 +14,7 @@ from .vault import Kept
 
 NEVER = -1
 _NOTHING: Kept = (NONE, NONE, NONE, NONE)
+_FEW_VIEWS = 8
 _MOST_WRITES = 1 << 12
 _COMPARED_EXACTLY = 1 << 22
 
@@ -63,7 +64,7 @@ class Memory:
     tensors: dict[int, Entry]
     """By address, for those that have no handle."""
     by_geometry: dict[Geometry, Entry]
-    """The first tensor with each geometry since the last write."""
+    """The first tensor with each geometry since the last write to it."""
     written: int
     writes: tuple[()] | list[tuple[int, int, Geometry | None]]
     """The clock, the value and the place of recent writes. One with no place hits all."""
@@ -74,10 +75,17 @@ class Memory:
     """Whether it can change unseen, through NumPy or another process."""
     unfilled: bool
 
-    def note_write(self, clock: int, value: int, place: Geometry | None) -> None:
+    def note_write(self, clock: int, value: int, place: Geometry | None, doubted: int) -> None:
+        """A few views that the write misses stay valid, unless they were last seen before `doubted`."""
+        since = max(self.written, doubted)
+        known, self.by_geometry = self.by_geometry, {}
+        if place is not None and len(known) <= _FEW_VIEWS:
+            for geometry in known:
+                if (entry := known[geometry]).valid >= since and not overlap(place, geometry):
+                    self.by_geometry[geometry] = entry
+                    entry.seen = entry.valid = clock
         self.written = clock
         self.version += 1
-        self.by_geometry.clear()
         if place is None or not self.writes:
             self.writes = [(clock, value, place)]
             return

@@ -43,6 +43,7 @@ _RESHAPES = {
     "_reshape_alias", "_unsafe_view", "alias", "detach", "permute", "squeeze", "t", "transpose",
     "unsqueeze", "view",
 }  # fmt: skip
+_CUTS = {"select", "slice", "split", "split_with_sizes", "unbind", "unsafe_split"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATE = {"aten::addmm", "aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
@@ -59,6 +60,13 @@ _CONSTANT_DTYPES = {
 
 
 class Operator:
+    __slots__ = (
+        "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
+        "call", "can_wait", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
+        "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "per_tensor",
+        "plain", "reshapes", "scatters", "spares", "text", "unfilled", "updates", "views", "writes",
+    )  # fmt: skip
+
     def __init__(self, operator: Any, texts: Texts) -> None:
         schema = schema_of(operator)
         space, name = schema.name.split("::") if schema else ("higher_order", operator.__name__)
@@ -76,6 +84,8 @@ class Operator:
         self.unfilled = name in _UNFILLED and space == "aten"
         self.pending = space in _COLLECTIVES and name != "wait_tensor"
         self.reshapes = space == "aten" and name in _RESHAPES and schema.overload_name != "dtype"
+        self.cuts = space == "aten" and name in _CUTS
+        """Whether it returns parts of its first argument."""
         self.per_tensor = name.startswith("_foreach_")
         self.moves = bool(schema) and torch.Tag.inplace_view in operator.tags and not self.unfilled
         """Changes the geometry of its first argument, and none of its elements."""
@@ -91,8 +101,8 @@ class Operator:
         aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
         self.views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
         self.flags = StepFlag.VIEW.value * self.views
-        self.layouts: defaultdict[int, dict[Layout, Layout]] = defaultdict(dict)
-        """If it reshapes: by the text of its arguments, what it makes of each layout."""
+        self.layouts: defaultdict[int, dict[Layout, Any]] = defaultdict(dict)
+        """If it reshapes or cuts: by the text of its arguments, what it makes of each layout."""
         only_shape = name.endswith("_like") or name.startswith("new_")
         self.plain = not (
             self.writes or self.moves or self.is_literal or self.pending or self.unfilled

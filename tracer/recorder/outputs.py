@@ -62,18 +62,28 @@ class Outputs(Ledger):
             self._measure(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
 
-    def sliced(self, tensor: Tensor, step: int, source: Tensor) -> Entry:
-        """For a view of `source`, which was just read. It may share the source's copy."""
+    def cut(
+        self, parts: list[Tensor], step: int, source: Tensor, places: dict[Layout, list[Geometry]]
+    ) -> list[int]:
+        """For parts of `source`, which was just read and whose copy they may share. `places`
+        remembers where this call has found them in other sources."""
         handle = source.__weakref__  # pyright: ignore
-        if type(handle) is Handle and handle.memory.written <= (old := handle.entry).valid:
-            memory, geometry = self._locate(tensor, fresh=True)
+        if type(handle) is not Handle or self.saw_complex:
+            return [self.viewed(part, step).value for part in parts]
+        old, memory, values = handle.entry, handle.memory, []
+        offset, whole = old.geometry
+        found = places.get(whole) or self._learn_places(places, old.geometry, parts)
+        for at, (start, layout) in enumerate(found):
+            geometry = (offset + start, layout)
             if (
-                memory is handle.memory
-                and not (self.saw_complex or geometry in handle.memory.by_geometry)
-                and (kept := self._vault.part_of(old.kept, old.geometry, geometry))
+                memory.written <= old.valid
+                and geometry not in memory.by_geometry
+                and (kept := self._vault.part_of(old.kept, whole, start, layout))
             ):
-                return self._add_ordinary(tensor, handle.memory, geometry, kept, step)
-        return self.viewed(tensor, step)
+                values.append(self._add_ordinary(parts[at], memory, geometry, kept, step).value)
+            else:
+                values.append(self.viewed(parts[at], step).value)
+        return values
 
     def reshaped(
         self, tensor: Tensor, step: int, source: Tensor, layouts: dict[Layout, Layout]
@@ -166,6 +176,20 @@ class Outputs(Ledger):
             entry.kept = self._vault.describe(tensor)
             entry.flags |= _UNINITIALISED if memory.unfilled else 0
         return self._add(tensor, memory, entry, step)
+
+    def _learn_places(
+        self, places: dict[Layout, list[Geometry]], whole: Geometry, parts: list[Tensor]
+    ) -> list[Geometry]:
+        found = [
+            (
+                part.storage_offset() - whole[0],
+                self._layout_of(part.shape, part.stride(), part.dtype),
+            )
+            for part in parts
+        ]
+        if (len(places) + 1) * len(parts) <= _MOST_GEOMETRIES:
+            places[whole[1]] = found
+        return found
 
     def _learn_layout(self, layouts: dict[Layout, Layout], before: Layout, view: Tensor) -> Layout:
         if len(layouts) > _MOST_GEOMETRIES:

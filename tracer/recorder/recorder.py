@@ -49,7 +49,7 @@ class Recorder:
         parts.journal.tidy = self._budget.tidy
         self._dispatch = parts.gate.mode = Dispatch(parts)
         passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
-        self._watchers = (passes, self._functions, Exits(parts), parts.links.saved)
+        self._watchers = (self._dispatch, passes, self._functions, Exits(parts), parts.links.saved)
         parts.gate.while_recording.append(modules.install)
         self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(parts, modules)

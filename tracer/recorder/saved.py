@@ -4,13 +4,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ..recording import NONE, OperandFlag
+from ..recording import OperandFlag
 from ..torch_private import SAVED_ATTRIBUTES, SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
 from .gate import patch
 from .tracker import Tracker
 
-Call = tuple[int, list[int], int]
-"""The text of a step's arguments, its rows of `Operands`, and where they begin in the journal."""
+Call = tuple[int, int, list[int], int]
+"""The text of a step's arguments, which of its inputs require a gradient, its rows of `Operands`,
+and where they begin in the journal."""
 
 _SAVED = OperandFlag.SAVED.value
 _MOST_CALLS = 1 << 12
@@ -41,17 +42,17 @@ class Saved:
         patch(undo, *SAVING_HOOKS_ENTRY, push_hooks)
 
     def mark(self, node: Any, call: Call, is_only_node: bool) -> None:
-        arguments, rows, first = call
-        values = rows[1::3]
-        # A value that is given twice is saved as both operands.
-        kind = (type(node), arguments, *rows[2::3], *map(values.index, values))
+        arguments, which, rows, first = call
+        kind = (type(node), arguments, which, len(rows))
         if (cells := self._known.get(kind)) is None:
+            values = rows[1::3]
             if not SAVED_ATTRIBUTES[type(node)]:
                 self.never.add(type(node))
             saved = set(map(self._tracker.last_value, saved_tensors(node)))
             cells = [3 * at + 2 for at, value in enumerate(values) if value in saved]
-            is_clear = is_only_node and saved <= {*values, NONE} and not self._tracker.saw_complex
-            if self._learns and is_clear and len(self._known) < _MOST_CALLS:
+            is_clear = is_only_node and len(set(values)) == len(values)
+            can_learn = self._learns and not self._tracker.saw_complex
+            if can_learn and is_clear and len(self._known) < _MOST_CALLS:
                 self._known[kind] = cells
         for cell in cells:
             self._operands[first + cell] |= _SAVED

@@ -61,9 +61,10 @@ class Tracker(Outputs):
 
     def read_inputs(
         self, tensors: Sequence[Tensor], computing: bool, rows: list[int]
-    ) -> tuple[int, ...]:
-        """Adds the next step's rows of `Operands`, and gives the values that require a gradient."""
-        step = self._steps.count
+    ) -> tuple[tuple[int, ...], int]:
+        """Adds the next step's rows of `Operands`. Gives the values that require a gradient, and a
+        number that tells which they are."""
+        step, which = self._steps.count, 0
         needing: tuple[int, ...] = ()
         for tensor in tensors:
             handle: Any = tensor.__weakref__  # pyright: ignore
@@ -80,10 +81,11 @@ class Tracker(Outputs):
                 if not entry.requires_grad:
                     self.note_requires_grad(entry, tensor)
                 needing += (entry.value,)
+                which |= 1 << len(rows) // 3
                 rows += (step, entry.value, _REQUIRES_GRAD)
             else:
                 rows += (step, entry.value, 0)
-        return needing
+        return needing, which
 
     def peek(self, tensor: Tensor) -> Entry | None:
         """The value that the tensor held when it was last seen."""

@@ -136,14 +136,13 @@ class Vault:
         self._reshaped += (content, layout, kept[2])
         return content, kept[1], kept[2], kept[3]
 
-    def part_of(self, kept: Kept, whole: Geometry, part: Geometry) -> Kept | None:
-        """A view within a span that is still in the arena."""
-        layout = part[1]
-        start = (part[0] - whole[0]) * layout.item_size
-        if kept[1] != self._rest_blob or kept[3] == NONE or layout.dtype != whole[1].dtype:
+    def part_of(self, kept: Kept, whole: Layout, offset: int, layout: Layout) -> Kept | None:
+        """A view, `offset` elements into a span that is still in the arena."""
+        start = offset * layout.item_size
+        if kept[1] != self._rest_blob or kept[3] == NONE:
             return None
         # What lies in the gaps of a span may have been written to since it was copied.
-        if not (whole[1].dense and layout.span and 0 <= start <= whole[1].span - layout.span):
+        if not (whole.dense and layout.span and 0 <= start <= whole.span - layout.span):
             return None
         content = self._next_content()
         self._arena.copies += (content, layout, kept[3] + start)

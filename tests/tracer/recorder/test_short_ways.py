@@ -11,7 +11,7 @@ from torch.utils import swap_tensors
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwalk.tracer import record, torch_private
-from gradwalk.tracer.recorder import saved
+from gradwalk.tracer.recorder import memory, saved
 from gradwalk.tracer.recorder.outputs import Outputs
 from gradwalk.tracer.recorder.tracker import Tracker
 from gradwalk.tracer.recording import NONE, OperandFlag, Role, ScopeKind
@@ -26,7 +26,7 @@ REPEATABLE = [workload for workload in workloads.WORKLOADS if workload not in UN
 LONG_WAYS = {
     "made": lambda self, tensor, step, *_: self.viewed(tensor, step),
     "made_by_engine": lambda self, tensor, step: self.viewed(tensor, step).value,
-    "sliced": lambda self, tensor, step, _: self.viewed(tensor, step),
+    "cut": lambda self, parts, step, *_: [self.viewed(part, step).value for part in parts],
     "reshaped": lambda self, tensor, step, *_: self.viewed(tensor, step).value,
     "updated": lambda self, t, step: self.written(t, step, self.label(t), False, True),
 }
@@ -68,6 +68,7 @@ def test_the_long_ways_record_the_same(workload, monkeypatch):
     for name, method in LONG_WAYS.items():
         monkeypatch.setattr(Outputs, name, method)
     monkeypatch.setattr(saved, "_MOST_CALLS", 0)
+    monkeypatch.setattr(memory, "_FEW_VIEWS", 0)
     monkeypatch.setattr(Tracker, "can_read_late", lambda _: False)
     monkeypatch.setattr(torch_private, "BINDINGS", {})
     assert recorded() == short
