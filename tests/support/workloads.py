@@ -268,10 +268,22 @@ def traced_by_torchscript():
     return x.grad, model.state_dict(), [node.kind() for node in function.graph.nodes()]
 
 
+def in_and_out_of_place():
+    w = torch.randn(3, requires_grad=True)
+    h = (w + 1).mul_(w).sin_()
+    h = (h * w).sin().cos().cos_()
+    h.sum().backward()
+    return w.grad
+
+
 def moves_in_inference_mode():
     model = torch.nn.Linear(2, 2)
     with torch.inference_mode():
         model.weight.data = model.weight.data * 100
+        whole = torch.zeros(4)
+        half = whole[:2]
+        torch.conj_physical(whole).add_(5)
+        half.neg()
         return model(torch.ones(1, 2)), model.double()(torch.ones(1, 2, dtype=torch.float64))
 
 
@@ -331,5 +343,5 @@ WORKLOADS = [
     changes_of_shape_in_place, hugging_face_model, ode_solver, unrolled_cell,
     hooks_that_keep_and_change_gradients,
     traced_by_torchscript, moves_in_inference_mode, writes_after_a_view_has_died,
-    hooks_that_write_through_numpy,
+    hooks_that_write_through_numpy, in_and_out_of_place,
 ]  # fmt: skip

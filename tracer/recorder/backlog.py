@@ -30,6 +30,7 @@ class Backlog:
                     job, first, second, third = jobs.popleft()
                     job(first, second, third)
         finally:
+            jobs.clear()  # After an interrupt, the rest would build on a job that is half done.
             self._working, self.is_open = False, was_open
 
     def close(self) -> None:

@@ -81,15 +81,16 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             ):
                 try:
                     result = operator.call(*args)
-                except Exception:  # It changed nothing, and will fail again as a step.
-                    pass
-                else:
-                    backlog.jobs.append((self._add_late, operator, args, result))
-                    if operator.allocates and (
-                        type(result) is not Tensor or result.nbytes > SMALL or result.is_complex()
-                    ):
-                        backlog.close()
-                    return result
+                except Exception as error:
+                    backlog.jobs.append((self._add_failed_late, operator, args, error))
+                    backlog.close()
+                    raise
+                backlog.jobs.append((self._add_late, operator, args, result))
+                if operator.allocates and (
+                    type(result) is not Tensor or result.nbytes > SMALL or result.is_complex()
+                ):
+                    backlog.close()
+                return result
             backlog.work_off()
         tracker, steps, scopes = self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
@@ -126,11 +127,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             else:
                 result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
-            row = self._scopes.row()
-            steps.count = step + 1
-            steps.hot += (operator.text, arguments, stack, row, origin, flags | _FAILED)
-            self._operands += rows
-            self._scopes.failed_at(step, error)
+            self._add_failed(operator, arguments, (stack, origin, flags), rows, error)
             raise
 
         outputs = result
@@ -138,7 +135,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             if place and operator.allocates and not grad_enabled:
                 rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
             else:
-                rows += (step, tracker.made(result, step, operator.allocates).value, _OUTPUT)
+                rows += (step, tracker.made(result, step).value, _OUTPUT)
         elif operator.reshapes:
             value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
             rows += (step, value, _OUTPUT)
@@ -172,7 +169,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
                     tuple(rows[3 * len(tensors) + 1 :: 3]) if type(outputs) is list else (rows[-2],)
                 )
                 through = writes.in_place if writes else args[0] if operator.updates else None
-                call = (arguments, which, rows, len(self._operands) - len(rows))
+                call = (operator.text, arguments, which, rows, len(self._operands) - len(rows))
                 link = (step, frame, stack, needing, values)
                 self._links.waiting = (link, outputs, through, call)
                 if self._training.next_start == NONE and needing:
@@ -207,6 +204,26 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         steps.count = step + 1
         steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
         self._operands += rows
+
+    def _add_failed_late(self, operator: Operator, args: tuple[Any, ...], error: Exception) -> None:
+        tensors, arguments = operator.split(args, None)
+        rows: list[int] = []
+        self._tracker.read_inputs(tensors, operator.computes, rows)
+        self._add_failed(operator, arguments, self._scopes.place(None), rows, error)
+
+    def _add_failed(
+        self,
+        operator: Operator,
+        arguments: int,
+        place: tuple[int, int, int],
+        rows: list[int],
+        error: Exception,
+    ) -> None:
+        (stack, origin, flags), row, steps = place, self._scopes.row(), self._steps
+        steps.count += 1
+        steps.hot += (operator.text, arguments, stack, row, origin, flags | _FAILED)
+        self._operands += rows
+        self._scopes.failed_at(steps.count - 1, error)
 
     def evade_tracing(self) -> None:
         self.__torch_dispatch__ = MethodType(untraced(Dispatch.__torch_dispatch__), self)

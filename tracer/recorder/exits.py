@@ -34,6 +34,7 @@ class Exits(Watcher):
         for name in ("apply_", "map_", "map2_"):
             patch(undo, Tensor, name, self._writing(getattr(Tensor, name)))
         patch(undo, Tensor, "detach_", self._detaching(Tensor.detach_))
+        patch(undo, Tensor, "register_hook", self._hooking(Tensor.register_hook))
         patch(undo, Parameter, "__new__", staticmethod(self._adopting(Parameter.__new__)))
         data: Any = Tensor.data
         patch(undo, Tensor, "data", property(data.__get__, self._replacing(data.__set__)))
@@ -101,6 +102,15 @@ class Exits(Watcher):
             return result
 
         return detach_in_place
+
+    def _hooking(self, register: Method) -> Method:
+        @wraps(register)
+        def register_hook(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                self._expect_hooks()
+            return register(*args, **kwargs)
+
+        return register_hook
 
     def _adopting(self, new: Method) -> Method:
         @wraps(new)

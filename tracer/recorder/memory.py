@@ -76,7 +76,7 @@ class Memory:
     unfilled: bool
 
     def note_write(self, clock: int, value: int, place: Geometry | None, doubted: int) -> None:
-        """A few views that the write misses stay valid, unless they were last seen before `doubted`."""
+        """A few views that it misses stay valid, if they were seen since `doubted`."""
         since = max(self.written, doubted)
         known, self.by_geometry = self.by_geometry, {}
         if place is not None and len(known) <= _FEW_VIEWS:

@@ -161,8 +161,10 @@ class Mirror:
                 carried = self._outside_call is None and primal in inflow.declared
             else:
                 carried = inflow.first <= primal < inflow.stop or primal in inflow.arrivals
-            if carried:
-                parts = shares.setdefault(primal, [])
+            if carried and primal not in shares:
+                shares[primal] = [share]
+            elif carried:
+                parts = shares[primal]
                 # Until now autograd held the first share itself, and a hook may have written to it.
                 if len(parts) == 1 and type(parts[0][0]) is not Temporary:
                     parts[0] = self._tracker.read(parts[0][1]), parts[0][1]

@@ -11,6 +11,8 @@ from ..recording import NONE, ScopeKind
 from ..torch_private import (
     HOOK_ENTRY,
     AccumulateGrad,
+    FunctionNode,
+    has_hooks,
     past_overrides,
     running_node,
     saved_tensors,
@@ -70,9 +72,12 @@ class NodeHooks(Watcher):
         def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
             """PyTorch's handles cost more than the hooks' own work."""
             if hook is not enter and hook is not leave:
+                self._expect_hooks()
                 return register(table, hook)
             if table is None:
                 table = Table()
+            elif table:
+                self._expect_hooks()
             table[self] = hook
             return table, table
 
@@ -83,6 +88,8 @@ class NodeHooks(Watcher):
     def _hook(self, edges: Edges) -> None:
         for node, _ in edges:
             if node is not None and node not in self._hooked:
+                if type(node) is AccumulateGrad and has_hooks(node.variable):
+                    self._expect_hooks()
                 self._hooked[node] = (
                     node.register_prehook(self._enter),
                     node.register_hook(self._leave),
@@ -123,7 +130,7 @@ class NodeHooks(Watcher):
         self._enter_node(node, name, cotangents)
         if kind.__name__ in _CHANGED_BY_A_MODE:
             set_mode_installed(self._gate.mode, False)
-        elif kind.__name__ != "CppFunction":
+        elif kind.__name__ != "CppFunction" and not isinstance(node, FunctionNode):
             self._names[kind] = name
 
     def _after(self, gradients: Gradients, cotangents: Gradients) -> None:

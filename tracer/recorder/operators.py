@@ -46,6 +46,7 @@ _RESHAPES = {
 _CUTS = {"select", "slice", "split", "split_with_sizes", "unbind", "unsafe_split"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATE = {"aten::addmm", "aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
+_MAY_RETURN_INPUT = {"conj_physical", "positive"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
@@ -117,9 +118,8 @@ class Operator:
         self.makes_one = self.plain and not self.views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags
         reduces = space == "aten" and torch.Tag.reduction in operator.tags
-        self.allocates = self.makes_one and (
-            pointwise or reduces or f"{space}::{name}" in _ALLOCATE
-        )
+        computes_anew = pointwise or reduces or f"{space}::{name}" in _ALLOCATE
+        self.allocates = self.makes_one and computes_anew and name not in _MAY_RETURN_INPUT
         """Whether its result is sure to have a new storage. A schema may fail to say otherwise."""
         self._tensor_slots = [
             at

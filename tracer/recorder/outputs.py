@@ -30,9 +30,8 @@ class Outputs(Ledger):
         self._storages += 1
         return self._add_temporary(tensor, self._storages, layout, kept, step)
 
-    def made(self, tensor: Tensor, step: int, allocated: bool = False) -> Entry:
-        """A new value for an output. Most are small, and fill a new storage on the CPU, which is
-        sure if it was `allocated`."""
+    def made(self, tensor: Tensor, step: int) -> Entry:
+        """A new value for an output. Most are small, and fill a new storage on the CPU."""
         if type(tensor) is not Tensor:
             return self.viewed(tensor, step)
         try:
@@ -41,7 +40,7 @@ class Outputs(Ledger):
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step)
-        if not address or self.saw_complex or not (allocated or _is_new(storage, layout)):
+        if not address or self.saw_complex or not _is_new(storage, layout):
             return self.viewed(tensor, step)
         self._storages += 1
         memory = storage._gradwalk = new_memory(self._owner, self._storages)  # pyright: ignore
@@ -182,7 +181,7 @@ class Outputs(Ledger):
     ) -> list[Geometry]:
         found = [
             (
-                part.storage_offset() - whole[0],
+                int(part.storage_offset()) - whole[0],
                 self._layout_of(part.shape, part.stride(), part.dtype),
             )
             for part in parts

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -82,24 +82,27 @@ class Passes(Watcher):
                 scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
         mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
         hooks = NodeHooks(self._parts, mirror)
-        self._hooks, undo = hooks, ExitStack()
+        self._hooks, undo, backlog = hooks, ExitStack(), self._gate.backlog
         try:
             if outer:
                 outer.suspended = True
             hooks.install(undo, [_node_of(output) for output in outputs])
             # The engine would run a GPU's nodes on threads of its own.
-            with torch.autograd.set_multithreading_enabled(False), closing(self._gate.backlog):
+            with torch.autograd.set_multithreading_enabled(False):
                 result = run()
+            backlog.close()
             mirror.close()
             self._hand_over(frame, inputs, result or ())
             scopes.leave(frame)
         except BaseException as error:
+            backlog.close()
             scopes.raised(
                 error, mirror.received if hooks.running else [v for v in losses if v != NONE]
             )
             scopes.leave(frame, error)
             raise
         finally:
+            backlog.jobs.clear()  # An interrupt may have come before they were worked off.
             undo.close()
             self._hooks, (self.mirror, scopes.backward) = outer, state
             if outer:

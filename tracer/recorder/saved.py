@@ -9,17 +9,17 @@ from ..torch_private import SAVED_ATTRIBUTES, SAVING_HOOKS_ENTRY, has_saving_hoo
 from .gate import patch
 from .tracker import Tracker
 
-Call = tuple[int, int, list[int], int]
-"""The text of a step's arguments, which of its inputs require a gradient, its rows of `Operands`,
-and where they begin in the journal."""
+Call = tuple[int, int, int, list[int], int]
+"""The texts of a step's operator and arguments, which of its inputs require a gradient, its rows of
+`Operands`, and where they begin in the journal."""
 
 _SAVED = OperandFlag.SAVED.value
 _MOST_CALLS = 1 << 12
 
 
 class Saved:
-    """Asking a node is slow. What it saves follows from its type, the call's arguments and which of
-    them require a gradient, so it is asked once for each such call."""
+    """Asking a node is slow. What it saves follows from its type, the operator, the arguments and
+    which of them require a gradient, so it is asked once for each such call."""
 
     def __init__(self, operands: list[int], tracker: Tracker) -> None:
         self._operands, self._tracker = operands, tracker
@@ -42,8 +42,8 @@ class Saved:
         patch(undo, *SAVING_HOOKS_ENTRY, push_hooks)
 
     def mark(self, node: Any, call: Call, is_only_node: bool) -> None:
-        arguments, which, rows, first = call
-        kind = (type(node), arguments, which, len(rows))
+        op, arguments, which, rows, first = call
+        kind = (type(node), op, arguments, which, len(rows))
         if (cells := self._known.get(kind)) is None:
             values = rows[1::3]
             if not SAVED_ATTRIBUTES[type(node)]:

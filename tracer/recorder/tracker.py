@@ -27,7 +27,7 @@ class Tracker(Outputs):
     def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
         super().__init__(journal, vault)
         self._steps, self._scopes = journal.steps, scopes
-        self.saw_threads = False
+        self.saw_threads = self.saw_hooks = False
         self.trusted: type[Handle] | None = Handle
         """The type of weak reference whose entry is right unless a step has written over it."""
 
@@ -37,7 +37,7 @@ class Tracker(Outputs):
 
     def can_read_late(self) -> bool:
         """Whether only a step can change a tensor, and none needs the care of complex numbers."""
-        return not (self.saw_threads or self.saw_shared or self.saw_complex)
+        return not (self.saw_threads or self.saw_hooks or self.saw_shared or self.saw_complex)
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""

@@ -5,8 +5,10 @@ next pass comes first, it began with the first differentiable operator since the
 """
 
 import math
+import operator
 from array import array
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -90,13 +92,17 @@ class Training:
         scale = self.scale
         if scope != NONE:
             contents = [self._tracker.read(gradient).kept[0] for gradient in gradients]
-            self._unsummed.append((len(self._numbers), contents, scale))
-            self._numbers.append(self.number)
-            self._scopes_of.append(scope)
-            self.starts.append(self.start)
-            self._first_contents.append(self._first_content)
-            self._losses.append(_total(roots) / (scale or 1))
-            self._norms.append(math.nan)
+            cells = [
+                (self._unsummed, (len(self._numbers), contents, scale)),
+                (self._numbers, self.number),
+                (self._scopes_of, scope),
+                (self.starts, self.start),
+                (self._first_contents, self._first_content),
+                (self._losses, _total(roots) / (scale or 1)),
+                (self._norms, math.nan),
+            ]
+            # In one call, so that no signal's handler runs between two columns.
+            list(starmap(operator.call, [(column.append, cell) for column, cell in cells]))
         if self.stops and not _all_finite([*roots, *(() if scale else gradients)]):
             self.after_pass()
             raise StopRun(
