@@ -130,7 +130,7 @@ def _notable(numbers: NDArray[Any], count: int = _SHOWN) -> list[int]:
         return list(range(numbers.size))
     flat = numbers.reshape(-1)
     marks = (np.isnan(flat), flat == np.inf, flat == -np.inf)
-    first = [int(mark.argmax()) for mark in marks if mark.any()]
-    sizes = np.nan_to_num(np.abs(flat).astype(np.float64), nan=np.inf, posinf=np.inf)
-    largest = np.argpartition(-sizes, count)[:count].tolist()
+    first = [at for mark in marks if mark[at := int(mark.argmax())]]
+    sizes = np.fmin(np.abs(flat).astype(np.float64), np.inf)  # A NaN counts as inf.
+    largest = (-sizes).argpartition(count)[:count].tolist()
     return sorted(list(dict.fromkeys(first + largest))[:count])

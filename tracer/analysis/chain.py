@@ -1,5 +1,6 @@
 """Follows one element of a value back through the steps that made it."""
 
+import cmath
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
@@ -60,7 +61,7 @@ class Hop:
             if self.element is None:
                 self.element = _most_notable(array, wants_inf)
             self.number = array[self.element]
-            self.is_nan, self.is_inf = bool(np.isnan(self.number)), bool(np.isinf(self.number))
+            self.is_nan, self.is_inf = cmath.isnan(self.number), cmath.isinf(self.number)
         else:
             self.is_inf = flow.infs[self.value] > 0 and (wants_inf or flow.nans[self.value] == 0)
             self.is_nan = flow.nans[self.value] > 0 and not self.is_inf
@@ -91,11 +92,17 @@ class Hop:
         kept = [part for part in self.parts if part is not None]
         return kept if len(kept) == len(self.parts) else None
 
-    @property
+    @cached_property
     def arithmetic(self) -> str:
         if self.reading.kind in ("moved", "unknown") or (numbers := self.numbers) is None:
             return ""
         return write_out(self.call, self.reading, numbers)
+
+    def shed(self) -> None:
+        """Keeps only what a link shows. The rest, along a long chain, slows Python's collector."""
+        _ = self.arithmetic
+        for name in ("call", "reading", "parts"):
+            vars(self).pop(name, None)
 
     def operand(self, name: str) -> Any:
         """The number that a pointwise step read as this argument, or None."""
@@ -109,9 +116,10 @@ class Hop:
         """An element of each source for which `test` holds, the oldest value first."""
         found = []
         for source, part in zip(self.reading.sources, self.parts, strict=True):
-            if part is not None and (marks := test(part)).any():
+            if part is not None and np.count_nonzero(marks := test(part)):
                 guessed = self.reading.kind == "unknown" and marks.sum() > 1
-                found.append(Lead(source.value, source.element(marks.argmax(), part), guessed))
+                at = int(marks.argmax()) if part.ndim else 0
+                found.append(Lead(source.value, source.element(at, part), guessed))
         return sorted(found, key=lambda lead: lead.value)
 
     def leads_by(self, counts: NDArray[Any]) -> list[Lead]:
@@ -133,6 +141,7 @@ def follow(flow: Flow, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
         # Each step reads only what earlier steps made, so the walk ends.
         if not leads or flow.producer(leads[0].value) >= hop.step:
             return
+        hop.shed()
         hop = Hop(flow, leads[0], wants_inf)
         nonfinite = nonfinite or hop.is_nan or hop.is_inf
 
@@ -249,7 +258,7 @@ def links(hops: list[Hop]) -> list[Link]:
 def _remark(hop: Hop, cause: Hop | None) -> str:
     if hop.step == NONE:
         return "made outside the recording"
-    if hop.call.family in families.UNINITIALISED:
+    if hop.flow.family(hop.step) in families.UNINITIALISED:
         return "uninitialised memory"
     if hop.is_nan and (cause is None or cause.is_inf):
         return "NaN born here"

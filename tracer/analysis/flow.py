@@ -1,7 +1,7 @@
 """The data flow of a recording, as arrays: what every analysis scans."""
 
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,11 @@ def has(flags: Any, flag: int) -> Any:
     return flags & int(flag) != 0
 
 
+def _type_of(recording: Recording, value: int) -> TensorType:
+    tables = recording.tables
+    return decode_type(recording.texts[tables.contents.type[tables.values.content[value]]])
+
+
 class Flow:
     """A recording with the indexes that the analyses share. Each is built on first use."""
 
@@ -49,15 +54,13 @@ class Flow:
         self.steps, self.operands, self.values = tables.steps, tables.operands, tables.values
         self.contents, self.scopes, self.ports = tables.contents, tables.scopes, tables.ports
         self.array = lru_cache(maxsize=8)(recording.array)
+        self.type = lru_cache(maxsize=64)(partial(_type_of, recording))
 
     def op(self, step: int) -> str:
         return self.recording.text(self.steps.op[step])
 
     def family(self, step: int) -> str:
         return family(self.op(step))
-
-    def type(self, value: int) -> TensorType:
-        return decode_type(self.recording.texts[self.contents.type[self.values.content[value]]])
 
     def name(self, value: int) -> str:
         return self.recording.text(self.values.name[value])

@@ -136,7 +136,7 @@ def _starts(flow: Flow, value: int) -> list[Lead]:
 
 
 def _is_scalar_sum(hop: Hop) -> bool:
-    return hop.step != NONE and not hop.element and hop.call.family in ("add", "sub")
+    return hop.step != NONE and not hop.element and hop.flow.family(hop.step) in ("add", "sub")
 
 
 def _birth(hops: list[Hop]) -> int:
