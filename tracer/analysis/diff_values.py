@@ -32,6 +32,10 @@ def _dtypes(recording: Recording) -> set[str]:
     return {decode_type(recording.texts[type_]).dtype for type_ in types}
 
 
+def _are_identical(left: NDArray[Any], right: NDArray[Any]) -> bool:
+    return left.dtype == right.dtype and left.tobytes() == right.tobytes()
+
+
 @dataclass
 class Comparer:
     a: Recording
@@ -55,12 +59,14 @@ class Comparer:
         return gap
 
     def _measure(self, in_a: int, in_b: int) -> Gap | None:
+        left, right = self.a.array(in_a), self.b.array(in_b)
+        if left is not None and right is not None and _are_identical(left, right):
+            return None
         x, y = self.a.value(in_a), self.b.value(in_b)
         if (x.flags | y.flags) & ValueFlag.UNINITIALISED:
             return None
         if x.type.size != y.type.size:
             return Gap(math.inf, "shape", list(x.type.shape), list(y.type.shape))
-        left, right = self.a.array(in_a), self.b.array(in_b)
         if left is None or right is None:
             return self._gap_of_statistics(x, y)
         found = self._worst(left.reshape(-1), right.reshape(-1))
