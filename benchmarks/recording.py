@@ -185,8 +185,16 @@ def models() -> Any:
     return shared
 
 
+def first_runs() -> None:
+    """Later runs use again the memory that these were given."""
+    path = script(TRANSFORMER)
+    eager, with_gradwalk = cpu_time(lambda: plainly(path)), cpu_time(lambda: recorded(path))
+    print(f"Transformer, first runs in the process: gradwalk {with_gradwalk / eager:.2f}×")
+
+
 def cost() -> None:
     models()
+    first_runs()
     for title, source in (("GRU cell", GRU.format(passes=1)), ("Transformer", TRANSFORMER)):
         path = script(source)
         compare(title, path, rivals(path))

@@ -103,6 +103,7 @@ class Passes(Watcher):
             raise
         finally:
             backlog.jobs.clear()  # An interrupt may have come before they were worked off.
+            backlog.close()
             undo.close()
             self._hooks, (self.mirror, scopes.backward) = outer, state
             if outer:
