@@ -39,13 +39,8 @@ def _same(call: Call, element: Element) -> Origin:
 def _reshaped(call: Call, element: Element) -> Origin:
     if call.flow.type(call.inputs[0]).dtype != call.flow.type(call.value).dtype:
         return None
-    position, index = 0, []
-    for at, size in zip(element, call.shape, strict=True):
-        position = position * size + at
-    for size in reversed(_first_shape(call)):
-        position, at = divmod(position, size)
-        index.append(at)
-    return [(call.inputs[0], tuple(reversed(index)))]
+    position = np.ravel_multi_index(element, call.shape) if element else 0
+    return [(call.inputs[0], tuple(map(int, np.unravel_index(position, _first_shape(call)))))]
 
 
 def _permuted(call: Call, element: Element) -> Origin:

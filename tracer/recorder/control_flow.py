@@ -49,14 +49,14 @@ class ControlFlow(Watcher):
         return self._gate.hidden()
 
     def mark(self) -> int:
-        if not self._is_recording():
+        if not self._gate.records():
             return NONE
         link = self._dispatch.last_link()
         return _mark(link.step, link)
 
     @contextmanager
     def call(self, kind: str) -> Iterator[int]:
-        if not self._is_recording():
+        if not self._gate.records():
             yield NONE
             return
         scope = ScopeKind.CONDITIONAL if kind in _CONDITIONALS else ScopeKind.LOOP
@@ -78,7 +78,7 @@ class ControlFlow(Watcher):
     def iteration(
         self, index: int, names: Sequence[str], carries: Sequence[object]
     ) -> Iterator[int]:
-        if not (self._is_recording() and self._calls):
+        if not (self._gate.records() and self._calls):
             yield NONE
             return
         call = self._calls[-1]
@@ -96,7 +96,7 @@ class ControlFlow(Watcher):
 
     @contextmanager
     def branch(self, taken: bool | int, names: Sequence[str]) -> Iterator[int]:
-        if not (self._is_recording() and self._calls):
+        if not (self._gate.records() and self._calls):
             yield NONE
             return
         call = self._calls[-1]
@@ -151,11 +151,8 @@ class ControlFlow(Watcher):
                     row = self._scopes.row()
                     self._scopes.add_port(row, Role.HANDED, slot, self._value(gradient), primal)
 
-    def _is_recording(self) -> bool:
-        return self._gate.records()
-
     def _mirror(self) -> Any:
-        return self._passes.mirror if self._is_recording() else None
+        return self._passes.mirror if self._gate.records() else None
 
     @unoverridden
     def _value(self, item: object) -> int:

@@ -45,7 +45,7 @@ class Exits(Watcher):
         for owner, name, replacement in torch_private.swap_patches(self._let_go):
             patch(undo, owner, name, replacement)
         for owner, name in torch_private.JIT_TRACE_ENTRIES:
-            patch(undo, owner, name, self._hiding(getattr(owner, name)))
+            patch(undo, owner, name, self._gate.hidden()(getattr(owner, name)))
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
             self._tracker.expect_threads()
@@ -57,9 +57,13 @@ class Exits(Watcher):
             self._gate.records() and torch_private.count_dispatch_modes() > 0 and not is_tracing()
         )
 
-    def _let_go(self) -> None:
+    def _before_move(self) -> None:
+        """The last step's node must be asked what it saved before its tensors move."""
         if self._gate.is_owner():
             self._links.settle()
+
+    def _let_go(self) -> None:
+        self._before_move()
         self._tracker.let_go()
 
     def _leaving(self, method: Method, event: str) -> Method:
@@ -132,8 +136,7 @@ class Exits(Watcher):
             tensor, new = args
             if is_dynamo_compiling():
                 return set_data(*args)
-            if self._gate.is_owner():
-                self._links.settle()
+            self._before_move()
             if not self._gate.follows() or not _are_real(args):
                 set_data(*args)
                 return self._tracker.let_go()
@@ -170,13 +173,6 @@ class Exits(Watcher):
             return result
 
         return whole
-
-    def _hiding(self, function: Method) -> Method:
-        def unrecorded(*args: Any, **kwargs: Any) -> Any:
-            with self._gate.hidden():
-                return function(*args, **kwargs)
-
-        return unrecorded
 
     def _scaling(self, scale: Method) -> Method:
         @wraps(scale)

@@ -192,7 +192,6 @@ class Ledger:
             found.__class__ = DroppedTemporary
             if (tensor := found()) is not None:
                 living.append((tensor, found.value, found.kept, found.storage))
-        found = None
         self._temporaries.clear()
         with past_overrides():
             for tensor, value, kept, storage in living:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..recording import NONE, StepFlag
 from ..torch_private import (
+    SAVED_ATTRIBUTES,
     past_overrides,
     sequence_number,
     view_base,
@@ -93,15 +94,11 @@ class Links:
             self._settle_several(link, outputs, call)
         elif (node := _history(outputs)) is not None:
             self._claim(node, link, call)
-            if type(handle := outputs.__weakref__) is Handle:
-                handle.entry.requires_grad = True  # And it is no leaf, so that need not be asked.
 
     def _settle_several(self, link: AnyLink, outputs: list[Tensor], call: Call) -> None:
         by_node: dict[Any, list[int]] = {}
         for position, tensor in enumerate(outputs):
             if (node := _history(tensor)) is not None:
-                if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
-                    handle.entry.requires_grad = True
                 values, slot = by_node.setdefault(node, []), tensor.output_nr
                 values += [NONE] * (slot + 1 - len(values))
                 values[slot] = link[4][position]
@@ -122,9 +119,8 @@ class Links:
         if metadata.setdefault(self._key, link) is not link:
             return
         metadata[_EDGES] = node.next_functions
-        steps = self._steps
-        steps.hot[(link[0] - steps.base + 1) * steps.width - 1] |= _DIFFERENTIABLE
-        if type(node) not in self.saved.never:
+        self._mark_differentiable(link[0])
+        if SAVED_ATTRIBUTES[type(node)]:
             self.saved.mark(node, call, is_only_node)
 
     def _mark_differentiable(self, step: int) -> None:
@@ -133,7 +129,11 @@ class Links:
 
 
 def _history(tensor: Tensor) -> Any:
+    """The tensor's node. One that has a node is no leaf, so the tracker need not ask."""
     try:
-        return tensor.grad_fn
+        node = tensor.grad_fn
     except RuntimeError:  # A view whose base has changed in a way that autograd forbids.
         return None
+    if node is not None and type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
+        handle.entry.requires_grad = True
+    return node

@@ -65,7 +65,7 @@ class Operator:
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
         "call", "can_wait", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
         "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "per_tensor",
-        "plain", "reshapes", "scatters", "spares", "text", "unfilled", "updates", "views", "writes",
+        "plain", "reshapes", "scatters", "spares", "text", "unfilled", "updates", "writes",
     )  # fmt: skip
 
     def __init__(self, operator: Any, texts: Texts) -> None:
@@ -100,8 +100,8 @@ class Operator:
         self.scatters = name.lstrip("_").startswith(_SCATTERS)
         self.in_place = self.writes and marked == self._names[:1]
         aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
-        self.views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
-        self.flags = StepFlag.VIEW.value * self.views
+        views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
+        self.flags = StepFlag.VIEW.value * views
         self.layouts: defaultdict[int, dict[Layout, Any]] = defaultdict(dict)
         """If it reshapes or cuts: by the text of its arguments, what it makes of each layout."""
         only_shape = name.endswith("_like") or name.startswith("new_")
@@ -113,9 +113,9 @@ class Operator:
             self.overwrites or self.scatters or self.unfilled or self.moves
         )
         """A write to part of a buffer from `empty` is no reason to measure the rest."""
-        self.computes = not (self.spares if self._written else self.views or only_shape)
+        self.computes = not (self.spares if self._written else views or only_shape)
         """Whether it looks at the elements of all its inputs."""
-        self.makes_one = self.plain and not self.views
+        self.makes_one = self.plain and not views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags
         reduces = space == "aten" and torch.Tag.reduction in operator.tags
         computes_anew = pointwise or reduces or f"{space}::{name}" in _ALLOCATE

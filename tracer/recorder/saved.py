@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..recording import OperandFlag
-from ..torch_private import SAVED_ATTRIBUTES, SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
+from ..torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
 from .gate import patch
 from .tracker import Tracker
 
@@ -26,8 +26,6 @@ class Saved:
         self._known: dict[tuple[Any, ...], list[int]] = {}
         """Where the saved values' flags are in a call's rows of `Operands`."""
         self._learns = True
-        self.never: set[type] = set()
-        """The types of node that save no tensor."""
 
     def install(self, undo: ExitStack) -> None:
         """With hooks, as under a checkpoint, a node may save something else or nothing."""
@@ -46,8 +44,6 @@ class Saved:
         kind = (type(node), op, arguments, which, len(rows))
         if (cells := self._known.get(kind)) is None:
             values = rows[1::3]
-            if not SAVED_ATTRIBUTES[type(node)]:
-                self.never.add(type(node))
             saved = set(map(self._tracker.last_value, saved_tensors(node)))
             cells = [3 * at + 2 for at, value in enumerate(values) if value in saved]
             is_clear = is_only_node and len(set(values)) == len(values)

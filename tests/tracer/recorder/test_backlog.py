@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import threading
 
 import numpy as np
 import pytest
@@ -17,6 +16,8 @@ from gradwalk.tracer.recording import StepFlag
 from gradwalk.tracer.torch_private import BINDINGS
 from support import record_source
 from support.audit import audit, record_call, steps_of
+
+pytestmark = pytest.mark.usefixtures("no_other_threads")
 
 HOOKS = [
     "print('here')",
@@ -36,12 +37,6 @@ HOOKS = [
     "thread = threading.Thread(target=g.detach().zero_); thread.start(); thread.join()",
     "raise ValueError",
 ]
-
-
-@pytest.fixture(autouse=True)
-def no_other_threads(monkeypatch):
-    """Those that other tests leave behind would turn the backlog off."""
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
 
 
 def tables_of(recording):

@@ -1,7 +1,6 @@
 """What makes the recorder fast must not show in a recording, nor to the script."""
 
 import sys
-import threading
 import weakref
 
 import numpy as np
@@ -55,14 +54,13 @@ def first_input(recording, op, which=0):
     return recording.value(steps_of(recording, op)[which].inputs[0].value)
 
 
+@pytest.mark.usefixtures("no_other_threads")
 @pytest.mark.parametrize("workload", REPEATABLE, ids=lambda workload: workload.__name__)
 def test_the_long_ways_record_the_same(workload, monkeypatch):
     def recorded():
         torch.manual_seed(0)
         return described(record_call(workload)[1])
 
-    # Threads that other tests leave behind would turn some short ways off.
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
     recorded()  # PyTorch and its libraries do some things only once.
     short = recorded()
     for name, method in LONG_WAYS.items():
