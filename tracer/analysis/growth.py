@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..recording import NONE, Carry, Column, Role, ScopeKind
+from ..recording.carries import find_carries
 from .arithmetic import spell
 from .finding import Finding, Place
 from .flow import Flow
@@ -43,14 +44,17 @@ class _Trend(NamedTuple):
 def find_growth(flow: Flow, threshold: float) -> list[Finding]:
     findings: dict[tuple[int, str], Finding] = {}
     for loop in _suspects(flow, threshold).tolist():
-        carries = flow.recording.carries(loop)
+        # The gradients of passes that each iteration calls say nothing of what flows between them.
+        carries = find_carries(flow.recording, loop, own_passes=False)
+        # An accumulator's gradient is the same in every iteration: it feeds the others.
+        moving = [carry for carry in carries if len(set(carry.grad_norms) - {None}) > 1]
         for kind, sign in (("exploding", 1), ("vanishing", -1)):
             if (key := (int(flow.scopes.stack[loop]), kind)) in findings:
                 continue
             trends = [t for carry in carries if (t := _trend(carry, sign, math.log10(threshold)))]
             trends.sort(key=lambda trend: -abs(trend.decades))
-            if trends and not (sign > 0 and _is_fed_from_outside(flow, loop, trends[0])):
-                findings[key] = _finding(flow, loop, kind, trends)
+            if trends and not (sign > 0 and _is_fed_from_outside(flow, loop, trends[0], moving)):
+                findings[key] = _finding(flow, loop, kind, trends, moving)
     return list(findings.values())
 
 
@@ -90,25 +94,25 @@ def _is_steady(changes: Column) -> bool:
     return changes.max() < changes.sum() / 2 and np.median(changes) > 0
 
 
-def _passages(flow: Flow, loop: int, trend: _Trend, count: int) -> list[Passage]:
+def _passages(
+    flow: Flow, loop: int, trend: _Trend, moving: list[Carry], count: int
+) -> list[Passage]:
     """Of iterations spread over the trend, from the one whose backward runs last."""
     rows = flow.recording.iterations(loop)
     numbers = np.linspace(trend.early, trend.late - 1, count).round()
-    # An accumulator's gradient is the same in every iteration: it feeds the others.
-    carries = [c for c in flow.recording.carries(loop) if len(set(c.grad_norms) - {None}) > 1]
     sampled = rows[np.isin(flow.scopes.index[rows], numbers)].tolist()
-    return [passage(flow, row, trend.carry, carries) for row in sampled]
+    return [passage(flow, row, trend.carry, moving) for row in sampled]
 
 
-def _is_fed_from_outside(flow: Flow, loop: int, trend: _Trend) -> bool:
+def _is_fed_from_outside(flow: Flow, loop: int, trend: _Trend, moving: list[Carry]) -> bool:
     """A discounted sum of losses also grows against time, though no iteration amplifies it."""
     rate = 1 - 10 ** (-trend.decades / (trend.late - trend.early))
-    return any(each.fed > rate / 4 for each in _passages(flow, loop, trend, 1))
+    return any(each.fed > rate / 4 for each in _passages(flow, loop, trend, moving, 1))
 
 
-def _contributions(flow: Flow, loop: int, trend: _Trend) -> list[Gain]:
+def _contributions(flow: Flow, loop: int, trend: _Trend, moving: list[Carry]) -> list[Gain]:
     """For each operator on the carry's path, its mean factor; the most to blame come first."""
-    passages = _passages(flow, loop, trend, _SAMPLES)
+    passages = _passages(flow, loop, trend, moving, _SAMPLES)
     decades: dict[tuple[int, int], float] = defaultdict(float)
     examples = {}
     for scope, factor in (gain for each in passages for gain in each.gains):
@@ -124,7 +128,9 @@ def _contributions(flow: Flow, loop: int, trend: _Trend) -> list[Gain]:
     return [Gain(examples[key], 10 ** decades[key]) for key in ranked if abs(decades[key]) > 0.002]
 
 
-def _finding(flow: Flow, loop: int, kind: str, trends: list[_Trend]) -> Finding:
+def _finding(
+    flow: Flow, loop: int, kind: str, trends: list[_Trend], moving: list[Carry]
+) -> Finding:
     trend, row = trends[0], flow.recording.scope(loop)
     count = trend.late - trend.early
     message = (
@@ -138,7 +144,7 @@ def _finding(flow: Flow, loop: int, kind: str, trends: list[_Trend]) -> Finding:
         )
         evidence.append((f"‖∇{each.carry.name}‖", f"{' → '.join(ends)} (× {_factor(each)} each)"))
     related: list[Place] = []
-    for scope, gain in _contributions(flow, loop, trend)[:4]:
+    for scope, gain in _contributions(flow, loop, trend, moving)[:4]:
         factor = f"× {gain:.3g}"
         if scope == NONE:
             evidence.append((factor, "adding the gradients of several paths"))

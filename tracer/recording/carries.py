@@ -5,13 +5,14 @@ An operator declares its carries. Those of a Python loop are found by data flow.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .python_carries import python_carries
 from .rows import Carry, Scope
-from .tables import NONE, Role, ScopeFlag, ScopeKind
+from .tables import NONE, Role, ScopeFlag, ScopeKind, rows_of
 
 if TYPE_CHECKING:
     from .recording import Recording
@@ -20,7 +21,8 @@ _Shares = dict[tuple[int, int], list[int]]
 """The gradients handed on, by iteration and by slot or primal."""
 
 
-def find_carries(recording: "Recording", loop: int) -> list[Carry]:
+def find_carries(recording: "Recording", loop: int, own_passes: bool = True) -> list[Carry]:
+    """Without `own_passes`, a pass does not count for the iteration that called it."""
     scope, iterations = recording.scope(loop), recording.iterations(loop)
     numbers = recording.tables.scopes.index[iterations]
     trips = max(scope.index, int(numbers.max(initial=NONE)) + 1)
@@ -30,6 +32,7 @@ def find_carries(recording: "Recording", loop: int) -> list[Carry]:
         return []
     mirrors = _mirrors(recording, iterations)
     handed = _handed(recording, mirrors, "primal" if by_python else "slot")
+    callers = _callers_of_passes(recording, iterations) if own_passes else {}
     carries = []
     for slot, name, by_iteration in entering:
         carry = Carry(name, [NONE] * trips, [NONE] * trips, [None] * trips)
@@ -39,7 +42,8 @@ def find_carries(recording: "Recording", loop: int) -> list[Carry]:
             handed = _handed_by_nodes(recording, mirrors, initial) | handed
         for number, value in by_iteration.items():
             carry.values[number] = value
-            if shares := handed.get((number, value if by_python else slot)):
+            shares = _handed_within(recording, callers[number], value) if number in callers else []
+            if shares := shares or handed.get((number, value if by_python else slot)):
                 carry.gradients[number] = shares[0] if len(shares) == 1 else NONE
                 carry.grad_norms[number] = _norm(recording, shares)
         carries.append(carry)
@@ -89,19 +93,58 @@ def _handed(recording: "Recording", mirrors: np.ndarray, key: str) -> _Shares:
 def _handed_by_nodes(recording: "Recording", mirrors: np.ndarray, primal: int) -> _Shares:
     """Only a loop's first iteration sums the shares of a value from before the loop."""
     scopes, handed = recording.tables.scopes, defaultdict(list)
-    ports = [
-        port
-        for port in recording.gradients(primal)
-        if port.role == Role.HANDED and _is_a_node(recording.scope(port.scope))
+    wanted = set(mirrors.tolist())
+    shares = [(p.scope, p.value) for p in recording.gradients(primal) if p.role == Role.HANDED]
+    for _, value, around in _of_outermost_nodes(recording, shares):
+        for mirror in wanted.intersection(around):
+            handed[int(scopes.index[mirror]), primal].append(value)
+    return handed
+
+
+def _callers_of_passes(recording: "Recording", iterations: np.ndarray) -> dict[int, int]:
+    """The rows of the iterations that call a pass themselves, by number."""
+    scopes = recording.tables.scopes
+    span = slice(iterations[0], scopes.first.searchsorted(scopes.stop[iterations[-1]]))
+    starts = scopes.first[span][scopes.kind[span] == ScopeKind.PASS]
+    before, after = (starts.searchsorted(end[iterations]) for end in (scopes.first, scopes.stop))
+    rows = iterations[before < after]
+    return dict(zip(scopes.index[rows].tolist(), rows.tolist(), strict=True))
+
+
+def _handed_within(recording: "Recording", iteration: int, primal: int) -> list[int]:
+    """The shares that an iteration's own nodes hand on, in the first of its passes to give any.
+
+    One with `create_graph` does not count: it is forward work, which a later pass differentiates.
+    """
+    scopes, ports = recording.tables.scopes, recording.tables.ports
+    span = rows_of(ports.scope, iteration + 1, scopes.first.searchsorted(scopes.stop[iteration]))
+    wanted = (ports.primal[span] == primal) & (ports.role[span] == Role.HANDED)
+    shares = zip(
+        ports.scope[span][wanted].tolist(), ports.value[span][wanted].tolist(), strict=True
+    )
+    by_pass = defaultdict(list)
+    for node, value, around in _of_outermost_nodes(recording, shares):
+        passes = [row for row in around if row > iteration and scopes.kind[row] == ScopeKind.PASS]
+        forward = scopes.first[node.original] if node.origin == NONE else node.origin
+        is_own = passes and forward >= scopes.first[iteration]
+        if is_own and not scopes.flags[passes[0]] & ScopeFlag.CREATE_GRAPH:
+            by_pass[passes[0]].append(value)
+    return next(iter(by_pass.values()), [])
+
+
+def _of_outermost_nodes(
+    recording: "Recording", shares: Iterable[tuple[int, int]]
+) -> Iterator[tuple[Scope, int, list[int]]]:
+    """From scopes and what they hand on: each node, its share, and the scopes around it."""
+    by_nodes = [
+        (scope, value) for row, value in shares if _is_a_node(scope := recording.scope(row))
     ]
-    nodes, wanted = {port.scope for port in ports}, set(mirrors.tolist())
-    for port in ports:
-        around = recording.path(port.scope)[:-1]
+    nodes = {node.id for node, _ in by_nodes}
+    for node, value in by_nodes:
+        around = recording.path(node.id)[:-1]
         # A call of core's hands on the sum of its own nodes' shares.
         if nodes.isdisjoint(around):
-            for mirror in wanted.intersection(around):
-                handed[int(scopes.index[mirror]), primal].append(port.value)
-    return handed
+            yield node, value, around
 
 
 def _is_a_node(scope: Scope) -> bool:

@@ -238,3 +238,66 @@ def test_a_python_loop_around_an_operator_counts_its_gradient_once():
             h = scan(lambda h, x: (h * w, x.clone()), h, torch.ones(2))[0] + h
         h.backward()
     """) == {"h": [25, 5]}
+
+
+DOUBLE = """
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, h: h * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+"""
+
+
+@pytest.mark.parametrize(
+    "doubled",
+    [
+        "h * w",
+        "h + h",
+        "Double.apply(h)",
+        "sum(h * 1 for _ in range(2))",
+        "scan(lambda h, x: (h * w, x.clone()), h, torch.ones(1))[0]",
+        "torch.utils.checkpoint.checkpoint(torch.mul, h, w, use_reentrant=False)",
+    ],
+)
+def test_a_pass_that_an_iteration_calls_is_the_first_to_reach_it(doubled):
+    # The earlier terms of `total` reach each `h` too, but through other iterations.
+    found = carries(f"""
+        import torch.utils.checkpoint
+        exec({DOUBLE!r})
+        h, total = h0, h0 * 7
+        for i in range(3):
+            h = {doubled}
+            total = total + h * (i + 1)
+            total.backward(retain_graph=True)
+            (h * 100).backward(retain_graph=True)
+    """)
+    assert found == {"h": [2, 4, 6], "total": [1, 1, 1]}
+
+
+@pytest.mark.parametrize("gradient", ["torch.autograd.grad(y, x)[0]", "y.backward() or x.grad"])
+def test_a_descent_has_the_gradient_at_each_of_its_points(gradient):
+    found = carries(f"""
+        x = torch.full((1,), 8.0, requires_grad=True)
+        for _ in range(3):
+            y = x * x
+            x = (x - ({gradient}) / 4).detach().requires_grad_()
+    """)
+    assert found == {"x": [16, 8, 4]}
+
+
+def test_a_pass_that_misses_the_carry_leaves_it_to_a_later_one():
+    assert carries("""
+        h = h0
+        for _ in range(3):
+            (w * w).backward()
+            h = h * w
+        h.backward()
+    """) == {"h": [8, 4, 2]}
+
+
+def test_a_force_that_is_differentiated_again_is_forward_work():
+    assert carries("""
+        x = h0
+        for _ in range(3):
+            x = x + torch.autograd.grad(x * x, x, create_graph=True)[0]
+        x.backward()
+    """) == {"x": [27, 9, 3]}
