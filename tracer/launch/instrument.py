@@ -138,6 +138,11 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         return self._assignment(node, [node.target])
 
+    def visit_Expr(self, node: ast.Expr) -> list[ast.stmt]:
+        appended = _statements([node.value], node) if isinstance(node.value, ast.Call) else []
+        self.generic_visit(node)
+        return [node, *appended]
+
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         report = call(PROBES, "assigned", constant(node.target.id), self.visit(node.value))
         node.value = placed(report, node)

@@ -8,10 +8,12 @@ from types import CodeType
 from typing import NamedTuple
 
 from . import syntax
+from .elements import Element, element_of
 from .probes import Place
 
 Point = tuple[int, int]
-Path = tuple[str, ...]
+Path = tuple[str, ...] | Element
+_Target = ast.Name | ast.Attribute | ast.Subscript
 
 
 class Span(NamedTuple):
@@ -39,7 +41,7 @@ class Shape(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The loops of a file, and its assignment targets by where they end."""
+    """The loops of a file, and its assignment targets and calls of `append` by where they end."""
 
     loops: list[Shape]
     targets: dict[Point, Path]
@@ -74,8 +76,12 @@ def outline_of(source: str) -> Outline:
             for number, clause in enumerate(node.generators):
                 header = _span(clause.target if number else node)
                 loops.append(Shape("for", header, _span(clause.target), None))
-        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-            targets[_span(node).end] = syntax.dotted(node)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            targets[_span(node).end] = element_of(node.value)
+        elif isinstance(node, _Target) and isinstance(node.ctx, ast.Store):
+            name = syntax.dotted(node)
+            if ".".join(name) not in syntax.UNNAMED:
+                targets[_span(node).end] = name or element_of(node)
     return Outline(loops, targets)
 
 
@@ -88,8 +94,8 @@ def plan_of(code: CodeType, outline: Outline) -> Plan:
     _plan_whiles(plan, located, [loop for loop in loops if loop.kind == "while"])
     stored: dict[int, list[Path]] = defaultdict(list)
     for instruction, span in located:
-        path = outline.targets.get(span.end) if instruction.opname.startswith("STORE_") else None
-        if path and ".".join(path) not in syntax.UNNAMED:
+        stores = instruction.opname.startswith(("STORE_", "POP_TOP"))
+        if stores and (path := outline.targets.get(span.end)):
             stored[span.start[0]].append(path)
             plan.names[instruction.offset] = [path]
         if instruction.opname == "YIELD_VALUE":

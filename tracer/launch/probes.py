@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ..recording import Site
+from .elements import Step, follow
 
 # Instrumented code takes its builtins from here, because a script may rebind them.
 map, type = builtins.map, builtins.type
@@ -194,14 +195,15 @@ def assigned(name: str, value: Any) -> Any:
 
 def assigned_attribute(name: str, value: Any, path: tuple[str, ...]) -> None:
     """Reports `self.x`, found without running a property or `__getattr__` of the user's."""
-    for attribute in path:
-        try:
-            fields = object.__getattribute__(value, "__dict__")
-        except AttributeError:
-            return
-        if attribute not in fields and issubclass(type(value), torch.nn.Module):
-            fields = fields.get("_modules", {})
-        value = fields.get(attribute)
+    value, _ = follow(path, (value,))
     # A submodule, like a parameter or a buffer, goes by its name in `state_dict`.
     if not issubclass(type(value), torch.nn.Module):
         assigned(name, value)
+
+
+def stored(text: str, root: str, path: tuple[Step, ...], *variables: Any) -> None:
+    """Reports an `Element`, given the values of its variables."""
+    if _listener and _listener.python.scope_has_steps():
+        value, way = follow(path, variables)
+        if type(value) not in PLAIN:
+            _listener.python.stored(text, root + way, value)

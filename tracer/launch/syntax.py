@@ -4,6 +4,8 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from .elements import element_of
+
 PROBES = "__gradwalk__"
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -67,6 +69,9 @@ def reports(targets: Iterable[ast.expr]) -> list[ast.expr]:
             case ast.Attribute() as target if path := dotted(target):
                 arguments = constant(".".join(path)), load(path[0]), constant(path[1:])
                 found.append(call(PROBES, "assigned_attribute", *arguments))
+            case target if element := element_of(target):
+                fixed = map(constant, (element.text, element.variables[0], element.path))
+                found.append(call(PROBES, "stored", *fixed, *map(load, element.variables)))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from . import probes
+from .elements import Element
 from .importing import Notice
 from .plan import Path, Plan, Shape, outline_of, plan_of
 from .syntax import PROBES, UNNAMED
@@ -180,9 +181,17 @@ def _has_left(entry: _Open, line: int | None, advancing: Shape | None, beginning
 def _report(frame: FrameType, paths: Sequence[Path]) -> None:
     # Reading `f_locals` also refreshes its copy, which lets go of what the last line deleted.
     variables = frame.f_locals
-    for name, *attributes in paths:
-        value = variables[name] if name in variables else frame.f_globals.get(name)
-        if attributes:
-            probes.assigned_attribute(".".join([name, *attributes]), value, tuple(attributes))
+    for path in paths:
+        if isinstance(path, Element):
+            values = [_variable(frame, variables, name) for name in path.variables]
+            probes.stored(path.text, path.variables[0], path.path, *values)
+            continue
+        value = _variable(frame, variables, path[0])
+        if attributes := path[1:]:
+            probes.assigned_attribute(".".join(path), value, attributes)
         else:
-            probes.assigned(name, value)
+            probes.assigned(path[0], value)
+
+
+def _variable(frame: FrameType, own: Mapping[str, Any], name: str) -> Any:
+    return own[name] if name in own else frame.f_globals.get(name)

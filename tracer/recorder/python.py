@@ -1,6 +1,9 @@
 """Receives what the script's own code reports: its loops, and the names that it gives."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from threading import get_ident
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +20,7 @@ from .scopes import Frame
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _MOST_ITEMS = 16
+_MOST_ELEMENTS = 128
 _DEEPEST = 2
 
 
@@ -47,6 +51,7 @@ class PythonEvents(Watcher):
     def __init__(self, parts: Parts, modules: Modules) -> None:
         super().__init__(parts)
         self._modules = modules
+        self._elements: defaultdict[str, set[str]] = defaultdict(set)
 
     def enter_loop(self, kind: str, site: Site) -> Loop | None:
         if not self._gate.follows():
@@ -121,28 +126,45 @@ class PythonEvents(Watcher):
                 if not passing or (obj.requires_grad and is_leaf(obj)):
                     self._name(name, obj, _DEEPEST)
 
+    def scope_has_steps(self) -> bool:
+        """If not, the loop that asks may be plain Python, which must stay cheap."""
+        return self._scopes.current.row != NONE
+
+    def stored(self, written: str, element: str, obj: Any) -> None:
+        """`written` is the code's own `states[layer]`, and `element` is `states[1]`."""
+        if not self._gate.records():
+            return
+        known = self._elements[written]
+        # Names are never dropped, and a list may grow for as long as the script runs.
+        if len(known) < _MOST_ELEMENTS:
+            known.add(element)
+        with past_overrides():
+            self._name(element if element in known else written, obj, _DEEPEST, stored=True)
+
     def _count_trips(self, loop: Loop) -> None:
         loop.frame.index = loop.trips
         if loop.frame.original != NONE:
             self._journal.scopes.set(loop.frame.original, "index", loop.trips)
 
-    def _name(self, name: str, obj: Any, depth: int) -> None:
+    def _name(self, name: str, obj: Any, depth: int, stored: bool = False) -> None:
         # By type, since `isinstance` would run the `__class__` of a proxy or a mock.
         kind = type(obj)
         if issubclass(kind, Tensor):
             if kind is Tensor or not (is_lazy(obj) or is_tracing()):
-                self._name_tensor(name, obj)
+                self._name_tensor(name, obj, stored)
         elif issubclass(kind, Module):
-            self._modules.names.assigned(name, obj)
-        elif depth and issubclass(kind, tuple) and type(getattr(kind, "_fields", None)) is tuple:
-            for key, item in zip(obj._fields, obj, strict=False):
-                self._name(f"{name}.{key}", item, depth - 1)
+            if not stored:
+                self._modules.names.assigned(name, obj)
         elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:
             for key, item in obj.items() if kind is dict else enumerate(obj):
                 if type(item) not in _PLAIN and type(key) in _PLAIN:
-                    self._name(f"{name}[{key!r}]", item, depth - 1)
+                    self._name(f"{name}[{key!r}]", item, depth - 1, stored)
+        elif depth:
+            for field, item in _fields_of(obj):
+                if type(item) not in _PLAIN:
+                    self._name(f"{name}.{field}", item, depth - 1, stored)
 
-    def _name_tensor(self, name: str, tensor: Tensor) -> None:
+    def _name_tensor(self, name: str, tensor: Tensor, stored: bool) -> None:
         if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
             return
         entry, text = self._tracker.label(tensor), self._journal.texts[name]
@@ -154,4 +176,15 @@ class PythonEvents(Watcher):
                 return
             entry.aliases += (text,)
             row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
-            self._scopes.add_port(row, Role.NAMED, 0, entry.value, name=text)
+            self._scopes.add_port(row, Role.NAMED, int(stored), entry.value, name=text)
+
+
+def _fields_of(obj: Any) -> Iterable[tuple[str, Any]]:
+    """Of a named tuple, or of a small dataclass or namespace."""
+    kind = type(obj)
+    if issubclass(kind, tuple) and type(getattr(kind, "_fields", None)) is tuple:
+        return zip(obj._fields, obj, strict=False)
+    if kind.__dictoffset__ and (kind is SimpleNamespace or "__dataclass_fields__" in vars(kind)):
+        fields = object.__getattribute__(obj, "__dict__")
+        return list(fields.items()) if len(fields) <= _MOST_ITEMS else ()
+    return ()

@@ -1,7 +1,10 @@
 """Finds what each iteration of a Python loop reads from the one before."""
 
+import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +24,9 @@ from .tables import (
 if TYPE_CHECKING:
     from .recording import Recording
 
+KeyT = TypeVar("KeyT")
+_KEY = re.compile(r"(\[[^]]*\])")
+
 
 class _Crossing(NamedTuple):
     """A value that an iteration reads and an earlier one made."""
@@ -34,15 +40,8 @@ class _Crossing(NamedTuple):
 def python_carries(recording: "Recording", loop: int) -> list[tuple[int, str, dict[int, int]]]:
     """For each carry: its number, its name, and the value that enters each iteration."""
     flow = _Flow(recording, loop)
-    by_place: dict[tuple[int, ...], list[_Crossing]] = defaultdict(list)
-    for crossing in flow.crossings():
-        by_place[flow.place_of(crossing.value)].append(crossing)
     by_name: dict[str, dict[int, list[_Crossing]]] = defaultdict(lambda: defaultdict(list))
-    for crossings in by_place.values():
-        # What one iteration makes for all the others, such as autocast's copy of a weight.
-        if len(crossings) > 1 and len({crossing.value for crossing in crossings}) == 1:
-            continue
-        name = flow.name_of(crossings[0])
+    for name, crossings in _named_series(flow):
         for crossing in crossings:
             by_name[name][crossing.reader].append(crossing)
     carries: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
@@ -64,6 +63,49 @@ def python_carries(recording: "Recording", loop: int) -> list[tuple[int, str, di
         (slot, name if counts[name] == 1 else f"{name} #{rank + 1}", values)
         for slot, ((name, rank), values) in enumerate(carries.items())
     ]
+
+
+def _named_series(flow: "_Flow") -> Iterator[tuple[str, list[_Crossing]]]:
+    """The values that one place in the code makes for one variable or element, with its name."""
+    for crossings in _grouped(flow.crossings(), flow.place_of).values():
+        by_label = _grouped(crossings, flow.first_name)
+        if any(map(_are_made_together, by_label.values())):
+            by_label = _grouped(crossings, flow.element_name)
+        if _is_growing(by_label.values()):
+            by_label = {_with_open_indexes(list(by_label)): crossings}
+        for label, series in by_label.items():
+            # What one iteration makes for all the others, such as autocast's copy of a weight.
+            if len(series) == 1 or len({crossing.value for crossing in series}) > 1:
+                yield flow.name_of(series[0], label), series
+
+
+def _grouped(
+    crossings: list[_Crossing], key_of: Callable[[int], KeyT]
+) -> dict[KeyT, list[_Crossing]]:
+    groups = defaultdict(list)
+    for crossing in crossings:
+        groups[key_of(crossing.value)].append(crossing)
+    return groups
+
+
+def _are_made_together(crossings: list[_Crossing]) -> bool:
+    """Whether an iteration makes several of the values, as one for each layer."""
+    return len({c.value for c in crossings}) > len({c.maker for c in crossings})
+
+
+def _is_growing(elements: Iterable[list[_Crossing]]) -> bool:
+    """Whether each iteration fills new elements, as in `states[t] = cell(states[t - 1])`."""
+    makers = [{crossing.maker for crossing in element} for element in elements]
+    first = min(map(min, makers))
+    return len(set().union(*makers)) > 1 and all(m == {first} for m in makers if first in m)
+
+
+def _with_open_indexes(labels: list[str]) -> str:
+    """`states[…][0]` for `states[1][0]`, `states[2][0]` and so on."""
+    split = [_KEY.split(label) for label in labels]
+    alike = [parts for parts in split if parts[::2] == split[0][::2]]
+    columns = zip(*alike, strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "[…]" for column in columns)
 
 
 class _Flow:
@@ -110,28 +152,33 @@ class _Flow:
         return [_Crossing(reader, value, maker) for (reader, value), maker in latest.items()]
 
     def place_of(self, value: int) -> tuple[int, ...]:
-        """Equal for the values that one place in the code makes under one name."""
-        steps, values = self._tables.steps, self._tables.values
-        step = values.producer[value]
-        return int(steps.stack[step]), int(steps.op[step]), int(values.name[value])
+        steps, step = self._tables.steps, self._tables.values.producer[value]
+        return int(steps.stack[step]), int(steps.op[step])
 
-    def name_of(self, crossing: _Crossing) -> str:
+    def first_name(self, value: int) -> str:
+        return self._recording.text(self._tables.values.name[value])
+
+    def element_name(self, value: int) -> str:
+        """The first of its names that is an element of a list or a dict, or else its first."""
+        names = (self.first_name(value), *self._later_names.get(value, ()))
+        return next((name for name in names if name.endswith("]")), names[0])
+
+    def name_of(self, crossing: _Crossing, label: str) -> str:
         """Of the names that the value got as it was made, the one that also held the first."""
-        recording, value = self._recording, crossing.value
-        row = int(self._rows[self._numbers.searchsorted(crossing.maker)])
-        names = self._names(value, row, row + 1) or self._names(value, 0, 0)
+        value, row = crossing.value, int(self._rows[self._numbers.searchsorted(crossing.maker)])
+        # A list that only collects the states does not carry them.
+        names = [*filter(None, [label]), *self._renamings(value, row, row + 1, stores=False)]
         initial = self.initial(crossing) if len(names) > 1 else NONE
         if initial != NONE:
             earlier = self._names(initial, 0, self._rows[0])
             names = [name for name in names if name in earlier] or names
-        op = self._op(self._tables.values.producer[value])
-        return recording.text(names[-1]) if names else op.split(".")[1]
+        return names[-1] if names else self._op(self._tables.values.producer[value]).split(".")[1]
 
     def initial(self, crossing: _Crossing) -> int:
         """What an iteration reads, before any has made this carry, where a later one reads it."""
         places = [at for at, read in self._reads(crossing.reader).items() if read == crossing.value]
         producer, start = self._tables.values.producer, self._firsts[0]
-        for early in map(self._reads, dict.fromkeys((int(self._numbers[0]), crossing.maker))):
+        for early in map(self._reads, dict.fromkeys((crossing.maker, int(self._numbers[0])))):
             for read in (early[place] for place in places if place in early):
                 step = producer[read]
                 if step < start or self._op(step) == Event.REFRESH:
@@ -146,7 +193,7 @@ class _Flow:
             earlier = self._tables.values.producer[read] < self._firsts[0]
             if earlier and recording.value(read).type.shape == shape:
                 names = (text for row in around[:-1] for text in self._names(read, row, row + 1))
-                found = read if name in map(recording.text, names) else found
+                found = read if name in names else found
         return found
 
     def readers(self, value: int, last: int) -> list[int]:
@@ -185,13 +232,27 @@ class _Flow:
         buffer = self._tables.values.flags[values] & ValueFlag.PARAMETER != 0
         return refreshed | buffer | (marked & (storages[first_input] == storages[values]))
 
-    def _names(self, value: int, first_scope: int, stop_scope: int) -> list[int]:
-        """Its first name, then those that it was given directly in these scopes."""
+    def _names(self, value: int, first_scope: int, stop_scope: int) -> list[str]:
+        return [self.first_name(value), *self._renamings(value, first_scope, stop_scope)]
+
+    def _renamings(self, value: int, first: int, stop: int, stores: bool = True) -> list[str]:
+        """The further names that it was given directly in a range of scopes."""
         ports = self._tables.ports
-        span = rows_of(ports.scope, first_scope, stop_scope)
+        span = rows_of(ports.scope, first, stop)
         named = (ports.role[span] == Role.NAMED) & (ports.value[span] == value)
-        names = [int(self._tables.values.name[value]), *ports.name[span][named].tolist()]
-        return [name for name in names if name != NONE]
+        named &= stores | (ports.slot[span] == 0)
+        return list(map(self._recording.text, ports.name[span][named].tolist()))
+
+    @cached_property
+    def _later_names(self) -> dict[int, list[str]]:
+        """By value, its further names from anywhere in the loop."""
+        ports, scopes = self._tables.ports, self._tables.scopes
+        span = rows_of(ports.scope, self._rows[0], scopes.first.searchsorted(self._stops[-1]))
+        rows = span.start + np.flatnonzero(ports.role[span] == Role.NAMED)
+        names = defaultdict(list)
+        for value, name in zip(ports.value[rows].tolist(), ports.name[rows].tolist(), strict=True):
+            names[value].append(self._recording.text(name))
+        return names
 
     def _reads(self, iteration: int) -> dict[tuple[int, ...], int]:
         """The values that an iteration reads, by place, argument and how often it came by."""

@@ -117,7 +117,8 @@ class Role(IntEnum):
     SAVED = 5
     """A custom Function saved `value` for its backward."""
     NAMED = 6
-    """`value`, which already had a name, was also assigned to `name`."""
+    """`value`, which already had a name, was also assigned to `name`. `slot` is 1 if that was by a
+    subscript or by `append`, else 0."""
 
 
 def _column(dtype: str, refers: str = "") -> Any:

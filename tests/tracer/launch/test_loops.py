@@ -52,6 +52,12 @@ class Listener:
         if isinstance(value, Thing) and (name, value.label) not in self.names:
             self.names.append((name, value.label))
 
+    def stored(self, _written, element, value):
+        self.assigned(element, value)
+
+    def scope_has_steps(self):
+        return True
+
     def at(self, *iterations):
         self.wanted.append(iterations)
         self.seen.append(tuple(loop.trips - 1 for loop in self.open if loop.inside))
@@ -287,6 +293,42 @@ def test_every_kind_of_binding_names_its_value(run):
     ]
     others = {("plain", "plain!"), ("self.field", "field"), ("self.field", "field!")}
     assert set(listener.names) == {(name, name) for name in same} | others
+
+
+def test_an_element_is_named_with_its_keys(run):
+    listener = run("""
+        import collections, types
+        xs, table, i, key = [0, 0, 0], collections.OrderedDict(), 1, "k"
+        box = types.SimpleNamespace(rows=[{}], queue=collections.deque())
+        xs[i] = Thing("xs[1]")
+        xs[i + 1], xs[i - 1] = Thing("xs[2]"), Thing("xs[0]")
+        table[key] = Thing("table['k']")
+        box.rows[-1]["h"] = Thing("box.rows[0]['h']")
+        xs.append(
+            Thing("xs[3]")
+        )
+        for n in range(2): box.queue.append(Thing(f"box.queue[{n}]"))
+        xs[2 * i] = Thing("no simple key")
+    """)
+    assert [name for name, _ in listener.names] == [label for _, label in listener.names]
+    assert len(listener.names) == 8
+
+
+def test_reporting_an_element_runs_none_of_the_users_code(run):
+    listener = run("""
+        class Guarded(dict):
+            __getitem__ = get = lambda self, key: at("read")
+            append = lambda self, item: None
+        class Index:
+            def __index__(self):
+                return at() and 0
+        guarded, xs, index, emptied = Guarded(), [0], Index(), [0]
+        guarded[0] = Thing("x")
+        guarded.append(1)
+        xs[index] = Thing("y")
+        emptied[0], emptied = 1, []
+    """)
+    assert listener.seen == [()]
 
 
 def test_reporting_an_attribute_runs_no_property(run):

@@ -195,6 +195,92 @@ def test_a_list_of_states_has_a_carry_for_each_layer():
 
 
 @pytest.mark.parametrize(
+    "update",
+    [
+        "for k in (0, 1): states[k] = states[k] * (k + 2)",
+        "for k in (0, 1): h = states[k] * (k + 2); states[k] = h; below = states[k]",
+        "for k in (0, 1): states[k] = scaled(states[k], k + 2); everything.append(states[k])",
+        "states = [scaled(h, k) for h, k in zip(states, (2, 3))]",
+        "new = []\nfor k in (0, 1): new.append(scaled(states[k], k + 2))\nstates = new",
+        "states[0], states[1] = states[0] * 2, states[1] * 3",
+    ],
+)
+def test_each_element_that_is_updated_is_a_carry_of_its_own(update):
+    found = carries(f"""
+def scaled(h, factor):
+    out = h * factor
+    return out
+states, everything = [h0 * 1, h0 * 1], []
+for _ in range(3):
+{textwrap.indent(update, "    ")}
+sum(states).backward()
+""")
+    assert found == {"states[0]": [8, 4, 2], "states[1]": [27, 9, 3]}
+
+
+def test_elements_that_take_turns_stay_apart():
+    found = carries("""
+        states = {0: h0 * 1, 1: h0 * 1}
+        for t in range(6):
+            k = t % 2
+            states[k] = states[k] * (k + 2)
+        (states[0] + states[1]).backward()
+    """)
+    assert found["states[0]"] == [8, None, 4, None, 2, None]
+    assert found["states[1]"] == [None, 27, None, 9, None, 3]
+
+
+@pytest.mark.parametrize("trips", [3, 140])
+@pytest.mark.parametrize(
+    ("start", "update"),
+    [
+        ("[h]", "states.append(states[-1] * w)"),
+        ("[h]", "states += [states[-1] * w]"),
+        ("[h]", "states = [*states, states[-1] * w]"),
+        ("{0: h}", "states[t + 1] = states[t] * w"),
+    ],
+)
+def test_a_list_that_grows_is_one_carry(start, update, trips):
+    found = carries(f"""
+        h = h0.double()
+        states = {start}
+        for t in range({trips}):
+            {update}
+        states[{trips}].backward()
+    """)
+    assert found == {"states[…]": [2.0 ** (trips - t) for t in range(trips)]}
+
+
+def test_a_list_that_collects_the_states_does_not_name_the_carry():
+    assert list(carries("""
+        h, outputs = None, []
+        for _ in range(3):
+            h = (h0 if h is None else h) * w
+            outputs.append(h)
+    """)) == ["h"]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "dataclasses.make_dataclass('State', ['x', 'v'])",
+        "collections.namedtuple('State', ['x', 'v'])",
+        "types.SimpleNamespace",
+    ],
+)
+def test_the_fields_of_a_state_are_carries(kind):
+    found = carries(f"""
+        import collections, dataclasses, types
+        State = {kind}
+        state = State(x=h0 * 1, v=h0 * 1)
+        for _ in range(3):
+            state = State(x=state.x + state.v, v=state.v * w)
+        state.x.backward()
+    """)
+    assert found == {"state.x": [1, 1, 1], "state.v": [7, 3, 1]}
+
+
+@pytest.mark.parametrize(
     "update", ["optimizer.step()", "with torch.no_grad(): w -= w.grad", "w.data -= w.grad"]
 )
 def test_parameters_and_an_optimizers_state_are_no_carries(update):
