@@ -103,7 +103,7 @@ class _Instrumenter(ast.NodeTransformer):
         plain = ast.Module([hoister.visit(statement) for statement in node.body[head:]], [])
         with self._inside(node.name, asynchronous=isinstance(node, ast.AsyncFunctionDef)):
             probed = self._block(_copy(plain).body)
-        probed[:0] = _statements(syntax.parameters(node), first)
+        probed[:0] = _statements(syntax.parameters(node), first, "passed")
         choice = ast.If(call(PROBES, "resting"), plain.body, probed)
         node.body[head:] = [*hoister.declarations, placed(choice, first)]
         return node
@@ -113,7 +113,7 @@ class _Instrumenter(ast.NodeTransformer):
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         with self._inside("<lambda>"):
-            probed = after(reports(syntax.parameters(node)), self.visit(_copy(node.body)))
+            probed = after(reports(syntax.parameters(node), "passed"), self.visit(_copy(node.body)))
         node.body = placed(ast.IfExp(call(PROBES, "resting"), node.body, probed), node.body)
         return node
 
@@ -308,8 +308,8 @@ class _Instrumenter(ast.NodeTransformer):
         self._function, self._loops, self._probing, self._asynchronous = outer
 
 
-def _statements(targets: list[ast.expr], at: ast.AST) -> list[ast.stmt]:
-    return [placed(_as_statement(report), at) for report in reports(targets)]
+def _statements(targets: list[ast.expr], at: ast.AST, probe: str = "assigned") -> list[ast.stmt]:
+    return [placed(_as_statement(report), at) for report in reports(targets, probe)]
 
 
 def _as_statement(report: ast.expr) -> ast.stmt:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..recording import Site
+from ..recording import Binding, Site
 from .elements import Step, follow
 
 # Instrumented code takes its builtins from here, because a script may rebind them.
@@ -23,6 +23,7 @@ PLAIN = frozenset({bool, bytes, complex, float, int, NoneType, range, set, str})
 
 _INERT = frozenset({bytes, dict, list, range, set, str, tuple, type({}.items()), type({}.values())})
 """Iterating over one of these runs no operator, so nothing can happen between two iterations."""
+_PASSED = Binding.PASSED.value
 
 Place = tuple[str, int, str, int, int, int]
 """A `Site`, with the code's own filename."""
@@ -191,6 +192,11 @@ def assigned(name: str, value: Any) -> Any:
     if _listener and type(value) not in PLAIN:
         _listener.python.assigned(name, value)
     return value
+
+
+def passed(parameter: str, value: Any) -> None:
+    if _listener:
+        _listener.python.assigned(parameter, value, _PASSED)
 
 
 def assigned_attribute(name: str, value: Any, path: tuple[str, ...]) -> None:

@@ -51,7 +51,7 @@ def placed(node: NodeT, at: ast.AST) -> NodeT:
     return node
 
 
-def reports(targets: Iterable[ast.expr]) -> list[ast.expr]:
+def reports(targets: Iterable[ast.expr], probe: str = "assigned") -> list[ast.expr]:
     """An expression for each name that `targets` bind, which reports what it now holds."""
     found: list[ast.expr] = []
     pending = list(targets)[::-1]
@@ -64,7 +64,7 @@ def reports(targets: Iterable[ast.expr]) -> list[ast.expr]:
             case ast.Name(name) if name not in UNNAMED:
                 kind = call(PROBES, "type", load(name))
                 plain = ast.Compare(kind, [ast.In()], [member(PROBES, "PLAIN")])
-                report = call(PROBES, "assigned", constant(name), load(name))
+                report = call(PROBES, probe, constant(name), load(name))
                 found.append(ast.BoolOp(ast.Or(), [plain, report]))
             case ast.Attribute() as target if path := dotted(target):
                 arguments = constant(".".join(path)), load(path[0]), constant(path[1:])

@@ -73,9 +73,10 @@ class _Watcher:
         if isinstance(follower, _Follower) and follower.watcher is self:
             follower.resume()
         elif follower := self.follower_of(frame):
-            code = frame.f_code
-            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            _report(frame, [(n,) for n in names if n.isidentifier() and n not in UNNAMED])
+            code, variables = frame.f_code, frame.f_locals
+            for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                if name.isidentifier() and name not in UNNAMED:
+                    probes.passed(name, variables.get(name))
         return follower
 
     def follower_of(self, frame: FrameType) -> "_Follower | None":

@@ -30,7 +30,8 @@ class Entry:
     geometry: Any
     value: int
     name: int
-    aliases: tuple[int, ...]
+    aliases: tuple[tuple[int, int], ...]
+    """The text and the `Binding` of each further name."""
     flags: int
     requires_grad: bool
     kept: Kept

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from ..recording import NONE, Role, ScopeKind, Site
+from ..recording import NONE, Binding, Role, ScopeKind, Site
 from ..torch_private import is_leaf, is_tracing, past_overrides
 from .mirror import Inflow
 from .modules import Modules
@@ -18,6 +18,7 @@ from .parts import Parts, Watcher
 from .scopes import Frame
 
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
+_STORED = Binding.STORED.value
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _MOST_ITEMS = 16
 _MOST_ELEMENTS = 128
@@ -118,13 +119,13 @@ class PythonEvents(Watcher):
             if (frame := loop.iteration) is not None:
                 loop.iteration = self._scopes.enter(frame.again() if used else frame)
 
-    def assigned(self, name: str, obj: Any) -> None:
+    def assigned(self, name: str, obj: Any, binding: int = Binding.ASSIGNED.value) -> None:
         if type(obj) not in _PLAIN and self._gate.follows():
             with past_overrides():
                 # Outside `passes`, only what may last into them is worth its name.
                 passing = self._gate.paused and type(obj) is Tensor
                 if not passing or (obj.requires_grad and is_leaf(obj)):
-                    self._name(name, obj, _DEEPEST)
+                    self._name(name, obj, _DEEPEST, binding)
 
     def scope_has_steps(self) -> bool:
         """If not, the loop that asks may be plain Python, which must stay cheap."""
@@ -139,32 +140,32 @@ class PythonEvents(Watcher):
         if len(known) < _MOST_ELEMENTS:
             known.add(element)
         with past_overrides():
-            self._name(element if element in known else written, obj, _DEEPEST, stored=True)
+            self._name(element if element in known else written, obj, _DEEPEST, _STORED)
 
     def _count_trips(self, loop: Loop) -> None:
         loop.frame.index = loop.trips
         if loop.frame.original != NONE:
             self._journal.scopes.set(loop.frame.original, "index", loop.trips)
 
-    def _name(self, name: str, obj: Any, depth: int, stored: bool = False) -> None:
+    def _name(self, name: str, obj: Any, depth: int, binding: int) -> None:
         # By type, since `isinstance` would run the `__class__` of a proxy or a mock.
         kind = type(obj)
         if issubclass(kind, Tensor):
             if kind is Tensor or not (is_lazy(obj) or is_tracing()):
-                self._name_tensor(name, obj, stored)
+                self._name_tensor(name, obj, binding)
         elif issubclass(kind, Module):
-            if not stored:
+            if binding != _STORED:
                 self._modules.names.assigned(name, obj)
         elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:
             for key, item in obj.items() if kind is dict else enumerate(obj):
                 if type(item) not in _PLAIN and type(key) in _PLAIN:
-                    self._name(f"{name}[{key!r}]", item, depth - 1, stored)
+                    self._name(f"{name}[{key!r}]", item, depth - 1, binding)
         elif depth:
             for field, item in _fields_of(obj):
                 if type(item) not in _PLAIN:
-                    self._name(f"{name}.{field}", item, depth - 1, stored)
+                    self._name(f"{name}.{field}", item, depth - 1, binding)
 
-    def _name_tensor(self, name: str, tensor: Tensor, stored: bool) -> None:
+    def _name_tensor(self, name: str, tensor: Tensor, binding: int) -> None:
         if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
             return
         entry, text = self._tracker.label(tensor), self._journal.texts[name]
@@ -172,11 +173,12 @@ class PythonEvents(Watcher):
         if entry.name == NONE:
             self._tracker.rename(entry, text)
         elif entry.value != NONE and not self._gate.paused:
-            if text == entry.name or text in entry.aliases or len(entry.aliases) == _MOST_ITEMS:
+            alias = text, binding
+            if text == entry.name or alias in entry.aliases or len(entry.aliases) == _MOST_ITEMS:
                 return
-            entry.aliases += (text,)
+            entry.aliases += (alias,)
             row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
-            self._scopes.add_port(row, Role.NAMED, int(stored), entry.value, name=text)
+            self._scopes.add_port(row, Role.NAMED, binding, entry.value, name=text)
 
 
 def _fields_of(obj: Any) -> Iterable[tuple[str, Any]]:

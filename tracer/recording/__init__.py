@@ -18,6 +18,7 @@ from .rows import (
 from .run import Ending, Output, Run, Verdict
 from .tables import (
     NONE,
+    Binding,
     Column,
     Event,
     OperandFlag,
@@ -30,8 +31,8 @@ from .tables import (
 )
 
 __all__ = [
-    "NONE", "Carry", "Column", "Ending", "Event", "Operand", "OperandFlag", "OperatorCall",
-    "Output", "Phase", "Port", "Recording", "Role", "Run", "Scope", "ScopeFlag", "ScopeKind",
-    "Site", "Statistics", "Step", "StepFlag", "TensorType", "Value", "ValueFlag", "Verdict",
-    "Within", "decode_stack", "decode_type", "rows_of",
+    "NONE", "Binding", "Carry", "Column", "Ending", "Event", "Operand", "OperandFlag",
+    "OperatorCall", "Output", "Phase", "Port", "Recording", "Role", "Run", "Scope", "ScopeFlag",
+    "ScopeKind", "Site", "Statistics", "Step", "StepFlag", "TensorType", "Value", "ValueFlag",
+    "Verdict", "Within", "decode_stack", "decode_type", "rows_of",
 ]  # fmt: skip

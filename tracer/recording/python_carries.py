@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from .tables import (
     NONE,
+    Binding,
     Column,
     Event,
     OperandFlag,
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from .recording import Recording
 
 KeyT = TypeVar("KeyT")
+_HOLDING = (Binding.ASSIGNED, Binding.STORED)
+"""A parameter is gone before the next iteration."""
 _KEY = re.compile(r"(\[[^]]*\])")
 
 
@@ -41,8 +44,11 @@ def python_carries(recording: "Recording", loop: int) -> list[tuple[int, str, di
     """For each carry: its number, its name, and the value that enters each iteration."""
     flow = _Flow(recording, loop)
     by_name: dict[str, dict[int, list[_Crossing]]] = defaultdict(lambda: defaultdict(list))
-    for name, crossings in _named_series(flow):
-        for crossing in crossings:
+    series = list(_named_series(flow))
+    # What one iteration makes for all the others, such as autocast's copy of a weight, is no carry.
+    changing = {name for name, made in series if len(made) == 1 or len({c.value for c in made}) > 1}
+    for name, crossings in series:
+        for crossing in crossings if name in changing else ():
             by_name[name][crossing.reader].append(crossing)
     carries: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
     earliest: dict[tuple[str, int], _Crossing] = {}
@@ -74,9 +80,7 @@ def _named_series(flow: "_Flow") -> Iterator[tuple[str, list[_Crossing]]]:
         if _is_growing(by_label.values()):
             by_label = {_with_open_indexes(list(by_label)): crossings}
         for label, series in by_label.items():
-            # What one iteration makes for all the others, such as autocast's copy of a weight.
-            if len(series) == 1 or len({crossing.value for crossing in series}) > 1:
-                yield flow.name_of(series[0], label), series
+            yield flow.name_of(series[0], label), series
 
 
 def _grouped(
@@ -166,13 +170,18 @@ class _Flow:
     def name_of(self, crossing: _Crossing, label: str) -> str:
         """Of the names that the value got as it was made, the one that also held the first."""
         value, row = crossing.value, int(self._rows[self._numbers.searchsorted(crossing.maker)])
+        names = [label, *self._renamings(value, row, self._after(row), _HOLDING)]
+        if len(names) > 1:
+            initial = self.initial(crossing)
+            is_found = initial != NONE
+            earlier = (
+                self._names(initial, 0, self._rows[0]) if is_found else self._from_before(crossing)
+            )
+            if shared := [name for name in names if name and name in earlier]:
+                return shared[-1]
         # A list that only collects the states does not carry them.
-        names = [*filter(None, [label]), *self._renamings(value, row, row + 1, stores=False)]
-        initial = self.initial(crossing) if len(names) > 1 else NONE
-        if initial != NONE:
-            earlier = self._names(initial, 0, self._rows[0])
-            names = [name for name in names if name in earlier] or names
-        return names[-1] if names else self._op(self._tables.values.producer[value]).split(".")[1]
+        name = [label, *self._renamings(value, row, row + 1, [Binding.ASSIGNED])][-1]
+        return name or self._op(self._tables.values.producer[value]).split(".")[1]
 
     def initial(self, crossing: _Crossing) -> int:
         """What an iteration reads, before any has made this carry, where a later one reads it."""
@@ -186,14 +195,19 @@ class _Flow:
         return NONE
 
     def initial_by_name(self, crossing: _Crossing, name: str) -> int:
-        """What the carry's maker reads under its name, for one that takes a branch of its own."""
-        recording, found = self._recording, NONE
+        """What is read under the carry's name, where the first iterations take other branches."""
+        return self._from_before(crossing).get(name, NONE)
+
+    def _from_before(self, crossing: _Crossing) -> dict[str, int]:
+        """By name, the values of the carry's shape that the first iteration, or the one that makes
+        the carry, reads from before the loop."""
+        recording, found = self._recording, {}
         shape, around = recording.value(crossing.value).type.shape, recording.path(self._rows[0])
-        for read in sorted(set(self._reads(crossing.maker).values())):
+        early = map(self._reads, {int(self._numbers[0]), crossing.maker})
+        for read in sorted({read for reads in early for read in reads.values()}):
             earlier = self._tables.values.producer[read] < self._firsts[0]
             if earlier and recording.value(read).type.shape == shape:
-                names = (text for row in around[:-1] for text in self._names(read, row, row + 1))
-                found = read if name in names else found
+                found |= {n: read for row in around[:-1] for n in self._names(read, row, row + 1)}
         return found
 
     def readers(self, value: int, last: int) -> list[int]:
@@ -208,6 +222,11 @@ class _Flow:
     def _op(self, step: int) -> str:
         return self._recording.text(self._tables.steps.op[step])
 
+    def _after(self, scope: int) -> int:
+        """The first row past a scope and those within it."""
+        scopes = self._tables.scopes
+        return int(scopes.first.searchsorted(scopes.stop[scope]))
+
     def _iteration_of(self, steps: Column) -> Column:
         at = self._firsts.searchsorted(steps, "right") - 1
         return np.where((at >= 0) & (steps < self._stops[at]), self._numbers[at], NONE)
@@ -215,7 +234,7 @@ class _Flow:
     def _is_own_work(self, steps: Column) -> Column:
         """Not that of a backward pass or an optimizer inside the loop."""
         scopes = self._tables.scopes
-        inner = slice(self._rows[0], scopes.first.searchsorted(self._stops[-1]))
+        inner = slice(self._rows[0], self._after(self._rows[-1]))
         updates = inner.start + np.flatnonzero(scopes.kind[inner] == ScopeKind.OPTIMIZER)
         begun = scopes.first[updates].searchsorted(steps, "right")
         ended = np.sort(scopes.stop[updates]).searchsorted(steps, "right")
@@ -233,22 +252,26 @@ class _Flow:
         return refreshed | buffer | (marked & (storages[first_input] == storages[values]))
 
     def _names(self, value: int, first_scope: int, stop_scope: int) -> list[str]:
-        return [self.first_name(value), *self._renamings(value, first_scope, stop_scope)]
+        return [
+            self.first_name(value),
+            *self._renamings(value, first_scope, stop_scope, list(Binding)),
+        ]
 
-    def _renamings(self, value: int, first: int, stop: int, stores: bool = True) -> list[str]:
+    def _renamings(self, value: int, first: int, stop: int, bindings: Container[int]) -> list[str]:
         """The further names that it was given directly in a range of scopes."""
         ports = self._tables.ports
         span = rows_of(ports.scope, first, stop)
         named = (ports.role[span] == Role.NAMED) & (ports.value[span] == value)
-        named &= stores | (ports.slot[span] == 0)
-        return list(map(self._recording.text, ports.name[span][named].tolist()))
+        found = zip(ports.name[span][named].tolist(), ports.slot[span][named].tolist(), strict=True)
+        return [self._recording.text(name) for name, binding in found if binding in bindings]
 
     @cached_property
     def _later_names(self) -> dict[int, list[str]]:
         """By value, its further names from anywhere in the loop."""
-        ports, scopes = self._tables.ports, self._tables.scopes
-        span = rows_of(ports.scope, self._rows[0], scopes.first.searchsorted(self._stops[-1]))
-        rows = span.start + np.flatnonzero(ports.role[span] == Role.NAMED)
+        ports = self._tables.ports
+        span = rows_of(ports.scope, self._rows[0], self._after(self._rows[-1]))
+        held = (ports.role[span] == Role.NAMED) & np.isin(ports.slot[span], _HOLDING)
+        rows = span.start + np.flatnonzero(held)
         names = defaultdict(list)
         for value, name in zip(ports.value[rows].tolist(), ports.name[rows].tolist(), strict=True):
             names[value].append(self._recording.text(name))

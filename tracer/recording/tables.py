@@ -117,8 +117,15 @@ class Role(IntEnum):
     SAVED = 5
     """A custom Function saved `value` for its backward."""
     NAMED = 6
-    """`value`, which already had a name, was also assigned to `name`. `slot` is 1 if that was by a
-    subscript or by `append`, else 0."""
+    """`value`, which already had a name, was also bound to `name`. `slot` is a `Binding`."""
+
+
+class Binding(IntEnum):
+    ASSIGNED = 0
+    STORED = 1
+    """In a list or a dict, by a subscript or by `append`."""
+    PASSED = 2
+    """To a function's parameter."""
 
 
 def _column(dtype: str, refers: str = "") -> Any:

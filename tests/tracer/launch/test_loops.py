@@ -48,7 +48,7 @@ class Listener:
     def resume(self, loop):
         self.open.append(loop)
 
-    def assigned(self, name, value):
+    def assigned(self, name, value, _binding=None):
         if isinstance(value, Thing) and (name, value.label) not in self.names:
             self.names.append((name, value.label))
 

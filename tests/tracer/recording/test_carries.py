@@ -218,6 +218,53 @@ sum(states).backward()
     assert found == {"states[0]": [8, 4, 2], "states[1]": [27, 9, 3]}
 
 
+@pytest.mark.parametrize("variable", ["h", "state['h']"])
+def test_a_carry_keeps_its_variables_name_whichever_branch_made_it(variable):
+    found = carries(f"""
+        def scaled(x, factor):
+            out = x * factor
+            return out
+        state = {{}}
+        {variable} = h0 * 1
+        for t in range(4):
+            if t > 0:
+                {variable} = scaled({variable}, 3)
+            if t < 2:
+                {variable} = scaled({variable}, 2)
+        {variable}.backward()
+    """)
+    assert found == {variable: [108, 54, 9, 3]}
+
+
+@pytest.mark.parametrize("start", ["None", "h0 * 1"])
+def test_a_carry_is_not_named_after_a_parameter_that_it_is_passed_to(start):
+    assert set(carries(f"""
+        def cell(x, h):
+            return x if h is None else x * h
+        def readout(h):
+            return h * w
+        lower, upper = {start}, {start}
+        for _ in range(3):
+            lower = cell(w * 1, lower)
+            upper = cell(lower, upper) + 0
+            y = readout(upper)
+    """)) == {"lower", "upper"}  # fmt: skip
+
+
+def test_a_value_that_lasts_for_several_iterations_belongs_to_its_carry():
+    found = carries("""
+        h, total = h0, 0
+        for t in range(5):
+            total = total + h * (t + 1)
+            if t == 0:
+                h = h * 2
+            if t == 1:
+                h = h * 3
+        total.backward()
+    """)
+    assert found["h"] == [77, 38, 3, 4, 5]
+
+
 def test_elements_that_take_turns_stay_apart():
     found = carries("""
         states = {0: h0 * 1, 1: h0 * 1}
