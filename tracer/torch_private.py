@@ -399,8 +399,13 @@ SAVED_ATTRIBUTES = _SavedAttributes()
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The module's live tables of parameters and of buffers."""
+    """The module's live tables of parameters and of buffers. TorchScript's cannot be iterated."""
     return vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
+
+
+def is_initialised(module: torch.nn.Module) -> bool:
+    """Whether `Module.__init__` has run."""
+    return "_forward_hooks" in vars(module)
 
 
 def child_modules(module: torch.nn.Module) -> dict[str, Any]:

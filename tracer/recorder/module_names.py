@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ..recording import ValueFlag
-from ..torch_private import child_modules, is_leaf, own_tensors
+from ..torch_private import child_modules, is_initialised, is_leaf, own_tensors
 from .journal import Texts
 from .tracker import Tracker
 
@@ -35,7 +35,7 @@ class Known:
 
     def keys(self) -> set[str]:
         start = len(self.path) + bool(self.path)
-        return {prefix[start:] + key for prefix, table in self.tables for key in table}
+        return {prefix[start:] + key for prefix, table in self.tables for key, _ in table.items()}
 
 
 class ModuleNames:
@@ -56,7 +56,7 @@ class ModuleNames:
 
     def assigned(self, variable: str, module: Module) -> None:
         known = self._known.get(id(module))
-        if variable == "self" or (known and not known.is_root):
+        if variable == "self" or not is_initialised(module) or (known and not known.is_root):
             return
         if known is None or not known.variables:
             known = self._learn_root(module, variable.removeprefix("self."))

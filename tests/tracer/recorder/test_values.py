@@ -277,6 +277,37 @@ def test_models_with_the_same_keys_go_by_their_variables():
     assert named(recording, "weight")[-1].type.shape == (1,)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "build",
+    ["torch.jit.script(plain)", "torch.jit.trace(plain, x)", "torch.fx.symbolic_trace(plain)"],
+)
+def test_a_compiled_model_names_its_parameters(build):
+    recording = record_source(f"""
+        import torch
+        plain, x = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False)), torch.ones(1, 2)
+        model = {build}
+        model(x).sum().backward()
+    """)
+    assert recording.run.ending.kind == "finished"
+    assert recording.value(steps_of(recording, "t")[0].inputs[0].value).name.endswith("0.weight")
+
+
+def test_a_module_may_call_itself_something_other_than_self():
+    recording = record_source("""
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(this):
+                super().__init__()
+                this.gain = torch.nn.Parameter(torch.ones(2))
+            def forward(this):
+                return this.gain.exp()
+        net = Net()
+        net()
+    """)
+    assert recording.value(steps_of(recording, "exp")[0].inputs[0].value).name == "gain"
+
+
 def test_gradients_and_their_partial_sums_are_named_after_their_primal():
     recording = record_source("""
         import torch
