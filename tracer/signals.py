@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -43,10 +43,24 @@ class _Raise:
             if time.monotonic() - self._terminated_at < _REPEAT_SECONDS:
                 return
             self._terminated_at = time.monotonic()
+            _forget_children()
         error = KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
         if _can_raise(frame) or sys.getprofile():
             raise error
         sys.setprofile(partial(_raise_when_possible, error))
+
+
+def _forget_children() -> None:
+    """A signal to the group also kills a DataLoader's workers, over which its handler raises."""
+    if hasattr(signal, "SIGCHLD"):
+        while callable(handler := signal.getsignal(signal.SIGCHLD)) and handler is not _ignore:
+            # Setting a handler first runs those that are pending.
+            with suppress(Exception):
+                signal.signal(signal.SIGCHLD, _ignore)
+
+
+def _ignore(_number: int, _frame: FrameType | None) -> None:
+    """Unlike `SIG_IGN`, it changes nothing for children, nor for a signal that is pending."""
 
 
 def _raise_when_possible(error: BaseException, frame: FrameType, event: str, _: Any) -> None:
@@ -80,7 +94,8 @@ def signals_held() -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 
-    with _handlers_restored(list(_DEFAULTS)) as before:
+    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    with _handlers_restored([*_DEFAULTS, *handled]) as before:
         for number in before:
             signal.signal(number, hold)
         yield
