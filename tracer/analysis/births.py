@@ -13,6 +13,7 @@ from .flow import Flow, has
 
 class Cause(Enum):
     OUTSIDE = "outside"
+    OTHER_PROCESS = "another process"
     CONSTANT = "constant"
     UNINITIALISED = "uninitialised"
     OVERFLOW = "overflow"
@@ -35,6 +36,8 @@ def cause_of(hop: Hop) -> Cause:
     """Why this element is NaN or inf, given that no operand element is of the same kind."""
     if hop.step == NONE or hop.call.family in families.FROM_PYTHON:
         return Cause.OUTSIDE
+    if hop.flow.is_collective(hop.step):
+        return Cause.OTHER_PROCESS
     call = hop.call
     if call.family in families.UNINITIALISED:
         return Cause.UNINITIALISED
@@ -157,6 +160,7 @@ def _remedies() -> dict[tuple[str, Cause], str]:
 
 _BY_CAUSE = {
     Cause.OUTSIDE: "Check the data where it is made or loaded, with torch.isfinite.",
+    Cause.OTHER_PROCESS: "What this process gave was finite. Check the other ranks' recordings.",
     Cause.CONSTANT: "This constant reaches the result. If it is a mask, check that nothing that "
     "counts, such as a target class, is masked.",
     Cause.UNINITIALISED: "Part of this tensor is read before it is written: fill it all, or "

@@ -169,6 +169,9 @@ def _unmeasured(hop: Hop) -> list[Lead]:
     flow = hop.flow
     sources = zip(hop.reading.sources, hop.parts, strict=True)
     unknown = [s for s, part in sources if part is None and flow.nans[s.value] == NONE]
+    if unknown and flow.is_collective(hop.step):
+        # It fills its buffers, and does not read them.
+        unknown = [s for s in unknown if flow.is_collective(flow.producer(s.value))]
     return [Lead(s.value, _single(s)) for s in unknown if _may_hold_the_cause(flow, s.value)]
 
 
@@ -179,7 +182,7 @@ def _may_hold_the_cause(flow: Flow, value: int) -> bool:
             return True
         step = flow.producer(value)
         if flow.nans[value] == NONE and step != NONE:
-            if flow.op(step) == Event.REFRESH:
+            if flow.op(step) == Event.REFRESH or flow.is_collective(step):
                 return True
             pending += flow.inputs(step)
     return False
@@ -260,6 +263,8 @@ def _remark(hop: Hop, cause: Hop | None) -> str:
         return "made outside the recording"
     if hop.flow.family(hop.step) in families.UNINITIALISED:
         return "uninitialised memory"
+    if hop.flow.is_collective(hop.step):
+        return "exchanged with other processes"
     if hop.is_nan and (cause is None or cause.is_inf):
         return "NaN born here"
     if hop.is_inf and cause is None:

@@ -11,7 +11,7 @@ from .freed import find_freed_graphs
 from .growth import find_growth
 from .inplace import find_inplace
 from .nonfinite import find_nonfinite
-from .notes import find_dropped_nonfinite, find_undecided
+from .notes import find_dropped_nonfinite, find_stop, find_undecided
 from .overflow import find_silent_overflows
 from .places import context
 from .symptoms import raised_over
@@ -52,7 +52,7 @@ def _analyse(flow: Flow, threshold: float) -> list[Finding]:
     ending = flow.recording.run.ending
     nonfinite = find_dropped_nonfinite(flow) + find_nonfinite(flow)
     if not any(finding.severity == "error" for finding in nonfinite):
-        nonfinite += find_silent_overflows(flow)
+        nonfinite += find_silent_overflows(flow) + find_stop(flow)
     raised = find_inplace(flow) + find_freed_graphs(flow)
     findings = nonfinite + [finding for finding, _ in raised] + _verdicts(flow)
     failed = [step for _, step in raised if step != NONE]

@@ -62,6 +62,10 @@ class Flow:
     def family(self, step: int) -> str:
         return family(self.op(step))
 
+    def is_collective(self, step: int) -> bool:
+        """Whether it exchanges tensors with other processes."""
+        return step != NONE and self.op(step).startswith(("c10d.", "_c10d_functional."))
+
     def name(self, value: int) -> str:
         return self.recording.text(self.values.name[value])
 

@@ -154,7 +154,8 @@ def _culprit(hops: list[Hop]) -> int:
 def _is_from_scaling(flow: Flow, hops: list[Hop], cause: Cause) -> bool:
     """Whether a smaller loss scale would mend it, or the script wrote the inf there itself."""
     birth = hops[-1]
-    if birth.step == NONE or (cause == Cause.CONSTANT and birth.is_inf):
+    from_elsewhere = birth.step == NONE or cause == Cause.OTHER_PROCESS
+    if from_elsewhere or (cause == Cause.CONSTANT and birth.is_inf):
         return True
     in_backward = has(flow.steps.flags[birth.step], StepFlag.BACKWARD)
     return cause in (Cause.OVERFLOW, Cause.UNKNOWN) and (in_backward or len(hops) == 1)
@@ -170,6 +171,9 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
     blamed = blame(flow, step)
     related = []
     message = _birth_text(flow, birth, blamed, cause)
+    if cause == Cause.OTHER_PROCESS:
+        word = next(hop.word for hop in hops[::-1] if hop.word)
+        message = f"{word} comes from another process through {operator_name(flow, step)}"
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
         there = blame(flow, turned.step)
@@ -190,7 +194,7 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
     if cause == Cause.OVERFLOW and (losses := _growing_losses(flow, step)):
         evidence.append(("last losses", losses))
         remedy = births.DIVERGED
-    if any(hop.number is None for hop in hops):
+    if any(hop.number is None and not flow.is_collective(hop.step) for hop in hops):
         evidence.append(("not kept", "some elements, so there whole tensors were followed"))
     return replace(
         blamed.finding("nonfinite", "error", f"{message} and reaches {reached}"),

@@ -34,6 +34,16 @@ def find_dropped_nonfinite(flow: Flow) -> list[Finding]:
     return [Finding("nonfinite", "error", message, remedy=remedy)]
 
 
+def find_stop(flow: Flow) -> list[Finding]:
+    """For a run that `--stop-on` ended, where the recording does not show the cause."""
+    ending = flow.recording.run.ending
+    if ending.kind != "stopped":
+        return []
+    number = ending.message.rpartition(" ")[2]
+    message = f"{ending.message}, but its cause is not in the recording"
+    return [Finding("nonfinite", "error", message, remedy=f"Record again with --passes {number}.")]
+
+
 def _note(message: str, remedy: str, step: int = NONE) -> Finding:
     return Finding("undecided", "note", message, step=step, remedy=remedy)
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..recording import NONE, OperandFlag, Role, ScopeKind, StepFlag, ValueFlag
+from ..recording import NONE, Event, OperandFlag, Role, ScopeKind, StepFlag, ValueFlag
 from .flow import Flow, has
 from .places import name_of, source_line
 
@@ -39,7 +39,9 @@ class Symptom(NamedTuple):
 
 def symptoms(flow: Flow) -> list[Symptom]:
     """In the order of time; within a pass, losses come first."""
-    found = _losses(flow) + _gradients(flow) + _parameters(flow) + _unused_losses(flow)
+    found = _losses(flow) + _gradients(flow)
+    found += _rewritten_gradients(flow, {symptom.time for symptom in found})
+    found += _parameters(flow) + _unused_losses(flow)
     if (value := raised_over(flow)) != NONE:
         found.append(Symptom(flow.recording.run.ending.step + 1, "raise", value))
     if not found and not len(flow.passes):
@@ -78,6 +80,22 @@ def _gradients(flow: Flow) -> list[Symptom]:
     columns = (flow.scopes.stop[passes], ports.value[rows], ports.primal[rows])
     triples = zip(*(column.tolist() for column in columns), strict=True)
     return [Symptom(time, "gradient", value, owner) for time, value, owner in triples]
+
+
+def _rewritten_gradients(flow: Flow, explained: set[int]) -> list[Symptom]:
+    """A `.grad` that went bad after autograd had filled it, as by DDP's mean over the ranks."""
+    table, producers = flow.recording.tables.training_steps, flow.values.producer
+    passes = table.scope[~np.isfinite(table.gradient_norm) & (table.scope != NONE)]
+    passes = passes[~np.isin(flow.scopes.stop[passes], list(explained))]
+    bad, found = np.flatnonzero(flow.nonfinite) if len(passes) else np.array([], int), []
+    for first, stop in zip(flow.scopes.first[passes], flow.scopes.stop[passes], strict=True):
+        time = int(stop)
+        # A gradient that is a view of what was written is read again after the pass.
+        while stop < len(flow.steps) and flow.op(stop) == Event.REFRESH:
+            stop += 1
+        made = bad[(first <= producers[bad]) & (producers[bad] < stop)]
+        found += [Symptom(time, "gradient", int(value)) for value in made[-1:]]
+    return found
 
 
 def _parameters(flow: Flow) -> list[Symptom]:

@@ -112,6 +112,7 @@ class Ledger:
             setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages))
             if not storage.resizable() and tensor.is_cpu:
                 memory.shared = self.saw_shared = True
+                memory.promised = NONE
             if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
         return memory, (offset, layout) if offset else layout.at_start
@@ -210,11 +211,8 @@ class Ledger:
             storage = self._storages = self._storages + 1
         else:
             storage = memory.id
-            if entry.checksum is not None:
-                if memory.shared:
-                    entry.checksum = checksum_of(tensor, entry.geometry)
-                else:
-                    entry.valid = self._clock
+            if entry.checksum is not None and not memory.shared:
+                entry.valid = self._clock
             # The elements of a conjugated view are not those that its geometry shows.
             if not (self.saw_complex and has_lazy_sign(tensor)):
                 memory.by_geometry.setdefault(entry.geometry, entry)
@@ -225,6 +223,8 @@ class Ledger:
         return self._file(tensor, memory, entry)
 
     def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+        # First, so that a change during the copying shows at the next read.
+        entry.checksum = checksum_of(tensor, entry.geometry) if memory.shared else 0
         twin = memory.by_geometry.get(entry.geometry)
         if self.saw_complex and has_lazy_sign(tensor):
             entry.kept = self._vault.keep_copy(tensor)
@@ -234,7 +234,6 @@ class Ledger:
             entry.kept = self._vault.keep(tensor, entry.geometry, memory)
             if twin is not None and twin is not entry and twin.valid != NEVER:
                 del memory.by_geometry[entry.geometry]
-        entry.checksum = 0
 
     def _keep_opaque(self, tensor: Tensor) -> Kept:
         sparse = is_plain(tensor) and tensor.layout != torch.strided

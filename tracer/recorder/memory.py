@@ -56,8 +56,8 @@ class Memory:
     """One storage."""
 
     __slots__ = (
-        "blob", "by_geometry", "id", "owner", "shared", "tensors", "unfilled", "version", "writes",
-        "written",
+        "blob", "by_geometry", "id", "owner", "promised", "shared", "tensors", "unfilled",
+        "version", "writes", "written",
     )  # fmt: skip
 
     owner: object
@@ -73,7 +73,9 @@ class Memory:
     """The highest version counter that the recorded writes explain."""
     blob: int
     shared: bool
-    """Whether it can change unseen, through NumPy or another process."""
+    """Whether it can change unseen, through NumPy, another process or a collective."""
+    promised: int
+    """Only if it is shared: the result of the last collective, which may arrive at any time."""
     unfilled: bool
 
     def note_write(self, clock: int, value: int, place: Geometry | None, doubted: int) -> None:

@@ -48,6 +48,8 @@ _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATE = {"aten::addmm", "aten::bmm", "aten::cat", "aten::mm", "aten::mv", "aten::stack"}
 _MAY_RETURN_INPUT = {"conj_physical", "positive"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
+_TAKE_PENDING = ("wait_tensor", "_wrap_tensor_autograd")
+"""They are given a collective's result before it is there."""
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
@@ -113,7 +115,8 @@ class Operator:
             self.overwrites or self.scatters or self.unfilled or self.moves
         )
         """A write to part of a buffer from `empty` is no reason to measure the rest."""
-        self.computes = not (self.spares if self._written else views or only_shape)
+        takes_pending = space in _COLLECTIVES and name in _TAKE_PENDING
+        self.computes = not (self.spares if self._written else views or only_shape or takes_pending)
         """Whether it looks at the elements of all its inputs."""
         self.makes_one = self.plain and not views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags

@@ -117,9 +117,11 @@ class Tracker(Outputs):
         if entry := self._find(source, memory, geometry):
             self._file_without_handle(tensor, memory, entry)
 
-    def share(self, tensor: Tensor) -> None:
+    def share(self, tensor: Tensor, promised: int = NONE) -> None:
         """From now on the tensor's memory can change without any operator."""
         memory = self.before_write(tensor)
+        if memory is not None:
+            memory.promised = promised
         if memory is not None and not memory.shared:
             memory.shared = self.saw_shared = True
             self.let_go()
@@ -167,8 +169,8 @@ class Tracker(Outputs):
             return self._arrived(tensor, memory, old, [old.value] * known + causes, computing)
         measured = old.checksum is not None
         if measured and memory.shared and old.checksum != checksum_of(tensor, geometry):
-            self._note_write(memory, NONE, geometry)
-            return self._arrived(tensor, memory, old, [old.value], computing)
+            self._note_write(memory, memory.promised, geometry)
+            return self._arrived(tensor, memory, old, [old.value, memory.promised], computing)
         if measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
             measured, old.checksum = False, None
         if computing and not measured:
@@ -179,8 +181,6 @@ class Tracker(Outputs):
 
     def _measure_late(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
         self._measure(entry, tensor, memory)
-        if memory.shared:
-            entry.checksum = checksum_of(tensor, entry.geometry)
         self._values.set(entry.value, "content", entry.kept[0])
         if memory.writes and entry.flags & _UNINITIALISED:
             entry.flags &= ~_UNINITIALISED

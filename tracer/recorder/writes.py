@@ -54,6 +54,8 @@ class Writes:
                 entry = tracker.written(
                     tensor, step, before, operator.overwrites, not operator.pending
                 )
+            if operator.pending:
+                tracker.share(tensor, entry.value)
             if before is not None and (operator.moves or operator.unfilled):
                 tracker.version_bumped(tensor)
             if before is not None and entry.name != before.name:

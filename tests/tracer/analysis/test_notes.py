@@ -1,6 +1,7 @@
 """What was not looked at is never reported as clean."""
 
-from support import record_case
+from gradwalk.tracer.analysis import check
+from support import record_case, record_source
 from support.findings import Checked
 
 TRAINING = """
@@ -97,3 +98,16 @@ def test_a_nan_that_was_born_before_the_recorded_passes():
     finding = Checked(source, passes=(3, 4)).findings[0]
     assert finding.kind == "nonfinite"
     assert "not recorded" in finding.remedy
+
+
+def test_a_stop_outside_the_recorded_passes_is_an_error():
+    source = """
+        import torch
+        w = torch.ones((), requires_grad=True)
+        for step in range(9):
+            (w * (5 - step)).sqrt().backward()
+    """
+    finding = check(record_source(source, passes=(0, 2), stop_on="nonfinite"))[0]
+    assert (finding.kind, finding.remedy) == ("nonfinite", "Record again with --passes 5.")
+    again = check(record_source(source, passes=(5, 6), stop_on="nonfinite"))
+    assert [f.op for f in again if f.severity == "error"] == ["aten.sqrt.default"]

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from gradwalk.tracer import load
+from gradwalk.tracer.analysis import check
+from support.audit import steps_of
 
 GRADWALK = [sys.executable, "-m", "gradwalk.viz.cli"]
 
@@ -55,6 +57,35 @@ def test_a_long_run_shows_progress_and_a_signal_keeps_it(number):
     recording = load("s.gradwalk")
     assert (process.returncode, recording.run.ending.kind) == (-number, "interrupted")
     assert len(recording.tables.training_steps) > 0
+
+
+def test_a_signal_that_also_kills_the_loaders_workers_keeps_the_recording():
+    source = """
+        import os, signal, time, torch
+        w = torch.ones((), requires_grad=True)
+        for x in torch.utils.data.DataLoader(torch.ones(100), num_workers=2):
+            (w * x).sum().backward()
+            try:
+                os.killpg(0, signal.SIGTERM)
+            finally:
+                time.sleep(1)
+    """
+    command = [*GRADWALK, "record", script(source)]
+    done = subprocess.run(command, start_new_session=True, capture_output=True, timeout=100)
+    recording = load("s.gradwalk")
+    assert (done.returncode, recording.run.ending.kind) == (-signal.SIGTERM, "interrupted")
+    assert len(recording.tables.training_steps) == 1
+
+
+def test_a_handler_of_the_scripts_cannot_cut_the_saving_short():
+    source = """
+        import os, signal, torch
+        signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+        os.fsync = lambda _: (print("signalled"), signal.raise_signal(signal.SIGUSR1))
+        torch.ones(2).exp()
+    """
+    assert subprocess.check_output([*GRADWALK, "record", script(source)]).startswith(b"signalled")
+    assert len(load("s.gradwalk")) == 2
 
 
 def test_forks_spawns_threads_and_exit_handlers_end_as_under_python():
@@ -104,6 +135,57 @@ def test_show_prints_to_an_ascii_stdout_that_the_script_wrapped():
     assert "\\u2207for" in shown
 
 
+def record_two_ranks(source):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [*torchrun, *GRADWALK, "record", script(source), "-o", "run.gradwalk"]
+    subprocess.run(command, env=loopback, check=True, timeout=200)
+    return [load(f"run.rank{rank}.gradwalk") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_nan_from_another_rank_is_not_laid_at_this_ones_operators(as_view):
+    source = f"""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(1, 1, bias=False), gradient_as_bucket_view={as_view}
+        )
+        for step in range(3):
+            batch = torch.full((1, 1), float(step < 2 or dist.get_rank() == 0))
+            model(batch).square().sqrt().sum().backward()
+        dist.destroy_process_group()
+    """
+    (innocent,), (guilty,) = map(check, record_two_ranks(source))
+    assert (innocent.kind, innocent.op) == ("nonfinite", "c10d.allreduce_.default")
+    assert innocent.message.startswith("NaN comes from another process through allreduce")
+    assert (guilty.op, guilty.within[0].iteration) == ("aten.sqrt.default", 2)
+
+
+def test_a_collectives_result_is_read_only_once_it_is_there():
+    source = """
+        import time, torch, torch.distributed as dist
+        from torch.distributed._functional_collectives import all_reduce
+        dist.init_process_group("gloo")
+        time.sleep(dist.get_rank())
+        own = torch.full((1,), 1.0 + dist.get_rank())
+        all_reduce(own, "sum", dist.group.WORLD).wait().neg()
+        time.sleep(dist.get_rank())
+        work = dist.all_reduce(own, async_op=True)
+        own.abs()
+        work.wait()
+        own.neg()
+        dist.destroy_process_group()
+    """
+    for recording in record_two_ranks(source):
+        read = [recording.array(step.inputs[0].value) for step in steps_of(recording, "neg")]
+        assert read == [3, 3]
+
+
 def test_each_rank_of_ddp_writes_its_own_file():
     source = """
         import torch, torch.distributed as dist
@@ -116,16 +198,7 @@ def test_each_rank_of_ddp_writes_its_own_file():
             assert model.module.weight.grad.item() == 2
         dist.destroy_process_group()
     """
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    command = [*torchrun, *GRADWALK, "record", script(source), "-o", "run.gradwalk"]
-    subprocess.run(command, env=loopback, check=True, timeout=200)
-    for rank, batch in enumerate([1, 3]):
-        recording = load(f"run.rank{rank}.gradwalk")
+    for recording, batch in zip(record_two_ranks(source), [1, 3], strict=True):
         values = map(recording.value, range(len(recording.tables.values)))
         assert [recording.array(v.id).item() for v in values if v.name == "batch"] == [batch] * 2
         assert len(recording.tables.training_steps) == 2
