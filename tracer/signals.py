@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -94,11 +94,27 @@ def signals_held() -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 
-    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
-    with _handlers_restored([*_DEFAULTS, *handled]) as before:
+    with _handlers_restored([*_DEFAULTS, *_handled()]) as before:
         for number in before:
             signal.signal(number, hold)
         yield
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Calls Python's handlers only at the end. Raising a signal again would wake asyncio twice."""
+
+    def defer(number: int, _frame: FrameType | None) -> None:
+        afterwards.callback(lambda: before[number](number, sys._getframe()))
+
+    with ExitStack() as afterwards, _handlers_restored(_handled()) as before:
+        for number in before:
+            signal.signal(number, defer)
+        yield
+
+
+def _handled() -> list[Any]:
+    return [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
 
 
 @contextmanager
@@ -107,11 +123,11 @@ def _handlers_restored(numbers: list[Any]) -> Iterator[dict[Any, Any]]:
     before = {
         n: handler for n in numbers if allowed and (handler := signal.getsignal(n)) is not None
     }
-    try:
-        yield before
-    finally:
+    # A handler that is back may raise at once, and the rest must still come back.
+    with ExitStack() as restore:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            restore.callback(signal.signal, number, handler)
+        yield before
 
 
 def _die_as_usual() -> None:

@@ -1,13 +1,12 @@
 """Turns a journal into a recording's tables: serial numbers become row numbers."""
 
-import ctypes
 import json
-import sys
 from typing import Any
 
 import numpy as np
 
 from ..recording.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
+from .heap import trim_heap
 from .journal import Gap, Journal
 from .log import Log, among
 
@@ -96,7 +95,7 @@ class Assembly:
                 columns[name][stop - len(page) : stop] = column
             stop -= len(page)
             if len(log.pages) % between_trims == between_trims - 1:
-                _trim_heap()
+                trim_heap()
         return log.table(**columns)
 
     def _renumbered(self, column: Column, table: str) -> Column:
@@ -110,12 +109,6 @@ class Assembly:
         if table == "steps" and self._journal.gaps:
             rows[self._journal.in_gap(column)] = NONE
         return rows
-
-
-def _trim_heap() -> None:
-    """glibc keeps the pages' memory, and takes new memory for whole columns."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _sort_by(table: Table, key: Column) -> None:

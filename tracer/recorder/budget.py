@@ -1,11 +1,10 @@
 """Keeps a recording within its memory: elements go first, then whole training steps."""
 
-import signal
-import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
+from ..signals import signals_deferred
+from .heap import trim_heap
 from .journal import Gap
 from .parts import Parts
 from .printed import Printed
@@ -17,6 +16,8 @@ _MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
 _PINNED = 0.1
 _OVERSHOOT = 1 / 32
 """By how much elements may pass their share before some are dropped."""
+_BETWEEN_TRIMS = 1 / 8
+"""How much is evicted before the holes that it leaves in the heap are given back."""
 _MOST_STEPS_UNFLUSHED = 8192
 _UNFLUSHED_STEP_BYTES = 1500
 
@@ -34,13 +35,15 @@ class Budget:
         self._vault, self._tracker, self._training = parts.vault, parts.tracker, parts.training
         self._notice, self._forget_texts = notice, forget_texts
         self._interval = max(min(memory // 16 // _UNFLUSHED_STEP_BYTES, _MOST_STEPS_UNFLUSHED), 32)
+        self._evicted_since_trim = 0
 
     @property
     def held(self) -> int:
         return self._structure + self._vault.nbytes
 
     def tidy(self) -> None:
-        with _signals_deferred():
+        # A handler that raised while rows move would leave tables that disagree.
+        with signals_deferred():
             journal = self._journal
             self._vault.flush()
             journal.flush()
@@ -71,7 +74,11 @@ class Budget:
             else:
                 doomed.append(id_)
                 excess -= blob.nbytes
+        if self._evicted_since_trim > self._memory * _BETWEEN_TRIMS:
+            self._evicted_since_trim = 0
+            trim_heap()
         for id_ in doomed:
+            self._evicted_since_trim += vault.blobs[id_].nbytes
             vault.evict(id_)
         self._tracker.doubt()
         self._notice(
@@ -125,21 +132,3 @@ class Budget:
         firsts = [0, *(gap.stop for gap in gaps)]
         stops = [*(gap.first for gap in gaps), self._journal.steps.count]
         return [range(first, stop) for first, stop in zip(firsts, stops, strict=True)]
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Ctrl-C in the middle of moving rows would leave tables that disagree."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    arrived: list[int] = []
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if callable(signal.getsignal(n))]
-    handlers = [signal.signal(n, lambda number, _: arrived.append(number)) for n in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, handlers, strict=True):
-            signal.signal(number, handler)
-        for number in arrived:
-            signal.raise_signal(number)

@@ -1,11 +1,13 @@
 """`memory`, `passes` and `stop_on`."""
 
 import math
+import signal
 
 import numpy as np
 import pytest
 
 from gradwalk.tracer import load
+from gradwalk.tracer.recorder.log import Log
 from gradwalk.tracer.recording import NONE, ScopeKind
 from support import record_source
 from support.audit import audit, check_structure, named, scopes_of, steps_of
@@ -68,6 +70,35 @@ def test_whole_training_steps_go_but_the_first_the_latest_and_the_first_nonfinit
     assert {recording.scope(gap.scope).kind for gap in gaps} == {ScopeKind.LOOP}
     assert held(recording) <= memory
     audit(recording)
+
+
+def test_a_handler_of_the_scripts_waits_until_steps_have_been_dropped(monkeypatch):
+    def signalled(log, *args, keep=Log.keep):
+        begun.append(log)
+        signal.raise_signal(signal.SIGUSR1)
+        keep(log, *args)
+        ended.append(log)
+
+    begun, ended = [], []
+    monkeypatch.setattr(Log, "keep", signalled)
+    source = """
+        import signal, torch
+        def expire(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGUSR1, expire)
+        w = torch.ones(1, requires_grad=True)
+        try:
+            for n in range(450):
+                (w * n).sum().backward()
+        except TimeoutError:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            torch.zeros(1)
+    """
+    recording = record_source(source, memory=1 << 17)
+    assert recording.run.ending.kind == "finished"
+    assert steps_of(recording, "dropped") and steps_of(recording, "zeros")
+    check_structure(recording)
+    assert len(begun) == len(ended)
 
 
 def test_a_run_with_no_training_steps_keeps_its_beginning_and_its_end():
