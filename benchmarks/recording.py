@@ -61,6 +61,20 @@ for step in range({passes}):
     optimizer.step()
 """
 
+LARGE_TRAINING = """
+import torch
+cell = torch.nn.RNNCell(256, 256)
+optimizer = torch.optim.Adam(cell.parameters())
+inputs = torch.randn(4, 32, 256)
+for step in range({passes}):
+    optimizer.zero_grad()
+    h = torch.zeros(32, 256)
+    for x in inputs:
+        h = cell(x, h)
+    h.pow(2).mean().backward()
+    optimizer.step()
+"""
+
 # Linux only. `getrusage` would count the memory of the process that started this one.
 PEAK_MEMORY = """
 import atexit, re
@@ -222,20 +236,25 @@ def scale() -> None:
 
 
 def memory() -> None:
-    """Peak resident memory beyond that of a run of ten training steps, over `--memory`."""
+    """Peak resident memory beyond that of a run of one training step, over `--memory`."""
     limit = 128 << 20
 
-    def peak(passes: int) -> int:
-        path = script(TRAINING.format(passes=passes) + PEAK_MEMORY)
+    def peak(source: str, passes: int) -> int:
+        path = script(source.format(passes=passes) + PEAK_MEMORY)
         command = ["record", path, "-o", path + ".gradwalk", f"--memory={limit}"]
         done = subprocess.run(
             [sys.executable, "-m", "gradwalk.viz.cli", *command], capture_output=True
         )
         return int(done.stdout) * 1024
 
-    floor = peak(10)
-    for passes in (10_000, 30_000):
-        print(f"{passes:,} training steps: {(peak(passes) - floor) / limit:.2f}× --memory")
+    for title, source, lengths in (
+        ("small MLP", TRAINING, (10_000, 30_000)),
+        ("RNN of width 256", LARGE_TRAINING, (1000, 5000)),
+    ):
+        floor = peak(source, 1)
+        for passes in lengths:
+            ratio = (peak(source, passes) - floor) / limit
+            print(f"{title}, {passes:,} training steps: {ratio:.2f}× --memory", flush=True)
 
 
 if __name__ == "__main__":
