@@ -1,14 +1,15 @@
 """Turns the signals that would end the script into an ending that keeps the recording."""
 
+import ctypes
 import dis
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -16,6 +17,8 @@ _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(sig
 _DEFAULTS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_FATAL, signal.SIG_DFL)}
 _BOOKKEEPERS = (f"{__package__}.recorder.", f"{__package__}.launch.watch")
 _REPEAT_SECONDS = 2.0
+_SIGACTION_BYTES = 512
+"""More than any system's `struct sigaction`, whose fields are never read here."""
 
 
 class Terminated(BaseException):
@@ -88,11 +91,15 @@ def signals_raised(fatal: bool) -> Iterator[None]:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Lets the recording be finished and saved. Only a second Ctrl-C gets through."""
+    """Lets the recording be finished and saved. Only a second Ctrl-C ends that."""
 
-    def hold(number: int, _frame: FrameType | None) -> None:
+    def hold(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
+        elif number not in _FATAL:
+            # One of the script's threads may be waiting for it.
+            with suppress(Exception, SystemExit):
+                before[number](number, frame)
 
     with _handlers_restored([*_DEFAULTS, *_handled()]) as before:
         for number in before:
@@ -126,8 +133,26 @@ def _handlers_restored(numbers: list[Any]) -> Iterator[dict[Any, Any]]:
     # A handler that is back may raise at once, and the rest must still come back.
     with ExitStack() as restore:
         for number, handler in before.items():
+            restore.enter_context(_native_handler_restored(number))
             restore.callback(signal.signal, number, handler)
         yield before
+
+
+@contextmanager
+def _native_handler_restored(number: int) -> Iterator[None]:
+    """`signal.signal` removes one that lies over Python's, as `faulthandler.register` sets."""
+    action, sigaction = ctypes.create_string_buffer(_SIGACTION_BYTES), _sigaction()
+    is_saved = sigaction(number, None, action) == 0
+    try:
+        yield
+    finally:
+        if is_saved:
+            sigaction(number, action, None)
+
+
+@cache
+def _sigaction() -> Callable[..., int]:
+    return ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: -1
 
 
 def _die_as_usual() -> None:
