@@ -13,6 +13,8 @@ Step = str | tuple[int | None, Any]
 """An attribute, or a key: which variable it is, if any, and the constant that is added to that."""
 
 _SEQUENCES = (list, tuple, deque)
+_LONGEST_KEY = 200
+"""In characters or bits."""
 
 
 class Element(NamedTuple):
@@ -71,7 +73,7 @@ def follow(path: Sequence[Step], variables: Sequence[Any]) -> tuple[Any, str]:
             given: Any = variables[which]
             key = given + key if type(given) is int else given
         kind = type(value)
-        if issubclass(kind, dict) and type(key) in (int, str):
+        if issubclass(kind, dict) and _fits_in_a_name(key):
             value = dict.get(value, key)
         elif kind in _SEQUENCES and type(key) is int and -len(value) <= key < len(value):
             value = value[key := key % len(value)]
@@ -81,6 +83,12 @@ def follow(path: Sequence[Step], variables: Sequence[Any]) -> tuple[Any, str]:
     return value, way
 
 
+def _fits_in_a_name(key: Any) -> bool:
+    if type(key) is str:
+        return len(key) <= _LONGEST_KEY
+    return type(key) is int and key.bit_length() <= _LONGEST_KEY
+
+
 def _attribute(owner: Any, name: str) -> Any:
     try:
         fields = object.__getattribute__(owner, "__dict__")
@@ -88,4 +96,5 @@ def _attribute(owner: Any, name: str) -> Any:
         return None
     if name not in fields and issubclass(type(owner), Module):
         fields = child_modules(owner)
-    return fields.get(name)
+    # TorchScript's table of children has no `get`.
+    return fields[name] if name in fields else None  # noqa: SIM401

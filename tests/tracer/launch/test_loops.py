@@ -309,6 +309,7 @@ def test_an_element_is_named_with_its_keys(run):
         )
         for n in range(2): box.queue.append(Thing(f"box.queue[{n}]"))
         xs[2 * i] = Thing("no simple key")
+        for long in (1 << 20000, "k" * 1000): table[long] = Thing("no short key")
     """)
     assert [name for name, _ in listener.names] == [label for _, label in listener.names]
     assert len(listener.names) == 8

@@ -288,6 +288,9 @@ def test_a_compiled_model_names_its_parameters(build):
         plain, x = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False)), torch.ones(1, 2)
         model = {build}
         model(x).sum().backward()
+        layer = next(model.children())
+        layer.weight.data -= layer.weight.grad
+        layer.weight.data[0] = 0
     """)
     assert recording.run.ending.kind == "finished"
     assert recording.value(steps_of(recording, "t")[0].inputs[0].value).name.endswith("0.weight")
