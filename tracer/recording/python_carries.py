@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -77,7 +77,7 @@ def _named_series(flow: "_Flow") -> Iterator[tuple[str, list[_Crossing]]]:
         by_label = _grouped(crossings, flow.first_name)
         if any(map(_are_made_together, by_label.values())):
             by_label = _grouped(crossings, flow.element_name)
-        if _is_growing(by_label.values()):
+        if _is_growing(flow, by_label):
             by_label = {_with_open_indexes(list(by_label)): crossings}
         for label, series in by_label.items():
             yield flow.name_of(series[0], label), series
@@ -97,11 +97,15 @@ def _are_made_together(crossings: list[_Crossing]) -> bool:
     return len({c.value for c in crossings}) > len({c.maker for c in crossings})
 
 
-def _is_growing(elements: Iterable[list[_Crossing]]) -> bool:
+def _is_growing(flow: "_Flow", elements: dict[str, list[_Crossing]]) -> bool:
     """Whether each iteration fills new elements, as in `states[t] = cell(states[t - 1])`."""
-    makers = [{crossing.maker for crossing in element} for element in elements]
-    first = min(map(min, makers))
-    return len(set().union(*makers)) > 1 and all(m == {first} for m in makers if first in m)
+    makers = {label: {c.maker for c in crossings} for label, crossings in elements.items()}
+    first = min(map(min, makers.values()))
+    return len(set().union(*makers.values())) > 1 and all(
+        made == {first} and not flow.is_refilled(elements[label][-1], label)
+        for label, made in makers.items()
+        if first in made
+    )
 
 
 def _with_open_indexes(labels: list[str]) -> str:
@@ -166,6 +170,18 @@ class _Flow:
         """The first of its names that is an element of a list or a dict, or else its first."""
         names = (self.first_name(value), *self._later_names.get(value, ()))
         return next((name for name in names if name.endswith("]")), names[0])
+
+    def is_refilled(self, crossing: _Crossing, label: str) -> bool:
+        """Whether the iteration that reads an element makes it anew, at the same place."""
+        operands, at = self._tables.operands, self._numbers.searchsorted(crossing.reader)
+        span = rows_of(operands.step, self._firsts[at], self._stops[at])
+        made = operands.value[span][operands.flags[span] & OperandFlag.OUTPUT != 0].tolist()
+        place = self.place_of(crossing.value)
+        return any(
+            self.place_of(value) == place
+            and label in (self.first_name(value), self.element_name(value))
+            for value in made
+        )
 
     def name_of(self, crossing: _Crossing, label: str) -> str:
         """Of the names that the value got as it was made, the one that also held the first."""

@@ -265,16 +265,17 @@ def test_a_value_that_lasts_for_several_iterations_belongs_to_its_carry():
     assert found["h"] == [77, 38, 3, 4, 5]
 
 
-def test_elements_that_take_turns_stay_apart():
-    found = carries("""
-        states = {0: h0 * 1, 1: h0 * 1}
-        for t in range(6):
+@pytest.mark.parametrize("trips", [4, 6])
+def test_elements_that_take_turns_stay_apart(trips):
+    found = carries(f"""
+        states = {{0: h0 * 1, 1: h0 * 1}}
+        for t in range({trips}):
             k = t % 2
             states[k] = states[k] * (k + 2)
         (states[0] + states[1]).backward()
     """)
-    assert found["states[0]"] == [8, None, 4, None, 2, None]
-    assert found["states[1]"] == [None, 27, None, 9, None, 3]
+    assert found["states[0]"] == [8, None, 4, None, 2, None][-trips:]
+    assert found["states[1]"] == [None, 27, None, 9, None, 3][-trips:]
 
 
 @pytest.mark.parametrize("trips", [3, 140])
