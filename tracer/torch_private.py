@@ -441,3 +441,11 @@ def fastest_call(operator: Any) -> Callable[..., Any]:
     if type(operator) is not torch._ops.OpOverload:
         return operator
     return BINDINGS.get(str(operator), operator._op)
+
+
+def rank_in(argument: Any) -> int | None:
+    """This process's rank, if a collective's argument is its group."""
+    is_boxed = type(argument) is torch.ScriptObject
+    if is_boxed and argument._type().qualified_name().endswith(".c10d.ProcessGroup"):
+        return torch.distributed.ProcessGroup.unbox(argument).rank()
+    return None

@@ -160,7 +160,7 @@ def _remedies() -> dict[tuple[str, Cause], str]:
 
 _BY_CAUSE = {
     Cause.OUTSIDE: "Check the data where it is made or loaded, with torch.isfinite.",
-    Cause.OTHER_PROCESS: "What this process gave was finite. Check the other ranks' recordings.",
+    Cause.OTHER_PROCESS: "This process did not send it. Check the other ranks' recordings.",
     Cause.CONSTANT: "This constant reaches the result. If it is a mask, check that nothing that "
     "counts, such as a target class, is masked.",
     Cause.UNINITIALISED: "Part of this tensor is read before it is written: fill it all, or "

@@ -49,6 +49,13 @@ class Call:
     def tensors(self) -> dict[str, int]:
         return {name: a.value for name, a in self.arguments.items() if isinstance(a, Tensor)}
 
+    def count_tensors(self, name: str) -> int:
+        """In an argument, which may be a list of lists."""
+        pending = [self.arguments[name]]
+        for item in pending:
+            pending += item if isinstance(item, list) else ()
+        return sum(isinstance(item, Tensor) for item in pending)
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         return self.flow.type(self.arguments[name].value).shape
 

@@ -152,6 +152,8 @@ def nonfinite_leads(hop: Hop, wants_inf: bool = False) -> tuple[list[Lead], bool
     wants_nan = hop.is_nan or not (hop.is_inf or wants_inf)
     if wants_nan and (leads := hop.leads_to(np.isnan) + hop.leads_by(flow.nans)):
         return leads, False
+    if wants_nan and flow.is_collective(hop.step):
+        return _unmeasured(hop), False
     # -inf comes last unless it is what we follow: most often it is a mask, and no cause.
     signs = (-np.inf, np.inf) if hop.number == -np.inf else (np.inf, -np.inf)
     masks = {source.value for source in hop.reading.sources if source.name.startswith("attn_")}

@@ -62,9 +62,14 @@ class Flow:
     def family(self, step: int) -> str:
         return family(self.op(step))
 
+    @cached_property
+    def collectives(self) -> set[str]:
+        """The recording's operators that exchange tensors with other processes."""
+        ops = map(self.recording.text, self._ops)
+        return {op for op in ops if op.startswith(("c10d.", "_c10d_functional."))}
+
     def is_collective(self, step: int) -> bool:
-        """Whether it exchanges tensors with other processes."""
-        return step != NONE and self.op(step).startswith(("c10d.", "_c10d_functional."))
+        return step != NONE and self.op(step) in self.collectives
 
     def name(self, value: int) -> str:
         return self.recording.text(self.values.name[value])

@@ -123,6 +123,9 @@ def _birth_steps(flow: Flow) -> Column:
     for made, read in ((flow.nans > 0, flow.nans > 0), (flow.infs > 0, flow.nonfinite)):
         makes = flow.steps_with(made[flow.operands.value] & flow.is_output)
         born |= makes & ~flow.steps_with(read[flow.operands.value] & ~flow.is_output)
+    # Whatever a collective's buffers held, what it brings may be new.
+    makes = flow.steps_with(flow.nonfinite[flow.operands.value] & flow.is_output)
+    born |= makes & flow.steps_of(flow.collectives)
     return np.flatnonzero(born & ~flow.steps_of(families.CONSTANTS))
 
 
@@ -174,6 +177,8 @@ def _finding(flow: Flow, symptom: Symptom, hops: list[Hop], culprit: int, cause:
     if cause == Cause.OTHER_PROCESS:
         word = next(hop.word for hop in hops[::-1] if hop.word)
         message = f"{word} comes from another process through {operator_name(flow, step)}"
+        if "inf" in word and "reduce" in flow.op(step):
+            message += f", or from a sum that overflows {flow.type(birth.value).dtype} there,"
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
         there = blame(flow, turned.step)

@@ -54,7 +54,17 @@ def reading_of(call: Call, element: Element | None) -> Reading:
 def _read(call: Call) -> list[int]:
     if call.family in ("copy", "fill"):
         return call.inputs[1:]
-    return call.inputs
+    return _sent(call) if call.flow.is_collective(call.step) else call.inputs
+
+
+def _sent(call: Call) -> list[int]:
+    """A collective's inputs, less the buffers that it only fills."""
+    rank, root = str(call.get("process_group")), call.get("root_rank")
+    hears_broadcast = "broadcast" in call.family and rank.startswith("rank ")
+    if call.family.startswith("c10d.recv") or (hears_broadcast and rank != f"rank {root}"):
+        return []
+    first = next(iter(call.arguments), "")
+    return call.inputs[call.count_tensors(first) :] if first.startswith("output") else call.inputs
 
 
 def _whole(call: Call, value: int) -> Source:

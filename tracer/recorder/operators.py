@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..recording import NONE, StepFlag
-from ..torch_private import fastest_call, schema_of, takes_numbers_for_tensors
+from ..torch_private import fastest_call, rank_in, schema_of, takes_numbers_for_tensors
 from .journal import Texts
 from .layouts import Layout
 
@@ -231,7 +231,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.device
 def _describe(item: Any) -> str:
     if isinstance(item, (bool, float, complex, str, *_TORCH_CONSTANTS)):
         return repr(item)
-    return type(item).__name__
+    return type(item).__name__ if (rank := rank_in(item)) is None else f"rank {rank}"
 
 
 def _as_json(item: Any, slots: Iterator[int]) -> Any:
@@ -247,4 +247,4 @@ def _as_json(item: Any, slots: Iterator[int]) -> Any:
         return {"torch": str(item).removeprefix("torch.")}
     if item is None or isinstance(item, (int, float)):
         return item
-    return item[:_LONGEST_TEXT] if isinstance(item, str) else {"torch": type(item).__name__}
+    return item[:_LONGEST_TEXT] if isinstance(item, str) else {"torch": _describe(item)}

@@ -88,6 +88,29 @@ def test_a_handler_of_the_scripts_cannot_cut_the_saving_short():
     assert len(load("s.gradwalk")) == 2
 
 
+def test_a_handler_of_the_scripts_runs_during_the_saving():
+    source = """
+        import os, signal, torch
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        os.fsync = lambda _: signal.raise_signal(signal.SIGUSR1)
+        torch.ones(2).exp()
+    """
+    assert subprocess.check_output([*GRADWALK, "record", script(source)]).startswith(b"handled")
+
+
+def test_faulthandler_stays_on_top_of_a_handler():
+    source = """
+        import faulthandler, signal, sys, torch
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+        for _ in range(200):
+            torch.ones(2).exp()
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    printed = subprocess.check_output([*GRADWALK, "record", script(source), "--memory=1M"])
+    assert b"most recent call first" in printed and printed.endswith(b"handled\n")
+
+
 def test_forks_spawns_threads_and_exit_handlers_end_as_under_python():
     source = """
         import atexit, multiprocessing, os, pickle, sys, threading
@@ -164,6 +187,37 @@ def test_a_nan_from_another_rank_is_not_laid_at_this_ones_operators(as_view):
     assert (innocent.kind, innocent.op) == ("nonfinite", "c10d.allreduce_.default")
     assert innocent.message.startswith("NaN comes from another process through allreduce")
     assert (guilty.op, guilty.within[0].iteration) == ("aten.sqrt.default", 2)
+
+
+def test_what_a_rank_did_not_send_is_not_blamed_on_its_buffers_or_masks():
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        ws = [torch.ones((), requires_grad=True) for _ in range(3)]
+        def own():
+            return torch.tensor([1.0 - 2 * dist.get_rank()]).log()
+
+        heard = own() if dist.get_rank() else torch.full((1,), torch.nan)
+        dist.broadcast(heard, 1)
+        (heard * ws[0]).sum().backward()
+
+        gathered = [torch.full((2,), torch.nan) for _ in range(2)]
+        dist.all_gather(gathered, torch.cat([own(), torch.full((1,), -torch.inf)]))
+        (torch.cat(gathered).logsumexp(0) * ws[1]).backward()
+
+        large = torch.full((1,), 40000.0, dtype=torch.float16)
+        dist.all_reduce(large)
+        (large * ws[2]).sum().backward()
+        dist.destroy_process_group()
+    """
+    innocent, guilty = ([f.message for f in check(r)] for r in record_two_ranks(source))
+    overflow = "inf comes from another process through allreduce_, or from a sum that overflows"
+    assert [message.split(" and reaches")[0] for message in innocent] == [
+        "NaN comes from another process through broadcast_",
+        "NaN comes from another process through allgather_",
+        f"{overflow} float16 there,",
+    ]
+    assert guilty[0].startswith("NaN is born in log") and guilty[-1].startswith(overflow)
 
 
 def test_a_collectives_result_is_read_only_once_it_is_there():
