@@ -133,21 +133,12 @@ def _handlers_restored(numbers: list[Any]) -> Iterator[dict[Any, Any]]:
     # A handler that is back may raise at once, and the rest must still come back.
     with ExitStack() as restore:
         for number, handler in before.items():
-            restore.enter_context(_native_handler_restored(number))
+            # `signal.signal` removes a native handler that lies over Python's, as faulthandler's.
+            action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+            if _sigaction()(number, None, action) == 0:
+                restore.callback(_sigaction(), number, action, None)
             restore.callback(signal.signal, number, handler)
         yield before
-
-
-@contextmanager
-def _native_handler_restored(number: int) -> Iterator[None]:
-    """`signal.signal` removes one that lies over Python's, as `faulthandler.register` sets."""
-    action, sigaction = ctypes.create_string_buffer(_SIGACTION_BYTES), _sigaction()
-    is_saved = sigaction(number, None, action) == 0
-    try:
-        yield
-    finally:
-        if is_saved:
-            sigaction(number, action, None)
 
 
 @cache

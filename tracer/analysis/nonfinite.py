@@ -120,12 +120,11 @@ class _Search:
 def _birth_steps(flow: Flow) -> Column:
     """The steps that certainly made a NaN or inf, leaving out those that write a mask."""
     born = np.zeros(len(flow.steps), bool)
+    # Whatever a collective's buffers held, what it brings may be new.
+    brings = flow.steps_of(flow.collectives)
     for made, read in ((flow.nans > 0, flow.nans > 0), (flow.infs > 0, flow.nonfinite)):
         makes = flow.steps_with(made[flow.operands.value] & flow.is_output)
-        born |= makes & ~flow.steps_with(read[flow.operands.value] & ~flow.is_output)
-    # Whatever a collective's buffers held, what it brings may be new.
-    makes = flow.steps_with(flow.nonfinite[flow.operands.value] & flow.is_output)
-    born |= makes & flow.steps_of(flow.collectives)
+        born |= makes & (brings | ~flow.steps_with(read[flow.operands.value] & ~flow.is_output))
     return np.flatnonzero(born & ~flow.steps_of(families.CONSTANTS))
 
 

@@ -173,8 +173,7 @@ class _Flow:
 
     def is_refilled(self, crossing: _Crossing, label: str) -> bool:
         """Whether the iteration that reads an element makes it anew, at the same place."""
-        operands, at = self._tables.operands, self._numbers.searchsorted(crossing.reader)
-        span = rows_of(operands.step, self._firsts[at], self._stops[at])
+        operands, span = self._tables.operands, self._operand_rows(crossing.reader)
         made = operands.value[span][operands.flags[span] & OperandFlag.OUTPUT != 0].tolist()
         place = self.place_of(crossing.value)
         return any(
@@ -293,11 +292,14 @@ class _Flow:
             names[value].append(self._recording.text(name))
         return names
 
+    def _operand_rows(self, iteration: int) -> slice:
+        at = self._numbers.searchsorted(iteration)
+        return rows_of(self._tables.operands.step, self._firsts[at], self._stops[at])
+
     def _reads(self, iteration: int) -> dict[tuple[int, ...], int]:
         """The values that an iteration reads, by place, argument and how often it came by."""
         steps, operands = self._tables.steps, self._tables.operands
-        at = self._numbers.searchsorted(iteration)
-        span = rows_of(operands.step, self._firsts[at], self._stops[at])
+        span = self._operand_rows(iteration)
         readers = operands.step[span]
         positions = np.arange(len(readers)) - readers.searchsorted(readers)
         columns = (steps.stack[readers], steps.op[readers], positions, operands.value[span])
