@@ -1,9 +1,8 @@
-"""The tracer's one door to PyTorch's private API."""
+"""The recorder's door to PyTorch's private API."""
 
 # pyright: reportAttributeAccessIssue=false
 
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +12,6 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
-
-# Standing in for the control-flow operators
-
-
-def control_flow_operators() -> list[FunctionType]:
-    """The public functions. torch 2.13 has no `switch`."""
-    names = ("cond", "switch", "while_loop", "scan", "map", "associative_scan")
-    found = (getattr(torch._higher_order_ops, name, None) for name in names)
-    return [operator for operator in found if isinstance(operator, FunctionType)]
 
 
 def is_tracing() -> bool:
@@ -39,6 +29,12 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is one of a batch of cotangents, as with `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
 @contextmanager
 def dispatch_modes_removed() -> Iterator[list[Any]]:
     """Takes all modes off the stack but PyTorch's tracing ones, and gives them outermost first."""
@@ -53,119 +49,6 @@ def dispatch_modes_removed() -> Iterator[list[Any]]:
             torch.utils._python_dispatch._push_mode(mode)
 
 
-@contextmanager
-def dispatch_modes_added(modes: list[Any]) -> Iterator[None]:
-    for mode in modes:
-        torch.utils._python_dispatch._push_mode(mode)
-    try:
-        yield
-    finally:
-        for _ in modes:
-            torch.utils._python_dispatch._pop_mode()
-
-
-@contextmanager
-def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None]:
-    """An operator compiles and runs inside a context that gives it Dynamo's backend. `wrapper`
-    takes that context and returns the one to use."""
-    utils: Any = torch._higher_order_ops.utils
-    original = utils.setup_compilation_env
-    utils.setup_compilation_env = lambda: wrapper(original())
-    try:
-        yield
-    finally:
-        utils.setup_compilation_env = original
-
-
-def refresh_dynamo_caches() -> None:
-    """Dynamo remembers a function's signature, though its code may be swapped, and a module by
-    its name, though each script that is run is a new `__main__`."""
-    if not (converter := sys.modules.get("torch._dynamo.symbolic_convert")):
-        return
-    converter._import_module.cache_clear()
-    import_module("torch._dynamo.variables.functions")._spec_cache.clear()
-    for operator in control_flow_operators():
-        namespace = operator.__globals__
-        for alias, module in list(namespace.items()):
-            if alias.startswith("__import_") and sys.modules.get(module.__name__) is not module:
-                del namespace[alias]
-
-
-def replace_module_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
-    """Unlike a new `forward`, this also keeps the module from becoming a scope."""
-    vars(module)["_call_impl"] = function
-
-
-def static_shapes() -> Any:
-    """A context in which what Dynamo makes of a call does not depend on the calls before it."""
-    return import_module("torch._dynamo.config").patch(automatic_dynamic_shapes=False)
-
-
-@contextmanager
-def as_eager_backend(backend: Any) -> Iterator[None]:
-    """Under `vmap`, Dynamo refuses every backend but the one of this name."""
-    registry = import_module("torch._dynamo.backends.registry")
-    original = registry.lookup_backend("eager")
-    registry._COMPILER_FNS["eager"] = backend
-    try:
-        yield
-    finally:
-        registry._COMPILER_FNS["eager"] = original
-
-
-# Verification
-
-
-def made_since(tensor: torch.Tensor, node_number: int) -> bool:
-    """Autograd numbers the nodes that a thread makes in rising order."""
-    node = tensor.grad_fn
-    return node is not None and node_number <= node._sequence_nr() < next_sequence_number()
-
-
-def running_pass() -> int:
-    """The id of the backward pass that is calling."""
-    return torch._C._current_graph_task_id()
-
-
-def at_end_of_pass(callback: Callable[[], None]) -> None:
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
-
-
-@contextmanager
-def saved_tensors_hooks_removed() -> Iterator[None]:
-    """A checkpoint counts the tensors that are saved beneath it."""
-    autograd: Any = torch._C._autograd
-    removed = []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
-        removed.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for hooks in reversed(removed):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-
-
-def overwrite_unnoticed(tensor: torch.Tensor, elements: torch.Tensor, version: int) -> None:
-    tensor.data.copy_(elements)
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-
-
-def flatten(tree: Any) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(tree)
-
-
-def flatten_with_paths(tree: Any) -> list[tuple[str, Any]]:
-    """Each leaf with its path, such as `[0]['c']`."""
-    pytree = torch.utils._pytree
-    return [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_leaves_with_path(tree)]
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
-
-
 class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
     """A dispatch mode that does not import Dynamo."""
 
@@ -173,19 +56,6 @@ class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-
-def transforms_suspended() -> Any:
-    """A context in which `vmap` does not see the operators that run."""
-    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether it is one of a batch of cotangents, as with `is_grads_batched`."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
-
-
-# Recording
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The last Python frame before autograd's engine."""

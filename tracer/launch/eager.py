@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import own_operator
+from ..standin import own_operator
 
 NOTICE = "torch.compile ran eagerly, so that every operator is recorded; rounding may differ"
 

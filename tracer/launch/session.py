@@ -7,7 +7,7 @@ import torch
 
 from ..recorder import Options, Recorder
 from ..recording import Run
-from ..standin import stand_in
+from ..standin.redirect import stand_in
 from ..verify import Verifier
 from . import probes
 from .eager import compile_runs_eagerly
@@ -28,7 +28,7 @@ class Session:
     ) -> None:
         if probes.is_listening():
             raise RuntimeError("gradwalk is already recording, and recordings cannot be nested")
-        run.torch_version, run.verified = str(torch.__version__), options.verify
+        run.torch_version, run.verified = str(torch.__version__), bool(options.verify)
         self.recorder = Recorder(options, run, ownership.owns)
         self.progress = ProgressLine(self._status)
         self.tee = Tee(self.recorder.output, self.progress.make_way)

@@ -14,7 +14,8 @@ class Options:
     residuals: Literal["save", "recompute"] = "save"
     include: tuple[str, ...] = ()
     """Packages that count as the user's code."""
-    verify: bool = False
+    verify: bool | Literal["auto"] = False
+    """With "auto", only where it cannot touch the script."""
 
 
 class StopRun(BaseException):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from .. import torch_private
+from . import autograd_private
 from .isolation import unseen
 
 if TYPE_CHECKING:
@@ -54,17 +55,17 @@ class Listener:
     def _at_output(self, slot: int, cotangent: Tensor | None) -> None:
         if cotangent is None or not self._recorder.active or torch_private.is_batched(cotangent):
             return
-        number = torch_private.running_pass()
+        number = autograd_private.running_pass()
         if number not in self._passes:
             self._passes[number] = Arrival(torch.is_grad_enabled())
-            torch_private.at_end_of_pass(partial(self._finish, number))
+            autograd_private.at_end_of_pass(partial(self._finish, number))
         arrival = self._passes[number]
         # Autograd reuses the memory of a gradient that nobody else holds.
         with unseen(self._recorder):
             arrival.cotangents[slot] = cotangent if arrival.create_graph else cotangent.clone()
 
     def _at_input(self, slot: int, gradient: Tensor | None) -> None:
-        if arrival := self._passes.get(torch_private.running_pass()):
+        if arrival := self._passes.get(autograd_private.running_pass()):
             arrival.gradients[slot] = gradient if arrival.create_graph else None
 
     def _finish(self, number: int) -> None:

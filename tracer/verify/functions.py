@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from . import wording
+from . import autograd_private, wording
 from .differences import (
     FLOAT64_TOLERANCE,
     Outcome,
@@ -33,7 +33,7 @@ def verify_function(cls: Any, args: tuple[Any, ...], rewind: Callable[[], None])
     """`rewind` puts back the random generators and the Python objects."""
     exact = all(t.dtype == torch.float64 for t in tensors_in(args) if t.requires_grad)
     try:
-        return _verify(_Call(cls, torch_private.map_tensors(_in_double, args), rewind, exact))
+        return _verify(_Call(cls, autograd_private.map_tensors(_in_double, args), rewind, exact))
     except UnverifiableError:
         raise
     except Exception:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...core.observer import observing
 from .. import torch_private
-from . import python_state
+from . import autograd_private, python_state
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -45,7 +45,7 @@ class RandomState:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_private.flatten(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in autograd_private.flatten(tree) if isinstance(leaf, Tensor)]
 
 
 @contextmanager
@@ -61,7 +61,12 @@ def isolated(
 ) -> Iterator[Callable[[], None]]:
     """Unseen and silent. On leaving, and whenever the function that it gives is called, the
     random generators and the Python objects that `roots` lead to are as they were."""
-    with unseen(recorder), observing(None), torch_private.saved_tensors_hooks_removed(), _silent():
+    with (
+        unseen(recorder),
+        observing(None),
+        autograd_private.saved_tensors_hooks_removed(),
+        _silent(),
+    ):
         restore_objects = python_state.snapshot(roots)
         states = RandomState(devices), random.getstate(), np.random.get_state()
 
@@ -137,7 +142,7 @@ class TensorGuard(torch_private.QuietDispatchMode):
         for tensor, elements, version in reversed(self._found.values()):
             # Batch norm writes its statistics without counting a version.
             if torch_private.version_of(tensor) != version or not _same(tensor, elements):
-                torch_private.overwrite_unnoticed(tensor, elements, version)
+                autograd_private.overwrite_unnoticed(tensor, elements, version)
         for leaf, grad in self._grads:
             leaf.grad = grad
         self._found.clear()

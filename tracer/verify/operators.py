@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..recording import Phase, Verdict
-from . import operator_results, python_state
+from . import autograd_private, operator_results, python_state
 from .comparison import Mismatch, mismatches
 from .cotangents import Arrival, Listener
 from .isolation import RandomState, UnverifiableError, isolated
@@ -215,11 +214,11 @@ def _names(call: Call, inputs: list[Tensor]) -> list[str]:
     """The user's name for each input if there is one, or else the operator's."""
     arguments = dict(zip(argument_names(call.theirs, len(call.args)), call.args, strict=True))
     arguments |= call.kwargs
-    functions = [leaf for leaf in torch_private.flatten(arguments) if callable(leaf)]
+    functions = [leaf for leaf in autograd_private.flatten(arguments) if callable(leaf)]
     names = {
         id(leaf): name + path
         for name, argument in arguments.items()
-        for path, leaf in torch_private.flatten_with_paths(argument)
+        for path, leaf in autograd_private.flatten_with_paths(argument)
     }
     for function in functions:
         names |= {id(obj): name for name, obj in getattr(function, "__globals__", {}).items()}

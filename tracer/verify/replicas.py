@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import own_operator, torch_private
+from ..standin import own_operator
+from . import autograd_private
 from .isolation import RandomState, UnverifiableError, tensors_in
 from .twins import OnTwins, Twins
 
@@ -80,7 +81,7 @@ class Replicated(NamedTuple):
 
 
 def output_leaves(outputs: Any) -> list[Any]:
-    return [leaf for leaf in torch_private.flatten(outputs) if leaf is not None]
+    return [leaf for leaf in autograd_private.flatten(outputs) if leaf is not None]
 
 
 def replicate(
@@ -94,7 +95,7 @@ def replicate(
         our_twins.of(tensor)
     call.random_state.restore()
     with OnTwins(our_twins):
-        args, kwargs = torch_private.map_tensors(our_twins.of, (call.args, call.kwargs))
+        args, kwargs = autograd_private.map_tensors(our_twins.of, (call.args, call.kwargs))
         ours = call.ours(*args, **kwargs)
     is_random = call.random_state.has_advanced()
     rewind()
@@ -113,7 +114,7 @@ def _run_theirs(call: Call, twins: Twins) -> Any:
     # Dynamo gets the script's own tensors where it can, to see which of them alias a closure.
     args, kwargs = call.args, call.kwargs
     if call.rearranges:
-        args, kwargs = torch_private.map_tensors(twins.of, (args, kwargs))
+        args, kwargs = autograd_private.map_tensors(twins.of, (args, kwargs))
     call.random_state.restore()
     with (
         own_operator.as_without_gradwalk(substitute=twins.for_graph_input),

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
+from . import autograd_private
 from .differences import noise_like, scale_of
 from .isolation import UnverifiableError
 
@@ -49,10 +50,10 @@ class Twins:
         return self.of(tensor) if outer else tensor
 
     def _is_new(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._own or torch_private.made_since(tensor, self._first_node)
+        return id(tensor) in self._own or autograd_private.made_since(tensor, self._first_node)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        with torch_private.dispatch_modes_removed(), torch_private.transforms_suspended():
+        with torch_private.dispatch_modes_removed(), autograd_private.transforms_suspended():
             # The shared memo keeps views of one storage as views, which PyTorch may refuse.
             twin = copy.deepcopy(tensor.detach(), self._storages)
             if self._shaken and tensor.requires_grad:
@@ -71,5 +72,5 @@ class OnTwins(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = torch_private.map_tensors(self._twins.for_operand, (args, kwargs or {}))
+        args, kwargs = autograd_private.map_tensors(self._twins.for_operand, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))

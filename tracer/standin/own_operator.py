@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from . import torch_private
+from .. import torch_private
+from . import hop_private
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -48,7 +49,7 @@ def as_without_gradwalk(
     """
     previous, _thread.call = getattr(_thread, "call", None), _Call(recorded, substitute)
     try:
-        with torch_private.operator_compilation_wrapped(_compilation):
+        with hop_private.operator_compilation_wrapped(_compilation):
             yield
     finally:
         _thread.call = previous
@@ -67,10 +68,10 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
         own as backend,
     ):
         if call.recorded:
-            with torch_private.as_eager_backend(_recorded_backend):
+            with hop_private.as_eager_backend(_recorded_backend):
                 yield _recorded_backend
         elif call.substitute:
-            with torch_private.static_shapes():
+            with hop_private.static_shapes():
                 yield _substituting_backend
         else:
             yield backend
@@ -84,10 +85,10 @@ def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..
 def _recorded_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
     for module in graph.modules():
         if isinstance(module, GraphModule) and module is not graph:
-            torch_private.replace_module_call(module, partial(_run_at_lines, module))
+            hop_private.replace_module_call(module, partial(_run_at_lines, module))
 
     def run(*args: Any) -> Any:
-        with torch_private.dispatch_modes_added(_thread.call.modes):
+        with hop_private.dispatch_modes_added(_thread.call.modes):
             return _run_at_lines(graph, *args)
 
     return run

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import core
-from ..core.handler import is_batching
-from . import own_operator, torch_private
+from ... import core
+from ...core.handler import is_batching
+from .. import torch_private
+from . import hop_private, own_operator
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
-    from .verify import Verifier
+    from ..recorder import Recorder
+    from ..verify import Verifier
 
 NOTICE = (
     "PyTorch's control-flow operators ran through gradwalk, with the plain Python loop's "
@@ -41,10 +42,10 @@ Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 def stand_in(recorder: "Recorder", verifier: "Verifier | None") -> Iterator[None]:
     """Inside, `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` are core's."""
     handler = _StandIn(recorder, verifier)
-    torch_private.refresh_dynamo_caches()
+    hop_private.refresh_dynamo_caches()
     with ExitStack() as stack:
-        stack.callback(torch_private.refresh_dynamo_caches)
-        for operator in torch_private.control_flow_operators():
+        stack.callback(hop_private.refresh_dynamo_caches)
+        for operator in hop_private.control_flow_operators():
             stack.enter_context(_redirected(operator, handler))
         if verifier:
             stack.callback(verifier.close)

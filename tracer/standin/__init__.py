@@ -1,0 +1,1 @@
+"""Stands in for PyTorch's control-flow operators while a script is recorded."""

@@ -1,0 +1,79 @@
+"""What standing in for the control-flow operators needs of PyTorch's private API."""
+
+# pyright: reportAttributeAccessIssue=false
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import torch
+
+
+def control_flow_operators() -> list[FunctionType]:
+    """The public functions. torch 2.13 has no `switch`."""
+    names = ("cond", "switch", "while_loop", "scan", "map", "associative_scan")
+    found = (getattr(torch._higher_order_ops, name, None) for name in names)
+    return [operator for operator in found if isinstance(operator, FunctionType)]
+
+
+@contextmanager
+def dispatch_modes_added(modes: list[Any]) -> Iterator[None]:
+    for mode in modes:
+        torch.utils._python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch.utils._python_dispatch._pop_mode()
+
+
+@contextmanager
+def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None]:
+    """An operator compiles and runs inside a context that gives it Dynamo's backend. `wrapper`
+    takes that context and returns the one to use."""
+    utils: Any = torch._higher_order_ops.utils
+    original = utils.setup_compilation_env
+    utils.setup_compilation_env = lambda: wrapper(original())
+    try:
+        yield
+    finally:
+        utils.setup_compilation_env = original
+
+
+def refresh_dynamo_caches() -> None:
+    """Dynamo remembers a function's signature, though its code may be swapped, and a module by
+    its name, though each script that is run is a new `__main__`."""
+    if not (converter := sys.modules.get("torch._dynamo.symbolic_convert")):
+        return
+    converter._import_module.cache_clear()
+    import_module("torch._dynamo.variables.functions")._spec_cache.clear()
+    for operator in control_flow_operators():
+        namespace = operator.__globals__
+        for alias, module in list(namespace.items()):
+            if alias.startswith("__import_") and sys.modules.get(module.__name__) is not module:
+                del namespace[alias]
+
+
+def replace_module_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Unlike a new `forward`, this also keeps the module from becoming a scope."""
+    vars(module)["_call_impl"] = function
+
+
+def static_shapes() -> Any:
+    """A context in which what Dynamo makes of a call does not depend on the calls before it."""
+    return import_module("torch._dynamo.config").patch(automatic_dynamic_shapes=False)
+
+
+@contextmanager
+def as_eager_backend(backend: Any) -> Iterator[None]:
+    """Under `vmap`, Dynamo refuses every backend but the one of this name."""
+    registry = import_module("torch._dynamo.backends.registry")
+    original = registry.lookup_backend("eager")
+    registry._COMPILER_FNS["eager"] = backend
+    try:
+        yield
+    finally:
+        registry._COMPILER_FNS["eager"] = original
