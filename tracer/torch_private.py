@@ -189,11 +189,6 @@ def is_leaf(tensor: torch.Tensor) -> bool:
     return ((base := tensor._base) is None or not base.requires_grad) and tensor.is_leaf
 
 
-def has_hooks(tensor: torch.Tensor) -> bool:
-    with past_overrides():
-        return bool(tensor._backward_hooks)
-
-
 def version_of(tensor: torch.Tensor) -> int:
     try:
         return tensor._version

@@ -13,7 +13,6 @@ from .. import torch_private
 from ..recording import NONE, OperandFlag, StepFlag
 from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
 from .gate import patch, untraced
-from .layouts import SMALL
 from .links import Link
 from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
@@ -40,7 +39,6 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         super().__init__(parts)
         self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
-        self._backlog = parts.gate.backlog
         self._sequence_number: int | None = None
         """Autograd's, after the last step. It is followed from the first use of `torch.func`."""
         self._depth = 1
@@ -72,26 +70,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             or (count_dispatch_modes() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
-        caller, backlog = _getframe(self._depth), self._backlog
-        if backlog.is_open:
-            if (
-                operator.can_wait
-                and caller.f_code is ENGINE_CODE
-                and not (kwargs or is_grad_enabled())
-            ):
-                try:
-                    result = operator.call(*args)
-                except Exception as error:
-                    backlog.jobs.append((self._add_failed_late, operator, args, error))
-                    backlog.close()
-                    raise
-                backlog.jobs.append((self._add_late, operator, args, result))
-                if operator.allocates and (
-                    type(result) is not Tensor or result.nbytes > SMALL or result.is_complex()
-                ):
-                    backlog.close()
-                return result
-            backlog.work_off()
+        caller = _getframe(self._depth)
         tracker, steps, scopes = self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and self._is_autograds_own(args[0], caller):
@@ -178,39 +157,6 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
                 self._links.attach_by_number(number - 1, self.last_link())
         return result
 
-    def _add_late(self, operator: Operator, args: tuple[Any, ...], result: Any) -> None:
-        """A step of the engine's that wrote to nothing, with gradients off."""
-        tracker, steps, scopes = self._tracker, self._steps, self._scopes
-        if operator.is_detach:
-            tracker.alias(result, args[0])
-            return
-        if steps.count >= self._journal.due:
-            self._catch_up()
-        tensors, arguments = operator.split(args, None)
-        rows: list[int] = []
-        tracker.read_inputs(tensors, operator.computes, rows)
-        step = steps.count
-        if operator.reshapes:
-            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
-            rows += (step, value, _OUTPUT)
-        elif type(result) is Tensor:
-            rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
-        else:
-            for tensor in tensors_in(result):
-                rows += (step, tracker.made(tensor, step).value, _OUTPUT)
-        if (row := scopes.current.row) == NONE:
-            row = scopes.row()
-        stack, origin, flags = scopes.backward  # pyright: ignore[reportGeneralTypeIssues]
-        steps.count = step + 1
-        steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
-        self._operands += rows
-
-    def _add_failed_late(self, operator: Operator, args: tuple[Any, ...], error: Exception) -> None:
-        tensors, arguments = operator.split(args, None)
-        rows: list[int] = []
-        self._tracker.read_inputs(tensors, operator.computes, rows)
-        self._add_failed(operator, arguments, self._scopes.place(None), rows, error)
-
     def _add_failed(
         self,
         operator: Operator,
@@ -240,7 +186,6 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         return operator
 
     def _pass_through(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._gate.catch_up()
         if operator.is_on_constants(args):
             args = operator.with_constant_tensors(args)
         if operator.writes:

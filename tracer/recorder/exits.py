@@ -34,7 +34,6 @@ class Exits(Watcher):
         for name in ("apply_", "map_", "map2_"):
             patch(undo, Tensor, name, self._writing(getattr(Tensor, name)))
         patch(undo, Tensor, "detach_", self._detaching(Tensor.detach_))
-        patch(undo, Tensor, "register_hook", self._hooking(Tensor.register_hook))
         patch(undo, Parameter, "__new__", staticmethod(self._adopting(Parameter.__new__)))
         data: Any = Tensor.data
         patch(undo, Tensor, "data", property(data.__get__, self._replacing(data.__set__)))
@@ -85,7 +84,6 @@ class Exits(Watcher):
     def _writing(self, method: Method) -> Method:
         @wraps(method)
         def write(*args: Any) -> Any:
-            self._gate.catch_up()
             with past_overrides():
                 self._tracker.written_unseen(args[0])
             return method(*args)
@@ -106,15 +104,6 @@ class Exits(Watcher):
             return result
 
         return detach_in_place
-
-    def _hooking(self, register: Method) -> Method:
-        @wraps(register)
-        def register_hook(*args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling():
-                self._expect_hooks()
-            return register(*args, **kwargs)
-
-        return register_hook
 
     def _adopting(self, new: Method) -> Method:
         @wraps(new)
@@ -189,7 +178,6 @@ class Exits(Watcher):
         @wraps(start)
         def note_thread(*args: threading.Thread) -> None:
             if args[0].name != _OUR_THREAD:
-                self._gate.catch_up()
                 self._tracker.expect_threads()
             start(*args)
 

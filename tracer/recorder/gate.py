@@ -8,7 +8,6 @@ from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
 from ..torch_private import past_overrides, set_mode_installed
-from .backlog import Backlog
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +21,6 @@ class Gate:
         """The thread whose operators are recorded right now, if any."""
         self.following: int | None = None
         """The thread whose loops and passes are counted: also outside `--passes`."""
-        self.backlog = Backlog()
         self.paused = False
         self.evades_tracing = False
         """Whether the hot paths turn `sys.settrace` off while they run."""
@@ -41,22 +39,14 @@ class Gate:
         self._set_installed(False)
 
     def is_owner(self) -> bool:
-        """Whether the calling thread began the recording. Asking works off the backlog, so whatever
-        the script can reach in a backward pass must come through here first."""
-        if get_ident() != self._owner:
-            return False
-        if self.backlog.jobs:
-            self.backlog.work_off()
-        return True
-
-    def catch_up(self) -> None:
-        self.is_owner()
+        """Whether the calling thread began the recording."""
+        return get_ident() == self._owner
 
     def follows(self) -> bool:
-        return self.is_owner() and self.following is not None
+        return get_ident() == self.following
 
     def records(self) -> bool:
-        return self.is_owner() and self.recording is not None
+        return get_ident() == self.recording
 
     def pause(self, paused: bool) -> None:
         """While paused there is no dispatch mode at all, so the script runs at full speed."""

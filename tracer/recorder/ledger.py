@@ -54,7 +54,7 @@ class Ledger:
         self._clock = self._doubted = self._forgotten = 0
         self._opaque: dict[int, Entry] = {}
         """Tensors with no storage of their own, such as sparse ones."""
-        self.saw_complex = self.saw_shared = False
+        self.saw_complex = False
 
     def label(self, tensor: Tensor) -> Entry:
         """Where the tensor's name is kept, whether or not it has a value yet."""
@@ -111,7 +111,7 @@ class Ledger:
             self._storages += 1
             setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages))
             if not storage.resizable() and tensor.is_cpu:
-                memory.shared = self.saw_shared = True
+                memory.shared = True
                 memory.promised = NONE
             if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True

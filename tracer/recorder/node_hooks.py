@@ -12,7 +12,6 @@ from ..torch_private import (
     HOOK_ENTRY,
     AccumulateGrad,
     FunctionNode,
-    has_hooks,
     past_overrides,
     running_node,
     saved_tensors,
@@ -25,8 +24,6 @@ from .parts import Parts, Watcher
 from .scopes import Frame
 
 _OPERATOR = ScopeKind.OPERATOR.value
-_LONGEST_TURN = 96
-"""Jobs in the backlog. More would hold more tensors than fit in the cache."""
 _CHANGED_BY_A_MODE = {
     "CumprodBackward0": "cumprod",
     "MaskedFillBackward1": "masked_fill",
@@ -52,7 +49,7 @@ class NodeHooks(Watcher):
 
     def __init__(self, parts: Parts, mirror: Mirror) -> None:
         super().__init__(parts)
-        self._mirror, self._backlog = mirror, parts.gate.backlog
+        self._mirror = mirror
         self._hooked: dict[Any, tuple[Table, Table]] = {}
         hooks = self._before, self._after
         self._enter, self._leave = map(untraced, hooks) if parts.gate.evades_tracing else hooks
@@ -72,12 +69,9 @@ class NodeHooks(Watcher):
         def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
             """PyTorch's handles cost more than the hooks' own work."""
             if hook is not enter and hook is not leave:
-                self._expect_hooks()
                 return register(table, hook)
             if table is None:
                 table = Table()
-            elif table:
-                self._expect_hooks()
             table[self] = hook
             return table, table
 
@@ -88,8 +82,6 @@ class NodeHooks(Watcher):
     def _hook(self, edges: Edges) -> None:
         for node, _ in edges:
             if node is not None and node not in self._hooked:
-                if type(node) is AccumulateGrad and has_hooks(node.variable):
-                    self._expect_hooks()
                 self._hooked[node] = (
                     node.register_prehook(self._enter),
                     node.register_hook(self._leave),
@@ -104,16 +96,10 @@ class NodeHooks(Watcher):
     def _before(self, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
-        node, backlog = running_node(), self._backlog
+        node = running_node()
         if (name := self._names.get(type(node))) is None:
-            backlog.close()
             self._enter_special(node, cotangents)
-            return
-        backlog.is_open = is_open = self._tracker.can_read_late()
-        if is_open:
-            backlog.jobs.append((self._enter_node, node, name, cotangents))
         else:
-            backlog.close()
             self._enter_node(node, name, cotangents)
 
     def _enter_node(self, node: Any, name: int, cotangents: Gradients) -> None:
@@ -136,23 +122,15 @@ class NodeHooks(Watcher):
     def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
-        node, backlog = running_node(), self._backlog
+        node = running_node()
         if type(node) is AccumulateGrad:
             self._leave_leaf(node, cotangents)
             return
         edges = self._links.edges(node)
         self._hook(edges)
-        if backlog.is_open:
-            backlog.jobs.append((self._leave_node, node, gradients, edges))
-            if len(backlog.jobs) > _LONGEST_TURN:
-                backlog.work_off()
-            return
         if type(node) not in self._names and type(node).__name__ in _CHANGED_BY_A_MODE:
             set_mode_installed(self._gate.mode, True)
             self._add_whole(node, gradients)
-        self._leave_node(node, gradients, edges)
-
-    def _leave_node(self, node: Any, gradients: Gradients, edges: Edges) -> None:
         if (frame := self.running) is None:
             return
         before, after = self._hooked.pop(node)

@@ -65,7 +65,7 @@ _CONSTANT_DTYPES = {
 class Operator:
     __slots__ = (
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
-        "call", "can_wait", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
+        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
         "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "per_tensor",
         "plain", "reshapes", "scatters", "spares", "text", "unfilled", "updates", "writes",
     )  # fmt: skip
@@ -129,8 +129,6 @@ class Operator:
             for at, argument in enumerate(arguments)
             if str(argument.type) == "Tensor" and not takes_numbers_for_tensors(name)
         ]
-        self.can_wait = self.allocates or self.reshapes
-        """Whether its step may be written down later."""
         self.updates = pointwise and self.in_place and not self.spares
         """Whether it only recomputes each element of its first argument."""
 

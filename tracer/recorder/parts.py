@@ -34,12 +34,6 @@ class Watcher:
         self._stacks, self._scopes, self._tracker = parts.stacks, parts.scopes, parts.tracker
         self._links, self._training = parts.links, parts.training
 
-    def _expect_hooks(self) -> None:
-        """A hook may hand a gradient to native code, which writes to it unseen."""
-        self._tracker.saw_hooks = True
-        if self._gate.is_owner():
-            self._gate.backlog.close()
-
     def _catch_up(self) -> None:
         """Between steps. Links change rows that tidying would move, so they go first."""
         if self._journal.steps.count >= self._journal.due:

@@ -82,7 +82,7 @@ class Passes(Watcher):
                 scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
         mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
         hooks = NodeHooks(self._parts, mirror)
-        self._hooks, undo, backlog = hooks, ExitStack(), self._gate.backlog
+        self._hooks, undo = hooks, ExitStack()
         try:
             if outer:
                 outer.suspended = True
@@ -90,20 +90,16 @@ class Passes(Watcher):
             # The engine would run a GPU's nodes on threads of its own.
             with torch.autograd.set_multithreading_enabled(False):
                 result = run()
-            backlog.close()
             mirror.close()
             self._hand_over(frame, inputs, result or ())
             scopes.leave(frame)
         except BaseException as error:
-            backlog.close()
             scopes.raised(
                 error, mirror.received if hooks.running else [v for v in losses if v != NONE]
             )
             scopes.leave(frame, error)
             raise
         finally:
-            backlog.jobs.clear()  # An interrupt may have come before they were worked off.
-            backlog.close()
             undo.close()
             self._hooks, (self.mirror, scopes.backward) = outer, state
             if outer:

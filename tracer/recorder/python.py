@@ -62,7 +62,7 @@ class PythonEvents(Watcher):
         return Loop(self._scopes.enter(frame), site, values, passes)
 
     def begin_iteration(self, loop: Loop | None) -> None:
-        # The hot path of plain Python. Entering or resuming the loop has worked off the backlog.
+        # The hot path of plain Python.
         if loop is None or get_ident() != self._gate.following:
             return
         training, values, frame = self._training, self._journal.values.count, loop.iteration

@@ -117,7 +117,6 @@ class Recorder:
 
     @property
     def steps_recorded(self) -> int:
-        self._parts.gate.catch_up()
         return self._parts.journal.steps.count
 
     @property
@@ -153,7 +152,6 @@ class Recorder:
                 self.on_notice(text)
 
     def here(self) -> Here:
-        self._parts.gate.catch_up()
         frames = reversed(self._parts.scopes.current.lineage())
         iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
         within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]

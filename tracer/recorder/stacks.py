@@ -9,10 +9,8 @@ from types import CodeType, FrameType, TracebackType
 
 from ..recording import NONE, Site
 from ..torch_private import CHECKPOINT_FILE, ENGINE_CODE
-from .backlog import Backlog
 from .journal import Texts
 
-_ON_THE_ENGINES_BEHALF = Backlog.work_off.__code__
 _MOST_STACKS = 1 << 12
 _DEEPEST = 24
 """User frames kept. A recursive model would otherwise have a long new stack for every step."""
@@ -63,8 +61,6 @@ class Stacks:
         """The stack if the engine has called the user's code, and whether a checkpoint did."""
         frame, users, checkpoint = start, False, False
         while frame is not None and (code := frame.f_code) is not ENGINE_CODE:
-            if code is _ON_THE_ENGINES_BEHALF:
-                break
             users = users or bool(self._owns(code.co_filename))
             checkpoint = checkpoint or code.co_filename == CHECKPOINT_FILE
             frame = frame.f_back

@@ -27,17 +27,13 @@ class Tracker(Outputs):
     def __init__(self, journal: Journal, vault: Vault, scopes: Scopes) -> None:
         super().__init__(journal, vault)
         self._steps, self._scopes = journal.steps, scopes
-        self.saw_threads = self.saw_hooks = False
+        self.saw_threads = False
         self.trusted: type[Handle] | None = Handle
         """The type of weak reference whose entry is right unless a step has written over it."""
 
     def expect_threads(self) -> None:
         """From now on a tensor may be written to with no step."""
         self.saw_threads, self.trusted = True, None
-
-    def can_read_late(self) -> bool:
-        """Whether only a step can change a tensor, and none needs the care of complex numbers."""
-        return not (self.saw_threads or self.saw_hooks or self.saw_shared or self.saw_complex)
 
     def read(self, tensor: Tensor, computing: bool = True) -> Entry:
         """The tensor's present value. Unless `computing`, its elements may stay unread."""
@@ -123,7 +119,7 @@ class Tracker(Outputs):
         if memory is not None:
             memory.promised = promised
         if memory is not None and not memory.shared:
-            memory.shared = self.saw_shared = True
+            memory.shared = True
             self.let_go()
             for entry in (*memory.tensors.values(), *memory.by_geometry.values()):
                 entry.valid = NEVER

@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwalk.tracer import record, torch_private
 from gradwalk.tracer.recorder import memory, saved
 from gradwalk.tracer.recorder.outputs import Outputs
-from gradwalk.tracer.recorder.tracker import Tracker
 from gradwalk.tracer.recording import NONE, OperandFlag, Role, ScopeKind
 from support import record_source, workloads
 from support.audit import audit, named, record_call, scopes_of, steps_of
@@ -67,7 +66,6 @@ def test_the_long_ways_record_the_same(workload, monkeypatch):
         monkeypatch.setattr(Outputs, name, method)
     monkeypatch.setattr(saved, "_MOST_CALLS", 0)
     monkeypatch.setattr(memory, "_FEW_VIEWS", 0)
-    monkeypatch.setattr(Tracker, "can_read_late", lambda _: False)
     monkeypatch.setattr(torch_private, "BINDINGS", {})
     assert recorded() == short
 

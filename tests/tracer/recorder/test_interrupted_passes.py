@@ -1,23 +1,17 @@
-"""The engine's steps are written down late. Whatever interrupts a pass must find them there."""
+"""Hooks, native writes and errors in the middle of a backward pass."""
 
 import ctypes
-import re
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from gradwalk.tracer.recorder import Recorder
-from gradwalk.tracer.recorder.backlog import Backlog
-from gradwalk.tracer.recorder.dispatch import Dispatch
-from gradwalk.tracer.recorder.tracker import Tracker
 from gradwalk.tracer.recording import StepFlag
 from gradwalk.tracer.torch_private import BINDINGS
 from support import record_source
 from support.audit import audit, record_call, steps_of
-
-pytestmark = pytest.mark.usefixtures("no_other_threads")
 
 HOOKS = [
     "print('here')",
@@ -39,26 +33,8 @@ HOOKS = [
 ]
 
 
-def tables_of(recording):
-    tables = {
-        (name, column): cells.tolist()
-        for name, table in vars(recording.tables).items()
-        for column, cells in vars(table).items()
-        if name in ("steps", "operands", "scopes", "ports") and column != "arguments"
-    }
-    for key in ("steps", "op"), ("scopes", "name"), ("scopes", "detail"), ("ports", "name"):
-        tables[key] = list(map(recording.text, tables[key]))
-    for key in ("steps", "stack"), ("scopes", "stack"):
-        tables[key] = [re.sub('"[^"]*"', "", recording.text(stack)) for stack in tables[key]]
-    values = map(recording.value, range(len(recording.tables.values)))
-    elements = [
-        (v.producer, v.name, v.flags, v.kept and recording.array(v.id).tolist()) for v in values
-    ]
-    return tables, elements, [output.step for output in recording.run.output]
-
-
 @pytest.mark.parametrize("hook", HOOKS)
-def test_an_unpacking_hook_finds_the_recording_up_to_date(hook, monkeypatch):
+def test_an_unpacking_hook_may_do_anything(hook):
     source = f"""
         import contextlib, threading, torch
         class Double(torch.autograd.Function):
@@ -82,18 +58,9 @@ def test_an_unpacking_hook_finds_the_recording_up_to_date(hook, monkeypatch):
         except ValueError:
             pass
     """
-    turns, work_off = [], Backlog.work_off
-
-    def count_jobs(backlog):
-        turns.append(len(backlog.jobs))
-        work_off(backlog)
-
-    monkeypatch.setattr(Backlog, "work_off", count_jobs)
-    record_source(source)  # PyTorch does some things only once.
-    late = tables_of(record_source(source))
-    assert max(turns) > 5
-    monkeypatch.setattr(Tracker, "can_read_late", lambda _: False)
-    assert late == tables_of(record_source(source))
+    recording = record_source(source)
+    audit(recording)
+    assert len(steps_of(recording, "cos")) == (3 if "raise" in hook else 6) + ("other" in hook)
 
 
 def test_a_node_that_fails_is_the_last_step():
@@ -167,29 +134,26 @@ def test_a_native_write_is_not_blamed_on_the_step_before(by):
     np.testing.assert_array_equal(results, expected.get(by, [3, 9, np.nan, np.nan]))
 
 
-def test_a_large_gradient_is_not_held():
+def test_a_gradient_is_freed_once_it_has_been_used():
     def program():
-        w = torch.ones(1 << 15, requires_grad=True)
-        with saved_tensors_hooks(torch.clone, lambda saved: waiting.append(held()) or saved):
-            h = w.sin().sin()
-        h.neg().neg().neg().sum().backward()
+        used, alive = [], []
+        h = torch.ones(2, requires_grad=True)
+        for _ in range(4):
+            h = h.sin()
+            h.register_hook(lambda _: alive.append(sum(seen() is not None for seen in used)))
+            h.register_hook(lambda gradient: used.append(weakref.ref(gradient)))
+        h.sum().backward()
+        return alive
 
-    def held():
-        jobs = Recorder._entered._parts.gate.backlog.jobs
-        return sum(torch.is_tensor(job[3]) for job in jobs)
-
-    waiting = []
-    record_call(program)
-    assert waiting == [0, 0]
+    assert record_call(program)[0] == program()
 
 
-@pytest.mark.parametrize("where", ["operator", "job"])
 @pytest.mark.parametrize("nth", range(1, 12))
-def test_an_error_from_a_signal_handler_reaches_the_script(where, nth, monkeypatch):
+def test_an_error_from_a_signal_handler_reaches_the_script(nth, monkeypatch):
     def raising_once(function):
         def call(*args):
             result = function(*args)
-            if torch._C._current_graph_task_id() >= 0 or where == "job":
+            if torch._C._current_graph_task_id() >= 0:
                 calls.append(None)
                 if len(calls) == nth:
                     raise TimeoutError
@@ -206,10 +170,7 @@ def test_an_error_from_a_signal_handler_reaches_the_script(where, nth, monkeypat
         return torch.autograd.grad((x * 3).sum(), x)[0].tolist()
 
     calls = []
-    if where == "job":
-        monkeypatch.setattr(Dispatch, "_add_late", raising_once(Dispatch._add_late))
-    else:
-        monkeypatch.setitem(BINDINGS, "aten.mul.Tensor", raising_once(torch.mul))
+    monkeypatch.setitem(BINDINGS, "aten.mul.Tensor", raising_once(torch.mul))
     result, recording = record_call(program)
     assert result == [3, 3]
     audit(recording)
