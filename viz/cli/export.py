@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ..pictures import ExportError, export
+from ..pictures.disclosure import SOURCES
 from ..pictures.export import FORMATS, LAYOUT_SECONDS
 from ..pictures.folder import Folder
 from ..pictures.selection import LIMIT, VIEWS, Selection, parse_iterations
@@ -20,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to fill")
     parser.add_argument("--format", choices=FORMATS, default="svg", help="(default: svg)")
     parser.add_argument("--theme", choices=THEMES, default="light", help="(default: light)")
+    parser.add_argument(
+        "--source",
+        choices=SOURCES,
+        default="operators",
+        help="show only the statements that ran an operator (default), or whole files",
+    )
     parser.add_argument(
         "--layout-seconds",
         type=_seconds,
@@ -70,6 +77,7 @@ def _export(args: argparse.Namespace) -> int:
         folder,
         args.format,
         theme=args.theme,
+        source=args.source,
         loops=args.loop,
         passes=args.pass_numbers,
         views=args.view,
@@ -85,7 +93,17 @@ def _export(args: argparse.Namespace) -> int:
         say(f"wrote {args.output / exported.files[0].relative_to(folder)}")
     else:
         say(f"wrote {count(len(exported.files), 'file')} to {args.output}")
+    say(_what_is_held(len(exported.files), args.format, args.source))
     return 0 if exported.complete else 1
+
+
+def _what_is_held(files: int, format: str, source: str) -> str:
+    held = ["names", "shapes", "norms", "findings"]
+    if source == "full" and format == "html":
+        held.append("whole source files")
+    elif format != "dot":
+        held.append("source lines" if source == "full" else "the statements that ran an operator")
+    return f"{'it holds' if files == 1 else 'they hold'} {', '.join(held[:-1])} and {held[-1]}"
 
 
 def _show_progress(done: int, total: int) -> None:

@@ -1,12 +1,11 @@
 """The lines of the user's code that a picture is about."""
 
 import textwrap
-from pathlib import PurePath
 from typing import NamedTuple
 
-from ...tracer.recording import Recording, decode_stack
+from ...tracer.recording import decode_stack
 from ..graph import Drawing, NodeKind
-from ..text import source_lines
+from .disclosure import Disclosure
 from .layout import Point
 from .markup import Text
 from .sheet import Sheet
@@ -18,13 +17,15 @@ _ROW = 15
 
 class Line(NamedTuple):
     file: str
+    """Its short name."""
     number: int
     code: str
     faulty: bool
 
 
-def lines_of(recording: Recording, drawing: Drawing) -> list[Line]:
+def lines_of(shown: Disclosure, drawing: Drawing) -> list[Line]:
     """In the order of the source."""
+    recording = shown.recording
     stacks = recording.tables.steps.stack
     faulty: dict[tuple[str, int], bool] = {}
     for node, marks in zip(drawing.structure.nodes, drawing.marks, strict=True):
@@ -35,8 +36,9 @@ def lines_of(recording: Recording, drawing: Drawing) -> list[Line]:
             is_culprit = bool(marks.born or marks.failed) and not node.open
             faulty[site.file, site.line] = faulty.get((site.file, site.line)) or is_culprit
     return [
-        Line(file, number, "".join(source_lines(recording, file)[number - 1 : number]), is_faulty)
+        Line(shown.file_name(file), number, shown.lines(file)[number], is_faulty)
         for (file, number), is_faulty in sorted(faulty.items())
+        if number in shown.lines(file)
     ]
 
 
@@ -47,7 +49,7 @@ def paint_excerpt(sheet: Sheet, lines: list[Line], corner: Point) -> float:
     for file in dict.fromkeys(line.file for line in shown):
         own = [line for line in shown if line.file == file]
         codes = [line.code.expandtabs(4) for line in own]
-        sheet.text(Text(PurePath(file).name, theme.text, 11, bold=True), (left, top + 7))
+        sheet.text(Text(file, theme.text, 11, bold=True), (left, top + 7))
         top += 26
         for line, code in zip(own, textwrap.dedent("\n".join(codes)).split("\n"), strict=False):
             code = code if len(code) <= _MOST_COLUMNS else code[: _MOST_COLUMNS - 1] + "…"

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from ...tracer.recording import Recording
 from ..text import count
+from .disclosure import SOURCES, Disclosure
 from .errors import ExportError
 from .faults import Faults
 from .figures import figure_of
@@ -37,6 +38,7 @@ def export(
     format: str = "svg",
     *,
     theme: str = "light",
+    source: str = "operators",
     loops: Iterable[str | int] = (),
     passes: Iterable[int] = (),
     views: Iterable[str] = (),
@@ -49,23 +51,26 @@ def export(
     """Writes the chosen pictures, by default all. `progress` is told how many of how many are done.
 
     Past `limit` pictures, only the first and last iterations and those with findings are drawn.
+    Of the code, only statements that ran an operator are shown, unless `source` is "full".
     Raises ExportError, before anything is written, if a file that is not ours is in the way.
     """
-    for kind, name, known in (("format", format, FORMATS), ("theme", theme, THEMES)):
+    choices = ("format", format, FORMATS), ("theme", theme, THEMES), ("source", source, SOURCES)
+    for kind, name, known in choices:
         if name not in known:
             raise ExportError(f"{name!r} is not a {kind}; choose from {', '.join(known)}")
     chosen = () if iterations is None else parse_iterations(iterations)
     selection = Selection(_several(loops), tuple(passes), _several(views), chosen, depth, limit)
     target = Folder(folder)
     target.require_writable()
-    faults = Faults(recording)
-    pictures, notes = plan(recording, selection, faults)
+    shown = Disclosure(recording, source)
+    faults = Faults(shown.recording, shown.findings)
+    pictures, notes = plan(shown.recording, selection, faults)
     names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
     target.require_free(names)
 
     result = Exported(notes=notes)
     painter = Painter("svg" if format == "html" else format, layout_seconds)
-    figures = ((p, figure_of(recording, p, faults, THEMES[theme], depth)) for p in pictures)
+    figures = ((p, figure_of(shown, p, faults, THEMES[theme], depth)) for p in pictures)
     embedded: list[Painted] = []
     for done, one in enumerate(painter.paint(figures), 1):
         if format == "html" and one.format == "svg":
@@ -79,7 +84,7 @@ def export(
     ]
     result.complete = not painter.problems
     if format == "html":
-        html = page(recording, embedded, faults, THEMES[theme], result.notes)
+        html = page(shown, embedded, faults, THEMES[theme], result.notes)
         result.files.append(target.write(_PAGE, html.encode()))
     if old := target.leftovers(result.files):
         result.notes.append(f"left {count(len(old), 'picture')} of an earlier export, as {old[0]}")

@@ -11,11 +11,11 @@ from ..graph.places import pass_around
 class Faults:
     """The errors and warnings of a run, by the original rows of the scopes that they lie in."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, findings: list[Finding]) -> None:
         self._recording = recording
         self._by_scope: dict[int, list[Finding]] = defaultdict(list)
         steps, scopes = recording.tables.steps, recording.tables.scopes
-        for finding in recording.findings():
+        for finding in findings:
             if finding.severity == "note":
                 continue
             rows = [0]

@@ -5,6 +5,7 @@ from functools import partial
 from ...tracer.analysis import Finding
 from ...tracer.recording import NONE, Recording
 from ..graph import Drawing, Opened, View, draw, passes_through, scope_for
+from .disclosure import Disclosure
 from .excerpt import lines_of
 from .faults import Faults
 from .graph_figure import GraphFigure, arrange
@@ -24,8 +25,9 @@ _DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "ove
 
 
 def figure_of(
-    recording: Recording, picture: Picture, faults: Faults, theme: Theme, depth: int | None = None
+    shown: Disclosure, picture: Picture, faults: Faults, theme: Theme, depth: int | None = None
 ) -> Figure:
+    recording = shown.recording
     findings = faults.within(picture.scope, picture.pass_)
     if picture.view == "forward":
         findings = [finding for finding in findings if finding.phase == "forward"]
@@ -54,7 +56,7 @@ def figure_of(
         entries_for(drawing, theme),
         theme,
         *arrange(drawing, picture.view, theme),
-        code=lines_of(recording, drawing),
+        code=lines_of(shown, drawing),
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...tracer.recording import NONE, Recording
 from ..graph import passes_through
+from .disclosure import Disclosure
 from .faults import Faults
 from .figures import Figure, figure_of
 from .graph_figure import Block, GraphFigure
@@ -30,11 +31,12 @@ def recording_svg(recording: Recording) -> str | None:
     """The run with its loops rolled: its backward if it has one, and its first finding if any."""
     if not len(recording):
         return None
-    faults = Faults(recording)
+    shown = Disclosure(recording)
+    faults = Faults(shown.recording, shown.findings)
     passes = [faults.pass_of(finding) for finding in faults.within(0)[:1]]
     pass_ = next(iter(passes + passes_through(recording, 0)), NONE)
     picture = Picture(_NAME, "forward" if pass_ == NONE else "backward", 0, pass_)
-    return _svg(figure_of(recording, picture, faults, LIGHT))
+    return _svg(figure_of(shown, picture, faults, LIGHT))
 
 
 def graph_svg(graph: "Graph") -> str | None:

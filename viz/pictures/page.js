@@ -56,11 +56,13 @@ function showSource(file, chosen, marked = false) {
   for (const [name, number, faulty] of current?.lines ?? []) {
     if (name === file) drawn.set(number, faulty ? "faulty" : "drawn");
   }
-  const lines = (data.sources[file] ?? []).map((text, index) =>
-    make("li", { class: drawn.get(index + 1) ?? "" }, text));
+  const rows = data.sources[file] ?? [];
+  const lines = rows.map(([first, last, text]) => text === null
+    ? make("li", { class: "left-out" }, first === last ? `line ${first} left out` : `lines ${first}–${last} left out`)
+    : make("li", { class: drawn.get(first) ?? "", "data-line": first }, text));
   byId("file").textContent = file;
   byId("source").replaceChildren(...lines);
-  const line = lines[chosen - 1];
+  const line = lines[rows.findIndex(([first, last]) => first <= chosen && chosen <= last)];
   if (!line) return;
   line.classList.toggle("chosen", marked);
   byId("source").scrollTop = line.offsetTop - byId("source").clientHeight / 3;

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+from itertools import groupby
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from ...tracer.analysis import Finding
 from ...tracer.recording import NONE, Recording, ScopeKind
 from ..text import count, number, plain, source_lines
+from .disclosure import Disclosure
 from .faults import Faults, place_of
 from .graph_figure import GraphFigure
 from .heading import run_name
@@ -19,25 +21,26 @@ from .timeline import Series, carry_series, sampled, training_series
 
 
 def page(
-    recording: Recording, pictures: list[Painted], faults: Faults, theme: Theme, notes: list[str]
+    shown: Disclosure, pictures: list[Painted], faults: Faults, theme: Theme, notes: list[str]
 ) -> str:
+    recording = shown.recording
     entries = [_picture(recording, one) for one in pictures]
-    findings = recording.findings()
+    findings = [_finding(shown, finding, pictures, faults) for finding in shown.findings]
     wanted = {file for entry in entries for file, _, _ in entry["lines"]}
-    wanted |= {finding.file for finding in findings}
+    wanted |= {finding["site"][0] for finding in findings if finding["site"]}
     data = {
         "summary": _summary(recording),
-        "notes": [plain(note) for note in (*notes, *recording.run.notices)],
+        "notes": [plain(shown.text(note)) for note in (*notes, *recording.run.notices)],
         "pictures": entries,
         "timelines": {
             loop: _timeline(recording, loop) for loop in {e["loop"] for e in entries} - {NONE}
         },
-        "findings": [_finding(finding, pictures, faults) for finding in findings],
+        "findings": findings,
         # Only the files that the page refers to: it is made to be handed on.
         "sources": {
-            file: [plain(line.expandtabs(4)) for line in source_lines(recording, file)]
+            shown.file_name(file): _rows(shown, file)
             for file in recording.run.sources
-            if file in wanted
+            if shown.file_name(file) in wanted
         },
     }
     colors = {
@@ -65,6 +68,19 @@ def _summary(recording: Recording) -> str:
     ending = recording.run.ending
     how = f"raised {ending.error_type}" if ending.kind == "raised" else ending.kind
     return plain(f"{count(len(recording), 'step')} · {how} · torch {recording.run.torch_version}")
+
+
+def _rows(shown: Disclosure, file: str) -> list[tuple[int, int, str | None]]:
+    """The first and last line of each row, and its text: None for a run that is left out."""
+    rows: list[tuple[int, int, str | None]] = []
+    lines = shown.lines(file)
+    numbers = range(1, len(source_lines(shown.recording, file)) + 1)
+    for is_shown, (*run,) in groupby(numbers, lines.__contains__):
+        if is_shown:
+            rows += [(number, number, plain(lines[number].expandtabs(4))) for number in run]
+        else:
+            rows.append((run[0], run[-1], None))
+    return rows
 
 
 def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
@@ -107,7 +123,9 @@ def _by_iteration(recording: Recording, loop: int) -> list[Series]:
     return [one for one in series if len(one.norms) == recording.scope(loop).index]
 
 
-def _finding(finding: Finding, pictures: list[Painted], faults: Faults) -> dict[str, Any]:
+def _finding(
+    shown: Disclosure, finding: Finding, pictures: list[Painted], faults: Faults
+) -> dict[str, Any]:
     def fit(index: int) -> tuple[bool, bool, int]:
         picture = pictures[index].picture
         is_there = finding in faults.within(picture.scope, picture.pass_)
@@ -123,6 +141,6 @@ def _finding(finding: Finding, pictures: list[Painted], faults: Faults) -> dict[
         "place": plain(place_of(finding)),
         "remedy": plain(finding.remedy),
         "evidence": [(plain(label), plain(text)) for label, text in finding.evidence],
-        "site": finding.site and finding.site[:2],
+        "site": finding.site and (shown.file_name(finding.site.file), finding.site.line),
         "picture": best if best is not None and fit(best)[0] else None,
     }

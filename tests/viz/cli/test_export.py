@@ -18,7 +18,17 @@ def test_the_options_choose_pictures(saved, tmp_path, capsys):
     choice = ["--loop", "16", "--pass", "0", "--view", "backward", "--view", "joint"]
     assert main(["export", saved, "-o", "out", "--format", "dot", *choice, "--iterations=-1"]) == 0
     assert names(tmp_path / "out") == ["scan-L16/backward-004.dot", "scan-L16/joint-004.dot"]
-    assert capsys.readouterr() == ("", "gradwalk: wrote 2 files to out\n")
+    said = ["wrote 2 files to out", "they hold names, shapes, norms and findings"]
+    assert capsys.readouterr() == ("", "".join(f"gradwalk: {line}\n" for line in said))
+
+
+def test_the_page_holds_whole_files_only_on_request_and_says_so(saved, tmp_path, capsys):
+    command = ["export", saved, "-o", "out", "--format", "html", "--view", "forward"]
+    page = tmp_path / "out" / "index.html"
+    assert main(command) == 0 and "import torch" not in page.read_text("utf-8")
+    assert capsys.readouterr().err.endswith(" and the statements that ran an operator\n")
+    assert main([*command, "--source", "full"]) == 0 and "import torch" in page.read_text("utf-8")
+    assert capsys.readouterr().err.endswith(" and whole source files\n")
 
 
 def test_progress_shows_on_a_terminal(saved, capsys, monkeypatch):
