@@ -18,6 +18,7 @@ from .flow import Flow, has
 from .sources import Reading, Source, reading_of
 
 _LOOKAHEAD = 32
+_NOT_LOOKED_AT = ValueFlag.UNINITIALISED | ValueFlag.UNREAD
 
 
 def why(recording: Recording, value: int, element: Element | None = None) -> list[Link]:
@@ -141,8 +142,12 @@ def follow(flow: Flow, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
         # Each step reads only what earlier steps made, so the walk ends.
         if not leads or flow.producer(leads[0].value) >= hop.step:
             return
-        hop.shed()
-        hop = Hop(flow, leads[0], wants_inf)
+        reader, hop = hop, Hop(flow, leads[0], wants_inf)
+        if has(flow.values.flags[hop.value], ValueFlag.UNREAD):
+            # Only what a step took from it was kept.
+            hop.is_nan, hop.is_inf = reader.is_nan, reader.is_inf
+            hop.number = reader.number if reader.reading.kind == "moved" else None
+        reader.shed()
         nonfinite = nonfinite or hop.is_nan or hop.is_inf
 
 
@@ -180,7 +185,7 @@ def _unmeasured(hop: Hop) -> list[Lead]:
 def _may_hold_the_cause(flow: Flow, value: int) -> bool:
     pending = [value]
     for value in islice(pending, _LOOKAHEAD):
-        if flow.nonfinite[value] or has(flow.values.flags[value], ValueFlag.UNINITIALISED):
+        if flow.nonfinite[value] or has(flow.values.flags[value], _NOT_LOOKED_AT):
             return True
         step = flow.producer(value)
         if flow.nans[value] == NONE and step != NONE:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..recording import NONE, Event, Phase, Port, Recording, Role, Site, StepFlag, Within
+from ..recording import NONE, Event, Phase, Port, Recording, Role, Site, StepFlag, ValueFlag, Within
 from ..recording.names import short_op, value_name
 from .diff_alignment import Match, align
 from .diff_passes import GradientGap, Partners, first_operator_gap, leaf_gaps
@@ -135,6 +135,10 @@ class _Walk:
             message = f"the input {value_name(self._a, x)} of {short_op(a.op)} differs"
         elif made_a != NONE and self.partners.of_a.get(made_a) == made_b and a.op == b.op:
             message = f"{short_op(a.op)} gives another result"
+            inputs = (self._a.value(operand.value) for operand in self._a.step(made_a).inputs)
+            if unread := next((v for v in inputs if ValueFlag.UNREAD in v.flags), None):
+                name = value_name(self._a, unread.id)
+                message = f"what {short_op(a.op)} takes from {name} differs"
         else:
             sources = [
                 value_name(run, value) if made == NONE else f"the result of {short_op(spot.op)}"

@@ -63,7 +63,7 @@ class Comparer:
         if left is not None and right is not None and _are_identical(left, right):
             return None
         x, y = self.a.value(in_a), self.b.value(in_b)
-        if (x.flags | y.flags) & ValueFlag.UNINITIALISED:
+        if (x.flags | y.flags) & (ValueFlag.UNINITIALISED | ValueFlag.UNREAD):
             return None
         if x.type.size != y.type.size:
             return Gap(math.inf, "shape", list(x.type.shape), list(y.type.shape))

@@ -34,6 +34,7 @@ from .memory import (
     new_entry,
     new_memory,
 )
+from .unused import Origin, Unused
 from .vault import Kept, Vault
 
 ATTRIBUTE = "_gradwalk"
@@ -50,7 +51,7 @@ class Ledger:
         self._temporaries: set[Temporary] = set()
         self._release_temporary = self._temporaries.discard
         self._owner = object()
-        self._storages = 0
+        self._storages = self._storages_forgotten = 0
         self._clock = self._doubted = self._forgotten = 0
         self._opaque: dict[int, Entry] = {}
         """Tensors with no storage of their own, such as sparse ones."""
@@ -91,9 +92,10 @@ class Ledger:
     def forget(self) -> None:
         """The script ran unwatched, so only names still hold."""
         self.doubt()
-        self._forgotten = self._clock
+        self._forgotten, self._storages_forgotten = self._clock, self._storages
 
     def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        """A `fresh` tensor is one that a step has filled, unless its storage is known already."""
         if is_jit_tracing():
             with jit_tracing_suspended():
                 return self._locate(tensor, fresh)
@@ -106,16 +108,23 @@ class Ledger:
             offset, storage = tensor.storage_offset(), tensor.untyped_storage()
         except RuntimeError:
             return None, None
+        geometry: Any = (offset, layout) if offset else layout.at_start
         memory = getattr(storage, ATTRIBUTE, None)
         if memory is None or memory.owner is not self._owner:
             self._storages += 1
             setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages))
+            memory.unused = Unused(Origin.OUTSIDE)
+            if fresh:
+                memory.note_use(tensor, geometry)
             if not storage.resizable() and tensor.is_cpu:
                 memory.shared = True
                 memory.promised = NONE
             if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
-        return memory, (offset, layout) if offset else layout.at_start
+        elif memory.id <= self._storages_forgotten and memory.written < self._forgotten:
+            memory.written = self._forgotten
+            memory.changed_unseen()
+        return memory, geometry
 
     def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
         if memory is None:
@@ -160,7 +169,9 @@ class Ledger:
         entry.geometry = geometry
         entry.kept = kept
         entry.seen = entry.valid = self._clock
-        entry.checksum = entry.flags = 0
+        entry.measured = True
+        entry.checksum = None
+        entry.flags = 0
         entry.name = NONE
         entry.aliases = ()
         entry.requires_grad = False
@@ -199,7 +210,7 @@ class Ledger:
                 memory, geometry = self._locate(tensor, fresh=True)
                 assert memory is not None
                 entry = new_entry(geometry)
-                entry.value, entry.kept, entry.checksum, memory.id = value, kept, 0, storage
+                entry.value, entry.kept, entry.measured, memory.id = value, kept, True, storage
                 entry.seen = entry.valid = self._clock
                 memory.by_geometry.setdefault(geometry, entry)
                 self._file(tensor, memory, entry)
@@ -211,7 +222,7 @@ class Ledger:
             storage = self._storages = self._storages + 1
         else:
             storage = memory.id
-            if entry.checksum is not None and not memory.shared:
+            if entry.measured and not memory.shared:
                 entry.valid = self._clock
             # The elements of a conjugated view are not those that its geometry shows.
             if not (self.saw_complex and has_lazy_sign(tensor)):
@@ -224,7 +235,8 @@ class Ledger:
 
     def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
         # First, so that a change during the copying shows at the next read.
-        entry.checksum = checksum_of(tensor, entry.geometry) if memory.shared else 0
+        entry.checksum = checksum_of(tensor, entry.geometry) if memory.shared else None
+        entry.measured, entry.source = True, None
         twin = memory.by_geometry.get(entry.geometry)
         if self.saw_complex and has_lazy_sign(tensor):
             entry.kept = self._vault.keep_copy(tensor)
@@ -234,6 +246,14 @@ class Ledger:
             entry.kept = self._vault.keep(tensor, entry.geometry, memory)
             if twin is not None and twin is not entry and twin.valid != NEVER:
                 del memory.by_geometry[entry.geometry]
+
+    def _leave_unmeasured(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+        """Until a step computes with it."""
+        entry.kept = self._vault.describe(tensor)
+        if memory.unused:
+            entry.flags |= memory.unused.origin.value
+        if memory.shared and memory.promised == NONE:
+            entry.checksum = checksum_of(tensor, entry.geometry)
 
     def _keep_opaque(self, tensor: Tensor) -> Kept:
         sparse = is_plain(tensor) and tensor.layout != torch.strided

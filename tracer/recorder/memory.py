@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..recording import NONE
 from .layouts import Geometry, fingerprint, memory_of, overlap, reach
+from .unused import Origin, Unused
 from .vault import Kept
 
 NEVER = -1
@@ -23,8 +24,8 @@ class Entry:
     """The value that a tensor held when it was last seen."""
 
     __slots__ = (
-        "aliases", "checksum", "flags", "geometry", "kept", "name", "requires_grad", "seen",
-        "valid", "value",
+        "aliases", "checksum", "flags", "geometry", "kept", "measured", "name", "requires_grad",
+        "seen", "source", "valid", "value",
     )  # fmt: skip
 
     geometry: Any
@@ -35,8 +36,11 @@ class Entry:
     flags: int
     requires_grad: bool
     kept: Kept
+    measured: bool
+    source: "Entry | None"
+    """Only until it is measured: the value of which it is a view, if that is unmeasured too."""
     checksum: int | None
-    """None until it is measured; only shared memory has a real one."""
+    """Only shared memory has one, and not while a collective may still be filling it."""
     seen: int
     """The clock when it was last right."""
     valid: int
@@ -47,7 +51,7 @@ def new_entry(geometry: Any, name: int = NONE, flags: int = 0) -> Entry:
     entry = Entry()
     entry.geometry, entry.name, entry.flags = geometry, name, flags
     entry.value, entry.aliases, entry.requires_grad = NONE, (), False
-    entry.kept, entry.checksum = _NOTHING, None
+    entry.kept, entry.measured, entry.source, entry.checksum = _NOTHING, False, None, None
     entry.seen = entry.valid = NEVER
     return entry
 
@@ -56,7 +60,7 @@ class Memory:
     """One storage."""
 
     __slots__ = (
-        "blob", "by_geometry", "id", "owner", "promised", "shared", "tensors", "unfilled",
+        "blob", "by_geometry", "id", "owner", "promised", "shared", "tensors", "unused",
         "version", "writes", "written",
     )  # fmt: skip
 
@@ -76,7 +80,28 @@ class Memory:
     """Whether it can change unseen, through NumPy, another process or a collective."""
     promised: int
     """Only if it is shared: the result of the last collective, which may arrive at any time."""
-    unfilled: bool
+    unused: Unused | None
+    """None once steps have written or computed with all of it."""
+
+    def has_unused(self, tensor: Tensor, geometry: Geometry) -> bool:
+        """Whether this view of the tensor's storage may have an element that no step has used."""
+        if self.unused is None:
+            return False
+        if self.unused.lies_in(geometry):
+            return True
+        if is_whole(tensor, geometry):
+            self.unused = None
+        return False
+
+    def note_use(self, tensor: Tensor, geometry: Geometry) -> None:
+        if self.unused is None or is_whole(tensor, geometry):
+            self.unused = None
+        else:
+            self.unused.use(geometry, tensor.untyped_storage().nbytes())
+
+    def changed_unseen(self) -> None:
+        """What steps have used says nothing of the elements that are there now."""
+        self.unused = Unused(self.unused.origin if self.unused else Origin.OUTSIDE)
 
     def note_write(self, clock: int, value: int, place: Geometry | None, doubted: int) -> None:
         """A few views that it misses stay valid, if they were seen since `doubted`."""
@@ -114,7 +139,7 @@ def new_memory(owner: object, id_: int) -> Memory:
     memory.tensors, memory.by_geometry = {}, {}
     memory.written = memory.version = 0
     memory.writes, memory.blob = (), NONE
-    memory.shared = memory.unfilled = False
+    memory.shared, memory.unused = False, None
     return memory
 
 
@@ -150,6 +175,12 @@ class DroppedTemporary(Temporary):
     """Likewise; a carry's shares keep these."""
 
     __slots__ = ()
+
+
+def is_whole(tensor: Tensor, geometry: Geometry) -> bool:
+    """Whether a view of the tensor's storage is all of that storage."""
+    layout = geometry[1]
+    return layout.dense and layout.size * layout.dtype.itemsize == tensor.untyped_storage().nbytes()
 
 
 def checksum_of(tensor: Tensor, geometry: Geometry) -> int:

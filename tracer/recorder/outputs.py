@@ -6,13 +6,13 @@ back on those two.
 
 from torch import Tensor, UntypedStorage
 
-from ..recording import NONE, ValueFlag
+from ..recording import NONE
 from ..torch_private import unwrapped
 from .layouts import ADDRESS_SPACE, Geometry, Layout
 from .ledger import ATTRIBUTE, Ledger
-from .memory import Entry, Handle, Memory, Temporary, new_entry, new_memory
+from .memory import Entry, Handle, Memory, Temporary, is_whole, new_entry, new_memory
+from .unused import UNUSED_FLAGS, Origin, Unused
 
-_UNINITIALISED = ValueFlag.UNINITIALISED.value
 _MOST_GEOMETRIES = 1 << 10
 
 
@@ -53,13 +53,19 @@ class Outputs(Ledger):
         entry = new_entry(geometry)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
-        elif memory.unfilled:
-            entry.kept, entry.flags = self._vault.describe(tensor), _UNINITIALISED
+        elif (unused := memory.unused) and (memory.shared or memory.has_unused(tensor, geometry)):
+            self._leave_unmeasured(entry, tensor, memory)
+            entry.source = unused.last_passed
         else:
             if len(memory.by_geometry) > _MOST_GEOMETRIES:
                 memory.by_geometry.clear()
             self._measure(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
+
+    def brought(self, tensor: Tensor, step: int) -> Entry:
+        """For an output whose memory the step only took over, as `from_numpy` and `set_` do."""
+        self._locate(tensor)
+        return self.viewed(tensor, step)
 
     def cut(
         self, parts: list[Tensor], step: int, source: Tensor, places: dict[Layout, list[Geometry]]
@@ -126,13 +132,13 @@ class Outputs(Ledger):
         values.hot += (NONE, kept[0], NONE, self._storages, 0)
         return values.count - 1
 
-    def made_unread(self, tensor: Tensor, step: int, unfilled: bool) -> Entry:
-        """An output that is not there yet: that of `empty`, or of a collective still running."""
+    def made_unread(self, tensor: Tensor, step: int, origin: Origin | None) -> Entry:
+        """An output that is not there yet. That of a collective still running has no `origin`."""
         memory, geometry = self._locate(tensor, fresh=True)
-        entry = new_entry(geometry, flags=_UNINITIALISED if unfilled else 0)
+        entry = new_entry(geometry, flags=origin.value if origin else 0)
         entry.kept = self._vault.describe(tensor)
-        if memory is not None:
-            memory.unfilled = unfilled
+        if memory is not None and origin:
+            memory.unused = Unused(origin)
         return self._add(tensor, memory, entry, step)
 
     def before_write(self, tensor: Tensor) -> Memory | None:
@@ -156,24 +162,23 @@ class Outputs(Ledger):
         kept = self._vault.keep(tensor, geometry, memory)
         entry = self._add_ordinary(tensor, memory, geometry, kept, step)
         if old.name != NONE or old.flags:
-            self.rename(entry, old.name, old.flags & ~_UNINITIALISED)
+            self.rename(entry, old.name, old.flags & ~UNUSED_FLAGS)
         return entry
 
     def written(self, tensor: Tensor, step: int, old: Entry, filled: bool, ready: bool) -> Entry:
         """A new value for a tensor that was written to: wholly if `filled`."""
         memory, geometry = self._locate(tensor)
-        entry = new_entry(geometry, old.name, old.flags & ~_UNINITIALISED)
+        entry = new_entry(geometry, old.name, old.flags & ~UNUSED_FLAGS)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
             return self._add(tensor, memory, entry, step)
-        self._note_write(memory, self._values.count, place := _place_of(tensor, geometry))
-        if filled and place is None:
-            memory.unfilled = False
-        if ready and (filled or not memory.unfilled or old.checksum is not None):
+        self._note_write(memory, self._values.count, _place_of(tensor, geometry))
+        if filled:
+            memory.note_use(tensor, geometry)
+        if ready and (filled or old.measured or not memory.has_unused(tensor, geometry)):
             self._measure(entry, tensor, memory)
         else:
-            entry.kept = self._vault.describe(tensor)
-            entry.flags |= _UNINITIALISED if memory.unfilled else 0
+            self._leave_unmeasured(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
 
     def _learn_places(
@@ -205,5 +210,4 @@ def _is_new(storage: UntypedStorage, layout: Layout) -> bool:
 
 def _place_of(tensor: Tensor, geometry: Geometry) -> Geometry | None:
     """None if the tensor is the whole of its storage."""
-    whole = geometry[1].dense and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return None if whole else geometry
+    return None if is_whole(tensor, geometry) else geometry

@@ -9,17 +9,19 @@ from typing import Any
 from torch import Tensor
 
 from ..recording import NONE, Event, OperandFlag, ValueFlag
-from ..torch_private import is_leaf, is_plain, unwrapped, version_of
+from ..torch_private import is_leaf, is_plain, unobserved, unwrapped, version_of
 from .journal import Journal
-from .ledger import ATTRIBUTE
+from .ledger import ATTRIBUTE, has_lazy_sign
 from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry
 from .outputs import Outputs
 from .scopes import Scopes
+from .unused import UNUSED_FLAGS, Origin
 from .vault import Vault
 
 _LEAF = ValueFlag.LEAF.value
 _REQUIRES_GRAD = OperandFlag.REQUIRES_GRAD.value
 _UNINITIALISED = ValueFlag.UNINITIALISED.value
+_UNREAD = ValueFlag.UNREAD.value
 _CHEAP_TO_REFRESH = 1 << 12
 
 
@@ -123,8 +125,8 @@ class Tracker(Outputs):
             self.let_go()
             for entry in (*memory.tensors.values(), *memory.by_geometry.values()):
                 entry.valid = NEVER
-                if entry.checksum is not None:
-                    entry.checksum = checksum_of(tensor, entry.geometry)
+                awaited = promised != NONE and not entry.measured
+                entry.checksum = None if awaited else checksum_of(tensor, entry.geometry)
 
     def written_unseen(self, tensor: Tensor) -> None:
         """Called before a write that is not recorded, and may yet be undone."""
@@ -147,6 +149,7 @@ class Tracker(Outputs):
         if version_of(tensor) > memory.version:
             self.before_write(tensor)
             self._note_write(memory, NONE, None)
+            memory.changed_unseen()
             memory.version = version_of(tensor)
 
     def _look_again(
@@ -163,40 +166,76 @@ class Tracker(Outputs):
         causes = memory.writes_to(geometry, max(old.seen, self._forgotten))
         if not known or causes:
             return self._arrived(tensor, memory, old, [old.value] * known + causes, computing)
-        measured = old.checksum is not None
-        if measured and memory.shared and old.checksum != checksum_of(tensor, geometry):
+        if old.checksum is not None and old.checksum != checksum_of(tensor, geometry):
             self._note_write(memory, memory.promised, geometry)
-            return self._arrived(tensor, memory, old, [old.value, memory.promised], computing)
-        if measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
-            measured, old.checksum = False, None
-        if computing and not measured:
+            memory.changed_unseen()
+            # What NumPy wrote over memory from `empty` does not come from `empty`.
+            causes = [] if old.flags & _UNINITIALISED else [old.value, memory.promised]
+            return self._arrived(tensor, memory, old, causes, computing)
+        if old.measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
+            old.measured, old.source = False, None
+        if not old.measured and self._takes_elements(tensor, memory, old, computing):
             self._measure_late(old, tensor, memory)
         old.seen = self._clock
-        old.valid = NEVER if memory.shared or old.checksum is None else self._clock
+        old.valid = self._clock if old.measured and not memory.shared else NEVER
         return old
 
+    def _takes_elements(
+        self, tensor: Tensor, memory: Memory, entry: Entry, computing: bool
+    ) -> bool:
+        """Whether a step's use of an unmeasured tensor is a reason to measure it."""
+        unused = memory.unused
+        # What is being differentiated is no bystander, even if a step takes only a part of it.
+        if computing or (unused and unused.origin is Origin.OUTSIDE and tensor.requires_grad):
+            memory.note_use(tensor, entry.geometry)
+            return True
+        if unused:
+            unused.last_passed = entry
+        return False
+
     def _measure_late(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
-        self._measure(entry, tensor, memory)
-        self._values.set(entry.value, "content", entry.kept[0])
-        if memory.writes and entry.flags & _UNINITIALISED:
-            entry.flags &= ~_UNINITIALISED
-            self._values.set(entry.value, "flags", entry.flags)
+        """Also measures what it is a view of, once steps have used all of that."""
+        while True:
+            source = entry.source
+            self._measure(entry, tensor, memory)
+            self._values.set(entry.value, "content", entry.kept[0])
+            if entry.flags & UNUSED_FLAGS:
+                entry.flags &= ~(UNUSED_FLAGS if memory.writes else _UNREAD)
+                self._values.set(entry.value, "flags", entry.flags)
+            if source is None or not self._is_used_and_unchanged(source, tensor, memory):
+                return
+            entry, (offset, layout) = source, source.geometry
+            with unobserved():
+                tensor = tensor.as_strided(layout.shape, layout.strides, offset)
+
+    def _is_used_and_unchanged(self, source: Entry, view: Tensor, memory: Memory) -> bool:
+        return not (
+            source.measured
+            or source.seen < self._forgotten
+            or source.geometry[1].dtype != view.dtype
+            or has_lazy_sign(view)
+            or memory.has_unused(view, source.geometry)
+            or memory.writes_to(source.geometry, source.seen)
+            or (memory.shared and source.checksum != checksum_of(view, source.geometry))
+        )
 
     def _arrived(
         self, tensor: Tensor, memory: Memory | None, old: Entry, causes: list[int], computing: bool
     ) -> Entry:
         """A value that no operator returned: from outside, or changed through another view."""
-        entry = new_entry(old.geometry, old.name, old.flags & ~_UNINITIALISED)
-        if memory is not None:
-            memory.version = max(memory.version, version_of(tensor))
+        entry = new_entry(old.geometry, old.name, old.flags & ~UNUSED_FLAGS)
         if memory is None:
             entry.kept = self._keep_opaque(tensor)
-        elif computing or not (memory.unfilled or (causes and tensor.nbytes > _CHEAP_TO_REFRESH)):
-            self._measure(entry, tensor, memory)
         else:
+            memory.version = max(memory.version, version_of(tensor))
             # Measuring a whole buffer each time that a row of it is taken would be quadratic.
-            entry.kept = self._vault.describe(tensor)
-            entry.flags |= _UNINITIALISED if memory.unfilled else 0
+            is_dear = bool(causes) and tensor.nbytes > _CHEAP_TO_REFRESH
+            if self._takes_elements(tensor, memory, entry, computing) or not (
+                memory.has_unused(tensor, entry.geometry) or is_dear
+            ):
+                self._measure(entry, tensor, memory)
+            else:
+                self._leave_unmeasured(entry, tensor, memory)
         self._add(tensor, memory, entry, self._steps.count if causes else NONE)
         if causes:
             inputs = [value for value in causes if value != NONE]

@@ -86,10 +86,15 @@ class Vault:
         if not (address := address_of(storage)):
             return self.keep_copy(tensor)
         address += start
-        if layout.small:
+        # What lies between or beside the elements is saved too, so steps must have used it all.
+        if layout.small and (layout.dense or not memory.unused):
             return self.copy(layout, ADDRESS_SPACE[address : address + span])
         borrowed = memory.blob in self.blobs
-        if memory.shared or not (layout.tight and (borrowed or 2 * span >= len(storage))):
+        if (
+            memory.shared
+            or memory.unused
+            or not (layout.tight and (borrowed or 2 * span >= len(storage)))
+        ):
             return self._keep_compact(layout, ADDRESS_SPACE[address : address + span])
         data = memory_of(storage)
         if not borrowed:

@@ -1,13 +1,16 @@
 """The outputs of an operator that changes its arguments, or whose results are not there yet."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..recording import OperandFlag
+from ..torch_private import is_plain
 from .operators import Keywords, Operator, tensors_in
 from .tracker import Tracker
+from .unused import Origin
 
 _OUTPUT = OperandFlag.OUTPUT.value
 _WRITTEN = OperandFlag.WRITTEN.value
@@ -16,9 +19,9 @@ _WRITTEN = OperandFlag.WRITTEN.value
 def measure_sources(
     tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords, tensors: Sequence[Tensor]
 ) -> None:
-    targets = set(map(id, operator.written(args, kwargs)))
+    sources = Counter(map(id, tensors)) - Counter(map(id, operator.written(args, kwargs)))
     for tensor in tensors:
-        tracker.read(tensor, id(tensor) not in targets)
+        tracker.read(tensor, id(tensor) in sources)
 
 
 class Writes:
@@ -47,8 +50,12 @@ class Writes:
         for tensor in outputs:
             before = self._old.get(id(tensor))
             if operator.unfilled or (operator.pending and before is None):
-                entry = tracker.made_unread(tensor, step, operator.unfilled and before is None)
-            elif before is None or operator.moves:
+                entry = tracker.made_unread(
+                    tensor, step, Origin.EMPTY if operator.unfilled else None
+                )
+            elif operator.moves or (operator.is_literal and _is_lent(tensor)):
+                entry = tracker.brought(tensor, step)
+            elif before is None:
                 entry = tracker.made(tensor, step)
             else:
                 entry = tracker.written(
@@ -62,3 +69,8 @@ class Writes:
                 tracker.rename(entry, before.name)
             rows += (step, entry.value, _OUTPUT)
         return outputs
+
+
+def _is_lent(tensor: Tensor) -> bool:
+    """Whether its memory is another's, such as an array's. `torch.tensor` makes a copy."""
+    return is_plain(tensor) and not tensor.untyped_storage().resizable()

@@ -65,6 +65,8 @@ class ValueFlag(IntFlag):
     """A module's parameter or buffer, named as in `state_dict`."""
     UNINITIALISED = 4
     """Memory from `torch.empty` that may be unfilled. It is measured only if computed with."""
+    UNREAD = 8
+    """Memory from outside that no step has read in full, so it is neither kept nor measured."""
 
 
 class ScopeKind(IntEnum):

@@ -224,6 +224,7 @@ def test_a_traceback_keeps_no_short_way_alive():
     with pytest.MonkeyPatch.context() as patches, pytest.raises(KeyboardInterrupt) as kept:
         patches.setattr(Outputs, "_learn_layout", interrupt)
         with record():
+            w.neg()
             w.t()
     with record() as recording:
         torch.zeros(7).sin().cos()
