@@ -1,6 +1,7 @@
 """What verification adds to recording, and how long `diff` takes at two lengths of a run."""
 
 import gc
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -39,14 +40,19 @@ VERIFIED = {
 }
 
 
+def cpu_time() -> float:
+    """With that of the forks in which verification runs."""
+    return sum(os.times()[:4])
+
+
 def record(forward: str, steps: int, verify: bool = False) -> tuple[Recording, float]:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
         script.write_text(TRAINING.format(forward=forward, steps=steps))
         gc.collect()
-        start = time.process_time()
+        start = cpu_time()
         recording = record_script([str(script)], [], Options(verify=verify))
-        return recording, time.process_time() - start
+        return recording, cpu_time() - start
 
 
 def main() -> None:

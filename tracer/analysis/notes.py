@@ -102,7 +102,7 @@ def _unverified(flow: Flow) -> list[Finding]:
     message = (
         f"verification did not run, so the backward of {', '.join(sorted(names))} was not checked"
     )
-    remedy = "Give `gradwalk check` the script itself, or record with --verify."
+    remedy = "Run the script without --no-verify, or pass verify=True to record()."
     return [Finding("unverified", "note", message, remedy=remedy)]
 
 

@@ -39,7 +39,9 @@ class Session:
     def recording(self, watched: Callable[[str], bool] | None) -> Iterator[None]:
         """`watched` picks the files that may have been imported before, and so have no probes."""
         recorder = self.recorder
-        verifier = Verifier(recorder) if self._options.verify else None
+        verifier = (
+            Verifier(recorder, self._options.verify is True) if self._options.verify else None
+        )
         if verifier:
             recorder.on_function = verifier.function_called
         with ExitStack() as stack:

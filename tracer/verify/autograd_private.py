@@ -42,13 +42,12 @@ def saved_tensors_hooks_removed() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(*hooks)
 
 
-def overwrite_unnoticed(tensor: torch.Tensor, elements: torch.Tensor, version: int) -> None:
-    tensor.data.copy_(elements)
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-
-
 def flatten(tree: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(tree)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def flatten_with_paths(tree: Any) -> list[tuple[str, Any]]:

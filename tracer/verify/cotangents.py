@@ -1,17 +1,17 @@
 """Listens for the gradients that the script's backward passes bring to a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .. import torch_private
 from . import autograd_private
-from .isolation import unseen
+from .hosts import unseen
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -34,22 +34,24 @@ class Listener:
         self,
         recorder: "Recorder",
         outputs: list[object],
-        inputs: list[Tensor],
+        inputs: list[Tensor | None],
         arrived: Callable[[Arrival], None],
     ) -> None:
         self._recorder = recorder
         self._arrived = arrived
         self._passes: dict[int, Arrival] = {}
-        self._handles = [
-            tensor.register_hook(unserializable_hook(partial(hook, slot)))
-            for hook, tensors in ((self._at_output, outputs), (self._at_input, inputs))
-            for slot, tensor in enumerate(tensors)
-            if isinstance(tensor, Tensor) and tensor.requires_grad
-        ]
+        self._at_outputs = _hooked(outputs, self._at_output)
+        self._at_inputs = _hooked(inputs, self._at_input)
+
+    @property
+    def can_hear(self) -> bool:
+        """False once it is closed, or the outputs' graph has been freed."""
+        return any(handle.hooks_dict_ref() for handle in self._at_outputs)
 
     def close(self) -> None:
-        for handle in self._handles:
+        for handle in (*self._at_outputs, *self._at_inputs):
             handle.remove()
+        self._at_outputs, self._at_inputs = [], []
         self._passes.clear()
 
     def _at_output(self, slot: int, cotangent: Tensor | None) -> None:
@@ -71,3 +73,13 @@ class Listener:
     def _finish(self, number: int) -> None:
         if arrival := self._passes.pop(number, None):
             self._arrived(arrival)
+
+
+def _hooked(
+    tensors: Sequence[object], hook: Callable[[int, Tensor | None], None]
+) -> list[RemovableHandle]:
+    return [
+        tensor.register_hook(unserializable_hook(partial(hook, slot)))
+        for slot, tensor in enumerate(tensors)
+        if isinstance(tensor, Tensor) and tensor.requires_grad
+    ]

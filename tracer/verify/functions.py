@@ -1,7 +1,8 @@
 """Verifies a custom Function's backward, on copies of the arguments of one call."""
 
+import operator
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from . import autograd_private, wording
+from .autograd_private import tensors_in
 from .differences import (
     FLOAT64_TOLERANCE,
     Outcome,
@@ -21,7 +23,9 @@ from .differences import (
     scale_of,
     widened,
 )
-from .isolation import TensorGuard, UnverifiableError, tensors_in
+from .errors import UnverifiableError
+from .forks import in_a_further_fork
+from .random_state import AllRandomStates
 from .result import Result, argument_names
 
 _MOST_PROBES = 8
@@ -29,16 +33,41 @@ _SEED = 0x5EED_D1FF
 """Not one that a script would choose: a cotangent equal to its `randn` input hides faults."""
 
 
-def verify_function(cls: Any, args: tuple[Any, ...], rewind: Callable[[], None]) -> Result:
-    """`rewind` puts back the random generators and the Python objects."""
-    exact = all(t.dtype == torch.float64 for t in tensors_in(args) if t.requires_grad)
-    try:
-        return _verify(_Call(cls, autograd_private.map_tensors(_in_double, args), rewind, exact))
-    except UnverifiableError:
-        raise
-    except Exception:
-        # It may hold weights of its own, or call a kernel, that take only the script's precision.
-        return _verify(_Call(cls, args, rewind))
+Run = tuple[list[Tensor], dict[int, Tensor | None]]
+"""A Function's outputs and, given cotangents, the gradient that backward claims for each input."""
+Runner = Callable[[Callable[[], Run]], Run]
+
+
+@dataclass
+class FunctionCall:
+    cls: Any
+    args: tuple[Any, ...]
+
+    def verify(self, runner: Runner = operator.call) -> Result:
+        cls, args, tensors = self.cls, self.args, tensors_in(self.args)
+        states = AllRandomStates(tensor.device for tensor in tensors)
+
+        def from_the_same_draws(run: Callable[[], Run]) -> Run:
+            return runner(lambda: states.restore() or run())
+
+        exact = all(t.dtype == torch.float64 for t in tensors if t.requires_grad)
+        try:
+            doubles = autograd_private.map_tensors(_in_double, args)
+            return _verify(_Call(cls, doubles, from_the_same_draws, exact))
+        except UnverifiableError:
+            raise
+        except Exception:
+            # It may hold weights of its own, or call a kernel, in only the script's precision.
+            return _verify(_Call(cls, args, from_the_same_draws))
+
+    def verify_if_stateless(self) -> Result | None:
+        """None if one run may have changed the next, as by using up an iterator."""
+        with suppress(Exception):
+            return self.verify()
+
+    def verify_in_forks(self) -> Result:
+        """Slower, since each of up to a hundred runs has a process of its own."""
+        return self.verify(in_a_further_fork)
 
 
 def _in_double(tensor: Tensor) -> Tensor:
@@ -90,14 +119,20 @@ class _Check:
     evidence: list[list[str]] = field(default_factory=list)
 
 
-class _NoRounding(torch_private.QuietDispatchMode):
-    """Makes a cast to a narrower float a cast to float64."""
+class _Guard(torch_private.QuietDispatchMode):
+    """Stops collectives. Unless it `rounds`, a cast to a narrower float is a cast to float64."""
+
+    def __init__(self, rounds: bool) -> None:
+        super().__init__()
+        self._widened = () if rounds else (torch.float16, torch.bfloat16, torch.float32)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if "c10d" in func.namespace:
+            raise UnverifiableError("it communicates with other processes")
         kwargs = kwargs or {}
-        if kwargs.get("dtype") in (torch.float16, torch.bfloat16, torch.float32):
+        if kwargs.get("dtype") in self._widened:
             kwargs = kwargs | {"dtype": torch.float64}
         return func(*args, **kwargs)
 
@@ -106,7 +141,7 @@ class _Call:
     """A Function at one point. Every run starts from the same state, so it draws the same."""
 
     def __init__(
-        self, cls: Any, args: tuple[Any, ...], rewind: Callable[[], None], exact: bool = False
+        self, cls: Any, args: tuple[Any, ...], runner: Runner, exact: bool = False
     ) -> None:
         """`exact`: the script itself computes in float64."""
         self.cls = cls
@@ -116,7 +151,7 @@ class _Call:
             i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
         ]
         self._args = args
-        self._rewind = rewind
+        self._runner = runner
         self._generator = torch.Generator().manual_seed(_SEED)
         self._outputs: list[Tensor] = []
         self._cotangents: dict[int, Tensor] = {}
@@ -125,10 +160,10 @@ class _Call:
         args = list(self._args)
         for i in self.differentiable:
             args[i] = nudged(args[i].detach(), self._generator).requires_grad_()
-        return _Call(self.cls, tuple(args), self._rewind, self._exact)
+        return _Call(self.cls, tuple(args), self._runner, self._exact)
 
     def without_rounding(self) -> "_Call":
-        call = _Call(self.cls, self._args, self._rewind)
+        call = _Call(self.cls, self._args, self._runner)
         call._rounds = False
         return call
 
@@ -144,7 +179,12 @@ class _Call:
         if self._change({}) != 0:
             raise UnverifiableError("its forward gives other results each time that it runs")
         claims = self._run({}, self._cotangents)[1]
-        return [self._check(i, claims[i]) for i in indices if self._args[i].numel()]
+        checks = [self._check(i, claims[i]) for i in indices if self._args[i].numel()]
+        if any(check.outcome != "agrees" for check in checks):
+            outputs, again = self._run({}, self._cotangents)
+            if not all(map(_same, [*self._outputs, *claims.values()], [*outputs, *again.values()])):
+                raise UnverifiableError("it gives other results each time that it runs")
+        return checks
 
     def _check(self, index: int, claim: Tensor | None) -> _Check:
         point = self._args[index].detach()
@@ -253,23 +293,29 @@ class _Call:
         cotangent = widened(self._cotangents[slot])
         return torch.where(cotangent == 0, 0, cotangent.conj() * widened(values))
 
-    def _run(
-        self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None
-    ) -> tuple[list[Tensor], dict[int, Tensor | None]]:
-        """The outputs and, given cotangents, the gradient that backward claims for each input."""
-        guard = TensorGuard()
-        self._rewind()
-        try:
-            with torch.enable_grad(), guard, nullcontext() if self._rounds else _NoRounding():
-                args: list[Any] = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
-                leaves = {i: args[i].detach().clone().requires_grad_() for i in self.differentiable}
+    def _run(self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None) -> Run:
+        def run() -> Run:
+            given = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
+            args: list[Any] = autograd_private.map_tensors(_copy, given)
+            leaves = {i: args[i].requires_grad_() for i in self.differentiable}
+            with torch.enable_grad(), _Guard(self._rounds):
                 # A Function may write to an argument, which autograd forbids for a leaf.
                 args = [leaves[i].clone() if i in leaves else arg for i, arg in enumerate(args)]
                 outputs = tensors_in(self.cls.apply(*args))
-                kept = [out.detach().clone().requires_grad_(out.requires_grad) for out in outputs]
+                kept = [_copy(output) for output in outputs]
                 if cotangents:
                     seeds = [seed.clone() for seed in cotangents.values()]
                     torch.autograd.backward([outputs[slot] for slot in cotangents], seeds)
                 return kept, {i: leaf.grad for i, leaf in leaves.items()}
-        finally:
-            guard.restore()
+
+        return self._runner(run)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return one.shape == other.shape and torch.allclose(widened(one), widened(other), 1e-5, 0, True)

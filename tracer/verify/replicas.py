@@ -10,12 +10,10 @@ from torch import Tensor
 
 from ..standin import own_operator
 from . import autograd_private
-from .isolation import RandomState, UnverifiableError, tensors_in
+from .autograd_private import tensors_in
+from .errors import RefusalError, UnverifiableError
+from .random_state import AllRandomStates, RandomState
 from .twins import OnTwins, Twins
-
-
-class RefusalError(Exception):
-    """PyTorch's own operator raised what is now the `__cause__`."""
 
 
 class Call(NamedTuple):
@@ -84,13 +82,12 @@ def output_leaves(outputs: Any) -> list[Any]:
     return [leaf for leaf in autograd_private.flatten(outputs) if leaf is not None]
 
 
-def replicate(
-    call: Call, rewind: Callable[[], None], shaken_inputs: list[Tensor] | None = None
-) -> Replicated:
+def replicate(call: Call, shaken_inputs: list[Tensor] | None = None) -> Replicated:
     """Given the inputs that an earlier replica found, it runs on shaken twins of them."""
     their_twins, our_twins = Twins(shaken_inputs is not None), Twins(shaken_inputs is not None)
+    states = AllRandomStates(call.random_state.devices)
     theirs = _run_theirs(call, their_twins)
-    rewind()
+    states.restore()
     for tensor in their_twins.originals.values():
         our_twins.of(tensor)
     call.random_state.restore()
@@ -98,7 +95,7 @@ def replicate(
         args, kwargs = autograd_private.map_tensors(our_twins.of, (call.args, call.kwargs))
         ours = call.ours(*args, **kwargs)
     is_random = call.random_state.has_advanced()
-    rewind()
+    states.restore()
     inputs = shaken_inputs or [t for t in our_twins.originals.values() if t.requires_grad]
 
     def replica(outputs: Any, twins: Twins) -> Replica:
@@ -130,7 +127,16 @@ def refusing(run: Callable[[], Any]) -> Any:
     except (UnverifiableError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise RefusalError from error
+        if _was_denied(error):
+            raise
+        raise RefusalError(error) from None
+
+
+def _was_denied(error: BaseException | None) -> bool:
+    """Whether the sandbox may be its cause."""
+    return error is not None and (
+        isinstance(error, PermissionError) or _was_denied(error.__context__)
+    )
 
 
 def rounding_of(call: Call, replicated: Replicated) -> float:

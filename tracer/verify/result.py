@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..recording import Phase, Verdict
-from . import wording
+from .errors import NoSafeWayError, UnverifiableError
 
 
 @dataclass
@@ -17,13 +17,23 @@ class Result:
     evidence: list[list[str]] = field(default_factory=list)
     phase: Phase = "backward"
 
+    @property
+    def is_fault(self) -> bool:
+        return self.kind in ("wrong_backward", "torch_mismatch", "torch_refusal")
+
     def write_to(self, verdict: Verdict) -> None:
         verdict.kind, verdict.message = self.kind, self.message
         verdict.details = {"remedy": self.remedy, "evidence": self.evidence, "phase": self.phase}
 
 
-def unverified(name: str, error: Exception) -> Result:
-    return Result("unverified", f"{name} could not be verified: {wording.cause(error)}")
+def unverified(name: str, error: UnverifiableError) -> Result:
+    if not isinstance(error, NoSafeWayError):
+        return Result("unverified", f"{name} could not be verified: {error}")
+    return Result(
+        "unverified",
+        f"{name} could not be verified without touching the script: {error}",
+        "Pass --verify to run it again in the script's own process, which repeats its effects.",
+    )
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -1,6 +1,6 @@
 """Copies of the tensors that a control-flow call reads, closures and parameters included.
 
-On twins, a second run of the call writes to no buffer of the script's and fires none of its hooks.
+On twins, both runs of the call start from the same buffers, and fire none of the script's hooks.
 """
 
 import copy
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private
 from . import autograd_private
 from .differences import noise_like, scale_of
-from .isolation import UnverifiableError
+from .errors import UnverifiableError
 
 
 class Twins:

@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,12 +12,15 @@ from torch import Tensor
 from ...core import observer
 from .. import torch_private
 from ..recording import Verdict
-from .functions import verify_function
-from .isolation import RandomState, isolated, tensors_in, unseen
-from .operators import Trial
+from .autograd_private import tensors_in
+from .errors import NoSafeWayError, UnverifiableError
+from .functions import FunctionCall
+from .hosts import ForkedHost, LiveHost, unseen
+from .random_state import RandomState
 from .replicas import Call
-from .result import unverified
+from .result import Result, unverified
 from .situations import SituationObserver
+from .trial import Trial
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -28,8 +32,11 @@ _MOST_TRIALS = 4
 class Verifier:
     """Adds a `Verdict` to the recorder's run for each call that it verifies."""
 
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: "Recorder", insists: bool) -> None:
+        """`insists`: where no fork can run a call again, the script's own process does."""
+        self._recorder, self._insists = recorder, insists
+        self._settled: set[Hashable] = set()
+        """The calls of Functions that there is no use in verifying again."""
         self._calls: Counter[Hashable] = Counter()
         self._function_verdicts: dict[Hashable, Verdict] = {}
         self._trials: defaultdict[Hashable, list[tuple[Hashable, Trial]]] = defaultdict(list)
@@ -46,14 +53,17 @@ class Verifier:
         key = cls.__module__, cls.__qualname__, verdict.site, needs
         self._calls[key] += 1
         earlier = self._function_verdicts.get(key)
-        if self._calls[key].bit_count() > 1 or (earlier and earlier.kind == "wrong_backward"):
+        if self._calls[key].bit_count() > 1 or key in self._settled:
             return
         try:
-            with isolated(self._recorder, [cls, args], _devices(args)) as rewind:
-                result = verify_function(cls, args, rewind)
-        except Exception as error:
+            result = self._verify(LiveHost(FunctionCall(cls, args), self._recorder, _devices(args)))
+        except UnverifiableError as error:
             result = unverified(cls.__name__, error)
-        if earlier and result.kind != "wrong_backward":
+            if isinstance(error, NoSafeWayError):
+                self._settled.add(key)
+        if result.is_fault:
+            self._settled.add(key)
+        if earlier and not result.is_fault:
             if earlier.kind == "unverified":
                 result.write_to(earlier)
             return
@@ -88,15 +98,31 @@ class Verifier:
         callers = _callers()
         if new := [key for key in keys if self._is_due(key, callers)]:
             self._recorder.add_verdict(verdict)
-            trial = Trial(self._recorder, call, outputs, verdict)
+            for earlier in self._all_trials():
+                earlier.close_if_idle()
+            trial = Trial(self._recorder, call, outputs, verdict, self._insists)
             for key in new:
                 self._trials[key].append((callers, trial))
         return outputs
 
     def close(self) -> None:
-        for trials in self._trials.values():
-            for _, trial in trials:
-                trial.finish()
+        for trial in self._all_trials():
+            trial.finish()
+
+    def _all_trials(self) -> list[Trial]:
+        return [trial for trials in self._trials.values() for _, trial in trials]
+
+    def _verify(self, live: LiveHost[FunctionCall]) -> Result:
+        try:
+            with closing(ForkedHost(live)) as host:
+                if result := host.ask(FunctionCall.verify_if_stateless):
+                    return result
+            with closing(ForkedHost(live)) as host:
+                return host.ask(FunctionCall.verify_in_forks, may_idle=True)
+        except NoSafeWayError:
+            if not self._insists:
+                raise
+        return live.ask(FunctionCall.verify)
 
     def _new_verdict(self, op: str) -> Verdict:
         here = self._recorder.here()
@@ -106,9 +132,7 @@ class Verifier:
         """A situation is tried again when it is reached from other lines, which may take other
         derivatives, and when a training step went by without differentiating it."""
         trials = self._trials[key]
-        if len(trials) >= _MOST_TRIALS or any(
-            t.verdict.kind.startswith("torch_") for _, t in trials
-        ):
+        if len(trials) >= _MOST_TRIALS or any(trial.is_final for _, trial in trials):
             return False
         return all(trial.passed_over for earlier, trial in trials if earlier == callers)
 

@@ -99,7 +99,7 @@ DELIBERATE = {
 
 
 def verdicts(source):
-    run = record_source(source, verify=True).run
+    run = record_source(source, verify="auto").run
     assert run.ending.kind == "finished", run.ending.traceback
     return run.verdicts
 
@@ -126,7 +126,7 @@ def test_a_deliberate_estimator_is_a_note(name):
 
 
 def test_a_backward_that_ignores_its_cotangent():
-    (verdict,) = record_case("custom_softsign", verify=True).run.verdicts
+    (verdict,) = record_case("custom_softsign", verify="auto").run.verdicts
     assert (verdict.kind, verdict.site.line) == ("wrong_backward", 19)
     assert "incoming gradient" in verdict.details["remedy"]
 

@@ -1,10 +1,14 @@
 """A script cannot tell that it is being verified."""
 
+import os
+import socket
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
+from gradwalk.tracer.verify import forks, sandbox
 from support import record_source
 
 FUNCTION = """
@@ -70,7 +74,7 @@ print(len(seen), w.grad, gate.grad, xs.grad, norm.weight.grad, norm.state_dict()
 
 @pytest.mark.parametrize(("source", "verdicts"), [(FUNCTION, 1), (OPERATORS, 3)], ids=["f", "ops"])
 def test_output_state_and_steps_are_the_same(source, verdicts):
-    plain, verified = (record_source(source, verify=verify) for verify in (False, True))
+    plain, verified = (record_source(source, verify=verify) for verify in (False, "auto"))
     assert verified.run.ending.kind == "finished", verified.run.ending.traceback
     assert len(verified.run.verdicts) == verdicts
     assert "unverified" not in [verdict.kind for verdict in verified.run.verdicts]
@@ -79,15 +83,190 @@ def test_output_state_and_steps_are_the_same(source, verdicts):
     assert steps[0] == steps[1]
 
 
-def test_distributions_stop_validating_as_after_pytorchs_own_operator(tmp_path):
-    script = tmp_path / "soft_label.py"
-    script.write_text(
-        "import torch\n"
-        "x = torch.ones(2, requires_grad=True)\n"
-        "y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))\n"
-        "torch.distributions.Bernoulli(logits=y).log_prob(torch.tensor(0.9)).sum().backward()\n"
+SQUARE = """
+import torch
+{setup}
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        {effect}
+        return x * x
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.x * {factor}
+Square.apply(torch.arange(1.0, 4).requires_grad_()).sum().backward()
+print({shown})
+"""
+
+
+def square(setup, effect, shown, factor=2, verify="auto"):
+    """The verdict, and what the script printed."""
+    source = SQUARE.format(setup=setup, effect=effect, shown=shown, factor=factor)
+    run = record_source(source, verify=verify).run
+    assert run.ending.kind == "finished", run.ending.traceback
+    (verdict,) = run.verdicts
+    return verdict, "".join(piece.text for piece in run.output).strip()
+
+
+EFFECTS = {
+    "an iterator": ("it = iter(range(2))", "next(it)", "next(it)", "1", True),
+    "an array": ("import numpy; n = numpy.zeros(1)", "n[0] += 1", "n", "[1.]", True),
+    "a log": ("", "with open('f', 'a') as f: f.write('x')", "open('f').read()", "x", True),
+    "an open file": ("f = open('f', 'wb', 0)", "f.write(b'x')", "f.tell()", "1", True),
+    "a place in a file": (
+        "open('f', 'w').write('abc'); f = open('f', 'rb', 0)",
+        "f.read(1)",
+        "f.read()",
+        "b'bc'",
+        True,
+    ),
+    "a tensor that is saved and loaded": (
+        "",
+        "torch.save(x.detach(), 'f'); ctx.x = torch.load('f')",
+        "torch.load('f')",
+        "tensor([1., 2., 3.])",
+        True,
+    ),
+    "a write by native code": (
+        "import ctypes, os; libc = ctypes.CDLL(None); open('f', 'w').close()",
+        "libc.write(libc.open(b'f', os.O_WRONLY | os.O_APPEND), b'x', 1)",
+        "open('f').read()",
+        "x",
+        True,
+    ),
+    "a file that is deleted": (
+        "import os; [open(name, 'w').close() for name in 'ab']",
+        "os.remove(min(os.listdir()))",
+        "os.listdir()",
+        "['b']",
+        False,
+    ),
+    "a command": (
+        "import subprocess",
+        "subprocess.run('printf x >> f', shell=True)",
+        "open('f').read()",
+        "x",
+        False,
+    ),
+    "a signal to the script": (
+        "import os, signal; got, me = [], os.getpid()\n"
+        "old = signal.signal(signal.SIGUSR1, lambda *_: got.append(1))",
+        "os.kill(me, signal.SIGUSR1)",
+        "signal.signal(signal.SIGUSR1, old) and got",
+        "[1]",
+        False,
+    ),
+    "shared memory": ("n = torch.zeros(()).share_memory_()", "n.add_(1)", "int(n)", "1", True),
+    "a large mapped file": (
+        "import numpy; n = numpy.memmap('f', 'i4', 'w+', shape=1 << 20)",
+        "n[0] += 1",
+        "n[0]",
+        "1",
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+def test_an_effect_happens_once(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    *script, printed, can_be_verified = EFFECTS[name]
+    verdict, output = square(*script)
+    assert (verdict.kind, output) == ("verified" if can_be_verified else "unverified", printed)
+
+
+def test_a_server_gets_one_connection(tmp_path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := str(tmp_path / "s"))
+        server.listen()
+        verdict, _ = square("import socket", f"socket.socket(1).connect({address!r})", "")
+        server.setblocking(False)
+        server.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert verdict.kind == "unverified"
+    assert "--verify" in verdict.details["remedy"]
+
+
+@pytest.mark.parametrize(("factor", "kind"), [(2, "verified"), (3, "wrong_backward")])
+def test_each_run_of_a_function_with_state_starts_from_the_same(factor, kind):
+    setup = "import numpy; rng, gains = numpy.random.RandomState(0), iter(range(1, 9))"
+    effect = "x = x * (gain := next(gains) + rng.rand()); ctx.x = x * gain"
+    verdict, output = square(setup, effect, "next(gains)", factor)
+    assert (verdict.kind, output) == (kind, "2")
+
+
+POOL = "from concurrent.futures import ThreadPoolExecutor as P; pool = P(1); pool.submit(int)"
+
+
+def test_a_function_that_waits_for_a_thread_does_not_hang():
+    verdict, _ = square(POOL, "pool.submit(int).result()", "pool.shutdown()", factor=3)
+    assert verdict.kind == "unverified"
+    assert "waits" in verdict.message
+
+
+def test_a_function_that_never_ends_in_a_fork_is_given_up(monkeypatch):
+    monkeypatch.setattr(forks, "_LONGEST_SECONDS", 1)
+    verdict, _ = square("import os; me = os.getpid()", "while os.getpid() != me: pass", "")
+    assert "took over 1 s" in verdict.message
+
+
+@pytest.mark.parametrize(("verify", "kind"), [("auto", "unverified"), (True, "wrong_backward")])
+def test_with_no_sandbox_only_an_outright_verify_runs_it_again(verify, kind, monkeypatch):
+    monkeypatch.setattr(sandbox, "is_available", lambda: False)
+    verdict, output = square("calls = []", "calls.append(1)", "len(calls) > 1", 3, verify)
+    assert (verdict.kind, output) == (kind, str(verify is True))
+
+
+def test_with_no_sandbox_an_outright_verify_compares_operators(monkeypatch):
+    monkeypatch.setattr(sandbox, "is_available", lambda: False)
+    source = """
+        import torch
+        w = torch.tensor(2.0, requires_grad=True)
+        start = torch.tensor(0), torch.ones(())
+        torch.while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s * w), start)[1].backward()
+        """
+    (verdict,) = record_source(source, verify=True).run.verdicts
+    assert dict(verdict.details["evidence"])["∇w, right"] == "12"
+
+
+def test_threads_go_on_and_no_child_is_left(tmp_path):
+    """In a process of its own, where OpenMP has started its workers before the fork."""
+    (tmp_path / "threads.py").write_text(
+        textwrap.dedent("""
+        import threading, torch
+        from gradwalk.tracer import record
+        from torch._higher_order_ops import scan
+        torch.set_num_threads(2)
+        weight, replay, done = torch.ones(300, 300, requires_grad=True), [], threading.Event()
+        def collect():
+            number = 0
+            while not done.wait(0.002):
+                replay.append(number := number + 1)
+        def step(h, x):
+            replay
+            return (h * weight).tanh() + x, h.clone()
+        with record(verify="auto") as recording:
+            (collector := threading.Thread(target=collect)).start()
+            scan(step, weight.detach().exp(), torch.ones(3, 300))[0].sum().backward()
+            scan(step, weight.detach().exp(), torch.ones(3, 300))
+            done.set(), collector.join()
+        assert replay == list(range(1, len(replay) + 1))
+        print([verdict.kind for verdict in recording.run.verdicts])
+        try:
+            print(__import__("os").wait())
+        except ChildProcessError:
+            pass
+        """)
     )
-    # Dynamo does it once in a process, so only a new one shows it.
-    command = [sys.executable, "-m", "gradwalk.viz.cli", "record", script, "-o", tmp_path / "run"]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert finished.returncode == 0, finished.stderr
+    environment = {name: text for name, text in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "cache")
+    finished = subprocess.run(
+        [sys.executable, tmp_path / "threads.py"],
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=300,
+    )
+    assert finished.stdout == "['verified', 'verified']\n", finished.stderr

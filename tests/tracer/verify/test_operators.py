@@ -19,7 +19,7 @@ w, x, xs = (torch.randn(shape, requires_grad=True) for shape in ((3,), (3,), (4,
 
 
 def verdicts(source):
-    run = record_source(HEAD + textwrap.dedent(source).lstrip("\n"), verify=True).run
+    run = record_source(HEAD + textwrap.dedent(source).lstrip("\n"), verify="auto").run
     assert run.ending.kind == "finished", run.ending.traceback
     return run.verdicts
 
@@ -33,7 +33,7 @@ def test_a_case_gives_its_verdict(name):
     finding = EXPECTED[name]["finding"] or {"kind": ""}
     kind = finding["kind"] if finding["kind"].startswith("torch_") else None
     kind = kind if OLD else ON_2_14.get(name, kind)
-    found = faults(record_case(name, verify=True).run.verdicts)
+    found = faults(record_case(name, verify="auto").run.verdicts)
     assert [verdict.kind for verdict in found] == [kind] * bool(kind)
     for verdict in found:
         assert verdict.site.line in finding["lines"]
@@ -41,7 +41,7 @@ def test_a_case_gives_its_verdict(name):
 
 
 def test_a_mismatch_gives_both_gradients():
-    (verdict,) = record_case("while_loop_constant_init", verify=True).run.verdicts
+    (verdict,) = record_case("while_loop_constant_init", verify="auto").run.verdicts
     assert dict(verdict.details["evidence"]) == {
         "∇rate, right": "532.4",
         "∇rate, PyTorch's": "133.1",
@@ -50,13 +50,13 @@ def test_a_mismatch_gives_both_gradients():
 
 
 def test_a_refusal_gives_pytorchs_reason_and_its_remedy():
-    (verdict,) = record_case("scan_carry_as_output", verify=True).run.verdicts
+    (verdict,) = record_case("scan_carry_as_output", verify="auto").run.verdicts
     assert verdict.details["evidence"][0][1] == "Higher order ops do not support aliasing."
     assert verdict.details["remedy"].startswith("Clone")
 
 
 def test_a_wrong_second_derivative_is_called_one():
-    (verdict,) = record_case("while_loop_slope_penalty", verify=True).run.verdicts
+    (verdict,) = record_case("while_loop_slope_penalty", verify="auto").run.verdicts
     assert "second derivative" in verdict.message
 
 

@@ -1,0 +1,168 @@
+"""Compares core with PyTorch's own operator on one call. This is the part that a host runs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...core.torch_private import without_autocast
+from ..standin import own_operator
+from . import operator_results
+from .comparison import Mismatch, mismatches
+from .errors import RefusalError, UnverifiableError
+from .names import names_of
+from .random_state import RandomState
+from .replicas import Call, Pair, Replica, refusing, replicate, rounding_of
+from .result import Result, unverified
+
+
+@dataclass
+class Opening:
+    """What comparing the forward showed."""
+
+    result: Result
+    if_trained: Result | None = None
+    """What holds instead if the script goes on to train."""
+    input_ids: list[int] = field(default_factory=list)
+    """The `id` of each tensor that the call reads and that needs a gradient."""
+
+
+@dataclass
+class _Order:
+    """The call itself, or one of its backwards, whose outputs are then the gradients."""
+
+    number: int
+    pairs: list[Pair]
+    names: list[str]
+
+
+class Examination:
+    def __init__(self, call: Call, outputs: int) -> None:
+        self._call, self._outputs = call, outputs
+        self._orders: list[_Order] = []
+        self._eps = 0.0
+        self._other_draws = False
+
+    def compare_forward(self) -> Opening:
+        try:
+            return self._compare_forward()
+        except RefusalError as error:
+            _require_a_working_operator()
+            return Opening(operator_results.refusal(self._call.name, error.cause, "forward"))
+
+    def compare_backward(
+        self, stage: int, cotangents: dict[int, Tensor], reached: Collection[int], again: bool
+    ) -> Result | None:
+        """None where nothing was learnt. `reached` has the inputs that the script's pass asked for.
+
+        Stage 0 is the call. With `again`, this backward becomes the next stage.
+        """
+        try:
+            with torch.enable_grad(), without_autocast():
+                return self._compare_backward(self._orders[stage], cotangents, reached, again)
+        except RefusalError as error:
+            _require_a_working_operator()
+            return operator_results.refusal(self._call.name, error.cause, "backward")
+
+    def _compare_forward(self) -> Opening:
+        call, replicated = self._call, replicate(self._call)
+        pairs, inputs = [replicated.pair], replicated.inputs
+        ours, theirs = replicated.pair
+        self._eps = rounding_of(call, replicated)
+        if not self._outputs == len(ours.outputs) == len(theirs.outputs):
+            raise UnverifiableError("PyTorch's own returns another number of tensors")
+        differing = mismatches(ours.outputs, theirs.outputs, self._eps)
+        self._other_draws = bool(differing) and replicated.is_random
+        if self._other_draws:
+            error = UnverifiableError("PyTorch's own draws its random numbers in another order")
+            result = unverified(call.name, error)
+        elif differing:
+            if mismatches(ours.outputs, replicate(call).pair.ours.outputs, self._eps):
+                raise UnverifiableError("it gives other results each time that it runs")
+            labels = [f"output {slot}" for slot in range(self._outputs)]
+            return Opening(operator_results.mismatch(call.name, 0, differing, labels))
+        else:
+            result = operator_results.agreement(call.name, 0)
+        names = names_of(inputs, call)
+        if call.name == "associative_scan" and inputs:
+            pairs.append(replicate(call, inputs).pair)
+        self._orders.append(_Order(1, pairs, names))
+        return Opening(result, self._spurious_gradient(pairs[0], names), [*map(id, inputs)])
+
+    def _spurious_gradient(self, pair: Pair, names: list[str]) -> Result | None:
+        """PyTorch may differentiate an output that is a constant, as after a loop with no trips.
+        No cotangent will reach that output under gradwalk, so it gets ones."""
+        ones = {
+            slot: torch.ones_like(theirs)
+            for slot, (ours, theirs) in enumerate(zip(*(r.outputs for r in pair), strict=True))
+            if ours is not None and theirs is not None and theirs.requires_grad > ours.requires_grad
+        }
+        try:
+            gradients = refusing(lambda: pair.theirs.gradients(ones, create_graph=False))
+        except RefusalError:
+            return None  # That matters only if the script differentiates this call.
+        # A NaN here may come from the zeros that it pushes through the other outputs.
+        differing = mismatches([None] * len(names), gradients, self._eps, ones.values())
+        if not (differing := [mismatch for mismatch in differing if not mismatch.nonfinite]):
+            return None
+        labels = [f"∇{name}" for name in names]
+        result = operator_results.mismatch(self._call.name, 1, differing, labels)
+        result.evidence.append(["cotangent", "ones, for an output that should be a constant"])
+        return result
+
+    def _compare_backward(
+        self, order: _Order, cotangents: dict[int, Tensor], reached: Collection[int], again: bool
+    ) -> Result | None:
+        name, state = self._call.name, RandomState(self._call.random_state.devices)
+        derived = [*map(partial(_differentiated, cotangents=cotangents, again=again), order.pairs)]
+        redraws = state.has_advanced()
+        differing = self._differing(derived, cotangents, reached)
+        if again:
+            # The gradients are now outputs in their turn, and the cotangents are inputs.
+            seeds = [
+                f"(the cotangent of output {s})" for s, v in cotangents.items() if v.requires_grad
+            ]
+            self._orders.append(_Order(order.number + 1, derived, order.names + seeds))
+        if differing and (redraws or not self._other_draws):
+            labels = [f"∇{name}" for name in order.names]
+            return operator_results.mismatch(name, order.number, differing, labels, redraws)
+        return None if self._other_draws else operator_results.agreement(name, order.number)
+
+    def _differing(
+        self, derived: list[Pair], cotangents: dict[int, Tensor], reached: Collection[int]
+    ) -> list[Mismatch]:
+        if not all(bool(cotangent.isfinite().all()) for cotangent in cotangents.values()):
+            raise UnverifiableError("the gradient that reached it was not finite")
+        found, *shaken = (
+            [
+                mismatch
+                for mismatch in mismatches(
+                    ours.outputs, theirs.outputs, self._eps, cotangents.values()
+                )
+                # A pass may ask for only some gradients.
+                if mismatch.slot in reached or mismatch.ours is None
+            ]
+            for ours, theirs in derived
+        )
+        # At a tie, the order of combining decides which valid subgradient comes out.
+        at_tie = shaken and not shaken[0] and not any(mismatch.nonfinite for mismatch in found)
+        return [] if at_tie else found
+
+
+def _differentiated(pair: Pair, cotangents: dict[int, Tensor], again: bool) -> Pair:
+    """The replicas of the call's backward: their outputs are the gradients."""
+    seeds = [[cotangent] for cotangent in cotangents.values() if cotangent.requires_grad]
+
+    def backward(replica: Replica) -> Replica:
+        return Replica(replica.gradients(cotangents, again), [*replica.inputs, *seeds])
+
+    return Pair(backward(pair.ours), refusing(lambda: backward(pair.theirs)))
+
+
+def _require_a_working_operator() -> None:
+    """Raises if PyTorch refuses even a plain call here: the script is then not to blame."""
+    with torch.inference_mode(False), torch.enable_grad(), own_operator.as_without_gradwalk():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        torch.cond(x > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)).backward()

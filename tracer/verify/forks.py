@@ -1,0 +1,169 @@
+"""Runs the script's code again in a forked copy of its process, which leaves nothing to undo."""
+
+import gc
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+import torch
+
+from . import sandbox, scratch_files, wording
+from .errors import NoSafeWayError, UnverifiableError
+
+Subject = TypeVar("Subject")
+Answer = TypeVar("Answer")
+
+_POLLS_A_SECOND = 4
+_LONGEST_SECONDS = 120
+_LONGEST_IDLE_SECONDS = 2
+
+
+class Fork(Generic[Subject]):
+    """A copy of the process that answers questions about its own copy of `subject`."""
+
+    def __init__(self, subject: Subject) -> None:
+        if not sandbox.is_available():
+            raise NoSafeWayError("that takes Linux with libseccomp")
+        self._parent = os.getpid()
+        try:
+            self._socket, theirs = socket.socketpair()
+            self._child = os.fork()
+        except OSError as error:
+            raise NoSafeWayError(f"the process could not be copied ({error.strerror})") from None
+        if not self._child:
+            _serve(subject, theirs)
+        theirs.close()
+        self._socket.setblocking(True)
+
+    def ask(self, question: Callable[[Subject], Answer], may_idle: bool = False) -> Answer:
+        """Both the question and the answer are pickled."""
+        try:
+            message = pickle.dumps(question)
+        except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+            raise NoSafeWayError(f"a tensor cannot be sent to a fork: {error}") from None
+        try:
+            self._socket.sendall(message, socket.MSG_NOSIGNAL)
+            self._wait(may_idle)
+            with self._socket.makefile("rb") as stream:
+                return pickle.load(stream).result()
+        except _RaisedInForkError as error:
+            problem = f"in a copy of the process that may not write or connect, it raised: {error}"
+            raise NoSafeWayError(problem) from None
+        except (ConnectionError, EOFError):
+            raise NoSafeWayError(
+                "it crashed a copy of the process, as a write to large shared memory does"
+            ) from None
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._child and os.getpid() == self._parent:
+            # The script may reap all children itself.
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self._child, signal.SIGKILL)
+                os.waitpid(self._child, 0)
+        self._child = 0
+
+    def _wait(self, may_idle: bool) -> None:
+        """A copy has none of the script's other threads, so it would wait for one for ever."""
+        answer = select.poll()
+        answer.register(self._socket, select.POLLIN)
+        idle_polls, ticks = 0, 0
+        for _ in range(_LONGEST_SECONDS * _POLLS_A_SECOND):
+            if answer.poll(1000 // _POLLS_A_SECOND):
+                return
+            before, (is_asleep, ticks) = ticks, _activity(self._child)
+            idle_polls = idle_polls + 1 if is_asleep and ticks <= before + 1 else 0
+            if idle_polls >= _LONGEST_IDLE_SECONDS * _POLLS_A_SECOND and not may_idle:
+                raise NoSafeWayError("it waits, as for another thread or process")
+        raise NoSafeWayError(f"a copy of the process took over {_LONGEST_SECONDS} s")
+
+
+def _activity(process: int) -> tuple[bool, int]:
+    """Whether it is asleep, and the clock ticks that it has computed for. See proc_pid_stat(5)."""
+    try:
+        fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False, 0
+    return fields[0] == b"S", int(fields[11]) + int(fields[12])
+
+
+def in_a_further_fork(run: Callable[[], Answer]) -> Answer:
+    """For use inside a `Fork`: each such run starts from the very same state."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            sandbox.die_with_parent()
+            with open(writing, "wb") as stream:
+                stream.write(_outcome_of(run))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as stream:
+        outcome = stream.read()
+    os.waitpid(child, 0)
+    return pickle.loads(outcome).result()
+
+
+class _RaisedInForkError(Exception):
+    """The script's code raised, perhaps only because the fork is confined."""
+
+
+class _Outcome(NamedTuple):
+    answer: Any
+    error: Exception | None = None
+
+    def result(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.answer
+
+
+def _outcome_of(run: Callable[[], Any]) -> bytes:
+    try:
+        return pickle.dumps(_Outcome(run()))
+    except UnverifiableError as error:
+        return pickle.dumps(_Outcome(None, error))
+    except BaseException as error:
+        # The error itself may not pickle.
+        return pickle.dumps(_Outcome(None, _RaisedInForkError(wording.cause(error))))
+
+
+def _serve(subject: Any, connection: socket.socket) -> NoReturn:
+    """Never returns into the script, and runs none of its exit handlers."""
+    try:
+        connection.setblocking(True)
+        questions = connection.makefile("rb")
+        prepare = cache(partial(_prepare, connection))
+        while questions.peek():
+            connection.sendall(_outcome_of(lambda: prepare() or pickle.load(questions)(subject)))
+    finally:
+        os._exit(0)
+
+
+def _prepare(connection: socket.socket) -> None:
+    gc.freeze()  # A collection would touch, and so copy, every page of the script's objects.
+    sys.settrace(None)
+    sys.setprofile(None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # Another thread may have held the lock of the old streams.
+    sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+    try:
+        sandbox.enter(connection.fileno())
+    except OSError as error:
+        raise NoSafeWayError(f"this system cannot confine a process ({error})") from None
+    scratch_files.install()
+    sys.breakpointhook = lambda *_, **__: None
+    logging.disable()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # OpenMP would wait for workers that were not copied.
+    torch.cuda.is_available = lambda: False  # Dynamo would ask the driver, which a fork cannot.

@@ -1,0 +1,84 @@
+"""Where the script's code runs again: in a fork, or, if the user insists, in the live process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Generic
+
+import torch
+
+from ...core.handler import handling
+from ...core.observer import observing
+from .. import torch_private
+from . import autograd_private, wording
+from .errors import NoSafeWayError, UnverifiableError
+from .forks import Answer, Fork, Subject
+from .random_state import AllRandomStates
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+
+@contextmanager
+def unseen(recorder: "Recorder") -> Iterator[None]:
+    """Neither the recorder, nor core, nor a mode of the user's sees what runs inside."""
+    with recorder.hidden(), torch_private.dispatch_modes_removed():
+        yield
+
+
+@dataclass
+class LiveHost(Generic[Subject]):
+    """Answers about `subject` in this process, and puts back only the random generators."""
+
+    subject: Subject
+    recorder: "Recorder"
+    devices: set[torch.device]
+
+    def ask(self, question: Callable[[Subject], Answer]) -> Answer:
+        try:
+            return self.answer(question)
+        except UnverifiableError:
+            raise
+        except Exception as error:
+            raise UnverifiableError(wording.cause(error)) from None
+
+    def answer(self, question: Callable[[Subject], Answer]) -> Answer:
+        with (
+            unseen(self.recorder),
+            observing(None),
+            handling(None),
+            autograd_private.saved_tensors_hooks_removed(),
+            torch.autograd.set_detect_anomaly(False),
+        ):
+            states = AllRandomStates(self.devices)
+            try:
+                return question(self.subject)
+            finally:
+                states.restore()
+
+    def close(self) -> None:
+        pass
+
+
+class ForkedHost(Generic[Subject]):
+    """Answers in a confined copy of the process as it is now."""
+
+    def __init__(self, live: LiveHost[Subject]) -> None:
+        if devices := {device.type for device in live.devices} - {"cpu", "meta"}:
+            raise NoSafeWayError(f"a copy of the process cannot use {min(devices)}")
+        self._recorder, self._fork = live.recorder, Fork(live)
+
+    def ask(self, question: Callable[[Subject], Answer], may_idle: bool = False) -> Answer:
+        try:
+            with unseen(self._recorder):  # Pickling a tensor runs operators.
+                return self._fork.ask(partial(LiveHost.answer, question=question), may_idle)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._fork.close()
+
+
+Host = LiveHost[Subject] | ForkedHost[Subject]

@@ -1,0 +1,153 @@
+"""Verifies one control-flow call: the forward at once, the gradients when cotangents arrive."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..recording import Verdict
+from .cotangents import Arrival, Listener
+from .errors import NoSafeWayError, UnverifiableError
+from .examination import Examination, Opening
+from .hosts import ForkedHost, Host, LiveHost, unseen
+from .replicas import Call, output_leaves
+from .result import Result, unverified
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+_MOST_PASSES = 6
+
+
+class Trial:
+    """Keeps `verdict` up to date until it is finished. Its host lives while gradients may come."""
+
+    def __init__(
+        self, recorder: "Recorder", call: Call, outputs: Any, verdict: Verdict, insists: bool
+    ) -> None:
+        self.verdict = verdict
+        self.is_final = False
+        """Whether trying the same situation again would be of no use."""
+        self._recorder, self._name = recorder, call.name
+        self._passes, self._passes_before, self._stages = 0, recorder.passes_done, 0
+        self._listeners: list[Listener] = []
+        self._host: Host[Examination] | None = None
+        self._if_trained: Result | None = None
+        outputs, tensors = output_leaves(outputs), _living_tensors()
+        with self._attempt():
+            opening = self._open(call, len(outputs), insists)
+            self._if_trained = opening.if_trained
+            if self._note(opening.result):
+                self._listen(outputs, [*map(tensors.get, opening.input_ids)])
+        self.close_if_idle()
+
+    @property
+    def passed_over(self) -> bool:
+        """Whether a training step has gone by without its gradients being compared."""
+        waiting = self._stages and not self._passes
+        undecided = waiting or self.verdict.kind == "unverified"
+        return undecided and self._recorder.passes_done > self._passes_before
+
+    def close_if_idle(self) -> None:
+        if not any(listener.can_hear for listener in self._listeners):
+            self._close()
+
+    def finish(self) -> None:
+        """At the end of the run."""
+        trained = self._recorder.passes_done > self._passes_before
+        if self._if_trained and trained and self.verdict.kind == "verified":
+            self._if_trained.write_to(self.verdict)
+        self._close()
+
+    def _open(self, call: Call, outputs: int, insists: bool) -> Opening:
+        if call.compiles:
+            # As PyTorch's own operator would. Otherwise each fork would take seconds over it.
+            with unseen(self._recorder):
+                import_module("torch._dynamo")
+        live = LiveHost(Examination(call, outputs), self._recorder, call.random_state.devices)
+        try:
+            self._host = ForkedHost(live)
+            return self._host.ask(Examination.compare_forward)
+        except NoSafeWayError:
+            if not insists:
+                raise
+        self._host = live
+        return live.ask(Examination.compare_forward)
+
+    def _listen(self, outputs: list[Any], inputs: list[Tensor | None]) -> None:
+        if not any(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+            return
+        stage, self._stages = self._stages, self._stages + 1
+
+        def arrived(arrival: Arrival) -> None:
+            self._passes += 1
+            with self._attempt():
+                self._compare(stage, inputs, arrival)
+            if self._passes >= _MOST_PASSES:
+                self._close()
+            elif not arrival.create_graph:
+                listener.close()
+                self.close_if_idle()
+
+        listener = Listener(self._recorder, outputs, inputs, arrived)
+        self._listeners.append(listener)
+
+    def _compare(self, stage: int, inputs: list[Tensor | None], arrival: Arrival) -> None:
+        assert self._host is not None
+        gradients = [arrival.gradients.get(slot) for slot in range(len(inputs))]
+        again = any(gradient is not None and gradient.requires_grad for gradient in gradients)
+        with unseen(self._recorder):
+            copies = {
+                slot: cotangent.detach().clone().requires_grad_(cotangent.requires_grad)
+                for slot, cotangent in arrival.cotangents.items()
+            }
+        # An input that could not be listened to counts as asked for.
+        reached = {*arrival.gradients, *(at for at, tensor in enumerate(inputs) if tensor is None)}
+        question = partial(
+            Examination.compare_backward,
+            stage=stage,
+            cotangents=copies,
+            reached=reached,
+            again=again,
+        )
+        if self._note(self._host.ask(question)) and again:
+            seeds = [seed for seed in arrival.cotangents.values() if seed.requires_grad]
+            self._listen(gradients, [*inputs, *seeds])
+
+    def _note(self, result: Result | None) -> bool:
+        """Whether to go on: a fault ends the trial."""
+        if result:
+            result.write_to(self.verdict)
+            self.is_final = result.is_fault
+        if self.is_final:
+            self._close()
+        return not self.is_final
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except UnverifiableError as error:
+            unverified(self._name, error).write_to(self.verdict)
+            self.is_final = isinstance(error, NoSafeWayError)
+            self._close()
+
+    def _close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        self._listeners.clear()
+        if self._host:
+            self._host.close()
+        self._host = None
+
+
+def _living_tensors() -> dict[int, Tensor]:
+    """By `id`, which a fork shares. Only the fork learns which of them a body closes over."""
+    classes: list[type] = [Tensor]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return {id(found): found for found in gc.get_referrers(*classes) if type(found) in classes}
