@@ -1,5 +1,9 @@
 import os
 import signal
+import sys
+from contextlib import redirect_stdout
+
+import pytest
 
 # Tests run in several processes, and their tensors are tiny.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -8,3 +12,25 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 collect_ignore = ["cases"]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Has `main` run its scripts in the test's own process, which spares an import of torch."""
+    from gradwalk.tracer.launch import LaunchError, record_script
+    from gradwalk.viz.cli import child, record
+    from gradwalk.viz.cli.console import UsageError, say
+
+    def run_script(target, arguments, options, keep, on_notice):
+        keep(recording := record_script(target, arguments, options, on_notice))
+        return recording.run.ending
+
+    def record_apart(target, arguments, options, output):
+        try:
+            with redirect_stdout(getattr(sys, output)):
+                return record_script(target, arguments, options, say)
+        except LaunchError as error:
+            raise UsageError(str(error)) from None
+
+    monkeypatch.setattr(record, "run_script", run_script)
+    monkeypatch.setattr(child, "record_apart", record_apart)

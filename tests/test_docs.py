@@ -25,7 +25,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @each_page
-def test_the_examples_run(page, tmp_path, monkeypatch, capfd):
+def test_the_examples_run(page, tmp_path, monkeypatch, capfd, in_process):
     for folder in ("examples", "tests/cases"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)

@@ -2,12 +2,25 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
-from .recording import Recording
-from .recording.file import RecordingFileError, load
+from .recording.file_place import RecordingFileError
+
+if TYPE_CHECKING:
+    from .recording import Recording
+    from .recording.file import load
 
 __all__ = ["Recording", "RecordingFileError", "load", "record"]
+
+# Loaded on first use: a script may set NumPy's variables before it imports NumPy.
+_HOMES = {"Recording": ".recording", "load": ".recording.file"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
 
 
 def record(
@@ -18,7 +31,7 @@ def record(
     residuals: Literal["save", "recompute"] = "save",
     include: str | Iterable[str] = (),
     verify: bool = False,
-) -> AbstractContextManager[Recording]:
+) -> "AbstractContextManager[Recording]":
     """`with record() as recording:` records its body. The options are those of `gradwalk record`.
 
     The recording can be read once the block has ended, also if an exception ended it.

@@ -6,16 +6,10 @@ from functools import lru_cache
 
 from ..tracer.recording import Recording, TensorType
 from ..tracer.recording.names import short_op
+from .plain import plain as plain
 
 _FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
-
-
-def plain(text: str) -> str:
-    """One line of the user's text, with control characters spelled out so that they do nothing."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def operator_label(op: str) -> str:

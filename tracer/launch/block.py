@@ -7,7 +7,6 @@ from typing import Any
 
 from ..recorder.options import Options, StopRun
 from ..recording import Recording, Run
-from ..signals import signals_raised
 from .ending import describe, remove_our_frames
 from .ownership import Ownership
 from .session import Session
@@ -47,11 +46,8 @@ def record_block(options: Options) -> Iterator[Recording]:
     ownership = Ownership(run, options.include)
     session, recording = Session(run, options, ownership, None), _Unfinished()
     try:
-        with (
-            signals_raised(fatal=False),
-            session.tee.attached(),
-            session.recording(ownership.is_users),
-        ):
+        with session.tee.attached(), session:
+            session.start_recorder(ownership.is_users)
             yield recording
     except BaseException as error:
         remove_our_frames(error)
@@ -60,4 +56,4 @@ def record_block(options: Options) -> Iterator[Recording]:
             raise
     finally:
         recording.__class__ = Recording  # pyright: ignore[reportAttributeAccessIssue]
-        session.recorder.finish(into=recording)
+        session.finish(into=recording)

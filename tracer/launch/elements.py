@@ -1,20 +1,10 @@
-"""Finds what `states[layer] = …` or `states.append(…)` has stored, without the user's code."""
+"""Reads `states[layer] = …` or `states.append(…)` as a way to what was stored."""
 
 import ast
-from collections import deque
-from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-from torch.nn import Module
-
-from ..torch_private import child_modules
 
 Step = str | tuple[int | None, Any]
 """An attribute, or a key: which variable it is, if any, and the constant that is added to that."""
-
-_SEQUENCES = (list, tuple, deque)
-_LONGEST_KEY = 200
-"""In characters or bits."""
 
 
 class Element(NamedTuple):
@@ -55,46 +45,3 @@ def _key(node: ast.expr, variables: list[str]) -> Step | None:
             return None
     variables.append(name)
     return len(variables), offset
-
-
-def follow(path: Sequence[Step], variables: Sequence[Any]) -> tuple[Any, str]:
-    """What lies at the end, and the way there with its keys filled in, such as `.states[1]`.
-
-    The value is None where it would take a property, `__getattr__` or `__getitem__` to go on.
-    """
-    value: Any = variables[0]
-    way = ""
-    for step in path:
-        if isinstance(step, str):
-            value, way = _attribute(value, step), f"{way}.{step}"
-            continue
-        which, key = step
-        if which is not None:
-            given: Any = variables[which]
-            key = given + key if type(given) is int else given
-        kind = type(value)
-        if issubclass(kind, dict) and _fits_in_a_name(key):
-            value = dict.get(value, key)
-        elif kind in _SEQUENCES and type(key) is int and -len(value) <= key < len(value):
-            value = value[key := key % len(value)]
-        else:
-            return None, way
-        way += f"[{key!r}]"
-    return value, way
-
-
-def _fits_in_a_name(key: Any) -> bool:
-    if type(key) is str:
-        return len(key) <= _LONGEST_KEY
-    return type(key) is int and key.bit_length() <= _LONGEST_KEY
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    try:
-        fields = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return None
-    if name not in fields and issubclass(type(owner), Module):
-        fields = child_modules(owner)
-    # TorchScript's table of children has no `get`.
-    return fields[name] if name in fields else None  # noqa: SIM401

@@ -3,11 +3,12 @@
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from types import TracebackType
 
 from ..recorder.options import StopRun
 from ..recording import Ending
-from ..signals import Terminated, forwards_a_call
+from ..signals import forwards_a_call
 from .ownership import is_ours
 
 
@@ -23,22 +24,54 @@ def describe(error: BaseException, ending: Ending) -> None:
         ending.kind, ending.exit_code = "stopped", 1
     elif isinstance(error, KeyboardInterrupt):
         ending.kind, ending.exit_code = "interrupted", 128 + signal.SIGINT
-    elif isinstance(error, Terminated):
-        ending.kind, ending.exit_code = "interrupted", 128 + error.number
     else:
         ending.kind, ending.exit_code = "raised", 1
 
 
-def print_as_python(error: BaseException) -> None:
-    """What the interpreter prints when an exception ends a script."""
+def describe_signal(number: int, ending: Ending) -> None:
+    ending.kind, ending.exit_code = "interrupted", 128 + number
+    ending.error_type, ending.message = "Terminated", signal.Signals(number).name
+
+
+def exit_status(ending: Ending) -> int:
+    """After Ctrl-C it raises instead: Python then runs its exit handlers and dies of the signal."""
+    if ending.kind == "interrupted" and ending.exit_code == 128 + signal.SIGINT:
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt
+    return ending.exit_code
+
+
+def print_as_python(error: BaseException, ending: Ending) -> None:
+    """What the interpreter does when an exception ends a script. The script's `sys.excepthook`
+    may choose another exit status."""
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(Exception):
+            stream.flush()
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int | None):
-            print(error.code, file=sys.stderr)
-    elif not isinstance(error, StopRun | Terminated):
+            _print_error(error.code)
+        ending.exit_code = _status(error)
+    elif not isinstance(error, StopRun):
+        raised = type(error), error, error.__traceback__
+        sys.last_type, sys.last_value, sys.last_traceback = raised
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         try:
-            sys.excepthook(type(error), error, error.__traceback__)
-        except Exception:
-            sys.__excepthook__(type(error), error, error.__traceback__)
+            sys.excepthook(*raised)
+        except SystemExit as exit_:
+            print_as_python(exit_, ending)
+        except BaseException as failure:
+            remove_our_frames(failure)
+            _print_error("Error in sys.excepthook:")
+            sys.__excepthook__(type(failure), failure, failure.__traceback__)
+            _print_error("\nOriginal exception was:")
+            sys.__excepthook__(*raised)
+
+
+def _print_error(text: object) -> None:
+    if stream := sys.stderr or sys.__stderr__:
+        with suppress(Exception):
+            print(text, file=stream)
 
 
 def remove_our_frames(error: BaseException) -> None:

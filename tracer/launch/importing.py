@@ -1,12 +1,13 @@
-"""Gives the user's modules their probes as they are imported."""
+"""Gives the user's modules their probes as they are imported, and reports other imports."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
-from .instrument import TooDeep, compile_with_probes
+from .instrument import NoProbes, compile_with_probes
 from .ownership import Ownership
 
 Notice = Callable[[str], None]
@@ -16,35 +17,80 @@ def compile_users(source: bytes, filename: str, ownership: Ownership, notice: No
     ownership.compiled(filename, source)
     try:
         return compile_with_probes(source, filename)
-    except TooDeep:
-        notice(f"{filename} nests too deeply for its loops and names to be recorded")
-        return compile(source, filename, "exec", dont_inherit=True)
+    except NoProbes as reason:
+        notice(f"{filename} {reason} for its loops and names to be recorded")
+        return reason.plain
 
 
-@contextmanager
-def instrumenting_imports(ownership: Ownership, notice: Notice) -> Iterator[None]:
-    """Covers `import`, `runpy` and `spec_from_file_location`, and never touches `__pycache__`."""
-    SourceFileLoader.get_code = _GetCode(ownership, notice)  # pyright: ignore[reportAttributeAccessIssue]
-    try:
-        yield
-    finally:
-        del SourceFileLoader.get_code
+class Imports(threading.local):
+    """Covers `import`, `runpy` and `spec_from_file_location`, and never touches `__pycache__`.
+
+    `after` has what to call once a module of that name has run.
+    """
+
+    _running = 0
+    """How many of the modules that are reported, or of gradwalk's own, this thread is importing."""
+
+    def __init__(
+        self, ownership: Ownership, notice: Notice, after: dict[str, Callable[[], None]]
+    ) -> None:
+        self._ownership, self._notice, self._after = ownership, notice, after
+        self._due: list[Callable[[], None]] = []
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        loader: Any = SourceFileLoader
+        loader.get_code = _Instead("get_code", self._code_with_probes)
+        loader.exec_module = _Instead("exec_module", self._reporting)
+        try:
+            yield
+        finally:
+            del loader.get_code, loader.exec_module
+
+    def when_imported(self, *actions: Callable[[], None]) -> None:
+        """Waits for gradwalk's own modules: `import gradwalk.core` imports torch half way through,
+        and the recorder needs all of both."""
+        self._due += actions
+        while self._due and not self._running:
+            self._due.pop(0)()
+
+    def _code_with_probes(self, loader: SourceFileLoader, _original: Any) -> Any:
+        # A subclass, such as a type checker's, rewrites the code in its own way. And the recorder
+        # itself runs what torch imports, even if that counts as the user's.
+        if type(loader) is not SourceFileLoader or self._running:
+            return None
+        if not self._ownership.is_users(loader.path):
+            return None
+        try:
+            source = loader.get_data(loader.path)
+            code = compile_users(source, loader.path, self._ownership, self._notice)
+        except (OSError, SyntaxError, ValueError):
+            return None
+        return lambda _name=None: code
+
+    def _reporting(self, loader: SourceFileLoader, original: Callable[..., None]) -> Any:
+        report = self._after.get(loader.name)
+        if not (report or loader.name.startswith("gradwalk.")):
+            return None
+
+        def exec_module(*module: ModuleType) -> None:
+            self._running += 1
+            try:
+                original(*module)
+            finally:
+                self._running -= 1
+            self.when_imported(*filter(None, [report]))
+
+        return exec_module
 
 
-class _GetCode:
-    """Compiles when the method is looked up, so that a faulty module is left to Python's own
-    method and no frame of ours is in its traceback."""
+class _Instead:
+    """Chooses when a loader's method is looked up. Where `choose` gives nothing, as for a faulty
+    module, Python's own method runs and no frame of ours is in its traceback."""
 
-    def __init__(self, ownership: Ownership, notice: Notice) -> None:
-        self._ownership, self._notice = ownership, notice
+    def __init__(self, name: str, choose: Callable[[SourceFileLoader, Any], Any]) -> None:
+        self._name, self._choose = name, choose
 
     def __get__(self, loader: SourceFileLoader | None, owner: type[SourceFileLoader]) -> Any:
-        # A subclass, such as a type checker's, rewrites the code in its own way.
-        if loader and owner is SourceFileLoader and self._ownership.is_users(loader.path):
-            try:
-                source = loader.get_data(loader.path)
-                code = compile_users(source, loader.path, self._ownership, self._notice)
-                return lambda _name=None: code
-            except (OSError, SyntaxError, ValueError):
-                pass
-        return super(SourceFileLoader, loader or owner).get_code
+        original = getattr(super(SourceFileLoader, loader or owner), self._name)
+        return (loader and self._choose(loader, original)) or original

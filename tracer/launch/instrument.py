@@ -4,22 +4,22 @@
         for x in xs:                if G.resting():
             h = cell(x)                 <the body as it was written>
                                     else:
-                                        with G.Loop("for", place) as L:
-                                            for x in L.over(xs)():
+                                        with G.Loop("for", place):
+                                            for x in G.innermost().over(xs)():
                                                 h = cell(x)
                                                 if type(h) not in G.PLAIN:
                                                     G.assigned("h", h)
-                                        del L
 
 Dynamo, a forked worker and whatever runs after the recording all take the first branch.
 """
 
 import ast
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 
@@ -33,28 +33,50 @@ from .syntax import (
     constant,
     load,
     member,
+    method,
     placed,
     reports,
     store,
 )
 
 _ITERABLE, _UNUSED = "__gradwalk_iterable__", "__gradwalk_unused__"
+_LOOP = "__gradwalk_loop{}__"
+"""These three are variables of a comprehension's own scope."""
 
 
-class TooDeep(Exception):
-    """The code is valid, but Python cannot compile it with probes."""
+class NoProbes(Exception):
+    """The code is valid, but cannot be compiled with probes. The message says why."""
+
+    def __init__(self, reason: str, plain: CodeType) -> None:
+        super().__init__(reason)
+        self.plain = plain
 
 
 def compile_with_probes(source: bytes, filename: str) -> CodeType:
-    """Raises what `compile` would for the source as it was written, or `TooDeep`."""
-    compile(source, filename, "exec", dont_inherit=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
+    """Raises and warns as `compile` would for the source as it was written, or `NoProbes`."""
+    plain = compile(source, filename, "exec", dont_inherit=True)
+    try:
+        with warned_already(filename):
             tree = _Instrumenter(filename).visit(ast.parse(source, filename))
             return compile(tree, filename, "exec", dont_inherit=True)
-        except (RecursionError, SyntaxError) as error:
-            raise TooDeep from error
+    except (RecursionError, SyntaxError) as error:
+        raise NoProbes("nests too deeply", plain) from error
+    except Exception as error:
+        raise NoProbes("uses too new a syntax", plain) from error
+
+
+@contextmanager
+def warned_already(filename: str) -> Iterator[None]:
+    """Silences the compiler's warnings about one file. `catch_warnings` would silence the other
+    threads too, and make Python forget which warnings it has shown."""
+    module = re.compile(re.escape(filename.removesuffix(".py")) + r"(\.py)?\Z")
+    filters: Any = warnings.filters
+    filters.insert(0, silence := ("ignore", None, Warning, module, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(silence)
 
 
 def _copy(node: NodeT) -> NodeT:
@@ -81,30 +103,23 @@ class _Instrumenter(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self._filename = filename
         self._function = "<module>"
-        self._loops: list[str] = []
-        """The variables that hold this function's open loops, outermost first."""
+        self._in_loop = False
+        """Whether a loop statement of this function is open."""
+        self._clauses = 0
+        """How many `for` clauses of comprehensions are."""
         self._probing = True
         self._asynchronous = False
 
-    def visit_Module(self, node: ast.Module) -> ast.Module:
-        head = int(ast.get_docstring(node, clean=False) is not None)
-        while node.body[head:] and getattr(node.body[head], "module", "") == "__future__":
-            head += 1
-        if body := node.body[head:]:
-            probes = ast.ImportFrom(__package__, [ast.alias("probes", PROBES)], 0)
-            node.body[head:] = [placed(probes, body[0]), *self._block(body)]
-        return node
-
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
         head = int(ast.get_docstring(node, clean=False) is not None)
-        if not node.body[head:] or syntax.compiled_from_bytecode(node.decorator_list):
+        if not node.body[head:]:
             return node
         first, hoister = node.body[head], _WithoutDeclarations()
         plain = ast.Module([hoister.visit(statement) for statement in node.body[head:]], [])
         with self._inside(node.name, asynchronous=isinstance(node, ast.AsyncFunctionDef)):
             probed = self._block(_copy(plain).body)
         probed[:0] = _statements(syntax.parameters(node), first, "passed")
-        choice = ast.If(call(PROBES, "resting"), plain.body, probed)
+        choice = ast.If(syntax.is_resting(), plain.body, probed)
         node.body[head:] = [*hoister.declarations, placed(choice, first)]
         return node
 
@@ -114,20 +129,21 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         with self._inside("<lambda>"):
             probed = after(reports(syntax.parameters(node), "passed"), self.visit(_copy(node.body)))
-        node.body = placed(ast.IfExp(call(PROBES, "resting"), node.body, probed), node.body)
+        node.body = placed(ast.IfExp(syntax.is_resting(), node.body, probed), node.body)
         return node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
         # A metaclass sees each name that a class body binds or reads, so only methods get probes.
-        if not syntax.compiled_from_bytecode(node.decorator_list):
-            with self._inside(node.name, probing=False):
-                node.body = self._block(node.body)
+        with self._inside(node.name, probing=False):
+            node.body = self._block(node.body)
         return node
 
     def visit(self, node: ast.AST) -> Any:
+        if type(node) not in syntax.OPENED:
+            return node
         if self._probing or isinstance(node, syntax.Function | ast.ClassDef):
             return super().visit(node)
-        return self.generic_visit(node) if isinstance(node, ast.stmt) else node
+        return node if isinstance(node, ast.expr) else self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         return self._assignment(node, node.targets)
@@ -164,47 +180,48 @@ class _Instrumenter(ast.NodeTransformer):
             self.generic_visit(node)
             node.body[:0] = _statements([node.target], node.body[0])
             return node
-        loop, place = self._next_loop(), self._place(node, node.iter)
-        node.iter = placed(_watched(self.visit(node.iter), loop), _blamed(node, node.iter))
-        return self._loop(node, loop, place, _statements([node.target], node.body[0]))
+        place = self._place(node, node.iter)
+        node.iter = placed(_watched(self.visit(node.iter), _innermost()), _blamed(node, node.iter))
+        return self._loop(node, place, _statements([node.target], node.body[0]))
 
     def visit_While(self, node: ast.While) -> Any:
         if not self._can_follow(node):
             return self.generic_visit(node)
-        loop, place = self._next_loop(), self._place(node, node.test)
-        self._loops.append(loop)
-        test = ast.BoolOp(ast.Or(), [call(loop, "advance"), self.visit(node.test)])
-        self._loops.pop()
-        node.test = placed(test, _blamed(node, node.test))
-        return self._loop(node, loop, place, [placed(ast.Expr(call(loop, "begin")), node.body[0])])
+        place, outer, self._in_loop = self._place(node, node.test), self._in_loop, True
+        test = ast.BoolOp(ast.Or(), [method(_innermost(), "advance"), self.visit(node.test)])
+        node.test, self._in_loop = placed(test, _blamed(node, node.test)), outer
+        begin = placed(ast.Expr(method(_innermost(), "begin")), node.body[0])
+        return self._loop(node, place, [begin])
 
-    def visit_Try(self, node: ast.Try) -> ast.stmt:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         self.generic_visit(node)
         for block in filter(None, [node.finalbody, *(handler.body for handler in node.handlers)]):
             block[:0] = self._resumption(node, block[0])
         return node
 
-    def visit_Yield(self, node: ast.Yield) -> ast.expr:
+    def visit_TryStar(self, node: ast.TryStar) -> ast.stmt:
+        return self.visit_Try(node)
+
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> ast.expr:
         self.generic_visit(node)
-        if not self._loops:
+        if not self._in_loop:
             return node
-        node.value = placed(self._across("suspended", node.value or constant(None)), node)
-        return placed(self._across("resumed", node), node)
+        probe = "suspended" if isinstance(node, ast.Yield) else "delegated"
+        node.value = placed(_across(probe, node.value or constant(None)), node)
+        return placed(_across("resumed", node), node)
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
-        self.generic_visit(node)
-        if self._loops:
-            node.value = placed(self._across("delegated", node.value), node)
-        return node
+        return self.visit_Yield(node)
 
     def visit_ListComp(self, node: Comprehension) -> ast.expr:
         """`[e for x in xs]` is `[e for I in (xs,) for L in G.once(place) for x in <I, watched>]`.
 
         So `xs` is still evaluated outside, and the comprehension's own frame holds the loop.
         """
-        if syntax.awaits(node):
+        first, outer = node.generators[0], self._clauses
+        inside = [part for part in ast.iter_child_nodes(node) if part is not first] + first.ifs
+        if syntax.awaits(node) or syntax.lists_variables(inside):
             return node
-        first, outer = node.generators[0], len(self._loops)
         iterable, first.iter = self.visit(first.iter), placed(load(_ITERABLE), first.iter)
         if isinstance(node, ast.GeneratorExp):
             # Python calls `iter` when it makes the generator, not when it first runs it.
@@ -218,11 +235,11 @@ class _Instrumenter(ast.NodeTransformer):
         else:
             node.elt = self.visit(node.elt)
         if isinstance(node, ast.GeneratorExp):
-            loops = self._loops[outer:]
+            loops = [_LOOP.format(depth) for depth in range(outer, self._clauses)]
             node.elt = placed(call(PROBES, "suspended", node.elt, *map(load, loops)), node.elt)
             waking = call(PROBES, "waking", *map(load, loops))
             clauses.append(ast.comprehension(store(_UNUSED), waking, [], 0))
-        del self._loops[outer:]
+        self._clauses = outer
         node.generators = [placed(clause, node) for clause in clauses]
         return node
 
@@ -238,27 +255,25 @@ class _Instrumenter(ast.NodeTransformer):
     def _clause(
         self, clause: ast.comprehension, place: ast.expr, blamed: ast.AST
     ) -> list[ast.comprehension]:
-        loop = self._next_loop()
-        clause.iter = placed(_watched(self.visit(clause.iter), loop), blamed)
-        self._loops.append(loop)
+        loop = _LOOP.format(self._clauses)
+        self._clauses += 1
+        clause.iter = placed(_watched(self.visit(clause.iter), load(loop)), blamed)
         clause.ifs = [self.visit(test) for test in clause.ifs]
         if named := reports([clause.target]):
             clause.ifs.insert(0, ast.Tuple(named, ast.Load()))
         return [ast.comprehension(store(loop), call(PROBES, "once", place), [], 0), clause]
 
     def _loop(
-        self, node: ast.For | ast.While, loop: str, place: ast.expr, opening: list[ast.stmt]
-    ) -> list[ast.stmt]:
-        self._loops.append(loop)
+        self, node: ast.For | ast.While, place: ast.expr, opening: list[ast.stmt]
+    ) -> ast.stmt:
+        outer, self._in_loop = self._in_loop, True
         node.body = opening + self._block(node.body)
         if node.orelse:
-            leave = placed(ast.Expr(call(loop, "leave")), node.orelse[0])
+            leave = placed(ast.Expr(method(_innermost(), "leave")), node.orelse[0])
             node.orelse = [leave, *self._block(node.orelse)]
-        self._loops.pop()
+        self._in_loop = outer
         kind = constant("for" if isinstance(node, ast.For) else "while")
-        opened = ast.withitem(call(PROBES, "Loop", kind, place), store(loop))
-        closed = ast.Delete([ast.Name(loop, ast.Del())])
-        return [placed(ast.With([opened], [node]), node), placed(closed, node)]
+        return placed(ast.With([ast.withitem(call(PROBES, "Loop", kind, place))], [node]), node)
 
     def _assignment(
         self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, targets: list[ast.expr]
@@ -273,9 +288,9 @@ class _Instrumenter(ast.NodeTransformer):
 
     def _resumption(self, handling: ast.stmt, at: ast.stmt) -> list[ast.stmt]:
         """`throw` and `close` come back into a generator where they are handled, not at a yield."""
-        if not (self._loops and syntax.yields(handling)):
+        if not (self._in_loop and syntax.yields(handling)):
             return []
-        return [placed(ast.Expr(self._across("resumed", constant(None))), at)]
+        return [placed(ast.Expr(_across("resumed", constant(None))), at)]
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         block = ast.Module(statements, [])
@@ -286,12 +301,6 @@ class _Instrumenter(ast.NodeTransformer):
         """While a coroutine waits, other tasks run, and they are no part of its iteration."""
         return not (self._asynchronous and (syntax.yields(loop) or syntax.awaits(loop)))
 
-    def _next_loop(self) -> str:
-        return f"__gradwalk_loop{len(self._loops)}__"
-
-    def _across(self, probe: str, value: ast.expr) -> ast.expr:
-        return call(PROBES, probe, value, *map(load, self._loops))
-
     def _place(self, start: ast.stmt | ast.expr, end: ast.expr | None = None) -> ast.expr:
         last = end or start
         head = self._filename, start.lineno, self._function, start.col_offset
@@ -301,11 +310,11 @@ class _Instrumenter(ast.NodeTransformer):
     def _inside(
         self, function: str, probing: bool = True, asynchronous: bool = False
     ) -> Iterator[None]:
-        outer = self._function, self._loops, self._probing, self._asynchronous
-        self._function, self._loops = function, []
+        outer = self._function, self._in_loop, self._probing, self._asynchronous
+        self._function, self._in_loop = function, False
         self._probing, self._asynchronous = probing, asynchronous
         yield
-        self._function, self._loops, self._probing, self._asynchronous = outer
+        self._function, self._in_loop, self._probing, self._asynchronous = outer
 
 
 def _statements(targets: list[ast.expr], at: ast.AST, probe: str = "assigned") -> list[ast.stmt]:
@@ -320,8 +329,16 @@ def _as_statement(report: ast.expr) -> ast.stmt:
     return ast.Expr(report)
 
 
-def _watched(iterable: ast.expr, loop: str) -> ast.expr:
-    return ast.Call(call(loop, "over", iterable), [], [])
+def _innermost() -> ast.expr:
+    return call(PROBES, "innermost")
+
+
+def _across(probe: str, value: ast.expr) -> ast.expr:
+    return call(PROBES, probe, value, ast.Starred(call(PROBES, "open_loops"), ast.Load()))
+
+
+def _watched(iterable: ast.expr, loop: ast.expr) -> ast.expr:
+    return ast.Call(method(loop, "over", iterable), [], [])
 
 
 def _blamed(loop: ast.AST, header: ast.expr) -> ast.AST:

@@ -1,13 +1,15 @@
 """Which files are the user's, and their text."""
 
+import io
 import linecache
 import os
 import site
 import sys
 import sysconfig
+import tokenize
 from collections.abc import Iterable
 from importlib.machinery import PathFinder
-from importlib.util import decode_source, find_spec
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..recording import Run
@@ -41,6 +43,10 @@ class Ownership:
         """Keeps the text that is about to run: the file may be edited during a long run."""
         self._compiled[filename] = source
 
+    def source(self, filename: str) -> bytes | None:
+        """Of a file that was given probes."""
+        return self._compiled.get(filename)
+
     def is_included(self, filename: str) -> bool:
         return os.path.realpath(filename).startswith(self._included)
 
@@ -66,9 +72,12 @@ class Ownership:
 
     def text(self, filename: str) -> str:
         if filename in self._compiled:
-            return decode_source(self._compiled[filename])
-        linecache.checkcache(filename)
-        return "".join(linecache.getlines(filename))
+            return _decoded(self._compiled[filename])
+        try:
+            return _decoded(Path(filename).read_bytes())
+        except (LookupError, OSError, SyntaxError, ValueError):
+            # No file of source: a notebook's cell, or a member of a zip.
+            return "".join(linecache.getlines(filename))
 
     def _key(self, filename: str) -> str:
         if filename.startswith("<"):
@@ -76,6 +85,13 @@ class Ownership:
         path = Path(os.path.normpath(os.path.join(self._run.directory, filename)))
         below = path.is_relative_to(self._run.directory)
         return (path.relative_to(self._run.directory) if below else path).as_posix()
+
+
+def _decoded(source: bytes) -> str:
+    """Python's compiler skips a comment without decoding it, so a comment may hold any bytes."""
+    lines = (line.decode(errors="replace").encode() for line in source.splitlines(keepends=True))
+    encoding, _ = tokenize.detect_encoding(lambda: next(lines, b""))
+    return io.TextIOWrapper(io.BytesIO(source), encoding, errors="replace").read()
 
 
 def _folder(path: str) -> str:

@@ -1,29 +1,29 @@
-"""What instrumented code calls. Each of the user's modules holds this one as `__gradwalk__`."""
+"""What instrumented code calls. It finds `Probes` among the builtins, as `__gradwalk__`."""
 
+import atexit
 import builtins
+import gc
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from importlib import import_module
 from itertools import compress, repeat
 from operator import not_
-from types import NoneType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, NoneType
 from typing import Any, NamedTuple, Self
 
-import torch
-
-from ..recording import Binding, Site
-from .elements import Step, follow
-
-# Instrumented code takes its builtins from here, because a script may rebind them.
-map, type = builtins.map, builtins.type
+from ..recording import Site
+from ..recursion import ExtraFrames
+from .elements import Step
+from .syntax import PROBES, has_probes
 
 PLAIN = frozenset({bool, bytes, complex, float, int, NoneType, range, set, str})
 """Types that hold no tensor. The test is inlined, so that assigning one costs no call."""
 
 _INERT = frozenset({bytes, dict, list, range, set, str, tuple, type({}.items()), type({}.values())})
 """Iterating over one of these runs no operator, so nothing can happen between two iterations."""
-_PASSED = Binding.PASSED.value
 
 Place = tuple[str, int, str, int, int, int]
 """A `Site`, with the code's own filename."""
@@ -32,28 +32,35 @@ Place = tuple[str, int, str, int, int, int]
 class _Listener(NamedTuple):
     python: Any
     site_of: Callable[[Place], Site]
+    following: Any
+    """That module, once there can be tensors to name."""
 
 
 _listener: _Listener | None = None
+_names: _Listener | None = None
+"""The listener, if it wants names as well as loops."""
+_open: dict[int, list["Loop"]] = {}
+"""The loop statements that each frame is in, outermost first, by the frame's id. A variable would
+show in `locals()`."""
 
 
 def _always() -> bool:
     return True
 
 
-resting: Callable[[], bool] = _always
-"""Whether a function should run its body as it was written."""
-
-
 @contextmanager
-def listening(python: Any, owns: Callable[[str], str | None]) -> Iterator[None]:
-    """Sends the probes' reports to `python`, a recorder's side for loops and names."""
+def listening(python: Any, owns: Callable[[str], str | None], names: bool = True) -> Iterator[None]:
+    """Sends the probes' reports to `python`, a recorder's side for loops and names.
+
+    Without `names` it gets only the loops, and torch is not imported.
+    """
 
     @lru_cache(maxsize=4096)
     def site_of(place: Place) -> Site:
         return Site(owns(place[0]) or place[0], *place[1:])
 
-    _listen(_Listener(python, site_of))
+    following = import_module(".following", __package__) if names else None
+    _listen(_Listener(python, site_of, following))
     try:
         yield
     finally:
@@ -65,13 +72,14 @@ def is_listening() -> bool:
 
 
 def _listen(listener: _Listener | None) -> None:
-    global _listener, resting
-    _listener = listener
-    resting = torch.compiler.is_dynamo_compiling if listener else _always
+    global _listener, _names
+    _listener, _names = listener, listener if listener and listener.following else None
+    if _names:
+        Probes.resting = sys.modules["torch"].compiler.is_dynamo_compiling
+    else:
+        # A function that is called before torch is imported may be the one that imports it.
+        Probes.resting = bool if listener else _always
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _listen(None))
 
 _NEW, _RUNNING, _SUSPENDED, _LEFT = range(4)
 
@@ -79,15 +87,21 @@ _NEW, _RUNNING, _SUSPENDED, _LEFT = range(4)
 class Loop:
     """One execution of a loop. It starts at the first `advance`, once its iterable is made."""
 
-    __slots__ = ("_kind", "_place", "_python", "_state", "_token")
+    __slots__ = ("_frame", "_kind", "_place", "_python", "_state", "_token")
 
     def __init__(self, kind: str, place: Place) -> None:
         self._kind, self._place, self._state = kind, place, _NEW
 
     def __enter__(self) -> Self:
+        self._frame = id(sys._getframe(1))
+        _open.setdefault(self._frame, []).append(self)
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        loops = _open[self._frame]
+        loops.pop()
+        if not loops:
+            del _open[self._frame]
         self.leave(error)
 
     def over(self, iterable: Any) -> Callable[[], Iterator[Any]]:
@@ -133,10 +147,22 @@ class Loop:
             self._state = _RUNNING
 
 
+def innermost() -> Loop:
+    """The loop statement that the caller is in."""
+    return _open[id(sys._getframe(1))][-1]
+
+
+def open_loops() -> list[Loop]:
+    return _open[id(sys._getframe(1))]
+
+
 def once(place: Place) -> Iterator[Loop]:
     """A comprehension's `with`. If the comprehension raises, Python closes this generator."""
-    with Loop("for", place) as loop:
+    loop = Loop("for", place)
+    try:
         yield loop
+    finally:
+        loop.leave()
 
 
 def waking(*loops: Loop) -> Iterator[None]:
@@ -164,15 +190,26 @@ def resumed(item: Any, *loops: Loop) -> Any:
     return item
 
 
-def delegated(iterable: Any, *loops: Loop) -> Generator[Any, Any, Any]:
-    """`yield from iterable` (PEP 380), with `loops` open only while the iterable runs."""
-    inner = iter(iterable)
+def delegated(iterable: Any, *loops: Loop) -> Any:
+    """What `yield from` runs instead, so that `loops` are open only while the iterable runs."""
+    # Only `yield from` itself can run a coroutine, or refuse to.
+    if type(iterable) is CoroutineType:
+        return suspended(iterable, *loops)
+    return _delegating(iter(iterable), loops)
+
+
+_delegations = ExtraFrames(each=2)
+
+
+def _delegating(inner: Any, loops: tuple[Loop, ...]) -> Generator[Any, Any, Any]:
+    """`yield from inner`, as PEP 380 spells it out."""
     move: Callable[[Any], Any] = next
     argument: Any = inner
     while True:
         try:
-            # A list, so that this frame has let go of the item when the caller gets it.
-            box = [move(argument)]
+            with _delegations:
+                # A list, so that this frame has let go of the item when the caller gets it.
+                box = [move(argument)]
         except StopIteration as stop:
             return stop.value
         try:
@@ -189,27 +226,63 @@ def delegated(iterable: Any, *loops: Loop) -> Generator[Any, Any, Any]:
 
 
 def assigned(name: str, value: Any) -> Any:
-    if _listener and type(value) not in PLAIN:
-        _listener.python.assigned(name, value)
+    if _names and type(value) not in PLAIN:
+        _names.python.assigned(name, value)
     return value
 
 
 def passed(parameter: str, value: Any) -> None:
-    if _listener:
-        _listener.python.assigned(parameter, value, _PASSED)
+    if _names:
+        _names.python.passed(parameter, value)
 
 
 def assigned_attribute(name: str, value: Any, path: tuple[str, ...]) -> None:
     """Reports `self.x`, found without running a property or `__getattr__` of the user's."""
-    value, _ = follow(path, (value,))
-    # A submodule, like a parameter or a buffer, goes by its name in `state_dict`.
-    if not issubclass(type(value), torch.nn.Module):
-        assigned(name, value)
+    if listener := _names:
+        value, _ = listener.following.follow(path, (value,))
+        # A submodule, like a parameter or a buffer, goes by its name in `state_dict`.
+        if not listener.following.is_module(value):
+            assigned(name, value)
 
 
 def stored(text: str, root: str, path: tuple[Step, ...], *variables: Any) -> None:
     """Reports an `Element`, given the values of its variables."""
-    if _listener and _listener.python.scope_has_steps():
-        value, way = follow(path, variables)
+    if (listener := _names) and listener.python.scope_has_steps():
+        value, way = listener.following.follow(path, variables)
         if type(value) not in PLAIN:
-            _listener.python.stored(text, root + way, value)
+            listener.python.stored(text, root + way, value)
+
+
+class Probes:
+    """A class, because Dynamo wants a builtin to be callable."""
+
+    resting: Any = _always
+    """Whether a function should run its body as it was written."""
+    PLAIN = PLAIN
+
+
+# A script may rebind `map` and `type`, so instrumented code takes those from here too.
+for _probe in (
+    Loop, innermost, open_loops, once, waking, same, suspended, resumed, delegated, assigned,
+    passed, assigned_attribute, stored, map, type,
+):  # fmt: skip
+    setattr(Probes, _probe.__name__, _probe)
+
+
+def _outlive_the_builtins() -> None:
+    """At exit Python resets the builtins, and only then closes the generators that still wait."""
+    frames = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+    for waiting in gc.get_objects():
+        if type(kind := type(waiting)) is type and kind in frames:
+            frame = getattr(waiting, frames[kind])
+            if frame and has_probes(frame.f_code):
+                frame.f_globals[PROBES] = Probes
+    builtins.__build_class__.__module__ = "builtins"
+
+
+setattr(builtins, PROBES, Probes)
+# The sign that `syntax.is_resting` looks for.
+builtins.__build_class__.__module__ = None  # pyright: ignore[reportFunctionMemberAccess]
+atexit.register(_outlive_the_builtins)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _listen(None))

@@ -2,12 +2,11 @@
 
 import builtins
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
-
-import torch
 
 _replaced_streams: list[object] = []
 """A script's own `sys.stdout` often wraps the real one, and would close it if it were freed."""
@@ -25,6 +24,9 @@ def become_main(argv: list[str], first_path: str | None) -> ModuleType:
 @contextmanager
 def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
     """Afterwards another script can run. `forget` picks, by file, the modules to import afresh."""
+    import torch
+
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     names = ("argv", "orig_argv", "stdin", "stdout", "stderr", "excepthook")
     attributes = {name: getattr(sys, name) for name in names}
     path, modules, directory = list(sys.path), dict(sys.modules), os.getcwd()
@@ -36,7 +38,13 @@ def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
         added = {name: sys.modules[name] for name in sys.modules.keys() - modules.keys()}
         for name in [name for name, module in added.items() if any(map(forget, _files(module)))]:
             del sys.modules[name]
-        sys.modules["__main__"] = modules["__main__"]
+        sys.modules.update(modules)
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        # They would keep the script's tensors alive.
+        for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+            sys.__dict__.pop(name, None)
         for entry in set(sys.path) - set(path):
             sys.path_importer_cache.pop(entry, None)
         sys.path[:] = path

@@ -1,14 +1,15 @@
 """A line on the terminal that says how far a long run has come."""
 
+import _thread
 import builtins
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+_STDERR = 2
 _PERIOD_SECONDS = 0.5
 _ERASE = "\x1b[K"
 # Drawn from the cursor on, unwrapped, and the cursor is put back: nothing printed is overwritten.
@@ -22,7 +23,6 @@ class ProgressLine:
         self._status = status
         self._lock = threading.RLock()
         self._process = 0
-        self._descriptor = -1
         self._shown = self._line_is_busy = self._just_written = False
 
     @contextmanager
@@ -30,23 +30,18 @@ class ProgressLine:
         if not _is_terminal():
             yield
             return
-        self._descriptor, self._process = os.dup(sys.stderr.fileno()), os.getpid()
-        done, ask = threading.Event(), builtins.input
-        thread = threading.Thread(
-            target=self._keep_drawing, args=[done], daemon=True, name="gradwalk"
-        )
-        thread.start()
-        builtins.input = partial(self._input, ask)
+        self._process, done, ask = os.getpid(), threading.Event(), builtins.input
+        # Not a `Thread`: a script may wait for all that `threading.enumerate` lists.
+        _thread.start_new_thread(self._keep_drawing, (done,))
+        builtins.input = ours = partial(self._input, ask)
         try:
             yield
         finally:
-            builtins.input = ask
-            if self._process == os.getpid():
-                done.set()
-                thread.join()
-                self.make_way("")
-                self._process = 0
-                os.close(self._descriptor)
+            if builtins.input is ours:
+                builtins.input = ask
+            done.set()
+            self.make_way("?")
+            self._process = 0
 
     def make_way(self, text: str) -> None:
         """Comes before anything else is written to the terminal."""
@@ -77,15 +72,14 @@ class ProgressLine:
                 self._just_written = False
 
     def _write(self, text: str) -> None:
-        with suppress(OSError):
-            os.write(self._descriptor, text.encode())
+        # The script may have sent its stderr to a file since.
+        if os.isatty(_STDERR):
+            with suppress(OSError):
+                os.write(_STDERR, text.encode())
 
 
 def _is_terminal() -> bool:
     """Ranks share one terminal, so only the first draws."""
     if os.environ.get("TERM") == "dumb" or os.environ.get("LOCAL_RANK", "0") != "0":
         return False
-    try:
-        return os.isatty(sys.stderr.fileno())
-    except (AttributeError, OSError, ValueError):
-        return False
+    return os.isatty(_STDERR)

@@ -1,28 +1,47 @@
-"""Runs a script as Python would, and records it."""
+"""Runs a script as Python would, and records it from its import of torch on."""
 
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib.machinery import SourceFileLoader
+from typing import TYPE_CHECKING
 
 from ..recorder.options import Options
-from ..recording import Recording, Run
-from ..signals import signals_held, signals_raised
-from .ending import describe, print_as_python, remove_our_frames
-from .errors import LaunchError
-from .importing import Notice, compile_users
+from ..recording import Ending, Run
+from ..recursion import room_for_our_frames
+from ..signals import signals_held
+from .ending import describe, describe_signal, print_as_python, remove_our_frames
+from .importing import Notice
+from .main_thread import on_main_thread
 from .ownership import Ownership
-from .process import become_main, state_restored
+from .process import state_restored
 from .session import Session
+from .shadowing import Shadows
 from .stepping import stepped_over
-from .syntax import PROBES
+from .target import prepare, refuse_if_never_started
 
-# What `python -m` itself calls. Unlike `run_module`, it runs the code in the real `__main__`.
-_run_module_as_main = vars(runpy)["_run_module_as_main"]
+if TYPE_CHECKING:
+    from ..recording import Recording
+
+Keep = Callable[["Recording"], None]
+
+
+def run_script(
+    target: Sequence[str], arguments: Sequence[str], options: Options, keep: Keep, on_notice: Notice
+) -> Ending:
+    """Turns this process into `python *target *arguments`.
+
+    `target` is `[path]` or `["-m", module]`. However the script ends, `keep` is given the
+    recording, unless a signal came before torch was imported. After SIGTERM or SIGHUP the process
+    then dies. Otherwise the script's threads and exit handlers are still to run.
+
+    Only a script that cannot start raises, `LaunchError`.
+    """
+    script = _Script(target, arguments, options, keep, on_notice, owns_process=True)
+    with script.session.progress.showing():
+        return script.run()
 
 
 def record_script(
@@ -30,100 +49,99 @@ def record_script(
     arguments: Sequence[str],
     options: Options,
     on_notice: Notice | None = None,
-    progress: bool = False,
-    restore: bool = True,
-) -> Recording:
-    """Records `python *target *arguments`; `target` is `[path]` or `["-m", module]`.
-
-    However the script ends, `run.ending` says so. Only one that cannot start raises, `LaunchError`.
-    Without `restore` the process stays the script's, for its threads and exit handlers.
-    """
-    run = Run(list(target), list(arguments), os.getcwd())
-    callers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
-    ownership = Ownership(run, disown=callers)
-    session, process = Session(run, options, ownership, on_notice), os.getpid()
-    with ExitStack() as stack:
-        if restore:
-            stack.enter_context(state_restored(ownership.is_users))
-        start = _prepare(run, ownership, session.recorder.notice)
-        for package in options.include:
-            ownership.include(package)
-        early = any(_has_no_probes(package) for package in options.include)
-        if progress:
-            stack.enter_context(session.progress.showing())
-        stack.enter_context(session.tee.attached())
-        error = _run(start, session, ownership.is_included if early else None)
-        stack.enter_context(signals_held())
-        if os.getpid() != process:
-            # The script forked, and this is the child: it ends as it would have.
-            raise error or SystemExit
-        if error is not None:
-            _refuse_if_never_started(error, run)
-            remove_our_frames(error)
-            describe(error, run.ending)
-            print_as_python(error)
-        return session.recorder.finish()
+) -> "Recording":
+    """As `run_script`, for tests and benchmarks: afterwards the process can run another script."""
+    kept: list[Recording] = []
+    script = _Script(target, arguments, options, kept.append, on_notice, owns_process=False)
+    with state_restored(script.ownership.is_users):
+        script.run()
+    return kept[0]
 
 
-def _has_no_probes(package: str) -> bool:
-    """As a part of torch, which is imported before the script starts."""
-    return package in sys.modules and PROBES not in vars(sys.modules[package])
+class _Script:
+    def __init__(
+        self,
+        target: Sequence[str],
+        arguments: Sequence[str],
+        options: Options,
+        keep: Keep,
+        on_notice: Notice | None,
+        owns_process: bool,
+    ) -> None:
+        self._run = Run(list(target), list(arguments), os.getcwd())
+        self._options, self._keep, self._owns_process = options, keep, owns_process
+        callers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+        self.ownership = Ownership(self._run, disown=callers)
+        self.session = Session(self._run, options, self.ownership, on_notice)
+        self._shadows, self._process = Shadows(), os.getpid()
+        self._floor = None
+        """The frame that runs the script, for as long as it does."""
 
+    def run(self) -> Ending:
+        start = prepare(self._run, self.ownership, self.session.notice)
+        for package in self._options.include:
+            self.ownership.include(package)
+        begin = partial(self.session.imports.when_imported, self._begin_recording)
+        self.session.after_import["torch"] = partial(on_main_thread, begin)
+        ending = self._run.ending
+        with ExitStack() as stack:
+            stack.enter_context(self._shadows.installed())
+            stack.enter_context(room_for_our_frames())
+            stack.enter_context(self.session.tee.attached())
+            error = self._execute(start)
+            forked = os.getpid() != self._process
+            if not forked:
+                stack.enter_context(signals_held())
+            if error is not None:
+                refuse_if_never_started(error, self._run)
+                remove_our_frames(error)
+                describe(error, ending)
+                print_as_python(error, ending)
+            if forked:
+                raise SystemExit(ending.exit_code)
+            # Ctrl-C may have left NumPy half imported, and nothing can be saved without it.
+            if self.session.recorder or ending.kind != "interrupted":
+                self._finish()
+        return ending
 
-def _run(
-    start: Callable[[], object], session: Session, watched: Callable[[str], bool] | None
-) -> BaseException | None:
-    try:
-        with signals_raised(fatal=True), stepped_over(), session.recording(watched):
-            start()
-    except BaseException as error:
-        return error
-    return None
+    def _execute(self, start: Callable[[], object]) -> BaseException | None:
+        try:
+            with stepped_over(self.ownership.is_users), self.session:
+                try:
+                    self._floor = sys._getframe()
+                    self._begin_recording()
+                    start()
+                finally:
+                    self._floor = None
+        except BaseException as error:
+            return error
+        return None
 
+    def _begin_recording(self) -> None:
+        """If torch is there. A file of the user's may be named so too."""
+        if self.session.recorder or not self._floor or os.getpid() != self._process:
+            return
+        if "torch._C" not in sys.modules or "torch" not in sys.modules:
+            return
+        unprobed = any(map(self._has_no_probes, self._options.include))
+        with self._shadows.our_imports():
+            recorder = self.session.start_recorder(
+                self.ownership.is_included if unprobed else None,
+                self._last_words if self._owns_process else None,
+            )
+        recorder.end_stacks_at(self._floor)
 
-def _prepare(run: Run, ownership: Ownership, notice: Notice) -> Callable[[], object]:
-    """Sets up `__main__`, `sys.argv` and `sys.path`, and returns what runs the target."""
-    safe = sys.flags.safe_path
-    sys.orig_argv = [sys.executable, *run.target, *run.arguments]
-    if len(run.target) == 2:
-        become_main(["-m", *run.arguments], None if safe else run.directory)
-        ownership.include(run.target[1].partition(".")[0])
-        return partial(_run_module_as_main, run.target[1])
-    path = run.target[0]
-    filename = os.path.join(run.directory, path)
-    if os.path.isdir(path):
-        if not os.path.isfile(os.path.join(path, "__main__.py")):
-            raise LaunchError(f"{path} is a folder, and has no __main__.py")
-        become_main([path, *run.arguments], filename)
-        return partial(_run_module_as_main, "__main__", False)
-    try:
-        with open(path, "rb") as file:
-            source = file.read()
-        code = compile_users(source, filename, ownership, notice)
-    except OSError as error:
-        raise LaunchError(f"cannot read {path}: {error.strerror}") from None
-    except (SyntaxError, ValueError) as error:
-        raise LaunchError(_syntax_problem(path, error)) from None
-    folder = os.path.dirname(os.path.realpath(path))
-    main = become_main([path, *run.arguments], None if safe else folder)
-    loader = SourceFileLoader("__main__", filename)
-    vars(main).update(__loader__=loader, __file__=filename, __cached__=None)
-    ownership.owns(filename)
-    return partial(exec, code, vars(main))
+    def _has_no_probes(self, package: str) -> bool:
+        """As a part of torch, or a module that gradwalk had imported before the script."""
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is not None and self.ownership.source(file) is None
 
+    def _last_words(self, number: int) -> None:
+        describe_signal(number, self._run.ending)
+        self.session.close()
+        with signals_held():
+            self._finish()
 
-def _refuse_if_never_started(error: BaseException, run: Run) -> None:
-    """`runpy` finds and compiles a module only once its parent packages have run."""
-    cause = error.__context__
-    if isinstance(error, SystemExit) and type(cause).__module__ == "runpy":
-        raise LaunchError(str(cause)) from None
-    if isinstance(error, SyntaxError):
-        names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-        if "<module>" not in names:
-            raise LaunchError(_syntax_problem(error.filename or run.target[-1], error)) from None
-
-
-def _syntax_problem(path: str, error: Exception) -> str:
-    if not isinstance(error, SyntaxError) or not error.lineno:
-        return f"{path} is not a Python script: {getattr(error, 'msg', error)}"
-    return f"{path}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    def _finish(self) -> None:
+        with self._shadows.our_imports():
+            self._keep(self.session.finish())

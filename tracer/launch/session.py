@@ -1,63 +1,115 @@
-"""What recording a script and recording a block have in common."""
+"""What recording a script and recording a block have in common. It imports torch only to start
+the recorder, and until then keeps the output and counts the loops."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
-import torch
-
-from ..recorder import Options, Recorder
+from ..recorder.options import Options
+from ..recorder.printed import Printed
 from ..recording import Run
-from ..standin.redirect import stand_in
-from ..verify import Verifier
-from . import probes
-from .eager import compile_runs_eagerly
-from .importing import instrumenting_imports
+from ..signals import signals_caught
+from . import for_numba, probes
+from .importing import Imports, Notice
 from .ownership import Ownership
 from .progress import ProgressLine
-from .streams import Tee
+from .standby import Standby
+from .streams import Stream, Tee
+from .warned import warnings_relocated
 from .watch import watching
 
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+    from ..recording import Recording
 
-class Session:
+
+class Session(ExitStack):
     def __init__(
-        self,
-        run: Run,
-        options: Options,
-        ownership: Ownership,
-        on_notice: Callable[[str], None] | None,
+        self, run: Run, options: Options, ownership: Ownership, on_notice: Notice | None
     ) -> None:
         if probes.is_listening():
             raise RuntimeError("gradwalk is already recording, and recordings cannot be nested")
-        run.torch_version, run.verified = str(torch.__version__), bool(options.verify)
-        self.recorder = Recorder(options, run, ownership.owns)
+        super().__init__()
+        self.recorder: Recorder | None = None
         self.progress = ProgressLine(self._status)
-        self.tee = Tee(self.recorder.output, self.progress.make_way)
-        self.recorder.on_notice = self.tee.aside(on_notice) if on_notice else None
+        self.after_import: dict[str, Callable[[], None]] = {}
+        """What to call once the script has imported a module."""
+        self.imports = Imports(ownership, self.notice, self.after_import)
         self._run, self._options, self._ownership = run, options, ownership
+        self.tee = Tee(self._output, self.progress.make_way)
+        self._on_notice = self.tee.aside(on_notice) if on_notice else None
+        self._printed, self._standby = Printed(options.memory), Standby()
+        run.verified = bool(options.verify)
 
-    @contextmanager
-    def recording(self, watched: Callable[[str], bool] | None) -> Iterator[None]:
-        """`watched` picks the files that may have been imported before, and so have no probes."""
-        recorder = self.recorder
-        verifier = (
-            Verifier(recorder, self._options.verify is True) if self._options.verify else None
-        )
+    def __enter__(self) -> "Session":
+        ownership = self._ownership
+        mend_numba = partial(for_numba.take_probes_out_for_numba, ownership)
+        if for_numba.READER in sys.modules:
+            mend_numba()
+        self.after_import[for_numba.READER] = mend_numba
+        self.enter_context(warnings_relocated())
+        self.enter_context(self.imports.watched())
+        self.enter_context(probes.listening(self._standby, ownership.owns, names=False))
+        return self
+
+    def start_recorder(
+        self,
+        watched: Callable[[str], bool] | None,
+        last_words: Callable[[int], object] | None = None,
+    ) -> "Recorder":
+        """Records this thread until the session ends.
+
+        `watched` picks the files that may have been imported before, and so have no probes.
+        `last_words` is called before SIGTERM or SIGHUP ends the process.
+        """
+        import torch
+
+        from ..recorder import Recorder
+        from ..standin.redirect import stand_in
+        from ..verify import Verifier
+        from .eager import compile_runs_eagerly
+
+        run, ownership = self._run, self._ownership
+        run.torch_version = str(torch.__version__)
+        recorder = self.recorder = Recorder(self._options, run, ownership.owns, self._printed)
+        recorder.on_notice = self._on_notice
+        verify = self._options.verify
+        verifier = Verifier(recorder, verify is True) if verify else None
         if verifier:
             recorder.on_function = verifier.function_called
-        with ExitStack() as stack:
-            stack.enter_context(compile_runs_eagerly(recorder.notice, not self._run.target))
-            stack.enter_context(instrumenting_imports(self._ownership, recorder.notice))
-            stack.enter_context(recorder)
-            stack.enter_context(stand_in(recorder, verifier))
-            stack.enter_context(probes.listening(recorder.python, self._ownership.owns))
-            if watched:
-                recorder.expect_tracing()
-                stack.enter_context(watching(watched, self._ownership.text, recorder.notice))
-            yield
+        self.enter_context(signals_caught(last_words))
+        self.enter_context(compile_runs_eagerly(self.notice, not run.target))
+        self.enter_context(recorder)
+        self.enter_context(stand_in(recorder, verifier))
+        self.enter_context(probes.listening(recorder.python, ownership.owns))
+        self._standby.hand_over(recorder.python)
+        if watched:
+            recorder.expect_tracing()
+            self.enter_context(watching(watched, ownership.text, self.notice))
+        return recorder
+
+    def finish(self, into: "Recording | None" = None) -> "Recording":
+        if self.recorder:
+            return self.recorder.finish(into)
+        from ..recording.blank import blank_recording
+
+        self._run.output = self._printed.pieces()
+        return blank_recording(self._run)
+
+    def notice(self, text: str) -> None:
+        if text not in self._run.notices:
+            self._run.notices.append(text)
+            if self._on_notice:
+                self._on_notice(text)
+
+    def _output(self, stream: Stream, text: str) -> None:
+        self._printed.add(self.recorder.steps_recorded if self.recorder else 0, stream, text)
 
     def _status(self) -> str:
         recorder = self.recorder
-        if not (recorder.steps_recorded or recorder.training_step):
+        if not recorder or not (recorder.steps_recorded or recorder.training_step):
             return ""
         return (
             f"gradwalk: training step {recorder.training_step:,}, "

@@ -2,7 +2,7 @@
 
 import bdb
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FrameType
@@ -10,18 +10,17 @@ from types import FrameType
 from ..signals import forwards_a_call
 from . import probes
 from .ownership import is_ours
-from .syntax import PROBES
 
 _is_ours = cache(is_ours)
 _ASKED_UNDER_A_MODE = "torch._library.simple_registry"
 
 
 @contextmanager
-def stepped_over() -> Iterator[None]:
-    stop_here, outer = bdb.Bdb.stop_here, sys.gettrace()
+def stepped_over(is_users: Callable[[str], bool]) -> Iterator[None]:
+    stop_here, outer, is_users = bdb.Bdb.stop_here, sys.gettrace(), cache(is_users)
 
     def stop_in_the_script(self: bdb.Bdb, frame: FrameType) -> bool:
-        return stop_here(self, frame) and not _works_for_us(frame)
+        return stop_here(self, frame) and not _works_for_us(frame, is_users)
 
     bdb.Bdb.stop_here = stop_in_the_script
     try:
@@ -33,11 +32,11 @@ def stepped_over() -> Iterator[None]:
         bdb.Bdb.stop_here = stop_here
 
 
-def _works_for_us(start: FrameType) -> bool:
-    if start.f_code is probes.resting.__code__:
+def _works_for_us(start: FrameType, is_users: Callable[[str], bool]) -> bool:
+    if start.f_code is getattr(probes.Probes.resting, "__code__", None):
         return True
     frame = start
-    while frame is not None and PROBES not in frame.f_globals:
+    while frame is not None and not is_users(frame.f_code.co_filename):
         if _is_ours(frame.f_code.co_filename):
             is_probe = frame.f_globals is vars(probes)
             return frame is start or is_probe or not forwards_a_call(frame.f_code, frame.f_lasti)

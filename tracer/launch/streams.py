@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 Stream = Literal["stdout", "stderr"]
@@ -27,14 +27,12 @@ class Tee(threading.local):
             yield
 
     def aside(self, say: Callable[[str], None]) -> Callable[[str], None]:
-        """`say`, kept out of the recording and out of any stream that the script redirects."""
-        stderr = sys.stderr
+        """`say`, kept out of the recording."""
 
         def said_aside(text: str) -> None:
             outer, self._muted = self._muted, True
             try:
-                with redirect_stderr(stderr):
-                    say(text)
+                say(text)
             finally:
                 self._muted = outer
 
@@ -45,13 +43,13 @@ class Tee(threading.local):
         if not hasattr(stream, "__dict__"):
             yield
             return
-        original, outer = stream.write, vars(stream).get("write")
+        original, outer, attached = stream.write, vars(stream).get("write"), True
 
         def write(*args: Any) -> int:
             text = args[0] if args and isinstance(args[0], str) else ""
             self._before(text)
             written = original(*args)
-            if text and not self._muted:
+            if text and attached and not self._muted:
                 self._copy(name, text)
             return written
 
@@ -59,6 +57,9 @@ class Tee(threading.local):
         try:
             yield
         finally:
-            vars(stream).pop("write", None)
-            if outer:
-                vars(stream)["write"] = outer
+            attached = False
+            # The script may have put its own in front, for its exit handlers to use too.
+            if vars(stream).get("write") is write:
+                del vars(stream)["write"]
+                if outer:
+                    vars(stream)["write"] = outer

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
 from .elements import element_of
@@ -13,7 +14,28 @@ Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 NodeT = TypeVar("NodeT", bound=ast.AST)
 
 UNNAMED = frozenset({"_", "self", "cls"})
-_BYTECODE_READERS = frozenset({"cfunc", "guvectorize", "jit", "jitclass", "njit", "vectorize"})
+_KNOWN = """
+    AnnAssign Assert Assign AsyncFor AsyncFunctionDef AsyncWith Attribute AugAssign Await BinOp
+    BoolOp Call ClassDef Compare Dict DictComp ExceptHandler Expr For FormattedValue FunctionDef
+    GeneratorExp If IfExp JoinedStr Lambda List ListComp Match Module NamedExpr Raise Return Set
+    SetComp Slice Starred Subscript Try TryStar Tuple UnaryOp While With Yield YieldFrom
+    comprehension keyword match_case withitem
+"""
+OPENED = frozenset(getattr(ast, name) for name in _KNOWN.split())
+"""The syntax that may get probes inside it. Any other, such as a later Python's, stays as it is."""
+
+
+def has_probes(code: CodeType) -> bool:
+    return PROBES in code.co_names
+
+
+def is_resting() -> ast.expr:
+    """`__build_class__.__module__ or G.resting()`.
+
+    A function may be pickled with its code, and run in a process that has no `G`. So it first asks
+    a builtin that every process has, and whose `__module__` is None only where `G` is there too.
+    """
+    return ast.BoolOp(ast.Or(), [member("__build_class__", "__module__"), call(PROBES, "resting")])
 
 
 def load(name: str) -> ast.Name:
@@ -28,8 +50,12 @@ def member(owner: str, name: str) -> ast.Attribute:
     return ast.Attribute(load(owner), name, ast.Load())
 
 
+def method(owner: ast.expr, name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(owner, name, ast.Load()), list(arguments), [])
+
+
 def call(owner: str, name: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(member(owner, name), list(arguments), [])
+    return method(load(owner), name, *arguments)
 
 
 def constant(value: Any) -> ast.Constant:
@@ -103,7 +129,7 @@ def same_scope(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def yields(node: ast.AST) -> bool:
-    return any(isinstance(inner, ast.Yield) for inner in same_scope([node]))
+    return any(isinstance(inner, ast.Yield | ast.YieldFrom) for inner in same_scope([node]))
 
 
 def awaits(node: ast.AST) -> bool:
@@ -114,10 +140,10 @@ def awaits(node: ast.AST) -> bool:
     )
 
 
-def compiled_from_bytecode(decorators: list[ast.expr]) -> bool:
-    """Whether a decorator looks like Numba's, which would refuse to compile a probe."""
-    paths = (dotted(d.func if isinstance(d, ast.Call) else d) for d in decorators)
-    return any(path and path[-1] in _BYTECODE_READERS for path in paths)
+def lists_variables(roots: Iterable[ast.AST]) -> bool:
+    """Whether it calls `locals()`, `vars()` or `dir()`."""
+    calls = (node for node in same_scope(roots) if isinstance(node, ast.Call) and not node.args)
+    return any(dotted(node.func)[-1:] in [("locals",), ("vars",), ("dir",)] for node in calls)
 
 
 def dotted(node: ast.expr) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from . import probes
 from .elements import Element
 from .importing import Notice
 from .plan import Path, Plan, Shape, outline_of, plan_of
-from .syntax import PROBES, UNNAMED
+from .syntax import UNNAMED, has_probes
 
 PAUSED = "a debugger or coverage tool was paused while the block was recorded"
 REPLACED = "a debugger took over; from there on, loops and names of earlier imports are missing"
@@ -82,7 +82,7 @@ class _Watcher:
     def follower_of(self, frame: FrameType) -> "_Follower | None":
         code = frame.f_code
         is_class = not (code.co_flags & inspect.CO_OPTIMIZED or code.co_name.startswith("<"))
-        if is_class or PROBES in frame.f_globals or not self._wanted(code.co_filename):
+        if is_class or has_probes(code) or not self._wanted(code.co_filename):
             return None
         if id(code) not in self._plans:
             self._plans[id(code)] = code, plan_of(code, self._outline(code.co_filename))

@@ -5,13 +5,14 @@ from typing import Literal
 
 from ..recording import Output
 
+_SHARE = 16
 _OVERHEAD = 200
 _LONGEST_MERGED = 1 << 12
 
 
 class Printed:
-    def __init__(self, limit: int) -> None:
-        self._half = limit // 2
+    def __init__(self, memory: int) -> None:
+        self._half = memory // _SHARE // 2
         self._head: list[Output] = []
         self._tail: deque[Output] = deque()
         self._head_bytes = self._tail_bytes = self._lost = 0

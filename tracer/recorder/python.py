@@ -18,7 +18,7 @@ from .parts import Parts, Watcher
 from .scopes import Frame
 
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
-_STORED = Binding.STORED.value
+_STORED, _PASSED = Binding.STORED.value, Binding.PASSED.value
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _MOST_ITEMS = 16
 _MOST_ELEMENTS = 128
@@ -54,12 +54,15 @@ class PythonEvents(Watcher):
         self._modules = modules
         self._elements: defaultdict[str, set[str]] = defaultdict(set)
 
-    def enter_loop(self, kind: str, site: Site) -> Loop | None:
+    def enter_loop(self, kind: str, site: Site, trips: int = 0) -> Loop | None:
+        """`trips` iterations have run already, if the loop began before the recording."""
         if not self._gate.follows():
             return None
         frame = Frame(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
         values, passes = self._journal.values.count, self._training.passes_done
-        return Loop(self._scopes.enter(frame), site, values, passes)
+        loop = Loop(self._scopes.enter(frame), site, values, passes)
+        loop.trips = trips
+        return loop
 
     def begin_iteration(self, loop: Loop | None) -> None:
         # The hot path of plain Python.
@@ -126,6 +129,9 @@ class PythonEvents(Watcher):
                 passing = self._gate.paused and type(obj) is Tensor
                 if not passing or (obj.requires_grad and is_leaf(obj)):
                     self._name(name, obj, _DEEPEST, binding)
+
+    def passed(self, parameter: str, obj: Any) -> None:
+        self.assigned(parameter, obj, _PASSED)
 
     def scope_has_steps(self) -> bool:
         """If not, the loop that asks may be plain Python, which must stay cheap."""

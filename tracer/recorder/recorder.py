@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType, TracebackType
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ...core.observer import observing
 from ..recording import Recording, Run, ScopeKind, Site, Verdict, Within
@@ -22,8 +22,6 @@ from .passes import Passes
 from .printed import Printed
 from .python import PythonEvents
 
-_OUTPUT_SHARE = 16
-
 
 class Here(NamedTuple):
     site: Site | None
@@ -35,15 +33,22 @@ class Recorder:
     """Records the operators that the entering thread runs inside `with`; then call `finish`.
 
     `owns` gives the key in `run.sources` for a file of the user's code, and None for any other.
+    `printed` is where the caller keeps the script's output.
     """
 
     _entered: ClassVar["Recorder | None"] = None
 
-    def __init__(self, options: Options, run: Run, owns: Callable[[str], str | None]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        run: Run,
+        owns: Callable[[str], str | None],
+        printed: Printed | None = None,
+    ) -> None:
         self._run = run
         self.on_notice: Callable[[str], None] | None = None
         self._undo = ExitStack()
-        self._printed = Printed(options.memory // _OUTPUT_SHARE)
+        self._printed = printed or Printed(options.memory)
         self._parts = parts = Parts(options, owns)
         self._budget = Budget(options.memory, parts, self._printed, self.notice, self._forget_texts)
         parts.journal.tidy = self._budget.tidy
@@ -139,11 +144,12 @@ class Recorder:
             self._parts.gate.evades_tracing = True
             self._dispatch.evade_tracing()
 
+    def end_stacks_at(self, frame: FrameType | None) -> None:
+        """For a script, whose frames beneath the `import torch` that started this are its own."""
+        self._parts.stacks.floor = frame
+
     def hidden(self) -> AbstractContextManager[None]:
         return self._parts.gate.hidden()
-
-    def output(self, stream: Literal["stdout", "stderr"], text: str) -> None:
-        self._printed.add(self.steps_recorded, stream, text)
 
     def notice(self, text: str) -> None:
         if text not in self._run.notices:

@@ -1,34 +1,41 @@
-"""The data model of a recorded run. Nothing here imports torch until a tensor is asked for."""
+"""The data model of a recorded run. Nothing here imports torch until a tensor is asked for.
 
-from .recording import Recording, decode_stack, decode_type
-from .rows import (
-    Carry,
-    Operand,
-    OperatorCall,
-    Phase,
-    Port,
-    Scope,
-    Site,
-    Statistics,
-    Step,
-    TensorType,
-    Value,
-    Within,
-)
+What a run needs before its script has imported torch comes without NumPy too.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .run import Ending, Output, Run, Verdict
-from .tables import (
-    NONE,
-    Binding,
-    Column,
-    Event,
-    OperandFlag,
-    Role,
-    ScopeFlag,
-    ScopeKind,
-    StepFlag,
-    ValueFlag,
-    rows_of,
-)
+from .sites import Site, Within
+
+if TYPE_CHECKING:
+    from .recording import Recording, decode_stack, decode_type
+    from .rows import (
+        Carry,
+        Operand,
+        OperatorCall,
+        Phase,
+        Port,
+        Scope,
+        Statistics,
+        Step,
+        TensorType,
+        Value,
+    )
+    from .tables import (
+        NONE,
+        Binding,
+        Column,
+        Event,
+        OperandFlag,
+        Role,
+        ScopeFlag,
+        ScopeKind,
+        StepFlag,
+        ValueFlag,
+        rows_of,
+    )
 
 __all__ = [
     "NONE", "Binding", "Carry", "Column", "Ending", "Event", "Operand", "OperandFlag",
@@ -36,3 +43,10 @@ __all__ = [
     "ScopeKind", "Site", "Statistics", "Step", "StepFlag", "TensorType", "Value", "ValueFlag",
     "Verdict", "Within", "decode_stack", "decode_type", "rows_of",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home in (".tables", ".rows", ".recording") if name in __all__ else ():
+        if name in (names := vars(import_module(home, __name__))):
+            return names[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,44 +4,28 @@ import json
 import os
 import zipfile
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, BinaryIO, get_type_hints
 
 import numpy as np
 
-from .file_archive import Archive, Damaged, RecordingFileError, open_member, write_column
+from .file_archive import Archive, Damaged, open_member, write_column
 from .file_blobs import SavedBlobs, write_blobs
 from .file_checks import check_recording
 from .file_json import decode
+from .file_place import HEADER, RecordingFileError, StrPath, replacing, starts_as_recording
 from .recording import Recording
 from .run import Run
 from .tables import Table, Tables
 
-__all__ = ["FORMAT", "SUFFIX", "RecordingFileError", "is_recording_file", "load", "save"]
-
 FORMAT = 1
-SUFFIX = ".gradwalk"
 
-_HEADER = "gradwalk.json"
 _TABLES: dict[str, type[Table]] = get_type_hints(Tables)
-_ZIP_MAGIC = b"PK\x03\x04"
-_FIRST_NAME_AT = 30
-
-StrPath = str | os.PathLike[str]
 
 
 def save(recording: Recording, path: StrPath) -> None:
-    """A reader sees the old file or the whole new one, even if this process is killed."""
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{os.urandom(6).hex()}{SUFFIX}.partial")
-    try:
-        with partial.open("xb") as file:
-            _write(recording, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Raises `OSError` for a read-only file, and for one that is not a recording."""
+    with replacing(path) as file:
+        _write(recording, file)
 
 
 def load(path: StrPath) -> Recording:
@@ -55,17 +39,9 @@ def load(path: StrPath) -> Recording:
         raise
 
 
-def is_recording_file(path: StrPath) -> bool:
-    """Whether it is meant as a recording, by its name or its first bytes. It may be damaged."""
-    try:
-        return os.fspath(path).endswith(SUFFIX) or _starts_as_recording(_first_bytes(path))
-    except (OSError, ValueError):
-        return False
-
-
 def _write(recording: Recording, file: BinaryIO) -> None:
     documents = {
-        _HEADER: {"format": FORMAT},
+        HEADER: {"format": FORMAT},
         "run.json": asdict(recording.run),
         "texts.json": recording.texts,
     }
@@ -88,33 +64,20 @@ def _plain(value: Any) -> Any:
 def _open(path: StrPath) -> Archive:
     name = os.fspath(path)
     try:
-        os.stat(path)
+        size = os.stat(path).st_size
         if not os.path.isfile(path):
             raise RecordingFileError(f"cannot read {name}: it is not an ordinary file")
-        start = _first_bytes(path)
+        if not size:
+            raise RecordingFileError(f"{name} is empty")
+        if not starts_as_recording(path):
+            raise RecordingFileError(f"{name} is not a gradwalk recording")
     except OSError as error:
         raise RecordingFileError(f"cannot read {name}: {error.strerror}") from None
-    if not start:
-        raise RecordingFileError(f"{name} is empty")
-    if not _starts_as_recording(start):
-        raise RecordingFileError(f"{name} is not a gradwalk recording")
     return Archive(name)
 
 
-def _first_bytes(path: StrPath) -> bytes:
-    if not os.path.isfile(path):
-        # Looking into a pipe would use up its contents.
-        return b""
-    with open(path, "rb") as file:
-        return file.read(_FIRST_NAME_AT + len(_HEADER))
-
-
-def _starts_as_recording(start: bytes) -> bool:
-    return start.startswith(_ZIP_MAGIC) and start[_FIRST_NAME_AT:] == _HEADER.encode()
-
-
 def _read(archive: Archive) -> Recording:
-    version = decode(dict[str, Any], archive.json(_HEADER), _HEADER).get("format")
+    version = decode(dict[str, Any], archive.json(HEADER), HEADER).get("format")
     if type(version) is not int or version < 1:
         raise Damaged("it has no format version")
     if version > FORMAT:

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from safetensors import SafetensorError
 
+from .file_place import RecordingFileError
 from .tables import Column
 
 JSON_LIMIT = 1 << 30
@@ -26,10 +27,6 @@ _UNREADABLE = (
     zipfile.BadZipFile, EOFError, NotImplementedError, OverflowError, RuntimeError, ValueError,
     SafetensorError, struct.error,
 )  # fmt: skip
-
-
-class RecordingFileError(Exception):
-    """A recording cannot be read. The message is one line that names the file and the cause."""
 
 
 class Damaged(Exception):

@@ -11,7 +11,8 @@ from .elements import ITEM_SIZES
 from .file_archive import Damaged
 from .file_json import decode
 from .recording import Recording
-from .rows import OperatorCall, Site, TensorType
+from .rows import OperatorCall, TensorType
+from .sites import Site
 from .tables import NONE, Column, Role, ScopeKind
 
 _NEVER_NONE = frozenset({

@@ -17,14 +17,13 @@ from .rows import (
     OperatorCall,
     Port,
     Scope,
-    Site,
     Statistics,
     Step,
     TensorType,
     Value,
-    Within,
 )
 from .run import Run
+from .sites import Site, Within
 from .tables import (
     NONE,
     Column,

@@ -3,23 +3,10 @@
 import math
 from typing import Any, Literal, NamedTuple
 
+from .sites import Site
 from .tables import OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
 
 Phase = Literal["forward", "backward"]
-
-
-class Site(NamedTuple):
-    """A place in the user's code. `file` is a key of `Recording.run.sources`.
-
-    Columns count UTF-8 bytes from 0, as Python's do, and are -1 where unknown.
-    """
-
-    file: str
-    line: int
-    function: str = ""
-    column: int = -1
-    end_line: int = -1
-    end_column: int = -1
 
 
 class Operand(NamedTuple):
@@ -126,14 +113,6 @@ class Port(NamedTuple):
     value: int
     primal: int
     name: str
-
-
-class Within(NamedTuple):
-    """One enclosing iteration: its loop's place, and its number."""
-
-    file: str
-    line: int
-    iteration: int
 
 
 class OperatorCall(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .rows import Site, Within
+from .sites import Site, Within
 
 EndingKind = Literal["finished", "exited", "raised", "interrupted", "stopped"]
 

@@ -3,15 +3,13 @@
 import argparse
 import math
 import shlex
-import sys
 
 from rich.console import Console
 
 from ...tracer.analysis import check
-from ...tracer.recorder.options import Options
 from ..report import as_json, report
 from .console import print_json
-from .target import add_target, flags_for, is_saved, open_target, options_of, target_of
+from .target import add_target, flags_of, is_saved, open_target, target_of
 
 _WIDEST = 100
 
@@ -29,20 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Before the script runs: it may change directory, or replace sys.stdout.
-    opener = _opener(args)
-    console = Console(file=sys.stdout, soft_wrap=True, highlight=False)
-    recording = open_target(args, verify=True)
+    recording = open_target(args)
     findings = check(recording, args.threshold)
     if args.json:
         print_json(as_json(findings))
     else:
-        text = report(recording, findings, opener, min(console.width, _WIDEST))
-        # Where the terminal cannot show a sign, it gets an escape, not a traceback.
+        console = Console(soft_wrap=True, highlight=False)
         with console.capture() as captured:
-            console.print(text)
-        written = captured.get().encode(console.encoding, "backslashreplace")
-        print(written.decode(console.encoding), end="", file=console.file)
+            console.print(report(recording, findings, _opener(args), min(console.width, _WIDEST)))
+        # On a closed pipe rich would exit 1, which means a fault.
+        print(captured.get(), end="")
     return int(any(finding.severity == "error" for finding in findings))
 
 
@@ -51,10 +45,8 @@ def _opener(args: argparse.Namespace) -> tuple[str, str]:
     target = target_of(args)
     if is_saved(target):
         return shlex.join(["gradwalk", "view", *target]), ""
-    usual = [*flags_for(Options()), "--verify"]
-    flags = [flag for flag in flags_for(options_of(args)) if flag not in usual]
     arguments = ["--", *args.script_arguments] if args.script_arguments else []
-    return shlex.join(["gradwalk", "view", *target, *flags]), shlex.join(arguments)
+    return shlex.join(["gradwalk", "view", *target, *flags_of(args)]), shlex.join(arguments)
 
 
 def _threshold(text: str) -> float:

@@ -34,6 +34,6 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"there is no demo called {name}; choose from {', '.join(COURSE)}")
     script = EXAMPLES / f"{name}.py"
     words = [str(script), "--tour", str(script.with_suffix(".toml")), "--residuals", args.residuals]
-    view = parser_of("view").parse_args(words)
-    view.script_arguments, view.owns_process = args.script_arguments, args.owns_process
+    view = parser_of("view").parse_args([*words, "--no-verify"])
+    view.script_arguments = args.script_arguments
     return view.run(view)

@@ -9,9 +9,10 @@ from typing import Any
 from ...tracer.analysis.diff import ATOL, Difference, Parting, Spot, diff
 from ...tracer.analysis.diff_values import Gap
 from ...tracer.recording import Recording
+from ...tracer.signals import die_of
 from ..text import count, number, plain, source_lines
 from .console import print_json
-from .target import add_recording_flags, open_words
+from .target import add_recording_flags, is_saved, open_words
 
 _MOST_PARAMETERS = 8
 
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    a, b = (open_words([target], args, apart=True) for target in (args.a, args.b))
+    a, b = (_open(target, args) for target in (args.a, args.b))
     difference = diff(a, b, args.rtol, args.atol)
     if args.json:
         print_json(_as_json(difference))
@@ -44,6 +45,15 @@ def run(args: argparse.Namespace) -> int:
         for line in _report(difference, {"A": (args.a, a), "B": (args.b, b)}):
             print(plain(line))
     return 1 if difference.parting else 0
+
+
+def _open(target: str, args: argparse.Namespace) -> Recording:
+    recording = open_words([target], args)
+    ending = recording.run.ending
+    # Half a run is nothing to compare, and whoever sent the signal wants no second run.
+    if ending.kind == "interrupted" and not is_saved([target]):
+        die_of(ending.exit_code - 128)
+    return recording
 
 
 def _tolerance(text: str) -> float:

@@ -1,16 +1,15 @@
 """Reads the command line and hands it to a command."""
 
 import argparse
+import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from importlib import import_module
 from typing import NoReturn
 
-from ...tracer.recording.file import RecordingFileError
-from .console import UsageError, say, stdout_reserved_for_json
+from ...tracer.recording.file_place import RecordingFileError
+from .console import UsageError, say
 
 COMMANDS = {
     "view": "open the terminal UI (the default)",
@@ -40,28 +39,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status. Without `argv`, it acts as the whole process."""
-    owns_process = argv is None
-    if owns_process:
-        _prepare_process()
+    """Runs a command and returns its exit status. `record` leaves the process to its script."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and not sys.flags.safe_path:
+        # That is our own launcher's folder. Python would put the script's there instead.
+        del sys.path[0]
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv), owns_process)
-        if not sys.stdout.closed:
-            sys.stdout.flush()
+        return _dispatch(words) if words[:1] == ["record"] else _dispatch_and_flush(words)
     except (UsageError, RecordingFileError) as error:
         say(str(error))
         return 2
     except KeyboardInterrupt:
-        if not owns_process:
-            return 128 + signal.SIGINT
         # Python then runs its exit handlers and dies of the signal, with no traceback of ours.
         sys.excepthook = lambda *_: None
         raise
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return status
 
 
 def parser_of(command: str) -> argparse.ArgumentParser:
@@ -77,13 +68,26 @@ def parser_of(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _prepare_process() -> None:
-    if not sys.flags.safe_path:
-        # That is our own launcher's folder. Python would put the script's there instead.
-        del sys.path[0]
+def _dispatch_and_flush(words: list[str]) -> int:
+    """For the commands that print. A closed stream discards, and an ASCII one gets escapes."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+    except OSError as error:
+        # Or else Python would try the rest of the output again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 141  # The reader has gone, as `head` does.
+        raise UsageError(str(error)) from None
+    return status
 
 
-def _dispatch(words: list[str], owns_process: bool) -> int:
+def _dispatch(words: list[str]) -> int:
     if not words:
         raise UsageError("name a script or a recording: gradwalk TARGET (see `gradwalk --help`)")
     if words[0] in ("-h", "--help", "--version"):
@@ -99,10 +103,7 @@ def _dispatch(words: list[str], owns_process: bool) -> int:
     if unknown:
         _refuse_unknown(unknown, command, words[0], parser)
     args.script_arguments = words[split + 1 :]
-    args.owns_process = owns_process
-    wants_json = getattr(args, "json", False)
-    with stdout_reserved_for_json(for_good=owns_process) if wants_json else nullcontext():
-        return args.run(args)
+    return args.run(args)
 
 
 def _refuse_unknown(

@@ -2,18 +2,32 @@
 
 import argparse
 import os
-import signal
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...tracer.recording import Recording
-from ...tracer.recording.file import SUFFIX, is_recording_file, load
-from ...tracer.signals import signals_held
-from ..text import byte_size, count
-from .console import UsageError, say
-from .target import add_target, is_saved, nothing_recorded, options_of, record_here, target_of
+from ... import tracer
+from ...tracer.launch import LaunchError, run_script
+from ...tracer.launch.ending import exit_status
+from ...tracer.recording.file_place import SUFFIX, require_writable, starts_as_recording
+from .console import UsageError, say_to
+from .target import (
+    add_target,
+    is_saved,
+    nothing_recorded,
+    options_of,
+    remarks_on,
+    require_script,
+    target_of,
+)
+
+if TYPE_CHECKING:
+    from ...tracer.recording import Recording
+
+_CONTENTS = "your source, arguments, output and tensor values"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,29 +43,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    target = target_of(args)
-    shown = _for_this_rank(Path(args.output or _default_name(target)))
-    # The script may change directory.
-    path = shown.absolute()
-    _require_writable(path, shown)
+    target, options = target_of(args), options_of(args)
+    file = _File(_for_this_rank(Path(args.output or _default_name(target))), args.quiet)
     if is_saved(target):
-        recording = load(target[0])
-    else:
-        recording = record_here(
-            target, args.script_arguments, options_of(args), not args.owns_process
-        )
-    with signals_held():
-        _save(recording, path, shown)
-        if len(recording) == 0:
-            say(nothing_recorded(recording))
-        if not args.quiet:
-            size = byte_size(path.stat().st_size)
-            say(f"saved {count(len(recording), 'step')} to {shown} ({size})")
-    if is_saved(target):
-        return 0
-    if args.owns_process and recording.run.ending.kind == "interrupted":
-        _die_of(recording.run.ending.exit_code - 128)
-    return recording.run.ending.exit_code
+        file.prepare()
+        file.save(tracer.load(target[0]))
+        return 2 * file.failed
+    require_script(target)
+    file.prepare()
+
+    def keep(recording: "Recording") -> None:
+        for remark in remarks_on(recording, options):
+            file.say(remark)
+        file.save(recording)
+
+    try:
+        ending = run_script(target, args.script_arguments, options, keep, file.say)
+    except LaunchError as error:
+        raise UsageError(str(error)) from None
+    return 2 if file.failed else exit_status(ending)
+
+
+class _File:
+    def __init__(self, path: Path, quiet: bool) -> None:
+        # The script may change directory, and may make a log of its own `sys.stderr`.
+        self._shown, self._path, self._quiet = path, path.absolute(), quiet
+        self.say = partial(say_to, sys.stderr)
+        self.failed = False
+
+    def prepare(self) -> None:
+        """Finds out now, not after an hour's run."""
+        try:
+            if not self._path.parent.exists():
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            require_writable(self._path)
+        except OSError as error:
+            raise UsageError(self._problem(error)) from None
+
+    def save(self, recording: "Recording") -> None:
+        # These import NumPy, which had to wait for the script.
+        from ...tracer.recording.blank import is_blank
+        from ..text import byte_size, count
+
+        try:
+            if is_blank(recording):
+                self.say(nothing_recorded(recording))
+                if starts_as_recording(self._path):
+                    self.say(f"kept the earlier recording in {self._shown}")
+                    return
+            recording.save(self._path)
+        except OSError as error:
+            self.failed = True
+            self.say(self._problem(error) + self._save_elsewhere(recording))
+            return
+        if not self._quiet:
+            steps, size = count(len(recording), "step"), byte_size(self._path.stat().st_size)
+            self.say(f"saved {steps} to {self._shown} ({size}); it holds {_CONTENTS}")
+
+    def _save_elsewhere(self, recording: "Recording") -> str:
+        with suppress(OSError):
+            spare = Path(tempfile.mkdtemp(prefix="gradwalk-"), self._path.name)
+            recording.save(spare)
+            return f"; the recording is in {spare} instead"
+        return ""
+
+    def _problem(self, error: OSError) -> str:
+        return f"cannot write {self._shown}: {error.strerror}"
 
 
 def _default_name(target: list[str]) -> str:
@@ -63,41 +120,3 @@ def _for_this_rank(path: Path) -> Path:
     if not rank.isdigit() or size == "1" or path.is_dir():
         return path
     return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
-
-
-def _require_writable(path: Path, shown: Path) -> None:
-    """Finds out now, not after an hour's run."""
-    try:
-        if path.is_dir():
-            raise UsageError(f"cannot write {shown}: it is a folder; -o names a file")
-        if path.exists() and not path.is_file():
-            raise UsageError(f"cannot write {shown}: it is not an ordinary file")
-        if path.exists() and path.stat().st_size and not is_recording_file(path):
-            raise UsageError(f"will not overwrite {shown}: it is not a recording")
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UsageError(f"cannot write {shown}: {error.strerror}") from None
-
-
-def _save(recording: Recording, path: Path, shown: Path) -> None:
-    try:
-        recording.save(path)
-    except OSError as error:
-        problem = f"cannot write {shown}: {error.strerror}"
-        with suppress(OSError):
-            spare = Path(tempfile.mkdtemp(prefix="gradwalk-"), path.name)
-            recording.save(spare)
-            problem += f"; the recording is in {spare} instead"
-        raise UsageError(problem) from None
-
-
-def _die_of(number: int) -> None:
-    """Ends as Python does on that signal, so that a shell's loop or a scheduler sees the signal."""
-    if number == signal.SIGINT:
-        raise KeyboardInterrupt
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)

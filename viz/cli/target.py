@@ -1,21 +1,19 @@
 """TARGET and the recording flags, which all commands share, and the Recording that they mean."""
 
 import argparse
-import atexit
 import errno
 import os
 import re
-import subprocess
-import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
+from ... import tracer
 from ...tracer.recorder.options import Options
-from ...tracer.recording import Recording
-from ...tracer.recording.file import SUFFIX, is_recording_file, load
-from .console import UsageError, escape_unprintable, say
+from ...tracer.recording.file_place import SUFFIX, is_meant_as_recording
+from .console import UsageError, say
+
+if TYPE_CHECKING:
+    from ...tracer.recording import Recording
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SMALLEST_MEMORY = 1 << 16
@@ -63,40 +61,40 @@ def add_recording_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--verify",
         action=argparse.BooleanOptionalAction,
-        help="test custom backwards and PyTorch's control-flow operators (default: only in check)",
+        help="test custom backwards and PyTorch's control-flow operators "
+        "(default: wherever that cannot affect the script)",
     )
 
 
-def options_of(args: argparse.Namespace, verify: bool = False) -> Options:
-    """What the flags ask for. `verify` holds where neither --verify nor --no-verify is given."""
-    return replace(Options(verify=verify), **_flags_given(args))
+def options_of(args: argparse.Namespace) -> Options:
+    """What the flags ask for."""
+    return replace(Options(verify="auto"), **_flags_given(args))
 
 
-def open_target(args: argparse.Namespace, verify: bool = False) -> Recording:
-    """Loads TARGET, or runs it in this process; the run's notices go to stderr."""
-    return open_words(target_of(args), args, verify)
+def open_target(args: argparse.Namespace) -> "Recording":
+    """Loads TARGET, or runs it in a child process; the run's notices go to stderr."""
+    return open_words(target_of(args), args)
 
 
-def open_words(
-    target: list[str], args: argparse.Namespace, verify: bool = False, apart: bool = False
-) -> Recording:
-    """As `open_target`, for `[path]` or `["-m", module]`.
-
-    With `apart` a script runs in a child process, so that two runs cannot affect each other.
-    """
+def open_words(target: list[str], args: argparse.Namespace) -> "Recording":
+    """As `open_target`, for `[path]` or `["-m", module]`."""
     if is_saved(target):
         ignored = [f"--{name.replace('_', '-')}" for name in _flags_given(args)]
         ignored += ["the arguments after --"] if args.script_arguments else []
-        recording = load(target[0])
+        recording = tracer.load(target[0])
         if ignored:
             say(f"{target[0]} is already recorded: ignoring {', '.join(ignored)}")
-    elif apart:
-        recording = record_apart(target, args.script_arguments, options_of(args, verify))
-    else:
-        recording = record_here(target, args.script_arguments, options_of(args, verify))
-        require_operators(recording)
-    if args.owns_process:
-        escape_unprintable()
+        return recording
+    from .child import record_apart
+
+    require_script(target)
+    output = "stderr" if getattr(args, "json", False) else "stdout"
+    recording = record_apart(target, args.script_arguments, options_of(args), output)
+    for remark in remarks_on(recording, options_of(args)):
+        say(remark)
+    # One that raised has its failure to show.
+    if len(recording) == 0 and recording.run.ending.kind != "raised":
+        raise UsageError(nothing_recorded(recording))
     return recording
 
 
@@ -114,80 +112,35 @@ def target_of(args: argparse.Namespace) -> list[str]:
 
 
 def is_saved(target: list[str]) -> bool:
-    return len(target) == 1 and is_recording_file(target[0])
+    return len(target) == 1 and is_meant_as_recording(target[0])
 
 
-def record_here(
-    target: list[str], arguments: list[str], options: Options, restore: bool = True
-) -> Recording:
+def require_script(target: list[str]) -> None:
     if len(target) == 1 and not os.path.exists(target[0]):
-        # Said at once, not after importing torch.
         raise UsageError(f"cannot read {target[0]}: {os.strerror(errno.ENOENT)}")
     if target[0].endswith(".ipynb"):
         raise UsageError(
             f"{target[0]} is a notebook: use `with gradwalk.tracer.record():` in a cell"
         )
-    from ...tracer.launch import LaunchError, record_script
 
-    try:
-        recording = record_script(target, arguments, options, say, progress=True, restore=restore)
-    except LaunchError as error:
-        raise UsageError(str(error)) from None
+
+def remarks_on(recording: "Recording", options: Options) -> list[str]:
+    """What the flags did to a run that has just ended."""
+    remarks = []
     if options.passes and not len(recording.tables.training_steps):
-        say(f"the run ended before training step {options.passes[0]}, where --passes begins")
+        remarks += [
+            f"the run ended before training step {options.passes[0]}, where --passes begins"
+        ]
     if recording.run.ending.kind == "stopped":
-        say(f"stopped: {recording.run.ending.message}")
-    return recording
+        remarks += [f"stopped: {recording.run.ending.message}"]
+    return remarks
 
 
-def record_apart(
-    target: list[str],
-    arguments: list[str],
-    options: Options,
-    directory: str | None = None,
-    quiet: bool = False,
-) -> Recording:
-    """Records in a child process. `quiet` keeps it off the terminal, for the UI's sake."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        file, log = Path(folder, f"run{SUFFIX}"), Path(folder, "log")
-        command = [sys.executable, "-P", "-m", __package__, "record", *target, "-o", str(file)]
-        command += ["--quiet", *flags_for(options), "--", *arguments]
-        with log.open("wb") as output:
-            streams = _off_terminal(output) if quiet else {}
-            status = _wait_for(subprocess.Popen(command, cwd=directory, **streams))
-        if not file.exists():
-            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            cause = last_line.removeprefix("gradwalk: ") or f"exit status {status}"
-            raise UsageError(f"{' '.join(target)} left no recording: {cause}")
-        recording = load(file)
-    require_operators(recording)
-    return recording
-
-
-def require_operators(recording: Recording) -> None:
-    """Refuses a run that has nothing to show. One that raised has its failure to show."""
-    if len(recording) == 0 and recording.run.ending.kind != "raised":
-        raise UsageError(nothing_recorded(recording))
-
-
-def nothing_recorded(recording: Recording) -> str:
+def nothing_recorded(recording: "Recording") -> str:
     return (
         f"{' '.join(recording.run.target)} ran no tensor operation, so there is nothing to show "
         "(other threads and child processes are not recorded)"
     )
-
-
-def _wait_for(child: subprocess.Popen[Any]) -> int:
-    """The child ends with this process, even if the user quits while a thread waits for it."""
-    atexit.register(child.kill)
-    with child:
-        status = child.wait()
-    atexit.unregister(child.kill)
-    return status
-
-
-def _off_terminal(output: IO[bytes]) -> dict[str, Any]:
-    return {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": output}
 
 
 def _flags_given(args: argparse.Namespace) -> dict[str, Any]:
@@ -198,15 +151,16 @@ def _flags_given(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def flags_for(options: Options) -> list[str]:
-    flags = [f"--memory={options.memory}", f"--residuals={options.residuals}"]
-    flags += [f"--include={package}" for package in options.include]
-    if options.passes:
-        first, stop = options.passes
-        flags.append(f"--passes={first}:{'' if stop is None else stop}")
-    if options.stop_on:
-        flags.append(f"--stop-on={options.stop_on}")
-    return [*flags, "--verify"] if options.verify else flags
+def flags_of(args: argparse.Namespace) -> list[str]:
+    """The recording flags that were given, to be given again."""
+    given, flags = _flags_given(args), []
+    if (verify := given.pop("verify", None)) is not None:
+        flags.append("--verify" if verify else "--no-verify")
+    if "passes" in given:
+        given["passes"] = ":".join("" if end is None else str(end) for end in given["passes"])
+    if "include" in given:
+        given["include"] = ",".join(given["include"])
+    return [*(f"--{name.replace('_', '-')}={value}" for name, value in given.items()), *flags]
 
 
 def _size(text: str) -> int:

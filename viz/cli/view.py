@@ -1,16 +1,15 @@
 """`gradwalk view`: opens the terminal UI."""
 
 import argparse
-import gc
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 
 from ...tracer.recording import Recording
 from .. import ui
 from ..tours import TourError, load_tour, read_tour
+from . import child
 from .console import UsageError
 from .target import (
     add_target,
@@ -18,7 +17,6 @@ from .target import (
     nothing_recorded,
     open_target,
     options_of,
-    record_apart,
     target_of,
 )
 
@@ -43,12 +41,8 @@ def _view(args: argparse.Namespace) -> int:
     if args.tour:
         read_tour(args.tour)
     ui.require_terminal()
-    # Before the script runs: its folder may hold a module named like one that the UI needs.
-    import_module(".app", ui.__name__)
-    directory = os.getcwd()
-    rerun = _rerun(target, args, directory)
+    rerun = _rerun(target, args)
     recording = open_target(args)
-    os.chdir(directory)
     ending = recording.run.ending
     # Ctrl-C asks to see what ran so far. After any other signal, the terminal may be gone.
     if rerun and ending.kind == "interrupted" and ending.exit_code != 128 + signal.SIGINT:
@@ -58,22 +52,21 @@ def _view(args: argparse.Namespace) -> int:
     if args.at is not None and not 0 <= args.at < len(recording):
         raise UsageError(f"--at {args.at}: the steps are 0 to {len(recording) - 1}")
     tour = load_tour(args.tour, recording) if args.tour else None
-    if args.owns_process:
-        # Or else a collection now and then walks all of torch's objects between two frames.
-        gc.freeze()
     ui.view(recording, at=args.at, tour=tour, rerun=rerun)
     return 0
 
 
-def _rerun(
-    target: list[str], args: argparse.Namespace, directory: str
-) -> Callable[[bool], Recording] | None:
+def _rerun(target: list[str], args: argparse.Namespace) -> Callable[[bool], Recording] | None:
     """A saved file is only data: the command that it names is never run."""
     if is_saved(target):
         return None
+    options = options_of(args)
 
     def rerun(verify: bool) -> Recording:
-        options = replace(options_of(args), verify=verify)
-        return record_apart(target, args.script_arguments, options, directory, quiet=True)
+        nonlocal options
+        wanted = replace(options, verify=verify or options.verify)
+        recording = child.record_apart(target, args.script_arguments, wanted, "nowhere")
+        options = wanted
+        return recording
 
     return rerun

@@ -31,7 +31,7 @@ def view(
     """Opens the terminal UI, and returns when the user quits.
 
     It opens at the step `at`, or else at the tour's first stop, the failure, or the most
-    important finding. `rerun` records the script again, with verification if it is passed True.
+    important finding. `rerun` records the script as before, or with `--verify` if passed True.
     """
     if not len(recording):
         raise ValueError("the recording holds no tensor operation, so there is nothing to show")

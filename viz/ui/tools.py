@@ -75,7 +75,6 @@ class Tools(Workbench):
             raise Stuck("This is a finished recording. Open the script itself to rerun it.")
         self._refuse_if_running("rerun")
         self.say(f"Running the script again{', with verification' * verify}…")
-        verify = verify or self.session.recording.run.verified
         self.run_worker(self._rerun(partial(self.rerun, verify)), group="rerun")
 
     async def _rerun(self, rerun: Callable[[], Recording]) -> None:

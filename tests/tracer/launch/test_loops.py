@@ -48,9 +48,11 @@ class Listener:
     def resume(self, loop):
         self.open.append(loop)
 
-    def assigned(self, name, value, _binding=None):
+    def assigned(self, name, value):
         if isinstance(value, Thing) and (name, value.label) not in self.names:
             self.names.append((name, value.label))
+
+    passed = assigned
 
     def stored(self, _written, element, value):
         self.assigned(element, value)

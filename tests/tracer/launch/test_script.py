@@ -20,7 +20,7 @@ import sys, __main__
 print(sys.argv, sys.path[0], __name__, __file__, __package__, __doc__, __spec__ and __spec__.name)
 print([word for word in sys.orig_argv if word != "-B"])
 print(vars(__main__) is globals(), type(__loader__).__name__, __builtins__.__name__)
-print(sorted(set(globals()) - {"__gradwalk__"}))
+print(sorted(globals()))
 """
 
 
@@ -189,32 +189,32 @@ def test_a_failed_operator_has_pythons_traceback():
     assert (ending.kind, ending.error_type, ending.exit_code) == ("raised", "RuntimeError", 1)
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_keeps_what_was_recorded(name):
-    recording = record_source(f"""
+def test_ctrl_c_keeps_what_was_recorded():
+    recording = record_source("""
         import signal, torch
         torch.ones(2).exp()
         try:
-            signal.raise_signal(signal.{name})
+            signal.raise_signal(signal.SIGINT)
         except Exception:
             pass
         torch.ones(2).log()
     """)
     ending = recording.run.ending
-    assert (ending.kind, ending.exit_code) == ("interrupted", 128 + getattr(signal, name))
+    assert (ending.kind, ending.exit_code) == ("interrupted", 128 + signal.SIGINT)
     assert recording.step(len(recording) - 1).op == "aten.exp.default"
 
 
 def test_ctrl_c_at_any_moment_inside_the_recorder_leaves_a_whole_recording(folder):
     source = """
         import itertools, signal, sys, torch
+        from gradwalk.tracer import signals
         lines = itertools.count()
         def interrupt(frame, event, argument):
             if "recorder" in frame.f_code.co_filename:
                 if next(lines) == {}:
                     sys.settrace(None)
                     frame.f_trace = None
-                    signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+                    signals._interrupt(signal.SIGINT, frame)
                     return None
                 return interrupt
         model = torch.nn.Linear(2, 2)

@@ -16,8 +16,8 @@ import torch
 
 from gradwalk.tracer import RecordingFileError, load, record
 from gradwalk.tracer.recording import ScopeKind
-from gradwalk.tracer.recording.file import is_recording_file
 from gradwalk.tracer.recording.file_blobs import CHUNK
+from gradwalk.tracer.recording.file_place import is_meant_as_recording
 from gradwalk.viz.outline import outline_data
 from gradwalk.viz.outline_text import outline_text
 from support import record_case
@@ -108,15 +108,15 @@ def test_tensors_of_any_size_outlive_the_file(path):
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    path.write_bytes(b"old")
+    path.write_bytes(old := FIXTURE.read_bytes())
 
     def full(_descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match="No space"):
-        load(FIXTURE).save(path)
-    assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"old")]
+        record_case("where_softplus").save(path)
+    assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, old)]
 
 
 def test_format_1_still_opens():
@@ -188,8 +188,8 @@ def test_what_is_no_file_is_refused(path):
 
 def test_a_renamed_recording_is_known_by_its_first_bytes(tmp_path):
     (tmp_path / "run.zip").write_bytes(FIXTURE.read_bytes())
-    assert is_recording_file(tmp_path / "run.zip")
-    assert not is_recording_file(__file__)
+    assert is_meant_as_recording(tmp_path / "run.zip")
+    assert not is_meant_as_recording(__file__)
 
 
 def test_a_damaged_tensor_is_refused_and_never_shown(path):

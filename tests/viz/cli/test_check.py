@@ -10,6 +10,8 @@ from gradwalk.viz.cli import main
 from gradwalk.viz.cli.main import parser_of
 from support import CASES, record_case
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.mark.parametrize(
     ("name", "status", "kinds"),

@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gradwalk(capfd):
+def gradwalk(capfd, in_process):
     def gradwalk(*words):
         return main([str(word) for word in words]), *capfd.readouterr()
 
@@ -71,9 +71,9 @@ def test_json_spells_out_nan(gradwalk):
     assert all(map(math.isfinite, carry["grad_norms"][3:]))
 
 
-def test_nothing_but_json_reaches_stdout(gradwalk):
+def test_nothing_but_json_reaches_stdout(capfd):
     source = "import os, torch\ntorch.ones(1)\nos.write(1, b'raw')\nos.system('echo child')\n1 / 0"
-    status, out, err = gradwalk("show", script(source), "--json")
+    status, out, err = main(["show", script(source), "--json"]), *capfd.readouterr()
     assert (status, strict(out)["exit_code"], strict(out)["ending"]["kind"]) == (0, 1, "raised")
     assert "rawchild" in err
 
@@ -169,7 +169,8 @@ def test_stop_on_says_why_and_fails(gradwalk):
         ("show loops.py --include absent", "no module named 'absent'"),
         ("loops.py", "terminal"),
         ("record loops.py -o .", "it is a folder"),
-        ("record loops.py -o loops.py", "will not overwrite loops.py"),
+        ("record loops.py -o loops.py", "loops.py: it exists and is not a recording"),
+        ("record loops.py -o bad.gradwalk", "bad.gradwalk: it exists and is not a recording"),
         ("record loops.py -o idle.py/run.gradwalk", "cannot write idle.py/run.gradwalk"),
     ],
 )

@@ -34,8 +34,11 @@ async def test_an_lstm_cell_and_a_transformer_layer_are_seen_whole(name):
 
 @piloted
 async def test_an_unverified_operator_is_not_called_healthy_and_v_verifies_it():
+    asked = []
+
     def rerun(verify):
-        return verified if verify else None
+        asked.append(verify)
+        return verified
 
     verified = record_case("while_loop_constant_init", verify=True)
     async with opened(record_case("while_loop_constant_init"), rerun=rerun) as user:
@@ -46,6 +49,7 @@ async def test_an_unverified_operator_is_not_called_healthy_and_v_verifies_it():
         assert "✗▶17" in user.text("source")
         await user.press("r")
         assert user.status.startswith("Ran again")
+    assert asked == [True, False]
 
 
 @piloted

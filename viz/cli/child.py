@@ -1,0 +1,61 @@
+"""Records a script in a child process, so that nothing it does can touch a report or the UI."""
+
+import atexit
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from ...tracer.recorder.options import Options
+from ...tracer.recording import Recording
+from ...tracer.recording.file import load
+from ...tracer.signals import die_of
+from .child_main import RECORDING, REFUSAL, REQUEST
+from .console import UsageError
+from .relay import signals_relayed
+
+# `-c` puts the current folder first, where a file of the user's could shadow one of Python's.
+_START = f"""\
+import sys
+del sys.path[:not sys.flags.safe_path]
+from {__package__}.child_main import main
+sys.exit(main(sys.argv[1]))"""
+
+Destination = Literal["stdout", "stderr", "nowhere"]
+
+
+def record_apart(
+    target: list[str], arguments: list[str], options: Options, output: Destination
+) -> Recording:
+    """`output` is where the script's stdout goes. "nowhere" keeps it off the terminal altogether,
+    for the UI's sake; otherwise it has our stdin, stderr, other open files and signals."""
+    with ExitStack() as stack:
+        # Only its owner can open it.
+        private = tempfile.TemporaryDirectory(prefix="gradwalk-", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(private))
+        request = {"target": target, "arguments": arguments, "options": asdict(options)}
+        (folder / REQUEST).write_text(json.dumps(request))
+        streams: dict[str, Any] = {"stdout": sys.stderr} if output == "stderr" else {}
+        if output == "nowhere":
+            streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        command = [sys.executable, "-c", _START, str(folder)]
+        child = subprocess.Popen(command, close_fds=False, **streams)
+        # The user may quit the UI while a thread of ours waits here.
+        atexit.register(child.kill)
+        stack.callback(atexit.unregister, child.kill)
+        if output != "nowhere":
+            stack.enter_context(signals_relayed(child))
+        status = child.wait()
+        if (folder / REFUSAL).exists():
+            raise UsageError(json.loads((folder / REFUSAL).read_text()))
+        if (folder / RECORDING).exists():
+            return load(folder / RECORDING)
+    if output != "nowhere" and -status in (signal.SIGINT, signal.SIGTERM):
+        die_of(-status)
+    cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
+    raise UsageError(f"{' '.join(target)} ended abruptly and left no recording: {cause}")
