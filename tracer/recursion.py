@@ -32,24 +32,24 @@ def room_for_our_frames() -> Iterator[None]:
         _extra = None
 
 
-class ExtraFrames:
-    """Stands around a wrapper that a script can recurse through, and makes room for its frames."""
+class ExtraFrame:
+    """Stands inside a wrapper that a script can recurse through, and makes room for its frame."""
 
-    __slots__ = ("_deepest", "_depth", "_each")
+    __slots__ = ("_deepest", "_depth")
 
-    def __init__(self, each: int) -> None:
-        self._each, self._depth, self._deepest = each, 0, 0
+    def __init__(self) -> None:
+        self._depth, self._deepest = 0, 1
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth > self._deepest:
             self._deepest = self._depth
-            _widen(self._each)
+            _widen(1)
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth and self._deepest > 1:
-            _widen(self._each * (1 - self._deepest))
+            _widen(1 - self._deepest)
             self._deepest = 1
 
 

@@ -50,10 +50,10 @@ def when_safe(action: Callable[[], object], frame: FrameType | None) -> None:
 
 
 def _is_safe(frame: FrameType | None) -> bool:
-    # An import cannot begin while another is taking its lock.
-    if frame and frame.f_globals.get("__name__") == "importlib._bootstrap":
-        return False
     while frame and _PROBES not in frame.f_code.co_names:
+        # An import cannot begin while another is taking its lock.
+        if frame.f_code.co_qualname.startswith("_ModuleLock."):
+            return False
         if str(frame.f_globals.get("__name__")).startswith(_BOOKKEEPERS):
             return forwards_a_call(frame.f_code, frame.f_lasti)
         frame = frame.f_back

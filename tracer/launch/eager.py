@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from ..standin import own_operator
+from . import dynamo_private
+from .dynamo_private import Callback
 
 NOTICE = "torch.compile ran eagerly, so that every operator is recorded; rounding may differ"
 
@@ -20,17 +22,30 @@ def compile_runs_eagerly(notice: Callable[[str], None], compiled_before: bool) -
     `compiled_before` says that code which ran earlier may have compiled something.
     """
     original = torch.compile
+    traced: WeakSet[Callback] = WeakSet()
     with ExitStack() as undo:
         eager, recording = False, True
+
+        def choose(own: Callback) -> Callback | None:
+            # An operator that is not compiled loses the gradients of its closures.
+            if dynamo_private.is_in_an_operator() or not dynamo_private.is_from_compile(own):
+                return own
+            # With a callback, Dynamo would run any kernel that it has compiled before.
+            if compiled_before or own in traced or not dynamo_private.wants_full_graph(own):
+                return None
+            # `fullgraph` promises an error for a graph break, so the first call is traced.
+            traced.add(own)
+            return dynamo_private.tracing_only(own, on_refusal=partial(traced.discard, own))
 
         def force_eager() -> None:
             nonlocal eager
             eager = True
             undo.enter_context(torch.compiler.set_stance("force_eager"))  # pyright: ignore[reportArgumentType]
+            dynamo_private.choose_callbacks(undo, choose)
 
         @wraps(original)
         def compile_(*args: Any, **kwargs: Any) -> Any:
-            if recording and not own_operator.running():
+            if recording and not dynamo_private.is_in_an_operator():
                 notice(NOTICE)
                 if not eager:
                     force_eager()
@@ -42,4 +57,6 @@ def compile_runs_eagerly(notice: Callable[[str], None], compiled_before: bool) -
         try:
             yield
         finally:
-            torch.compile, recording = original, False
+            recording = False
+            if torch.compile is compile_:
+                torch.compile = original

@@ -15,7 +15,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType, NoneType
 from typing import Any, NamedTuple, Self
 
 from ..recording import Site
-from ..recursion import ExtraFrames
+from ..recursion import ExtraFrame
 from .elements import Step
 from .syntax import PROBES, has_probes
 
@@ -198,7 +198,7 @@ def delegated(iterable: Any, *loops: Loop) -> Any:
     return _delegating(iter(iterable), loops)
 
 
-_delegations = ExtraFrames(each=2)
+_delegations = ExtraFrame()
 
 
 def _delegating(inner: Any, loops: tuple[Loop, ...]) -> Generator[Any, Any, Any]:

@@ -53,9 +53,14 @@ def watching(
                 _drop_snapshot(frame)
 
 
+def _has_snapshot(code: CodeType) -> bool:
+    """Before Python 3.13, a function's `f_locals` is a copy, which each reading updates."""
+    return sys.version_info < (3, 13) and bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
 def _drop_snapshot(frame: FrameType) -> None:
-    """Before Python 3.13, `f_locals` is a copy that would keep deleted tensors alive."""
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    """It would keep deleted tensors alive."""
+    if _has_snapshot(frame.f_code):
         frame.f_locals.clear()
 
 
@@ -83,6 +88,9 @@ class _Watcher:
         code = frame.f_code
         is_class = not (code.co_flags & inspect.CO_OPTIMIZED or code.co_name.startswith("<"))
         if is_class or has_probes(code) or not self._wanted(code.co_filename):
+            return None
+        # Tracing would rewrite the very dict that `locals()` gave the function.
+        if _has_snapshot(code) and "locals" in code.co_names:
             return None
         if id(code) not in self._plans:
             self._plans[id(code)] = code, plan_of(code, self._outline(code.co_filename))

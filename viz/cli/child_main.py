@@ -27,6 +27,7 @@ def main(place: str) -> int:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     folder = Path(place)
     request = json.loads((folder / REQUEST).read_text())
+    (folder / REQUEST).unlink()
     fields: dict[str, Any] = request["options"]
     fields.update({name: tuple(items) for name, items in fields.items() if type(items) is list})
     options = Options(**fields)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradwalk.tracer.launch import probes
-from gradwalk.tracer.launch.instrument import compile_with_probes
+from gradwalk.tracer.launch import probes, syntax
+from gradwalk.tracer.launch.instrument import NoProbes, compile_with_probes
 from gradwalk.tracer.launch.watch import watching
 
 FILE = "/nowhere/loops.py"
@@ -418,3 +418,63 @@ def test_tracing_gives_back_the_tracer_that_it_found():
     finally:
         sys.settrace(before)
     assert "paused" in notices[0]
+
+
+def test_no_probe_shows_among_the_variables(run):
+    source = """
+        import sys
+        def names(rate=1):
+            for epoch in range(1):
+                while True:
+                    found = [sorted(locals()), dir(), sorted(sys._getframe().f_locals)]
+                    return found + [name for _ in "a" for name in locals() if "gradwalk" in name]
+        assert names() == [["epoch", "rate"]] * 3
+        try:
+            for step in range(1):
+                1 / step
+        except ZeroDivisionError:
+            assert at() and [name for name in globals() if "gradwalk" in name] == []
+    """
+    assert run(source, str).seen == [()]
+
+
+def test_yield_from_takes_and_refuses_a_coroutine_as_python_does(run):
+    listener = run("""
+        import types, pytest
+        def poll(coroutine):
+            for i in range(2):
+                result = yield from coroutine(i)
+                at(i)
+            return result
+        waiting = asyncio.sleep(0)
+        with pytest.raises(TypeError, match="cannot 'yield from' a coroutine"):
+            next(poll(lambda _: waiting))
+        waiting.close()
+        async def other():
+            at()
+        async def both():
+            polling = types.coroutine(poll)
+            async def polled():
+                return await polling(lambda i: asyncio.sleep(0, i))
+            return await asyncio.gather(polled(), other())
+        assert asyncio.run(both()) == [1, None]
+    """)
+    assert listener.seen == [(), (0,), (1,)]
+
+
+def test_syntax_that_is_not_known_stays_as_it_is(monkeypatch):
+    source = b"def f():\n    try:\n        x = [k for k in 'ab']\n    finally:\n        return x"
+    monkeypatch.setattr(syntax, "OPENED", syntax.OPENED - {ast.Try})
+    exec(compile_with_probes(source, FILE), scope := {})
+    assert scope["f"]() == ["a", "b"] and "assigned" not in scope["f"].__code__.co_names
+
+
+def test_known_syntax_with_unknown_parts_is_compiled_without_probes(monkeypatch):
+    tree = ast.parse("x = {k: 1 for k in 'a'}")
+    tree.body[0].value.value = None  # As for `{**d for d in ds}`, which a later Python allows.
+    monkeypatch.setattr(ast, "parse", lambda *_: tree)
+    with pytest.raises(NoProbes, match="too new") as refusal:
+        compile_with_probes(b"x = 1", FILE)
+    monkeypatch.undo()
+    exec(refusal.value.plain, scope := {})
+    assert scope["x"] == 1

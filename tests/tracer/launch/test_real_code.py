@@ -135,6 +135,48 @@ def test_compile_runs_eagerly_and_says_so():
     assert len(graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_keeps_the_gradient_of_a_captured_bias():
+    recording = record_source("""
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
+
+        q, bias = torch.randn(1, 1, 4, 16).double(), torch.randn(4).double().requires_grad_()
+        by_hand = (q @ q.mT / 4 + bias).softmax(-1) @ q
+        attended = torch.compile(flex_attention)(q, q, q, lambda s, b, h, i, j: s + bias[j])
+        ours, right = (torch.autograd.grad(y.square().sum(), bias) for y in (attended, by_hand))
+        torch.testing.assert_close(ours, right)
+    """)
+    finished(recording)
+
+
+def test_fullgraph_still_refuses_a_graph_break_and_dynamo_still_exports():
+    recording = record_source("""
+        import pytest, torch
+
+        calls = []
+        def whole(x):
+            calls.append(1)
+            return x.sin()
+
+        class Broken(torch.nn.Module):
+            def forward(self, x):
+                return x if x.sum() > 0 else -x
+
+        x = torch.ones(2)
+        torch.compile(whole, fullgraph=True)(x)
+        assert calls == [1]
+        torch.compile(Broken())(x)
+        strict = Broken()
+        strict.compile(fullgraph=True)
+        for _ in range(2):
+            with pytest.raises(torch._dynamo.exc.Unsupported):
+                strict(x)
+        assert torch._dynamo.explain(lambda x: x * 2)(x).graph_count == 1
+    """)
+    assert iterations_of(finished(recording), "sin") == [()]
+
+
 def test_pickling_workers_and_threads():
     recording = record_source("""
         import pickle, threading, torch

@@ -88,6 +88,16 @@ def test_encodings_and_line_ends(write, as_python, source):
     assert not {"\r", "\ufeff"} & set(run.sources["s.py"])
 
 
+@pytest.mark.parametrize("head", [b"# caf\xe9\n", b"\n\n# caf\xe9\r\n", b"\x0c# \xff\r"])
+def test_a_modules_comment_may_hold_any_bytes(write, head):
+    module = head + "import torch\nfor c in 'é':\n    torch.ones(1)\n".encode()
+    write({"layers.py": module, "s.py": "import layers"})
+    recording = record_script(["s.py"], [], Options())
+    lines = recording.run.sources["layers.py"].split("\n")
+    line = recording.step(0).site.line
+    assert lines[line - 2 : line] == ["for c in 'é':", "    torch.ones(1)"]
+
+
 @pytest.mark.parametrize(
     ("source", "kind"),
     [
@@ -161,6 +171,7 @@ def test_the_process_is_put_back(write):
         (["bad.py"], "bad.py, line 2: SyntaxError: "),
         (["outside.py"], "outside.py, line 1: SyntaxError: 'return' outside function"),
         (["binary.py"], "binary.py is not a Python script"),
+        (["latin.py"], "latin.py is not a Python script: 'utf-8' codec can't decode byte 0xe9"),
         (["empty"], "empty is a folder, and has no __main__.py"),
         (["-m", "absent"], "no module named 'absent'"),
         (["-m", "empty.absent"], "No module named empty.absent"),
@@ -171,6 +182,7 @@ def test_what_cannot_start_is_refused_in_one_line(write, target, cause):
     write(
         {"bad.py": "x = 1\nx = = 2", "outside.py": "return", "binary.py": b"\x80\0", "empty/a": ""}
     )
+    write({"latin.py": b"# caf\xe9"})
     with pytest.raises(LaunchError) as refusal:
         record_script(target, [], Options())
     assert cause in str(refusal.value)

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import random
 import struct
 import subprocess
@@ -117,6 +118,34 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         record_case("where_softplus").save(path)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, old)]
+
+
+def test_saving_keeps_a_link_and_the_mode_of_the_file_behind_it(path, monkeypatch):
+    link, modes = path.with_name("link"), []
+    link.symlink_to(path)
+    load(FIXTURE).save(link)
+    path.chmod(0o640)
+    monkeypatch.setattr("os.fsync", lambda file: modes.append(os.fstat(file).st_mode & 0o777))
+    record_case("where_softplus").save(link)
+    assert link.is_symlink() and len(load(path)) == len(record_case("where_softplus"))
+    assert (modes, path.stat().st_mode & 0o777) == ([0o600], 0o640)
+
+
+def test_saving_replaces_only_an_empty_file_or_a_recording_that_may_be_written(path):
+    recording = load(FIXTURE)
+    path.write_text("notes")
+    with pytest.raises(FileExistsError, match="not a recording"):
+        recording.save(path)
+    assert path.read_text() == "notes"
+    path.write_text("")
+    recording.save(path)
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        record_case("where_softplus").save(path)
+    assert len(load(path)) == len(recording)
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(FileExistsError, match="not an ordinary file"):
+        recording.save(pipe)
 
 
 def test_format_1_still_opens():

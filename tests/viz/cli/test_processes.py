@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -14,18 +13,12 @@ import pytest
 from gradwalk.tracer import load
 from gradwalk.tracer.analysis import check
 from support.audit import steps_of
-
-GRADWALK = [sys.executable, "-m", "gradwalk.viz.cli"]
+from support.processes import GRADWALK, script
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def script(source):
-    Path("s.py").write_text(textwrap.dedent(source))
-    return "s.py"
 
 
 def read_until(descriptor, wanted):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from gradwalk.tracer import load
-from gradwalk.viz.cli import main
+from gradwalk.viz import ui
+from gradwalk.viz.cli import child, main, record
 from support import CASES, record_case
 
 LOOPS = """\
@@ -190,3 +191,44 @@ def test_every_command_has_help(gradwalk, command):
     status, out, _ = gradwalk(command, "--help")
     assert status == 0
     assert out.startswith(f"usage: gradwalk {command}")
+
+
+@pytest.mark.parametrize("nothing", ["import torch", "import torch\nimport absent"])
+def test_a_run_that_recorded_nothing_replaces_no_recording(gradwalk, nothing):
+    assert "source, arguments, output and tensor values" in gradwalk("record", "loops.py")[2]
+    before = Path("loops.gradwalk").read_bytes()
+    assert "kept the earlier" in gradwalk("record", script(nothing), "-o", "loops.gradwalk")[2]
+    assert Path("loops.gradwalk").read_bytes() == before
+    gradwalk("record", script(nothing))
+    assert load("s.gradwalk").run.target == ["s.py"]
+
+
+def test_a_file_that_the_script_writes_in_the_recordings_place_stays(gradwalk, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", ".")
+    source = "import torch\ntorch.save(torch.ones(1), 'model.pt')"
+    status, _, err = gradwalk("record", script(source), "-o", "model.pt")
+    (spare,) = Path().glob("gradwalk-*/model.pt")
+    assert (status, len(load(spare)) > 0) == (2, True)
+    assert str(spare) in err and b"data.pkl" in Path("model.pt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "verify"), [([], "auto"), (["--verify"], True), (["--no-verify"], False)]
+)
+def test_every_command_verifies_as_asked_and_a_rerun_keeps_to_it(monkeypatch, flags, verify):
+    asked, recording = [], record_case("where_softplus")
+
+    def run(_target, _arguments, options, *_):
+        asked.append(options.verify)
+        return recording
+
+    monkeypatch.setattr(child, "record_apart", run)
+    monkeypatch.setattr(record, "run_script", lambda *given: run(*given).run.ending)
+    for command in ("record", "show", "check", "export -o out --format dot", "diff loops.py"):
+        main([*command.split(), "loops.py", *flags])
+    assert asked == [verify] * 6
+    asked.clear()
+    monkeypatch.setattr(ui, "require_terminal", lambda: None)
+    monkeypatch.setattr(ui, "view", lambda _, rerun, **__: list(map(rerun, [False, True, False])))
+    main(["view", "loops.py", *flags])
+    assert asked == [verify, verify, True, True]

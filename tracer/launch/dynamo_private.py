@@ -1,0 +1,77 @@
+"""What running `torch.compile` eagerly needs of Dynamo's private API.
+
+A compiled function asks Dynamo's stance for a *callback*, which is handed each frame that then
+starts and may give other code to run for it. With no callback, the function runs eagerly.
+"""
+
+# pyright: reportAttributeAccessIssue=false
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ..recorder.gate import patch
+from .ownership import is_ours
+
+Callback = Any
+
+
+def choose_callbacks(undo: ExitStack, choose: Callable[[Callback], Callback | None]) -> None:
+    """Where the stance gives a compiled function no callback, `choose` is asked with its own."""
+    eval_frame = import_module("torch._dynamo.eval_frame")
+    by_stance = eval_frame._callback_from_stance
+    patch(
+        undo,
+        eval_frame,
+        "_callback_from_stance",
+        lambda own: choose(own) if (given := by_stance(own)) is None and own else given,
+    )
+
+
+def is_in_an_operator() -> bool:
+    """Whether a higher-order operator, such as `flex_attention`, is capturing its functions."""
+    return torch._higher_order_ops.utils._in_hop_compile()
+
+
+def is_from_compile(callback: Callback) -> bool:
+    """False for Dynamo's other users, such as `export` and `explain`."""
+    wrappers = torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper
+    return isinstance(_backend(callback), wrappers)
+
+
+def wants_full_graph(callback: Callback) -> bool:
+    return getattr(callback._torchdynamo_orig_backend, "_one_graph", False)
+
+
+def tracing_only(callback: Callback, on_refusal: Callable[[], None]) -> Callback:
+    """Traces a frame with no backend, and then lets it run as it is. What Dynamo refuses is raised,
+    unless it stumbled over one of gradwalk's wrappers."""
+    types, errors = import_module("torch._dynamo.types"), import_module("torch._dynamo.exc")
+    skip = types.FrameAction.SKIP
+    as_it_is = types.ConvertFrameReturn(types.FrameExecStrategy(skip, skip), apply_to_code=False)
+
+    def trace(frame: Any, *rest: Any) -> Any:
+        calls_a_module = frame.f_code is torch.nn.Module._call_impl.__code__
+        if is_ours(frame.f_code.co_filename) and not calls_a_module:
+            return as_it_is
+        with ExitStack() as undo:
+            patch(undo, type(_backend(callback)), "__call__", lambda _, graph, *_a, **_k: graph)
+            try:
+                outcome = callback(frame, *rest)
+            except errors.TorchDynamoException as error:
+                stack = getattr(error, "real_stack", None)
+                if not stack or is_ours(stack[-1].filename):
+                    return as_it_is
+                on_refusal()
+                raise
+        # With no code, it was a frame of PyTorch's own on the way to the function.
+        return as_it_is if outcome.guarded_code else outcome
+
+    return trace
+
+
+def _backend(callback: Callback) -> Any:
+    return torch._dynamo.eval_frame.innermost_backend(callback)
