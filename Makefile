@@ -4,13 +4,19 @@ VENV ?= .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: op-db demo images snapshots test lint
+LOWEST := .venv/lowest
+
+.PHONY: op-db demo images snapshots test test-lowest lint
 
 demo: $(INSTALLED)
 	$(BIN)/gradwalk demo scan
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto
+
+# The snapshots are of the Textual that the `dev` extra pins.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q -n auto --ignore tests/viz/ui/test_snapshots.py
 
 images: $(INSTALLED)
 	$(BIN)/python docs/images/regenerate.py
@@ -29,4 +35,10 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==$(TORCH) -e '.[dev]'
+	touch $@
+
+$(LOWEST)/installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install -q -r $(LOWEST)/requirements.txt -e .
 	touch $@
