@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..recorder.options import Options
 from ..recording import Ending, Run
 from ..recursion import room_for_our_frames
-from ..signals import signals_held
+from ..signals import signals_caught, signals_held
 from .ending import describe, describe_signal, print_as_python, remove_our_frames
 from .importing import Notice
 from .main_thread import on_main_thread
@@ -69,7 +69,8 @@ class _Script:
         owns_process: bool,
     ) -> None:
         self._run = Run(list(target), list(arguments), os.getcwd())
-        self._options, self._keep, self._owns_process = options, keep, owns_process
+        self._options, self._keep = options, keep
+        self._last_words = self._finish_after_signal if owns_process else None
         callers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
         self.ownership = Ownership(self._run, disown=callers)
         self.session = Session(self._run, options, self.ownership, on_notice)
@@ -90,13 +91,13 @@ class _Script:
             stack.enter_context(self.session.tee.attached())
             error = self._execute(start)
             forked = os.getpid() != self._process
-            if not forked:
-                stack.enter_context(signals_held())
             if error is not None:
                 refuse_if_never_started(error, self._run)
                 remove_our_frames(error)
                 describe(error, ending)
-                print_as_python(error, ending)
+                # The script's `excepthook` may take long, as a post-mortem debugger does.
+                with signals_caught(None if forked else self._last_words):
+                    print_as_python(error, ending)
             if forked:
                 raise SystemExit(ending.exit_code)
             # Ctrl-C may have left NumPy half imported, and nothing can be saved without it.
@@ -126,8 +127,7 @@ class _Script:
         unprobed = any(map(self._has_no_probes, self._options.include))
         with self._shadows.our_imports():
             recorder = self.session.start_recorder(
-                self.ownership.is_included if unprobed else None,
-                self._last_words if self._owns_process else None,
+                self.ownership.is_included if unprobed else None, self._last_words
             )
         recorder.end_stacks_at(self._floor)
 
@@ -136,12 +136,11 @@ class _Script:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is not None and self.ownership.source(file) is None
 
-    def _last_words(self, number: int) -> None:
+    def _finish_after_signal(self, number: int) -> None:
         describe_signal(number, self._run.ending)
         self.session.close()
-        with signals_held():
-            self._finish()
+        self._finish()
 
     def _finish(self) -> None:
-        with self._shadows.our_imports():
+        with signals_held(), self._shadows.our_imports():
             self._keep(self.session.finish())

@@ -144,9 +144,13 @@ def test_a_generator_that_still_waits_at_exit_cleans_up():
     assert as_python(script(source)).stdout == "closed [0]\n"
 
 
-def test_an_excepthook_chooses_the_exit_status():
-    source = "import sys\nsys.excepthook = lambda *_: sys.exit(5)\n1 / 0"
-    assert as_python(script(source)).returncode == 5
+@pytest.mark.parametrize(
+    ("hook", "status"), [("sys.exit(5)", 5), ("signal.raise_signal(signal.SIGHUP)", -signal.SIGHUP)]
+)
+def test_an_excepthook_can_end_the_process(hook, status):
+    source = f"import signal, sys\nsys.excepthook = lambda *_: {hook}\n1 / 0"
+    assert as_python(script(source)).returncode == status
+    assert "ZeroDivisionError" in load("s.gradwalk").run.ending.traceback
 
 
 def test_sigterm_ends_the_script_where_it_stands_and_keeps_the_recording():
