@@ -11,7 +11,7 @@ import torch
 from gradwalk.tracer import load, record
 from gradwalk.tracer.analysis.diff import diff
 from gradwalk.tracer.recording import ValueFlag
-from support.audit import audit, named, record_call, steps_of
+from support.audit import audit, record_call, steps_of
 from support.findings import Checked
 from support.heap import leaks, marked, marked_heap
 
@@ -60,6 +60,10 @@ def before_the_block(data):
     return lambda: tensor
 
 
+def outputs(recording, op):
+    return [recording.value(output.value) for output in steps_of(recording, op)[0].outputs]
+
+
 def assert_clean_and_true(recording, tmp_path):
     recording.save(tmp_path / "run.gradwalk")
     assert leaks(load(tmp_path / "run.gradwalk")) == []
@@ -90,14 +94,12 @@ def test_memory_that_nothing_wrote_is_not_kept(program, width, tmp_path):
 def test_what_was_read_is_kept_with_every_value_that_it_makes_up(width):
     data = np.random.default_rng(0).random((10, width), np.float32)
     with record() as recording:
-        whole = torch.from_numpy(data)
-        batch = whole[2:6]
-        for row in batch:
+        for row in torch.from_numpy(data)[2:6]:
             row.view(2, -1).sum()
-    (whole,), (batch,) = named(recording, "whole"), named(recording, "batch")
+    (whole,), (batch,), rows = (outputs(recording, op) for op in ("lift_fresh", "slice", "unbind"))
     assert (whole.kept, whole.statistics, whole.flags) == (False, None, ValueFlag.UNREAD)
     assert np.array_equal(recording.array(batch.id), data[2:6]) and batch.flags == 0
-    assert np.array_equal([recording.array(row.id) for row in named(recording, "row")], data[2:6])
+    assert np.array_equal([recording.array(row.id) for row in rows], data[2:6])
     audit(recording)
 
 
