@@ -220,7 +220,7 @@ class _Instrumenter(ast.NodeTransformer):
         """
         first, outer = node.generators[0], self._clauses
         inside = [part for part in ast.iter_child_nodes(node) if part is not first] + first.ifs
-        if syntax.awaits(node) or syntax.lists_variables(inside):
+        if syntax.awaits(node) or any(map(syntax.lists_variables, syntax.same_scope(inside))):
             return node
         iterable, first.iter = self.visit(first.iter), placed(load(_ITERABLE), first.iter)
         if isinstance(node, ast.GeneratorExp):

@@ -45,6 +45,8 @@ class Outline(NamedTuple):
 
     loops: list[Shape]
     targets: dict[Point, Path]
+    listings: set[int]
+    """The lines that call `locals()` or the like."""
 
 
 @dataclass
@@ -58,10 +60,11 @@ class Plan:
     fine_lines: set[int] = field(default_factory=set)
     """The lines that must be followed one instruction at a time."""
     yields: set[int] = field(default_factory=set)
+    lists_variables: bool = False
 
 
 def outline_of(source: str) -> Outline:
-    loops, targets = [], {}
+    loops, targets, listings = [], {}, set()
     try:
         nodes = ast.walk(ast.parse(source))
     except (RecursionError, SyntaxError, ValueError):
@@ -78,17 +81,20 @@ def outline_of(source: str) -> Outline:
                 loops.append(Shape("for", header, _span(clause.target), None))
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             targets[_span(node).end] = element_of(node.value)
+        elif isinstance(node, ast.Call) and syntax.lists_variables(node):
+            listings.add(node.lineno)
         elif isinstance(node, _Target) and isinstance(node.ctx, ast.Store):
             name = syntax.dotted(node)
             if ".".join(name) not in syntax.UNNAMED:
                 targets[_span(node).end] = name or element_of(node)
-    return Outline(loops, targets)
+    return Outline(loops, targets, listings)
 
 
 def plan_of(code: CodeType, outline: Outline) -> Plan:
     plan = Plan()
     located = [(i, span) for i in dis.get_instructions(code) if (span := _located(i))]
     own_lines = {span.start[0] for _, span in located}
+    plan.lists_variables = not own_lines.isdisjoint(outline.listings)
     loops = [loop for loop in outline.loops if loop.trigger.start[0] in own_lines]
     _plan_fors(plan, located, [loop for loop in loops if loop.kind == "for"])
     _plan_whiles(plan, located, [loop for loop in loops if loop.kind == "while"])

@@ -140,10 +140,11 @@ def awaits(node: ast.AST) -> bool:
     )
 
 
-def lists_variables(roots: Iterable[ast.AST]) -> bool:
-    """Whether it calls `locals()`, `vars()` or `dir()`."""
-    calls = (node for node in same_scope(roots) if isinstance(node, ast.Call) and not node.args)
-    return any(dotted(node.func)[-1:] in [("locals",), ("vars",), ("dir",)] for node in calls)
+def lists_variables(node: ast.AST) -> bool:
+    """Whether it is a call of `locals()`, `vars()` or `dir()`."""
+    if not isinstance(node, ast.Call) or node.args:
+        return False
+    return dotted(node.func)[-1:] in [("locals",), ("vars",), ("dir",)]
 
 
 def dotted(node: ast.expr) -> tuple[str, ...]:

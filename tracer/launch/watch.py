@@ -89,12 +89,11 @@ class _Watcher:
         is_class = not (code.co_flags & inspect.CO_OPTIMIZED or code.co_name.startswith("<"))
         if is_class or has_probes(code) or not self._wanted(code.co_filename):
             return None
-        # Tracing would rewrite the very dict that `locals()` gave the function.
-        if _has_snapshot(code) and "locals" in code.co_names:
-            return None
         if id(code) not in self._plans:
             self._plans[id(code)] = code, plan_of(code, self._outline(code.co_filename))
-        return _Follower(self, self._plans[id(code)][1])
+        plan = self._plans[id(code)][1]
+        # Tracing would rewrite the very dict that `locals()` gave the function.
+        return None if plan.lists_variables and _has_snapshot(code) else _Follower(self, plan)
 
 
 @dataclass(slots=True)
