@@ -25,7 +25,7 @@ snapshots: $(INSTALLED)
 	$(BIN)/pytest -q tests/viz/ui/test_snapshots.py --snapshot-update
 
 op-db: $(INSTALLED)
-	GRADWALK_ALL_OP_DB=1 $(BIN)/pytest -q -s tests/core/test_pytorch_samples.py
+	GRADWALK_ALL_OP_DB=1 $(BIN)/pytest -q -s tests/core/test_pytorch_samples.py tests/tracer/recorder/test_operator_samples.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,12 +6,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from operator import attrgetter
-from types import FunctionType, SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
+
+from . import tap_private
 
 
 def is_tracing() -> bool:
@@ -21,7 +23,13 @@ def is_tracing() -> bool:
         torch.compiler.is_exporting()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+        # A mode is off the stack while it handles a call, and a fake one then turns Python off.
+        or (_python_dispatch._is_in_torch_dispatch_mode and _is_excluded(_Key.Python))
     )
+
+
+def is_dynamos(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("torch._dynamo")
 
 
 def is_transforming() -> bool:
@@ -37,19 +45,21 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 @contextmanager
 def dispatch_modes_removed() -> Iterator[list[Any]]:
-    """Takes all modes off the stack but PyTorch's tracing ones, and gives them outermost first."""
-    stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    """Takes all modes off the stack but PyTorch's tracing ones, and gives them outermost first.
+    Operators also go past the recorder's tap."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
     modes = [mode for mode in stack if not mode.is_infra_mode()]
     for _ in modes:
-        torch.utils._python_dispatch._pop_mode()
+        _python_dispatch._pop_mode()
     try:
-        yield modes
+        with tap_private.bypassed():
+            yield modes
     finally:
         for mode in modes:
-            torch.utils._python_dispatch._push_mode(mode)
+            _python_dispatch._push_mode(mode)
 
 
-class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+class QuietDispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that does not import Dynamo."""
 
     @classmethod
@@ -68,8 +78,9 @@ HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
 """Called by every node's `register_hook` and `register_prehook`, with its table of such hooks if
 it has one, and the hook. It returns the table, and what the caller gets."""
 SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
-FUNC_GRAD_ENTRY = (torch._C._autograd, "_saved_tensors_hooks_disable")
-"""Called whenever `in_func_grad` is about to become true."""
+SLOT_HOOKS_ENTRY = (torch._C._autograd.SavedTensor, "register_hooks")
+MAKE_SUBCLASS_ENTRY = (torch.Tensor, "_make_subclass")
+"""Takes a class and a tensor, and gives the tensor detached, as an instance of that class."""
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 JIT_TRACE_ENTRIES = [
     (torch._C, "_create_function_from_trace"),
@@ -80,37 +91,35 @@ JIT_TRACE_ENTRIES = [
 ]
 
 past_overrides = torch._C.DisableTorchFunction
-"""Outside a mode's handler, even reading a shape would run the user's `__torch_function__`."""
+"""Outside the tap, even reading a shape would run the user's `__torch_function__`."""
 impl_address: Callable[[torch.Tensor], int] = attrgetter("_cdata")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
 running_node: Callable[[], Any] = torch._C._current_autograd_node
-count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+in_any_mode: Callable[[], bool] = _python_dispatch.is_in_torch_dispatch_mode
+"""Whether any thread has entered a dispatch mode. It is quicker to ask than `is_tracing`."""
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 _Key = torch._C.DispatchKey
 _ABOVE_MODES = (
     torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(_Key.Python)
 ).remove(_Key.Python)
-_LAZY_SIGNS = (_Key.Conjugate, _Key.Negative)
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Operators go straight to their kernels: past modes, autograd, autocast and transforms."""
+    guard: Any = torch._C._SetExcludeDispatchKeyGuard
     with (
         torch._C._DisableTorchDispatch(),
         torch._C.DisableTorchFunction(),
         torch._C._ExcludeDispatchKeyGuard(_ABOVE_MODES),
-        lazy_signs_resolved(),
+        tap_private.bypassed(),
+        # Kernels rely on these to fill in `conj` and `neg` views, and zeros that have no memory.
+        guard(_Key.Conjugate, False),
+        guard(_Key.Negative, False),
+        guard(_Key.ZeroTensor, False),
     ):
-        yield
-
-
-@contextmanager
-def lazy_signs_resolved() -> Iterator[None]:
-    """A mode turns off the step that applies `conj` and `neg` views, which kernels rely on."""
-    guard: Any = torch._C._SetExcludeDispatchKeyGuard
-    with guard(_LAZY_SIGNS[0], False), guard(_LAZY_SIGNS[1], False):
         yield
 
 
@@ -123,53 +132,6 @@ def jit_tracing_suspended() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)
-
-
-@contextmanager
-def without_rules(mode_class: type) -> Iterator[None]:
-    """For every operator, PyTorch searches a registry for a rule that overrides the mode. Its C++
-    holds on to the function that searches, so only that function's code can be replaced."""
-    find: Any = import_module("torch._library.simple_registry").find_torch_dispatch_rule
-    code, defaults = find.__code__, find.__defaults__
-    original = FunctionType(code, find.__globals__, argdefs=defaults)
-
-    def find_for_others(op: Any, torch_dispatch_class: type, ours: type, original: Any) -> Any:
-        return None if torch_dispatch_class is ours else original(op, torch_dispatch_class)
-
-    find.__defaults__ = (mode_class, original)
-    find.__code__ = find_for_others.__code__
-    try:
-        yield
-    finally:
-        find.__code__ = code
-        find.__defaults__ = defaults
-
-
-def versions_counted() -> Any:
-    """Under a mode, the operators that an operator calls would not bump version counters."""
-    return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
-
-
-def came_through_autograd() -> bool:
-    """In a mode's handler, false for the `detach` with which autograd saves a tensor."""
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.ADInplaceOrView)
-
-
-def set_mode_installed(mode: Any, installed: bool) -> None:
-    """Puts a mode beneath all others, or takes it out from wherever it is."""
-    with dispatch_modes_removed() as modes:
-        modes[:] = [mode] * installed + [other for other in modes if other is not mode]
-
-
-@contextmanager
-def scriptable_as(function: Callable[..., Any], operator: str) -> Iterator[None]:
-    """TorchScript takes a wrapper for the operator that it wraps."""
-    table = torch.jit._builtins._get_builtin_table()
-    table[id(function)] = operator
-    try:
-        yield
-    finally:
-        del table[id(function)]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -200,14 +162,15 @@ def is_only_owner(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
-def swap_patches(let_go: Callable[[], None]) -> list[tuple[Any, str, Any]]:
+def swap_patches(let_go: Callable[..., None]) -> list[tuple[Any, str, Any]]:
     """`swap_tensors` refuses a tensor that has a weak reference. With these attributes in place it
-    calls `let_go` before it looks, and again before it swaps, under whatever name it is called."""
+    calls `let_go` with its tensors before it looks, and again before it swaps, under whatever name
+    it is called."""
 
     def after_letting_go(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            let_go()
-            return function(*args)
+        def call(*tensors: Any) -> Any:
+            let_go(*tensors)
+            return function(*tensors)
 
         return call
 
@@ -226,12 +189,8 @@ def in_function_forward() -> bool:
 
 
 def in_func_grad() -> bool:
-    """A mode's handler sees no transforms, but `torch.func.grad` and `vjp` forbid these hooks."""
+    """The tap sees no transforms, but `torch.func.grad` and `vjp` forbid these hooks."""
     return not torch._C._autograd._saved_tensors_hooks_is_enabled()
-
-
-def function_class(node: Any) -> type:
-    return node._forward_cls
 
 
 def sequence_number(node: Any) -> int:
@@ -246,7 +205,10 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
     for name in SAVED_ATTRIBUTES[type(node)]:
-        saved = getattr(node, name)
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # Another thread's backward has freed them.
+            continue
         for slot in saved if type(saved) is tuple else (saved,):
             if isinstance(data := slot.data, torch._C.TensorBase):
                 tensors.append(data)

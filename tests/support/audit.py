@@ -13,11 +13,29 @@ from gradwalk.tracer.recording import NONE, Run, ScopeKind, StepFlag, ValueFlag
 
 def record_call(function, **options):
     """The function's result and its recording, with no loops or names."""
-    own = function.__code__.co_filename
+    own = getattr(function, "func", function).__code__.co_filename
     recorder = Recorder(Options(**options), Run(), lambda file: "test" if file == own else None)
     with recorder:
         result = function()
     return result, recorder.finish()
+
+
+def bits(result):
+    """What two results must share to be the same: of a tensor, its layout and every bit."""
+
+    def of(leaf):
+        if not torch.is_tensor(leaf):
+            return repr(leaf) if isinstance(leaf, (float, complex)) else leaf
+        if leaf.is_nested:
+            return bits(leaf.detach().unbind())
+        form = leaf.dtype, leaf.shape, leaf.layout, leaf.layout == torch.strided and leaf.stride()
+        if leaf.is_meta:
+            return form
+        leaf = leaf.int_repr() if leaf.is_quantized else leaf.detach().to_dense()
+        dense = torch.empty(leaf.numel(), dtype=leaf.dtype).copy_(leaf.reshape(-1))
+        return form, dense.view(torch.uint8).numpy().tobytes()
+
+    return [of(leaf) for leaf in torch.utils._pytree.tree_leaves(result)]
 
 
 def ops(recording):

@@ -1,21 +1,22 @@
 """Makes a step of every ATen call. This is the hot path."""
 
-import dis
 from contextlib import ExitStack
 from sys import _getframe
 from threading import get_ident
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from .. import torch_private
+from .. import tap_private, torch_private
 from ..recording import NONE, OperandFlag, StepFlag
-from ..torch_private import ENGINE_CODE, count_dispatch_modes, next_sequence_number
-from .gate import patch, untraced
+from ..tap_private import is_beneath_python
+from ..torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
+from .gate import untraced
 from .links import Link
 from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
+from .patches import patch
 from .scopes import Frame
 from .writes import Writes, measure_sources
 
@@ -24,52 +25,36 @@ _WRITTEN = OperandFlag.WRITTEN.value
 _BACKWARD = StepFlag.BACKWARD.value
 _GRAD_ENABLED = StepFlag.GRAD_ENABLED.value
 _FAILED = StepFlag.FAILED.value
-_LOAD_ATTR = dis.opmap["LOAD_ATTR"]
-_NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Dispatch(Watcher, torch_private.QuietDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
+class Dispatch(Watcher):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.operators: dict[int, Operator] = {}
         """By id, since an operator's own hash is Python code."""
-        self._sequence_number: int | None = None
-        """Autograd's, after the last step. It is followed from the first use of `torch.func`."""
-        self._depth = 1
-        """How far out the handler's caller is."""
+        self._sequence_number = NONE
+        """Autograd's, after the last step that ran with gradients on."""
+        self._listener: tap_private.Listener = self._handle
+        self._depth = 2
+        """How far out the operator's caller is."""
         self._steps, self._operands = parts.journal.steps, parts.journal.operands.hot
         self._last: tuple[int, Frame, int, list[int]] = (NONE, parts.scopes.root, NONE, [])
         """The last step, its frame and stack, and its rows of `Operands`."""
 
     def install(self, undo: ExitStack) -> None:
-        undo.enter_context(torch_private.without_rules(Dispatch))
-        begin = getattr(*torch_private.FUNC_GRAD_ENTRY)
+        undo.enter_context(tap_private.listening(self._listener))
+        for owner, name, replacement in tap_private.patches():
+            patch(undo, owner, name, replacement)
+        self._sequence_number = next_sequence_number()
 
-        def begin_func_grad(*args: Any, **kwargs: Any) -> Any:
-            if self._gate.is_owner():
-                self._sequence_number = next_sequence_number()
-            return begin(*args, **kwargs)
-
-        patch(undo, *torch_private.FUNC_GRAD_ENTRY, begin_func_grad)
-        if torch_private.in_func_grad():
-            self._sequence_number = next_sequence_number()
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator = self.operators.get(id(func)) or self._learn(func)
         if (
             get_ident() != self._gate.recording
             or operator.ignored
-            or (count_dispatch_modes() and torch_private.is_tracing())
+            or (in_any_mode() and torch_private.is_tracing())
         ):
-            return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
+            return self._pass_through(operator, args, kwargs)
         caller = _getframe(self._depth)
         tracker, steps, scopes = self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
@@ -85,7 +70,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         stack, origin, flags = place or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
         if not tensors and operator.is_on_constants(args):
-            return self._pass_through(operator, args, kwargs or _NO_KEYWORDS)
+            return self._pass_through(operator, args, kwargs)
         if operator.spares:
             measure_sources(tracker, operator, args, kwargs, tensors)
 
@@ -101,10 +86,7 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
             flags |= _GRAD_ENABLED
 
         try:
-            if operator.per_tensor or tracker.saw_complex:
-                result = _call_as_eager(operator, args, kwargs or _NO_KEYWORDS)
-            else:
-                result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
+            result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
             self._add_failed(operator, arguments, (stack, origin, flags), rows, error)
             raise
@@ -130,6 +112,9 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         else:
             for tensor in (outputs := tensors_in(result)):
                 rows += (step, tracker.made(tensor, step).value, _OUTPUT)
+        if not tensors or operator.is_custom:
+            for tensor in tensors_in(outputs):
+                tracker.moved(tensor)  # The writes inside its kernel have counted as versions.
         frame = scopes.current
         if (row := frame.row) == NONE:
             row = scopes.row()
@@ -139,9 +124,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         self._last = (step, frame, stack, rows)
 
         if grad_enabled:
-            number = before = self._sequence_number
-            if number is not None:
-                number = self._sequence_number = next_sequence_number()
+            before, self._sequence_number = self._sequence_number, next_sequence_number()
+            number = NONE if self._sequence_number == before else self._sequence_number - 1
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
                 values = (
@@ -150,11 +134,11 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
                 through = writes.in_place if writes else args[0] if operator.updates else None
                 call = (operator.text, arguments, which, rows, len(self._operands) - len(rows))
                 link = (step, frame, stack, needing, values)
-                self._links.waiting = (link, outputs, through, call)
+                self._links.wait(link, outputs, through, call, number != NONE)
                 if self._training.next_start == NONE and needing:
                     self._training.next_start = step
-            elif number and number != before and torch_private.in_func_grad():
-                self._links.attach_by_number(number - 1, self.last_link())
+            elif number != NONE and _has_wrappers(caller):
+                self._links.attach_by_number(number, self.last_link())
         return result
 
     def _add_failed(
@@ -172,8 +156,8 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
         self._scopes.failed_at(steps.count - 1, error)
 
     def evade_tracing(self) -> None:
-        self.__torch_dispatch__ = MethodType(untraced(Dispatch.__torch_dispatch__), self)
-        self._depth = 2
+        self._listener = untraced(self._handle)
+        self._depth = 3
 
     def last_link(self) -> Link:
         """With all of the step's inputs."""
@@ -193,42 +177,26 @@ class Dispatch(Watcher, torch_private.QuietDispatchMode):
                 self._tracker.written_unseen(tensor)
         elif operator.moves:
             self._tracker.let_go()
-        result = _call_as_eager(operator, args, kwargs)
+        result = operator.call(*args, **kwargs)
         if operator.is_detach and self._gate.is_owner() and type(result) is Tensor:
             self._tracker.alias(result, args[0])
         return result
 
     def _is_autograds_own(self, tensor: Tensor, caller: FrameType) -> bool:
         """Whether a `detach` only saves, unpacks or stores a tensor, and cuts nothing."""
-        code = caller.f_code
-        if code is ENGINE_CODE:
+        if caller.f_code is ENGINE_CODE:
             return True
-        by_a_mode = code.co_name == "__torch_dispatch__"
-        asked_for = torch_private.came_through_autograd()
-        if not (by_a_mode or asked_for or code.co_code[caller.f_lasti] == _LOAD_ATTR):
-            return True
-        (stack, _, flags), last = self._scopes.place(caller), self.last_link()
-        if (
-            stack == last.stack
-            and not tensor.requires_grad
-            and self._tracker.last_value(tensor) in last.outputs
-        ):
-            return True  # A factory function's way of finishing its result.
-        if not by_a_mode:
-            return not (asked_for or flags & _BACKWARD == 0 or tensor.requires_grad)
-        # Another mode lies in between. Autograd saves an output before the script moves on.
+        if not is_beneath_python():
+            return False
+        # Under a mode, autograd saves an output by detaching it, before the script moves on.
         if not tensor.requires_grad:
             return True
-        waiting = self._links.waiting
-        return bool(
-            waiting and waiting[0][2] == stack and any(tensor is t for t in tensors_in(waiting[1]))
-        )
+        return self._links.is_waiting(tensor, self._scopes.place(caller)[0])
 
 
-def _call_as_eager(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Turns back on what a mode turns off, and a kernel may need."""
-    with torch_private.lazy_signs_resolved():
-        if not operator.per_tensor:
-            return operator.call(*args, **kwargs)
-        with torch_private.versions_counted():
-            return operator.call(*args, **kwargs)
+def _has_wrappers(caller: FrameType) -> bool:
+    """Whether autograd may be looking at other tensors than the tap: those of a subclass, or of
+    `torch.func`. Core's mode passes the same ones on."""
+    if is_beneath_python():
+        return not caller.f_globals.get("__name__", "").startswith("gradwalk.")
+    return torch_private.in_func_grad()

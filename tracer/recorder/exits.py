@@ -1,46 +1,43 @@
-"""Watches the ways in which a script's tensors get past the dispatcher, or change under a mode."""
+"""Watches the ways in which a script's tensors get past the dispatcher."""
 
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 
-from .. import torch_private
+from .. import tap_private, torch_private
 from ..recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
-from ..torch_private import is_tracing, past_overrides
-from .gate import patch
+from ..torch_private import is_plain, is_tracing, past_overrides
+from . import constructors
 from .memory import Entry
 from .parts import Watcher
+from .patches import WrappedAttribute, WrappedMethod, patch
 
 _OUR_THREAD = "gradwalk"
 _DETACH = "aten.detach.default"
-_CHANGED_BY_A_MODE = ("eigvalsh", "svdvals")
-"""Under a mode these also compute the vectors, which changes the values' last digits."""
 
 Method = Callable[..., Any]
 
 
 class Exits(Watcher):
     def install(self, undo: ExitStack) -> None:
-        patch(undo, Tensor, "numpy", self._leaving(Tensor.numpy, Event.NUMPY))
-        patch(undo, Tensor, "tolist", self._leaving(Tensor.tolist, Event.TOLIST))
-        for name in ("apply_", "map_", "map2_"):
-            patch(undo, Tensor, name, self._writing(getattr(Tensor, name)))
-        patch(undo, Tensor, "detach_", self._detaching(Tensor.detach_))
-        patch(undo, Parameter, "__new__", staticmethod(self._adopting(Parameter.__new__)))
-        data: Any = Tensor.data
-        patch(undo, Tensor, "data", property(data.__get__, self._replacing(data.__set__)))
-        for name in _CHANGED_BY_A_MODE:
-            function = self._without_mode(getattr(torch.linalg, name), f"linalg_{name}")
-            undo.enter_context(torch_private.scriptable_as(function, f"aten::linalg_{name}"))
-            patch(undo, torch.linalg, name, function)
+        wrappers = {
+            "numpy": partial(self._leave, Event.NUMPY),
+            "tolist": partial(self._leave, Event.TOLIST),
+            "detach_": self._detach_in_place,
+            **dict.fromkeys(("apply_", "map_", "map2_"), self._write),
+        }
+        for name, wrapper in wrappers.items():
+            patch(undo, Tensor, name, WrappedMethod(getattr(Tensor, name), wrapper))
+        patch(undo, Tensor, "data", WrappedAttribute(Tensor.data, self._get_data, self._set_data))
+        constructors.install(undo, self._adopted)
         for owner, name, replacement in torch_private.swap_patches(self._let_go):
             patch(undo, owner, name, replacement)
         for owner, name in torch_private.JIT_TRACE_ENTRIES:
@@ -51,117 +48,82 @@ class Exits(Watcher):
         patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
 
     def _is_watching(self) -> bool:
-        # Printing a tensor takes all modes off, and is no step either.
-        return (
-            self._gate.records() and torch_private.count_dispatch_modes() > 0 and not is_tracing()
-        )
+        return self._gate.records() and tap_private.is_open() and not is_tracing()
 
     def _before_move(self) -> None:
         """The last step's node must be asked what it saved before its tensors move."""
         if self._gate.is_owner():
             self._links.settle()
 
-    def _let_go(self) -> None:
+    def _let_go(self, *tensors: Tensor) -> None:
         self._before_move()
-        self._tracker.let_go()
+        self._tracker.let_go(*tensors)
 
-    def _leaving(self, method: Method, event: str) -> Method:
-        @wraps(method)
-        def leave(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or self._gate.paused:
-                return method(tensor, *args, **kwargs)
-            with self._gate.hidden():
-                result = method(tensor, *args, **kwargs)
+    def _adopted(self, data: Tensor, instance: Tensor) -> None:
+        """`Parameter(h)` cuts the gradient to `h`."""
+        if self._is_watching():
             with past_overrides():
-                if self._is_watching():
-                    self._add_step(event, self._read(tensor))
-                if event == Event.NUMPY and tensor.is_cpu:
-                    self._tracker.share(tensor)
-            return result
+                if _are_real((data, instance)) and data.requires_grad:
+                    self._add_step(_DETACH, self._read(data), instance)
 
-        return leave
+    def _leave(self, event: str, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or self._gate.paused:
+            return method(tensor, *args, **kwargs)
+        with self._gate.hidden():
+            result = method(tensor, *args, **kwargs)
+        with past_overrides():
+            if self._is_watching():
+                self._add_step(event, self._read(tensor))
+            if event == Event.NUMPY and tensor.is_cpu:
+                self._tracker.share(tensor)
+        return result
 
-    def _writing(self, method: Method) -> Method:
-        @wraps(method)
-        def write(*args: Any) -> Any:
+    def _write(self, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with past_overrides():
+            self._tracker.written_unseen(tensor)
+        return method(tensor, *args, **kwargs)
+
+    def _detach_in_place(self, detach: Method, tensor: Tensor) -> Any:
+        if is_dynamo_compiling() or not self._is_watching():
+            return detach(tensor)
+        with past_overrides():
+            source = self._read(tensor)
+        result = detach(tensor)
+        if source[1]:
             with past_overrides():
-                self._tracker.written_unseen(args[0])
-            return method(*args)
+                self._tracker.rename(self._add_step(_DETACH, source, tensor), source[0].name)
+        return result
 
-        return write
-
-    def _detaching(self, detach: Method) -> Method:
-        @wraps(detach)
-        def detach_in_place(*args: Tensor) -> Any:
-            if is_dynamo_compiling() or not self._is_watching():
-                return detach(*args)
+    def _get_data(self, get: Method, tensor: Tensor) -> Any:
+        if is_dynamo_compiling() or not (self._is_watching() and _are_real((tensor,))):
+            return get(tensor)
+        data = tap_private.untapped(get, tensor)  # Under a mode it would run a `detach` of its own.
+        if _are_real((data,)):
             with past_overrides():
-                source = self._read(args[0])
-            result = detach(*args)
-            if source[1]:
-                with past_overrides():
-                    self._tracker.rename(self._add_step(_DETACH, source, args[0]), source[0].name)
-            return result
+                self._add_step(_DETACH, self._read(tensor), data)
+        return data
 
-        return detach_in_place
-
-    def _adopting(self, new: Method) -> Method:
-        @wraps(new)
-        def new_parameter(*args: Any, **kwargs: Any) -> Any:
-            parameter = new(*args, **kwargs)
-            if is_dynamo_compiling() or not self._is_watching():
-                return parameter
-            data: Any = args[1] if len(args) > 1 else kwargs.get("data")
-            with past_overrides():
-                if _are_real((data, parameter)) and data.requires_grad:
-                    self._add_step(_DETACH, self._read(data), parameter)
-            return parameter
-
-        return new_parameter
-
-    def _replacing(self, set_data: Method) -> Method:
-        def replace_data(*args: Any) -> None:
-            """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
-            tensor, new = args
-            if is_dynamo_compiling():
-                return set_data(*args)
-            self._before_move()
-            if not self._gate.follows() or not _are_real(args):
-                set_data(*args)
-                return self._tracker.let_go()
-            with past_overrides():
-                old = self._tracker.label(tensor)
-                cuts = self._is_watching() and new.requires_grad and new is not tensor
-                source = self._read(new) if cuts else None
-            set_data(*args)  # In inference mode this is itself a step, which makes handles.
-            self._tracker.let_go()
-            with past_overrides():
-                self._tracker.moved(tensor)
-                entry = (
-                    self._add_step(_DETACH, source, tensor)
-                    if source
-                    else self._tracker.label(tensor)
-                )
-                if old.name not in (NONE, entry.name):
-                    self._tracker.rename(entry, old.name, old.flags & ValueFlag.PARAMETER.value)
-
-        return replace_data
-
-    def _without_mode(self, function: Method, name: str) -> Method:
-        @wraps(function)
-        def whole(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not (self._is_watching() and args and _are_real(args[:1])):
-                return function(*args, **kwargs)
-            differentiated = args[0].requires_grad and torch.is_grad_enabled()
-            if differentiated or "out" in kwargs or torch_private.is_transforming():
-                return function(*args, **kwargs)
-            with torch_private.dispatch_modes_removed():
-                result = function(*args, **kwargs)
-            with past_overrides():
-                self._add_step(f"aten.{name}.default", self._read(args[0]), result)
-            return result
-
-        return whole
+    def _set_data(self, set_data: Method, tensor: Tensor, new: Any) -> None:
+        """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
+        if is_dynamo_compiling():
+            return set_data(tensor, new)
+        self._before_move()
+        if not self._gate.follows() or not _are_real((tensor, new)):
+            set_data(tensor, new)
+            return self._tracker.let_go(tensor)
+        with past_overrides():
+            old = self._tracker.label(tensor)
+            cuts = self._is_watching() and new.requires_grad and new is not tensor
+            source = self._read(new) if cuts else None
+        set_data(tensor, new)  # In inference mode this is itself a step, which makes handles.
+        self._tracker.let_go(tensor)
+        with past_overrides():
+            self._tracker.moved(tensor)
+            entry = (
+                self._add_step(_DETACH, source, tensor) if source else self._tracker.label(tensor)
+            )
+            if old.name not in (NONE, entry.name):
+                self._tracker.rename(entry, old.name, old.flags & ValueFlag.PARAMETER.value)
 
     def _scaling(self, scale: Method) -> Method:
         @wraps(scale)
@@ -203,5 +165,6 @@ class Exits(Watcher):
         return made[0] if made else entry
 
 
-def _are_real(tensors: tuple[Any, ...]) -> bool:
-    return all(type(tensor) in (Tensor, Parameter) for tensor in tensors)
+def _are_real(items: tuple[Any, ...]) -> bool:
+    """Whether all are tensors that hold their own elements."""
+    return all(isinstance(item, Tensor) and is_plain(item) and not is_lazy(item) for item in items)

@@ -1,25 +1,25 @@
 """Makes a scope of each call of a custom autograd Function.
 
-`apply` may be a builtin, and may be bound before recording began, so it is each class's `forward`
-that is wrapped.
+`apply` may be a builtin, and may be bound before recording began, so it is watched as it
+looks up the class's `forward`. That finds one of any kind and from any base, and changes no class.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .. import torch_private
+from .. import tap_private, torch_private
 from ..recording import NONE, Role, ScopeKind
 from ..torch_private import FunctionMeta, FunctionNode
-from .gate import patch, unoverridden
+from .gate import unoverridden
 from .links import Link
 from .parts import Parts, Watcher
+from .patches import patch
 from .scopes import Frame
 
 OnFunction = Callable[[type, tuple[Any, ...]], None]
@@ -36,43 +36,32 @@ class Functions(Watcher):
         self._running: list[Any] = []
 
     def install(self, undo: ExitStack) -> None:
-        classes = torch.autograd.Function.__subclasses__()
-        for cls in classes:
-            classes += cls.__subclasses__()
-        for cls in dict.fromkeys(classes):
-            self._wrap(undo, cls)
-        initialise = FunctionMeta.__init__
+        look_up, inherited = FunctionMeta.__getattribute__, torch.autograd.Function.setup_context
 
-        def initialise_and_wrap(cls: Any, *args: Any, **kwargs: Any) -> None:
-            initialise(cls, *args, **kwargs)
-            self._wrap(undo, cls)
+        def look_up_and_watch(cls: Any, name: str) -> Any:
+            found = look_up(cls, name)
+            if name == "forward":
+                if torch_private.in_function_forward() and self._watches(cls):
+                    return wraps(found)(partial(self._forward, cls, found))
+            elif name == "setup_context" and self._without_node and found is not inherited:
+                return wraps(found)(partial(self._setup_context, found))
+            return found
 
-        patch(undo, FunctionMeta, "__init__", initialise_and_wrap)
+        patch(undo, FunctionMeta, "__getattribute__", look_up_and_watch)
 
-    def _wrap(self, undo: ExitStack, cls: Any) -> None:
-        if cls.__module__.startswith(_PLUMBING):
-            return
-        for name, watch in (("forward", self._forward), ("setup_context", self._setup_context)):
-            if name in vars(cls) and callable(method := getattr(cls, name)):
-                patch(undo, cls, name, staticmethod(self._watched(cls, method, watch)))
-
-    def _watched(self, cls: type, method: Callable[..., Any], watch: Any) -> Callable[..., Any]:
-        @wraps(method)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self._gate.records():
-                return method(*args, **kwargs)
-            return watch(cls, method, args, kwargs)
-
-        return watched
-
-    def _forward(self, cls: type, forward: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        node = args[0] if args and isinstance(args[0], FunctionNode) else None
-        called_directly = not torch_private.in_function_forward() or (
-            node is not None and any(node is running for running in self._running)
+    def _watches(self, cls: type) -> bool:
+        return (
+            self._gate.records()
+            and tap_private.is_open()
+            and not cls.__module__.startswith(_PLUMBING)
+            and not torch_private.is_tracing()
         )
-        if called_directly or torch_private.is_tracing():
-            return forward(*args, **kwargs)
-        cls, given = (cls, args) if node is None else (torch_private.function_class(node), args[1:])
+
+    def _forward(self, cls: type, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        node = args[0] if args and isinstance(args[0], FunctionNode) else None
+        if node is not None and any(node is running for running in self._running):
+            return forward(*args, **kwargs)  # As in `Parent.forward(ctx, x)`.
+        given = args if node is None else args[1:]
         self._links.settle()
         if self.on_function and not cls.__module__.startswith("torch._"):
             self.on_function(cls, given)
@@ -102,7 +91,7 @@ class Functions(Watcher):
             self._attach(node, link)
         return result
 
-    def _setup_context(self, _: type, setup: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _setup_context(self, setup: Any, /, *args: Any, **kwargs: Any) -> Any:
         link, self._without_node = self._without_node, None
         result = setup(*args, **kwargs)
         if link is not None and isinstance(args[0], FunctionNode):

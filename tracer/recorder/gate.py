@@ -7,7 +7,8 @@ from functools import wraps
 from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
-from ..torch_private import past_overrides, set_mode_installed
+from .. import tap_private
+from ..torch_private import past_overrides
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -15,7 +16,6 @@ R = TypeVar("R")
 
 class Gate:
     def __init__(self) -> None:
-        self.mode: Any = None
         self._owner: int | None = None
         self.recording: int | None = None
         """The thread whose operators are recorded right now, if any."""
@@ -49,7 +49,7 @@ class Gate:
         return get_ident() == self.recording
 
     def pause(self, paused: bool) -> None:
-        """While paused there is no dispatch mode at all, so the script runs at full speed."""
+        """While paused the tap is off, so the script runs at full speed."""
         self.paused = paused
         self._update()
         self._set_installed(not paused)
@@ -66,7 +66,7 @@ class Gate:
             self._update()
 
     def _set_installed(self, wanted: bool) -> None:
-        set_mode_installed(self.mode, wanted)
+        tap_private.switch(wanted)
         if wanted and self._installed is None:
             self._installed = ExitStack()
             for install in self.while_recording:
@@ -78,15 +78,6 @@ class Gate:
     def _update(self) -> None:
         self.following = None if self._hidden else self._owner
         self.recording = None if self.paused else self.following
-
-
-def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    """Sets an attribute until `undo` closes."""
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, replacement)
 
 
 def untraced(function: Callable[..., R]) -> Callable[..., R]:

@@ -10,6 +10,7 @@ from weakref import getweakrefs
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..recording import NONE
 from ..torch_private import (
@@ -39,7 +40,6 @@ from .vault import Kept, Vault
 
 ATTRIBUTE = "_gradwalk"
 """Of a storage."""
-_MOST_OPAQUE = 1 << 14
 
 
 class Ledger:
@@ -53,7 +53,7 @@ class Ledger:
         self._owner = object()
         self._storages = self._storages_forgotten = 0
         self._clock = self._doubted = self._forgotten = 0
-        self._opaque: dict[int, Entry] = {}
+        self._opaque = WeakIdKeyDictionary()
         """Tensors with no storage of their own, such as sparse ones."""
         self.saw_complex = False
 
@@ -74,8 +74,11 @@ class Ledger:
             if flags:
                 self._values.set(entry.value, "flags", entry.flags)
 
-    def let_go(self) -> None:
-        """Drops the weak references to tensors: each must be found by its storage again."""
+    def let_go(self, *moving: Tensor) -> None:
+        """Drops the weak references to tensors: each must be found by its storage again.
+        Those that are `moving` are forgotten if they have no storage."""
+        for tensor in moving:
+            self._opaque.pop(tensor, None)
         self._adopt_temporaries()
         with past_overrides():
             for handle in list(self._handles):
@@ -128,7 +131,7 @@ class Ledger:
 
     def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
         if memory is None:
-            return self._opaque.get(impl_address(tensor))
+            return self._opaque.get(tensor)
         handle = _handle_of(tensor)
         entry = memory.tensors.get(impl_address(tensor))
         if handle is not None and handle.memory is memory:
@@ -153,9 +156,10 @@ class Ledger:
         if handle := _handle_of(tensor):
             self._release(handle)
             handle.__class__ = DroppedHandle
-        if memory is None and len(self._opaque) > _MOST_OPAQUE:
-            self._opaque.clear()
-        (self._opaque if memory is None else memory.tensors)[impl_address(tensor)] = entry
+        if memory is None:
+            self._opaque[tensor] = entry
+        else:
+            memory.tensors[impl_address(tensor)] = entry
         return entry
 
     def _add_ordinary(

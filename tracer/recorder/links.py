@@ -1,19 +1,24 @@
 """Ties each autograd node to the forward step that made it."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
+from weakref import ref
 
 from torch import Tensor
 
 from ..recording import NONE, StepFlag
 from ..torch_private import (
     SAVED_ATTRIBUTES,
+    SLOT_HOOKS_ENTRY,
     past_overrides,
     sequence_number,
     view_base,
 )
+from .gate import Gate
 from .journal import Journal
 from .memory import Handle
+from .patches import patch
 from .saved import Call, Saved
 from .scopes import Frame
 from .tracker import Tracker
@@ -41,16 +46,29 @@ AnyLink = tuple[int, Frame, int, Sequence[int], Sequence[int]]
 
 
 class Links:
-    """Autograd gives an output its node only after the dispatch mode has returned it, so the
-    outputs of the last step wait here until the recorder is next called."""
+    """Autograd gives an output its node only after the tap has returned it, so the
+    outputs of the last step wait here until the recorder is next called. They wait weakly, so that
+    they die when they would without the recorder."""
 
-    def __init__(self, journal: Journal, tracker: Tracker) -> None:
-        self._tracker = tracker
+    def __init__(self, journal: Journal, tracker: Tracker, gate: Gate) -> None:
+        self._tracker, self._gate = tracker, gate
         self._key = object()
-        self._steps, self.saved = journal.steps, Saved(journal.operands.hot, tracker)
-        self.waiting: tuple[AnyLink, Any, Tensor | None, Call] | None = None
-        """A link, its output or outputs, the tensor that it changed in place, and its call."""
+        self._steps, self._saved = journal.steps, Saved(journal.operands.hot, tracker)
+        self.waiting: tuple[AnyLink, Any, ref[Tensor] | None, Call, bool] | None = None
+        """The arguments of `wait`, with the base in place of the view that was written to."""
         self._wrapped: dict[int, Link] = {}
+
+    def install(self, undo: ExitStack) -> None:
+        register = getattr(*SLOT_HOOKS_ENTRY)
+
+        def settle_and_register(*args: Any, **kwargs: Any) -> None:
+            """Reading the slot while its hook is packing would crash the process."""
+            if self._gate.is_owner():
+                self.settle()
+            register(*args, **kwargs)
+
+        patch(undo, *SLOT_HOOKS_ENTRY, settle_and_register)
+        self._saved.install(undo)
 
     def of(self, node: Any) -> AnyLink | None:
         link = node.metadata.get(self._key)
@@ -73,11 +91,26 @@ class Links:
         return edges
 
     def attach_by_number(self, number: int, link: Link) -> None:
-        """Under `torch.func` the node belongs to a wrapper that the recorder never sees."""
+        """Under `torch.func` or a subclass, the node belongs to a wrapper that the tap misses."""
         if len(self._wrapped) > _MOST_WRAPPED:
             del self._wrapped[next(iter(self._wrapped))]
         self._wrapped[number] = link._replace(inputs=())
         self._mark_differentiable(link.step)
+
+    def wait(
+        self, link: AnyLink, outputs: Any, written: Tensor | None, call: Call, made_node: bool
+    ) -> None:
+        """`outputs` is a tensor or a list. `written` is the one that the step changed in place."""
+        base = None if written is None else view_base(written)
+        weak = list(map(_weakly, outputs)) if type(outputs) is list else _weakly(outputs)
+        self.waiting = (link, weak, None if base is None else _weakly(base), call, made_node)
+
+    def is_waiting(self, tensor: Tensor, stack: int) -> bool:
+        """Whether it is an output of the last step, and that ran at this stack."""
+        if self.waiting is None or self.waiting[0][2] != stack:
+            return False
+        weak = self.waiting[1]
+        return any(output() is tensor for output in (weak if type(weak) is list else [weak]))
 
     def settle(self) -> None:
         if self.waiting is not None:
@@ -86,19 +119,25 @@ class Links:
 
     def settle_in_handler(self) -> None:
         """There must be a step waiting."""
-        link, outputs, written, call = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
+        link, weak, base, call, made_node = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
         self.waiting = None
-        if written is not None and (base := view_base(written)) is not None:
-            self._settle_through_view(Link._make(link), base)
-        elif type(outputs) is list:
-            self._settle_several(link, outputs, call)
-        elif (node := _history(outputs)) is not None:
-            self._claim(node, link, call)
+        if base is None and type(weak) is list:
+            outputs = [output() for output in weak]
+            if any(output is not None for output in outputs):
+                return self._settle_several(link, outputs, call)
+        elif (tensor := (base or weak)()) is not None:  # pyright: ignore[reportCallIssue]
+            if base is not None:
+                self._settle_through_view(Link._make(link), tensor)
+            elif (node := _history(tensor)) is not None:
+                self._claim(node, link, call)
+            return
+        if made_node:  # It has died with its outputs.
+            self._mark_differentiable(link[0])
 
-    def _settle_several(self, link: AnyLink, outputs: list[Tensor], call: Call) -> None:
+    def _settle_several(self, link: AnyLink, outputs: list[Tensor | None], call: Call) -> None:
         by_node: dict[Any, list[int]] = {}
         for position, tensor in enumerate(outputs):
-            if (node := _history(tensor)) is not None:
+            if tensor is not None and (node := _history(tensor)) is not None:
                 values, slot = by_node.setdefault(node, []), tensor.output_nr
                 values += [NONE] * (slot + 1 - len(values))
                 values[slot] = link[4][position]
@@ -121,11 +160,16 @@ class Links:
         metadata[_EDGES] = node.next_functions
         self._mark_differentiable(link[0])
         if SAVED_ATTRIBUTES[type(node)]:
-            self.saved.mark(node, call, is_only_node)
+            self._saved.mark(node, call, is_only_node)
 
     def _mark_differentiable(self, step: int) -> None:
         steps = self._steps
         steps.hot[(step - steps.base + 1) * steps.width - 1] |= _DIFFERENTIABLE
+
+
+def _weakly(tensor: Tensor) -> ref[Tensor]:
+    """A plain reference would hide the tensor's handle from the tracker's short ways."""
+    return handle if type(handle := tensor.__weakref__) is Handle else ref(tensor)  # pyright: ignore
 
 
 def _history(tensor: Tensor) -> Any:

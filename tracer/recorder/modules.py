@@ -16,9 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
 from ..recording import Role, ScopeKind
-from .gate import patch, unoverridden
+from .gate import unoverridden
 from .module_names import ModuleNames
 from .parts import Parts, Watcher
+from .patches import patch
 from .scopes import Frame
 
 _MODULE = ScopeKind.MODULE.value

@@ -11,31 +11,17 @@ from ..recording import NONE, ScopeKind
 from ..torch_private import (
     HOOK_ENTRY,
     AccumulateGrad,
-    FunctionNode,
     past_overrides,
     running_node,
-    saved_tensors,
-    set_mode_installed,
 )
-from .gate import patch, unoverridden, untraced
+from .gate import unoverridden, untraced
 from .links import AnyLink, Edges
 from .mirror import Gradients, Mirror
 from .parts import Parts, Watcher
+from .patches import patch
 from .scopes import Frame
 
 _OPERATOR = ScopeKind.OPERATOR.value
-_CHANGED_BY_A_MODE = {
-    "CumprodBackward0": "cumprod",
-    "MaskedFillBackward1": "masked_fill",
-    "MaxBackward1": "max",
-    "MedianBackward0": "median",
-    "MinBackward1": "min",
-    "NanmedianBackward0": "nanmedian",
-    "ProdBackward0": "prod",
-    "ProdBackward1": "prod",
-}
-"""PyTorch takes another formula for these under any dispatch mode. So each runs without ours, and
-is one step."""
 
 
 class Table(dict[Any, Any]):
@@ -54,8 +40,6 @@ class NodeHooks(Watcher):
         hooks = self._before, self._after
         self._enter, self._leave = map(untraced, hooks) if parts.gate.evades_tracing else hooks
         """Bound once, so that they can be told from the script's hooks."""
-        self._names: dict[type, int] = {}
-        """Of the kinds of node that need nothing special."""
         self.running: Frame | None = None
         self._link: AnyLink | None = None
         """Of the node that is running."""
@@ -97,27 +81,14 @@ class NodeHooks(Watcher):
         if self.suspended or get_ident() != self._gate.recording:
             return
         node = running_node()
-        if (name := self._names.get(type(node))) is None:
-            self._enter_special(node, cotangents)
-        else:
-            self._enter_node(node, name, cotangents)
-
-    def _enter_node(self, node: Any, name: int, cotangents: Gradients) -> None:
-        self._link = link = self._links.of(node)
-        self.running = self._mirror.enter_node(link, name, cotangents)
-
-    def _enter_special(self, node: Any, cotangents: Gradients) -> None:
-        kind, texts = type(node), self._journal.texts
-        name = texts[node.name() if kind.__name__ == "CppFunction" else kind.__name__]
-        if kind is AccumulateGrad:
+        kind = type(node).__name__
+        name = self._journal.texts[node.name() if kind == "CppFunction" else kind]
+        if type(node) is AccumulateGrad:
             leaf = [self._leaf_value(node.variable)]
             self.running = self._mirror.enter_node(None, name, cotangents, leaf)
-            return
-        self._enter_node(node, name, cotangents)
-        if kind.__name__ in _CHANGED_BY_A_MODE:
-            set_mode_installed(self._gate.mode, False)
-        elif kind.__name__ != "CppFunction" and not isinstance(node, FunctionNode):
-            self._names[kind] = name
+        else:
+            self._link = link = self._links.of(node)
+            self.running = self._mirror.enter_node(link, name, cotangents)
 
     def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
@@ -128,9 +99,6 @@ class NodeHooks(Watcher):
             return
         edges = self._links.edges(node)
         self._hook(edges)
-        if type(node) not in self._names and type(node).__name__ in _CHANGED_BY_A_MODE:
-            set_mode_installed(self._gate.mode, True)
-            self._add_whole(node, gradients)
         if (frame := self.running) is None:
             return
         before, after = self._hooked.pop(node)
@@ -176,11 +144,3 @@ class NodeHooks(Watcher):
         entry = self._tracker.peek(leaf) or self._tracker.read(leaf)
         self._tracker.note_requires_grad(entry, leaf)
         return entry.value
-
-    def _add_whole(self, node: Any, gradients: Gradients) -> None:
-        saved = [self._tracker.peek(tensor) for tensor in saved_tensors(node)]
-        inputs = [*self._mirror.received, *(entry.value for entry in saved if entry)]
-        step = self._journal.steps.count
-        outputs = [self._tracker.made(g, step).value for g in gradients if g is not None]
-        op = f"autograd.{_CHANGED_BY_A_MODE[type(node).__name__]}_backward.default"
-        self._scopes.add_event(op, inputs, outputs, place=self._scopes.backward)

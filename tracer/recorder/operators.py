@@ -65,9 +65,9 @@ _CONSTANT_DTYPES = {
 class Operator:
     __slots__ = (
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
-        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
-        "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "per_tensor",
-        "plain", "reshapes", "scatters", "spares", "text", "unfilled", "updates", "writes",
+        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_custom", "is_detach",
+        "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "plain", "reshapes",
+        "scatters", "spares", "text", "unfilled", "updates", "writes",
     )  # fmt: skip
 
     def __init__(self, operator: Any, texts: Texts) -> None:
@@ -81,6 +81,7 @@ class Operator:
         self.call = fastest_call(operator)
         self.text = texts[str(operator) if schema else f"{space}.{name}"]
         self.ignored = space in _NO_STEP
+        self.is_custom = space != "aten"
         self.is_detach = operator is torch.ops.aten.detach.default
         self.is_literal = name == "lift_fresh"
         """`torch.tensor` passes its result through this, so the input is no earlier value."""
@@ -89,7 +90,6 @@ class Operator:
         self.reshapes = space == "aten" and name in _RESHAPES and schema.overload_name != "dtype"
         self.cuts = space == "aten" and name in _CUTS
         """Whether it returns parts of its first argument."""
-        self.per_tensor = name.startswith("_foreach_")
         self.moves = bool(schema) and torch.Tag.inplace_view in operator.tags and not self.unfilled
         """Changes the geometry of its first argument, and none of its elements."""
         marked = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
@@ -133,7 +133,7 @@ class Operator:
         """Whether it only recomputes each element of its first argument."""
 
     def is_on_constants(self, args: tuple[Any, ...]) -> bool:
-        """TorchScript's constant tensors reach a mode as numbers, which the operator refuses."""
+        """TorchScript's constant tensors reach the tap as numbers, which the operator refuses."""
         given = [args[at] for at in self._tensor_slots if at < len(args)]
         return bool(given) and all(type(item) in _CONSTANT_DTYPES for item in given)
 

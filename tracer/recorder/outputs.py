@@ -21,7 +21,9 @@ class Outputs(Ledger):
         """`made` for a gradient that is sure to have a storage of its own."""
         try:
             layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
-            address = tensor.data_ptr() if layout.ordinary and tensor.is_cpu else 0
+            # With the storage's Python object in place, autograd adds to a gradient out of place.
+            storage = tensor.untyped_storage()
+            address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step).value
         if not address or self.saw_complex:

@@ -21,7 +21,7 @@ class Parts:
         self.scopes = Scopes(journal, self.stacks)
         self.vault = Vault(journal, options.memory)
         self.tracker = Tracker(journal, self.vault, self.scopes)
-        self.links = Links(journal, self.tracker)
+        self.links = Links(journal, self.tracker, self.gate)
         self.training = Training(options, journal, self.vault, self.tracker, self.scopes, self.gate)
 
 

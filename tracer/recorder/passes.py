@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .. import torch_private
 from ..recording import NONE, Role, ScopeFlag, ScopeKind
-from .gate import patch, unoverridden
+from .gate import unoverridden
 from .mirror import Gradients, Mirror
 from .node_hooks import NodeHooks
 from .parts import Parts, Watcher
+from .patches import patch
 from .scopes import Frame
 
 
@@ -87,8 +88,7 @@ class Passes(Watcher):
             if outer:
                 outer.suspended = True
             hooks.install(undo, [_node_of(output) for output in outputs])
-            # The engine would run a GPU's nodes on threads of its own.
-            with torch.autograd.set_multithreading_enabled(False):
+            with _on_this_thread():
                 result = run()
             mirror.close()
             self._hand_over(frame, inputs, result or ())
@@ -129,6 +129,13 @@ class Passes(Watcher):
                 seen.add(node)
                 waiting += [following for following, _ in self._links.edges(node)]
         return {id(n): n.variable for n in seen if type(n) is torch_private.AccumulateGrad}
+
+
+def _on_this_thread() -> AbstractContextManager[Any]:
+    """The engine would run a GPU's nodes on threads of its own."""
+    if torch.accelerator.current_accelerator() is None:
+        return nullcontext()
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 @unoverridden

@@ -52,9 +52,9 @@ class Recorder:
         self._parts = parts = Parts(options, owns)
         self._budget = Budget(options.memory, parts, self._printed, self.notice, self._forget_texts)
         parts.journal.tidy = self._budget.tidy
-        self._dispatch = parts.gate.mode = Dispatch(parts)
+        self._dispatch = Dispatch(parts)
         passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
-        self._watchers = (self._dispatch, passes, self._functions, Exits(parts), parts.links.saved)
+        self._watchers = (self._dispatch, passes, self._functions, Exits(parts), parts.links)
         parts.gate.while_recording.append(modules.install)
         self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(parts, modules)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..recording import OperandFlag
 from ..torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
-from .gate import patch
+from .patches import patch
 from .tracker import Tracker
 
 Call = tuple[int, int, int, list[int], int]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .. import tap_private
+
 
 def control_flow_operators() -> list[FunctionType]:
     """The public functions. torch 2.13 has no `switch`."""
@@ -24,7 +26,8 @@ def dispatch_modes_added(modes: list[Any]) -> Iterator[None]:
     for mode in modes:
         torch.utils._python_dispatch._push_mode(mode)
     try:
-        yield
+        with tap_private.bypassed(False):
+            yield
     finally:
         for _ in modes:
             torch.utils._python_dispatch._pop_mode()

@@ -284,7 +284,8 @@ def test_what_one_node_saved_does_not_stand_for_a_different_one():
         kept = [w.sin()]
         w.data = new
         kept += [w.sin(), w * w, w * 1, w * torch.ones(2)]
-        torch._foreach_exp_([w + 1, w + 2])
+        torch._foreach_exp_(sums := [w + 1, w + 2])
+        return kept, sums
 
     def flags(op):
         operands = [(*step.inputs, *step.outputs) for step in steps_of(recording, op)]

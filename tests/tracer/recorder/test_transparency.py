@@ -4,24 +4,13 @@ import threading
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from gradwalk.tracer import record
 from gradwalk.tracer.recording import Event
-from support.audit import audit, ops, record_call
+from support.audit import audit, bits, ops, record_call
 from support.workloads import WORKLOADS, func_transforms
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def bits(result):
-    def of(leaf):
-        if not torch.is_tensor(leaf):
-            return leaf
-        dense = leaf.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-        return leaf.dtype, leaf.shape, dense.reshape(-1).view(torch.uint8).tolist()
-
-    return [of(leaf) for leaf in tree_leaves(result)]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)

@@ -210,10 +210,9 @@ def test_calls_that_look_alike_each_know_what_they_saved():
     def program():
         x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
         constant = torch.ones(2)
-        for left, right in (x, x), (x, y), (x, constant), (constant, x), (x, constant):
-            left * right
-        checkpoint(torch.mul, x, y, use_reentrant=False)
-        x * y
+        pairs = (x, x), (x, y), (x, constant), (constant, x), (x, constant)
+        products = [left * right for left, right in pairs]
+        return products, checkpoint(torch.mul, x, y, use_reentrant=False), x * y
 
     _, recording = record_call(program)
     saved = [

@@ -1,0 +1,126 @@
+"""The tap: shows the recorder every operator on its way to its kernel. It is all private API.
+
+A dispatch mode would be the usual way. But PyTorch asks in some fifty places whether one is active,
+and then takes other formulas or skips checks. So the tap is a kernel for all operators, on a
+dispatch key that PyTorch reserves and does not use. That key lies beneath autograd, transforms,
+modes and tensor subclasses, and counts only in threads that have switched it on.
+"""
+
+# pyright: reportAttributeAccessIssue=false
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Takes an operator with its arguments and keywords, calls it, and returns its result."""
+
+_C: Any = torch._C
+_KEY_NAME = "Fake"
+_KEY = _C._dispatch_key_parse(_KEY_NAME)
+_exclude = _C._dispatch_tls_set_dispatch_key_excluded
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_past_overrides = _C.DisableTorchFunction
+
+
+def _only_call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator(*args, **kwargs)
+
+
+_listener: Listener = _only_call
+_announced: set[str] = set()
+
+switch: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)
+"""On or off, for this thread."""
+
+
+def is_open() -> bool:
+    """Whether the next operator would reach the listener."""
+    return _C._dispatch_tls_is_dispatch_key_included(_KEY) and not _is_excluded(_KEY)
+
+
+def bypassed(bypass: bool = True) -> AbstractContextManager[None]:
+    """Operators go past the tap; or, with False, through it again."""
+    return _C._SetExcludeDispatchKeyGuard(_KEY, bypass)
+
+
+def untapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with bypassed():
+        return function(*args, **kwargs)
+
+
+is_beneath_python: Callable[[], bool] = partial(_is_excluded, _C.DispatchKey.PythonTLSSnapshot)
+"""Whether the `__torch_dispatch__` of a mode or of a subclass is making the call."""
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    global _listener
+    _register()
+    _announce(_C._dispatch_get_all_op_names())
+    try:
+        _listener = listener
+        yield
+    finally:
+        _listener = _only_call
+
+
+def patches() -> list[tuple[Any, str, Any]]:
+    """Attributes to set while the tap is in use."""
+    look_up, dispatch = _C._jit_get_operation, torch._ops.HigherOrderOperator.dispatch
+
+    def look_up_and_announce(name: str) -> Any:
+        """For operators that the script defines or loads."""
+        _, overloads = found = look_up(name)
+        _announce(f"{name}.{overload}" if overload else name for overload in overloads or ())
+        return found
+
+    def dispatch_higher_order(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """These are dispatched in Python, which knows of no kernel for all operators."""
+        if key == _KEY:
+            return _kernel(operator, *args, **kwargs)
+        return dispatch(operator, key, *args, **kwargs)
+
+    return [
+        (_C, "_jit_get_operation", look_up_and_announce),
+        (torch._ops.HigherOrderOperator, "dispatch", dispatch_higher_order),
+        # Formatting a tensor runs operators, which are no part of the script's computation.
+        (torch._tensor_str, "_str", partial(untapped, torch._tensor_str._str)),
+    ]
+
+
+def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        _exclude(_KEY, True)
+        with _past_overrides():
+            return _listener(operator, args, kwargs)
+    finally:
+        _exclude(_KEY, False)
+
+
+@cache
+def _register() -> torch.library.Library:
+    """For good: autograd's threads may have copied the key, and then need a kernel for it."""
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(_kernel, _KEY_NAME)
+    return library
+
+
+def _announce(names: Iterable[str]) -> None:
+    """Under `no_dispatch`, a call with a mode or a subclass looks its Python kernel up by the
+    operator's name, and fails an assertion if there is none. Registering a kernel fills in that
+    table, and the entry stays when the kernel is taken out again."""
+    libraries: dict[str, Any] = {}
+    try:
+        for name in set(names) - _announced:
+            space = name.partition("::")[0]
+            if space not in libraries:
+                libraries[space] = _C._dispatch_library("IMPL", space, "")
+            libraries[space].impl(name, _KEY_NAME, _kernel, False)
+            _announced.add(name)
+    finally:
+        for library in libraries.values():
+            library.reset()
