@@ -6,7 +6,7 @@ Version counters miss writes through `.data`, so writes are tracked here.
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from ..recording import NONE, Event, OperandFlag, ValueFlag
 from ..torch_private import is_leaf, is_plain, unobserved, unwrapped, version_of
@@ -130,8 +130,9 @@ class Tracker(Outputs):
 
     def written_unseen(self, tensor: Tensor) -> None:
         """Called before a write that is not recorded, and may yet be undone."""
-        self.let_go()
-        memory = getattr(tensor.untyped_storage(), ATTRIBUTE, None) if is_plain(tensor) else None
+        self.let_go(tensor)
+        has_storage = is_plain(tensor) and tensor.layout == strided
+        memory = getattr(tensor.untyped_storage(), ATTRIBUTE, None) if has_storage else None
         if memory is not None and memory.owner is self._owner:
             self.share(tensor)
 
