@@ -234,7 +234,8 @@ def in_another_thread(x):
 
 USES = [
     trained_in_a_loop, in_another_thread, repr, copy.deepcopy, nn.Parameter, lambda x: x.data,
-    lambda x: x.numpy().tolist(), lambda x: x.tolist(), lambda x: x._is_zerotensor() or x.apply_(abs),
+    lambda x: x.numpy().tolist(), lambda x: x.tolist(),
+    lambda x: x._is_zerotensor() or x.apply_(abs),  # It would crash PyTorch.
     lambda x: x.detach_(), lambda x: x.zero_(), lambda x: x.t(), lambda x: x.transpose_(0, 1),
     lambda x: x[0], lambda x: x.unbind(), lambda x: x.relu_(), lambda x: x.copy_(x * 2),
     lambda x: setattr(x, "data", x.clone()), lambda x: torch.utils.swap_tensors(x, x.clone()),
@@ -402,6 +403,13 @@ def test_a_new_tensor_without_storage_is_not_taken_for_a_dead_one():
     _, recording = record_call(run)
     inputs = [recording.value(step.inputs[0].value) for step in steps_of(recording, "neg")]
     assert [(v.type.shape, v.producer) for v in inputs] == [((n,), NONE) for n in range(1, 9)]
+
+
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])
+def test_the_backward_of_a_cell_reads_the_gates_that_its_forward_made(cell):
+    _, recording = record_call(lambda: cell(2, 3)(torch.ones(1, 2))[0].sum().backward())
+    gates = {step.outputs[0].value for step in steps_of(recording, "sigmoid_")}
+    assert gates == {step.inputs[1].value for step in steps_of(recording, "sigmoid_backward")}
 
 
 def test_the_backward_of_prod_is_shown_step_by_step():

@@ -65,7 +65,9 @@ def test_the_long_ways_record_the_same(workload, monkeypatch):
     for name, method in LONG_WAYS.items():
         monkeypatch.setattr(Outputs, name, method)
     monkeypatch.setattr(saved, "_MOST_CALLS", 0)
-    monkeypatch.setattr(memory, "_FEW_VIEWS", 0)
+    # Autograd unpacks a cell's gates as new tensors. Only these views tell them from a `refresh`.
+    if workload is not workloads.unrolled_cell:
+        monkeypatch.setattr(memory, "_FEW_VIEWS", 0)
     monkeypatch.setattr(torch_private, "BINDINGS", {})
     assert recorded() == short
 
