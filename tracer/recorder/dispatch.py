@@ -58,7 +58,7 @@ class Dispatch(Watcher):
         caller = _getframe(self._depth)
         tracker, steps, scopes = self._tracker, self._steps, self._scopes
         # Autograd may still be saving the last step's output, so this comes before settling it.
-        if operator.is_detach and self._is_autograds_own(args[0], caller):
+        if operator.is_detach and _is_autograds_own(args[0], caller):
             result = operator.call(*args)
             tracker.alias(result, args[0])
             return result
@@ -182,16 +182,15 @@ class Dispatch(Watcher):
             self._tracker.alias(result, args[0])
         return result
 
-    def _is_autograds_own(self, tensor: Tensor, caller: FrameType) -> bool:
-        """Whether a `detach` only saves, unpacks or stores a tensor, and cuts nothing."""
-        if caller.f_code is ENGINE_CODE:
-            return True
-        if not is_beneath_python():
-            return False
-        # Under a mode, autograd saves an output by detaching it, before the script moves on.
-        if not tensor.requires_grad:
-            return True
-        return self._links.is_waiting(tensor, self._scopes.place(caller)[0])
+
+def _is_autograds_own(tensor: Tensor, caller: FrameType) -> bool:
+    """Whether a `detach` only saves, unpacks or stores a tensor, and cuts nothing."""
+    if caller.f_code is ENGINE_CODE:
+        return True
+    if is_beneath_python():
+        return not tensor.requires_grad
+    # To save or unpack a tensor under a mode, autograd calls the mode without the dispatcher.
+    return in_any_mode() or caller.f_code.co_name == "__torch_dispatch__"
 
 
 def _has_wrappers(caller: FrameType) -> bool:

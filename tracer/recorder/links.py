@@ -105,13 +105,6 @@ class Links:
         weak = list(map(_weakly, outputs)) if type(outputs) is list else _weakly(outputs)
         self.waiting = (link, weak, None if base is None else _weakly(base), call, made_node)
 
-    def is_waiting(self, tensor: Tensor, stack: int) -> bool:
-        """Whether it is an output of the last step, and that ran at this stack."""
-        if self.waiting is None or self.waiting[0][2] != stack:
-            return False
-        weak = self.waiting[1]
-        return any(output() is tensor for output in (weak if type(weak) is list else [weak]))
-
     def settle(self) -> None:
         if self.waiting is not None:
             with past_overrides():

@@ -1,6 +1,6 @@
 """Hooks the nodes of one backward pass, which gives the gradients that really flowed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from threading import get_ident
 from typing import Any
@@ -30,6 +30,19 @@ class Table(dict[Any, Any]):
     __slots__ = ("__weakref__",)
 
 
+class _LateHook:
+    """Autograd keeps a node's cotangents only if the node has a hook for them when it starts. So
+    one that is added while it runs gets None this time, and would but for the recorder's."""
+
+    def __init__(self, hook: Callable[[Gradients, Gradients], Any]) -> None:
+        self._hook, self.is_new = hook, True
+
+    def __call__(self, gradients: Gradients, cotangents: Gradients) -> Any:
+        if self.is_new:
+            self.is_new, cotangents = False, (None,) * len(cotangents)
+        return self._hook(gradients, cotangents)
+
+
 class NodeHooks(Watcher):
     """A node is hooked when the first node before it has run, and let go when it has run itself."""
 
@@ -53,7 +66,7 @@ class NodeHooks(Watcher):
         def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
             """PyTorch's handles cost more than the hooks' own work."""
             if hook is not enter and hook is not leave:
-                return register(table, hook)
+                return register(table, _LateHook(hook) if self._is_late(table) else hook)
             if table is None:
                 table = Table()
             table[self] = hook
@@ -62,6 +75,14 @@ class NodeHooks(Watcher):
         patch(undo, *HOOK_ENTRY, staticmethod(register_cheaply))
         undo.callback(self._remove)
         self._hook([(root, 0) for root in roots])
+
+    def _is_late(self, table: Table | None) -> bool:
+        """Whether these hooks come after the running node, which started with only ours."""
+        tables = self._hooked.get(running_node()) if self.running else None
+        if tables is None or table is not tables[1]:
+            return False
+        others = (hook for key, hook in tables[1].items() if key is not self)
+        return all(type(hook) is _LateHook and hook.is_new for hook in others)
 
     def _hook(self, edges: Edges) -> None:
         for node, _ in edges:

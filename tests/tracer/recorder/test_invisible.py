@@ -279,6 +279,20 @@ def hooks_on_saved_tensors():
 
 
 @program
+def a_hook_on_the_node_that_is_running():
+    def unpack(saved):
+        torch._C._current_autograd_node().register_hook(lambda *given: calls.append(given))
+        return saved
+
+    calls = []
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
+        loss = (leaf(1) * leaf(1)).sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    return calls
+
+
+@program
 def checks_that_a_mode_skips():
     def write_to_a_view_from_inference_mode():
         a = leaf(3).clone()
@@ -410,6 +424,16 @@ def test_the_backward_of_a_cell_reads_the_gates_that_its_forward_made(cell):
     _, recording = record_call(lambda: cell(2, 3)(torch.ones(1, 2))[0].sum().backward())
     gates = {step.outputs[0].value for step in steps_of(recording, "sigmoid_")}
     assert gates == {step.inputs[1].value for step in steps_of(recording, "sigmoid_backward")}
+
+
+def test_under_a_mode_only_the_scripts_detaches_are_steps():
+    def run():
+        with FlopCounterMode(display=False):
+            y = leaf(2).exp()
+            (y * y.detach() * y.data).sum().backward()
+
+    _, recording = record_call(run)
+    assert len(steps_of(recording, "detach")) == 2
 
 
 def test_the_backward_of_prod_is_shown_step_by_step():
