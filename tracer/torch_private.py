@@ -152,10 +152,7 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    try:
-        return tensor._version
-    except RuntimeError:  # Made in inference mode.
-        return 0
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_only_owner(storage: torch.UntypedStorage) -> bool:

@@ -112,9 +112,6 @@ class Dispatch(Watcher):
         else:
             for tensor in (outputs := tensors_in(result)):
                 rows += (step, tracker.made(tensor, step).value, _OUTPUT)
-        if not tensors or operator.is_custom:
-            for tensor in tensors_in(outputs):
-                tracker.moved(tensor)  # The writes inside its kernel have counted as versions.
         frame = scopes.current
         if (row := frame.row) == NONE:
             row = scopes.row()

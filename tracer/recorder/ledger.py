@@ -115,7 +115,7 @@ class Ledger:
         memory = getattr(storage, ATTRIBUTE, None)
         if memory is None or memory.owner is not self._owner:
             self._storages += 1
-            setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages))
+            setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages, tensor))
             memory.unused = Unused(Origin.OUTSIDE)
             if fresh:
                 memory.note_use(tensor, geometry)

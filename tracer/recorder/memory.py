@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..recording import NONE
+from ..torch_private import version_of
 from .layouts import Geometry, fingerprint, memory_of, overlap, reach
 from .unused import Origin, Unused
 from .vault import Kept
@@ -133,11 +134,12 @@ class Memory:
         return values[::-1]
 
 
-def new_memory(owner: object, id_: int) -> Memory:
+def new_memory(owner: object, id_: int, tensor: Tensor) -> Memory:
     memory = Memory()
     memory.owner, memory.id = owner, id_
     memory.tensors, memory.by_geometry = {}, {}
-    memory.written = memory.version = 0
+    memory.written = 0
+    memory.version = version_of(tensor)  # The writes inside a kernel may have counted.
     memory.writes, memory.blob = (), NONE
     memory.shared, memory.unused = False, None
     return memory

@@ -32,14 +32,14 @@ class Table(dict[Any, Any]):
 
 class _LateHook:
     """Autograd keeps a node's cotangents only if the node has a hook for them when it starts. So
-    one that is added while it runs gets None this time, and would but for the recorder's."""
+    one that is added while it runs gets none this time. The recorder's must not change that."""
 
     def __init__(self, hook: Callable[[Gradients, Gradients], Any]) -> None:
         self._hook, self.is_new = hook, True
 
     def __call__(self, gradients: Gradients, cotangents: Gradients) -> Any:
         if self.is_new:
-            self.is_new, cotangents = False, (None,) * len(cotangents)
+            self.is_new, cotangents = False, ()
         return self._hook(gradients, cotangents)
 
 

@@ -65,7 +65,7 @@ _CONSTANT_DTYPES = {
 class Operator:
     __slots__ = (
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
-        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_custom", "is_detach",
+        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
         "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "plain", "reshapes",
         "scatters", "spares", "text", "unfilled", "updates", "writes",
     )  # fmt: skip
@@ -81,7 +81,6 @@ class Operator:
         self.call = fastest_call(operator)
         self.text = texts[str(operator) if schema else f"{space}.{name}"]
         self.ignored = space in _NO_STEP
-        self.is_custom = space != "aten"
         self.is_detach = operator is torch.ops.aten.detach.default
         self.is_literal = name == "lift_fresh"
         """`torch.tensor` passes its result through this, so the input is no earlier value."""

@@ -45,7 +45,7 @@ class Outputs(Ledger):
         if not address or self.saw_complex or not _is_new(storage, layout):
             return self.viewed(tensor, step)
         self._storages += 1
-        memory = storage._gradwalk = new_memory(self._owner, self._storages)  # pyright: ignore
+        memory = storage._gradwalk = new_memory(self._owner, self._storages, tensor)  # pyright: ignore
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
         return self._add_ordinary(tensor, memory, layout.at_start, kept, step)
 
