@@ -8,8 +8,8 @@ modes and tensor subclasses, and counts only in threads that have switched it on
 
 # pyright: reportAttributeAccessIssue=false
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -56,16 +56,16 @@ is_beneath_python: Callable[[], bool] = partial(_is_excluded, _C.DispatchKey.Pyt
 """Whether the `__torch_dispatch__` of a mode or of a subclass is making the call."""
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listen(listener: Listener = _only_call) -> None:
+    """Sets the one listener, or with no argument takes it away."""
     global _listener
+    _listener = listener
+
+
+def prepare() -> None:
+    """Call before the tap is switched on."""
     _register()
     _announce(_C._dispatch_get_all_op_names())
-    try:
-        _listener = listener
-        yield
-    finally:
-        _listener = _only_call
 
 
 def patches() -> list[tuple[Any, str, Any]]:
@@ -104,6 +104,9 @@ def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _register() -> torch.library.Library:
     """For good: autograd's threads may have copied the key, and then need a kernel for it."""
+    frames = _C._dynamo.eval_frame
+    never_compiled = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(_kernel.__code__, never_compiled)
     library = torch.library.Library("_", "IMPL")
     library.fallback(_kernel, _KEY_NAME)
     return library

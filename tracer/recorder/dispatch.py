@@ -34,7 +34,6 @@ class Dispatch(Watcher):
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = NONE
         """Autograd's, after the last step that ran with gradients on."""
-        self._listener: tap_private.Listener = self._handle
         self._depth = 2
         """How far out the operator's caller is."""
         self._steps, self._operands = parts.journal.steps, parts.journal.operands.hot
@@ -42,7 +41,9 @@ class Dispatch(Watcher):
         """The last step, its frame and stack, and its rows of `Operands`."""
 
     def install(self, undo: ExitStack) -> None:
-        undo.enter_context(tap_private.listening(self._listener))
+        tap_private.prepare()
+        undo.callback(tap_private.listen)
+        tap_private.listen(self._handle)
         for owner, name, replacement in tap_private.patches():
             patch(undo, owner, name, replacement)
         self._sequence_number = next_sequence_number()
@@ -153,7 +154,7 @@ class Dispatch(Watcher):
         self._scopes.failed_at(steps.count - 1, error)
 
     def evade_tracing(self) -> None:
-        self._listener = untraced(self._handle)
+        tap_private.listen(untraced(self._handle))
         self._depth = 3
 
     def last_link(self) -> Link:
