@@ -17,6 +17,7 @@ from .mirror import Inflow
 from .parts import Parts, Watcher
 from .passes import Passes
 from .scopes import Frame
+from .uses import Use
 
 _CONDITIONALS = ("cond", "switch")
 
@@ -156,7 +157,7 @@ class ControlFlow(Watcher):
 
     @unoverridden
     def _value(self, item: object) -> int:
-        return self._tracker.read(item).value if isinstance(item, Tensor) else NONE
+        return self._tracker.read(item, Use.HANDS_OVER).value if isinstance(item, Tensor) else NONE
 
     @contextmanager
     def _inside(self, frame: Frame, inputs: Sequence[int] = ()) -> Iterator[Mark]:

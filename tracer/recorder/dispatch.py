@@ -18,7 +18,7 @@ from .operators import Operator, tensors_in
 from .parts import Parts, Watcher
 from .patches import patch
 from .scopes import Frame
-from .writes import Writes, measure_sources
+from .writes import Writes
 
 _OUTPUT = OperandFlag.OUTPUT.value
 _WRITTEN = OperandFlag.WRITTEN.value
@@ -72,13 +72,11 @@ class Dispatch(Watcher):
         tensors, arguments = operator.split(args, kwargs)
         if not tensors and operator.is_on_constants(args):
             return self._pass_through(operator, args, kwargs)
-        if operator.spares:
-            measure_sources(tracker, operator, args, kwargs, tensors)
 
         rows: list[int] = []
-        needing, which = tracker.read_inputs(tensors, operator.computes, rows)
+        needing, which = tracker.read_inputs(tensors, operator.uses, args, kwargs, rows)
         step, writes = steps.count, None
-        if not operator.plain:
+        if not operator.plain or tracker.copies_unwritten:
             if operator.updates:
                 tracker.before_write(args[0])
             else:
@@ -93,7 +91,7 @@ class Dispatch(Watcher):
             raise
 
         outputs = result
-        if operator.makes_one and type(result) is Tensor:
+        if operator.makes_one and type(result) is Tensor and writes is None:
             if place and operator.allocates and not grad_enabled:
                 rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
             else:

@@ -19,6 +19,7 @@ from . import constructors
 from .memory import Entry
 from .parts import Watcher
 from .patches import WrappedAttribute, WrappedMethod, patch
+from .uses import Use
 
 _OUR_THREAD = "gradwalk"
 _DETACH = "aten.detach.default"
@@ -73,7 +74,8 @@ class Exits(Watcher):
             result = method(tensor, *args, **kwargs)
         with past_overrides():
             if self._is_watching():
-                self._add_step(event, self._read(tensor))
+                use = Use.COMPUTES if event == Event.TOLIST else Use.NOTHING
+                self._add_step(event, self._read(tensor, use))
             if event == Event.NUMPY and tensor.is_cpu:
                 self._tracker.share(tensor)
         return result
@@ -145,10 +147,10 @@ class Exits(Watcher):
 
         return note_thread
 
-    def _read(self, tensor: Tensor) -> tuple[Entry, bool]:
+    def _read(self, tensor: Tensor, use: Use = Use.NOTHING) -> tuple[Entry, bool]:
         self._links.settle()
         self._catch_up()
-        entry = self._tracker.read(tensor)
+        entry = self._tracker.read(tensor, use)
         self._tracker.note_requires_grad(entry, tensor)
         return entry, tensor.requires_grad
 

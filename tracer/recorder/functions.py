@@ -21,6 +21,7 @@ from .links import Link
 from .parts import Parts, Watcher
 from .patches import patch
 from .scopes import Frame
+from .uses import Use
 
 OnFunction = Callable[[type, tuple[Any, ...]], None]
 
@@ -109,7 +110,7 @@ class Functions(Watcher):
     def _read(self, items: Any) -> list[int]:
         values = []
         for item in items:
-            entry = self._tracker.read(item) if isinstance(item, Tensor) else None
+            entry = self._tracker.read(item, Use.HANDS_OVER) if isinstance(item, Tensor) else None
             if entry:
                 self._tracker.note_requires_grad(entry, item)
             values.append(entry.value if entry else NONE)

@@ -44,6 +44,7 @@ class Layout:
         "ordinary",
         "padded",
         "padding",
+        "reach",
         "shape",
         "size",
         "small",
@@ -62,7 +63,9 @@ class Layout:
         self.bits = storage_dtype(self.name if self.item_size else "uint8")
         self.byte_strides = tuple(stride * self.item_size for stride in strides)
         self.size = math.prod(shape)
-        self.span = reach(shape, strides) * self.item_size if self.size else 0
+        self.reach = _reach(shape, strides) if self.size else 0
+        """How many elements of the storage lie from the first to the last."""
+        self.span = self.reach * self.item_size
         """Bytes from the first element to the end of the last."""
         self.padded = -(-self.span // _ALIGNMENT) * _ALIGNMENT
         """The span, made up so that an element of any dtype can follow it."""
@@ -121,8 +124,7 @@ class Layouts:
         return self.of(shape, strides, dtype)
 
 
-def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements of the storage lie from a tensor's first to its last."""
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 

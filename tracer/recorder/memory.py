@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..recording import NONE
 from ..torch_private import version_of
-from .layouts import Geometry, fingerprint, memory_of, overlap, reach
+from .layouts import Geometry, fingerprint, memory_of, overlap
 from .unused import Origin, Unused
 from .vault import Kept
 
@@ -192,4 +192,4 @@ def checksum_of(tensor: Tensor, geometry: Geometry) -> int:
     offset, layout = geometry
     size = layout.dtype.itemsize
     data = memory_of(tensor.untyped_storage())[offset * size :]
-    return fingerprint(data[: reach(layout.shape, layout.strides) * size], _COMPARED_EXACTLY)
+    return fingerprint(data[: layout.reach * size], _COMPARED_EXACTLY)

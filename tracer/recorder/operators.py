@@ -15,6 +15,7 @@ from ..recording import NONE, StepFlag
 from ..torch_private import fastest_call, rank_in, schema_of, takes_numbers_for_tensors
 from .journal import Texts
 from .layouts import Layout
+from .uses import Uses
 
 Keywords = dict[str, Any] | None
 
@@ -65,9 +66,9 @@ _CONSTANT_DTYPES = {
 class Operator:
     __slots__ = (
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
-        "call", "computes", "cuts", "flags", "ignored", "in_place", "is_detach",
+        "call", "cuts", "flags", "ignored", "in_place", "is_detach",
         "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "plain", "reshapes",
-        "scatters", "spares", "text", "unfilled", "updates", "writes",
+        "scatters", "spares", "text", "unfilled", "updates", "uses", "writes",
     )  # fmt: skip
 
     def __init__(self, operator: Any, texts: Texts) -> None:
@@ -115,8 +116,11 @@ class Operator:
         )
         """A write to part of a buffer from `empty` is no reason to measure the rest."""
         takes_pending = space in _COLLECTIVES and name in _TAKE_PENDING
-        self.computes = not (self.spares if self._written else views or only_shape or takes_pending)
-        """Whether it looks at the elements of all its inputs."""
+        looks = bool(self._written) or not (views or only_shape or takes_pending)
+        self.uses = Uses(
+            schema, self._written * self.spares if looks else self._names, self._written
+        )
+        self.plain &= not self.uses.scratch
         self.makes_one = self.plain and not views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags
         reduces = space == "aten" and torch.Tag.reduction in operator.tags

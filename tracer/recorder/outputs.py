@@ -183,6 +183,12 @@ class Outputs(Ledger):
             self._leave_unmeasured(entry, tensor, memory)
         return self._add(tensor, memory, entry, step)
 
+    def written_from_unwritten(self, tensor: Tensor, step: int, old: Entry) -> Entry:
+        """`written`, with elements that nothing may have filled."""
+        if memory := self._locate(tensor)[0]:
+            memory.unused = Unused(Origin.EMPTY)
+        return self.written(tensor, step, old, False, False)
+
     def _learn_places(
         self, places: dict[Layout, list[Geometry]], whole: Geometry, parts: list[Tensor]
     ) -> list[Geometry]:

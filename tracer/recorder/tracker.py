@@ -13,9 +13,11 @@ from ..torch_private import is_leaf, is_plain, unobserved, unwrapped, version_of
 from .journal import Journal
 from .ledger import ATTRIBUTE, has_lazy_sign
 from .memory import NEVER, Entry, Handle, Memory, Temporary, checksum_of, new_entry
+from .operators import Keywords
 from .outputs import Outputs
 from .scopes import Scopes
-from .unused import UNUSED_FLAGS, Origin
+from .unused import UNUSED_FLAGS, Origin, Unused
+from .uses import Use, Uses
 from .vault import Vault
 
 _LEAF = ValueFlag.LEAF.value
@@ -30,6 +32,8 @@ class Tracker(Outputs):
         super().__init__(journal, vault)
         self._steps, self._scopes = journal.steps, scopes
         self.saw_threads = False
+        self.copies_unwritten = False
+        """Whether the step whose inputs were just read may copy memory that nothing has filled."""
         self.trusted: type[Handle] | None = Handle
         """The type of weak reference whose entry is right unless a step has written over it."""
 
@@ -37,8 +41,8 @@ class Tracker(Outputs):
         """From now on a tensor may be written to with no step."""
         self.saw_threads, self.trusted = True, None
 
-    def read(self, tensor: Tensor, computing: bool = True) -> Entry:
-        """The tensor's present value. Unless `computing`, its elements may stay unread."""
+    def read(self, tensor: Tensor, use: Use = Use.COMPUTES) -> Entry:
+        """The tensor's present value. It is measured if the use gives a reason."""
         handle = tensor.__weakref__  # pyright: ignore
         if type(handle) is self.trusted or (
             type(handle) is Handle and version_of(tensor) <= handle.memory.version
@@ -46,7 +50,7 @@ class Tracker(Outputs):
             entry = handle.entry
             if handle.memory.written <= entry.valid:
                 return entry
-            return self._look_again(tensor, handle.memory, entry, computing)
+            return self._look_again(tensor, handle.memory, entry, use)
         tensor = unwrapped(tensor)
         memory, geometry = self._locate(tensor)
         found = self._find(tensor, memory, geometry)
@@ -54,15 +58,15 @@ class Tracker(Outputs):
         if self.saw_threads and memory is not None and found:
             self._look_for_a_threads_write(tensor, memory)
         if memory is None or not memory.written <= entry.valid >= self._doubted:
-            entry = self._look_again(tensor, memory, entry, computing)
+            entry = self._look_again(tensor, memory, entry, use)
         return self._file(tensor, memory, entry)
 
     def read_inputs(
-        self, tensors: Sequence[Tensor], computing: bool, rows: list[int]
+        self, tensors: Sequence[Tensor], uses: Uses, args: Any, kwargs: Keywords, rows: list[int]
     ) -> tuple[tuple[int, ...], int]:
         """Adds the next step's rows of `Operands`. Gives the values that require a gradient, and a
         number that tells which they are."""
-        step, which = self._steps.count, 0
+        step, which, by_tensor = self._steps.count, 0, None
         needing: tuple[int, ...] = ()
         for tensor in tensors:
             handle: Any = tensor.__weakref__  # pyright: ignore
@@ -71,7 +75,10 @@ class Tracker(Outputs):
                 continue
             # What `read` would answer, without the call.
             if kind is not self.trusted or handle.memory.written > (entry := handle.entry).valid:
-                entry = self.read(tensor, computing)
+                if (use := uses.of_all) is None:
+                    by_tensor = by_tensor or uses.of_call(args, kwargs)
+                    use = by_tensor[id(tensor)]
+                entry = self.read(tensor, use)
                 if step != self._steps.count:  # Reading has added a step of its own.
                     step = self._steps.count
                     rows[::3] = [step] * (len(rows) // 3)
@@ -120,6 +127,12 @@ class Tracker(Outputs):
         memory = self.before_write(tensor)
         if memory is not None:
             memory.promised = promised
+            if (
+                promised != NONE
+                and memory.unused
+                and tensor.nbytes == len(tensor.untyped_storage())
+            ):
+                memory.unused = Unused(Origin.OUTSIDE)  # A collective fills all that it is given.
         if memory is not None and not memory.shared:
             memory.shared = True
             self.let_go()
@@ -153,9 +166,7 @@ class Tracker(Outputs):
             memory.changed_unseen()
             memory.version = version_of(tensor)
 
-    def _look_again(
-        self, tensor: Tensor, memory: Memory | None, old: Entry, computing: bool
-    ) -> Entry:
+    def _look_again(self, tensor: Tensor, memory: Memory | None, old: Entry, use: Use) -> Entry:
         geometry = old.geometry
         known = (
             old.value != NONE
@@ -163,35 +174,37 @@ class Tracker(Outputs):
             and (old.seen >= self._doubted or old.value in self._values)
         )
         if memory is None:
-            return old if known else self._arrived(tensor, memory, old, [], computing)
+            return old if known else self._arrived(tensor, memory, old, [], use)
         causes = memory.writes_to(geometry, max(old.seen, self._forgotten))
         if not known or causes:
-            return self._arrived(tensor, memory, old, [old.value] * known + causes, computing)
+            return self._arrived(tensor, memory, old, [old.value] * known + causes, use)
         if old.checksum is not None and old.checksum != checksum_of(tensor, geometry):
             self._note_write(memory, memory.promised, geometry)
             memory.changed_unseen()
             # What NumPy wrote over memory from `empty` does not come from `empty`.
             causes = [] if old.flags & _UNINITIALISED else [old.value, memory.promised]
-            return self._arrived(tensor, memory, old, causes, computing)
+            return self._arrived(tensor, memory, old, causes, use)
         if old.measured and old.seen < self._doubted and self._vault.has_lost(old.kept):
             old.measured, old.source = False, None
-        if not old.measured and self._takes_elements(tensor, memory, old, computing):
+        if not old.measured and self._takes_elements(tensor, memory, old, use):
             self._measure_late(old, tensor, memory)
         old.seen = self._clock
         old.valid = self._clock if old.measured and not memory.shared else NEVER
         return old
 
-    def _takes_elements(
-        self, tensor: Tensor, memory: Memory, entry: Entry, computing: bool
-    ) -> bool:
-        """Whether a step's use of an unmeasured tensor is a reason to measure it."""
-        unused = memory.unused
+    def _takes_elements(self, tensor: Tensor, memory: Memory, entry: Entry, use: Use) -> bool:
+        """Whether a use of an unmeasured tensor is a reason to measure it."""
+        if (unused := memory.unused) is None:
+            return use is not Use.NOTHING
         # What is being differentiated is no bystander, even if a step takes only a part of it.
-        if computing or (unused and unused.origin is Origin.OUTSIDE and tensor.requires_grad):
+        is_read = unused.origin is Origin.OUTSIDE and (use > Use.PICKS or tensor.requires_grad)
+        if is_read or (use is Use.COMPUTES and unused.origin is not Origin.SCRATCH):
             memory.note_use(tensor, entry.geometry)
             return True
-        if unused:
-            unused.last_passed = entry
+        if use is not Use.NOTHING and not memory.has_unused(tensor, entry.geometry):
+            return True
+        unused.last_passed = entry
+        self.copies_unwritten |= unused.origin is Origin.EMPTY and use in (Use.PICKS, Use.COPIES)
         return False
 
     def _measure_late(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
@@ -221,7 +234,7 @@ class Tracker(Outputs):
         )
 
     def _arrived(
-        self, tensor: Tensor, memory: Memory | None, old: Entry, causes: list[int], computing: bool
+        self, tensor: Tensor, memory: Memory | None, old: Entry, causes: list[int], use: Use
     ) -> Entry:
         """A value that no operator returned: from outside, or changed through another view."""
         entry = new_entry(old.geometry, old.name, old.flags & ~UNUSED_FLAGS)
@@ -231,7 +244,7 @@ class Tracker(Outputs):
             memory.version = max(memory.version, version_of(tensor))
             # Measuring a whole buffer each time that a row of it is taken would be quadratic.
             is_dear = bool(causes) and tensor.nbytes > _CHEAP_TO_REFRESH
-            if self._takes_elements(tensor, memory, entry, computing) or not (
+            if self._takes_elements(tensor, memory, entry, use) or not (
                 memory.has_unused(tensor, entry.geometry) or is_dear
             ):
                 self._measure(entry, tensor, memory)

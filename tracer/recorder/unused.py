@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..recording import ValueFlag
-from .layouts import Geometry, reach
+from .layouts import Geometry
 
 if TYPE_CHECKING:
     from .memory import Entry
@@ -26,6 +26,8 @@ class Origin(Enum):
 
     OUTSIDE = ValueFlag.UNREAD.value
     EMPTY = ValueFlag.UNINITIALISED.value
+    SCRATCH = 0
+    """A kernel's own notes for its backward. No use of them is a reason to keep them."""
 
 
 class Unused:
@@ -53,14 +55,16 @@ class Unused:
             return False
         marks = self._marks(geometry)
         # Rows are mostly used in order, so the last element spares a search.
-        return marks is None or not (marks[(-1,) * marks.ndim] and marks.all())
+        return marks is None or not (marks.item(-1) and marks.all())
 
     def _marks(self, geometry: Geometry) -> NDArray[Any] | None:
         offset, layout = geometry
         if self._used is None or layout.dtype.itemsize != self._item_size or not layout.size:
             return None
-        if offset + reach(layout.shape, layout.strides) > len(self._used):
+        if offset + layout.reach > len(self._used):
             return None
+        if layout.dense:
+            return self._used[offset : offset + layout.size]
         axes = [(n, step) for n, step in zip(layout.shape, layout.strides, strict=True) if step]
         axes = [(n, step) for n, step in axes if n > 1]
         return np.ndarray([n for n, _ in axes], bool, self._used, offset, [s for _, s in axes])

@@ -1,6 +1,5 @@
 """The outputs of an operator that changes its arguments, or whose results are not there yet."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,19 +15,12 @@ _OUTPUT = OperandFlag.OUTPUT.value
 _WRITTEN = OperandFlag.WRITTEN.value
 
 
-def measure_sources(
-    tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords, tensors: Sequence[Tensor]
-) -> None:
-    sources = Counter(map(id, tensors)) - Counter(map(id, operator.written(args, kwargs)))
-    for tensor in tensors:
-        tracker.read(tensor, id(tensor) in sources)
-
-
 class Writes:
     """Make it between reading the inputs and calling the operator."""
 
     def __init__(self, tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords) -> None:
         self._tracker, self._operator = tracker, operator
+        self._copies_unwritten, tracker.copies_unwritten = tracker.copies_unwritten, False
         self.targets = operator.written(args, kwargs)
         self.in_place = self.targets[0] if operator.in_place and len(self.targets) == 1 else None
         self._old = {id(tensor): tracker.label(tensor) for tensor in self.targets}
@@ -47,12 +39,16 @@ class Writes:
         outputs = tensors_in(result)
         returned = set(map(id, outputs))
         outputs += [tensor for tensor in self.targets if id(tensor) not in returned]
-        for tensor in outputs:
+        for slot, tensor in enumerate(outputs):
             before = self._old.get(id(tensor))
-            if operator.unfilled or (operator.pending and before is None):
-                entry = tracker.made_unread(
-                    tensor, step, Origin.EMPTY if operator.unfilled else None
-                )
+            if slot in operator.uses.scratch:
+                entry = tracker.made_unread(tensor, step, Origin.SCRATCH)
+            elif self._copies_unwritten and before is not None:
+                entry = tracker.written_from_unwritten(tensor, step, before)
+            elif operator.unfilled or self._copies_unwritten:
+                entry = tracker.made_unread(tensor, step, Origin.EMPTY)
+            elif operator.pending and before is None:
+                entry = tracker.made_unread(tensor, step, None)
             elif operator.moves or (operator.is_literal and _is_lent(tensor)):
                 entry = tracker.brought(tensor, step)
             elif before is None:

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from gradwalk.core import scan  # noqa: F401
 from gradwalk.tracer import load, record
 from gradwalk.tracer.analysis.diff import diff
 from gradwalk.tracer.recording import ValueFlag
+from support import workloads
 from support.audit import audit, record_call, steps_of
 from support.findings import Checked
 from support.heap import leaks, marked, marked_heap
@@ -30,6 +32,12 @@ READS = [
     "x.index_fill_(0, torch.tensor([7]), 0)[7].sum()",
     "x.masked_fill_(torch.eye(*x.shape, dtype=bool), 0)[:6].sum()",
     "x.scatter_(0, torch.tensor([[8]]), 1.0), x.index_put_((torch.tensor([9]),), x[0] * 2)",
+    "x[torch.tensor([5, 0])].sum(), x.index_select(0, torch.tensor([1])), x.take(torch.tensor(0))",
+    "x.gather(0, torch.tensor([[2]])), x[torch.arange(10) < 6], x.narrow_copy(0, 0, 2)",
+    "torch.embedding(x, torch.tensor([3])), torch.embedding_bag(x, *torch.zeros(2, 1, dtype=int))",
+    "torch.addmm(x, torch.ones(10, 2), torch.ones(2, x.shape[1]), beta=0)",
+    "torch.bernoulli(x, 0.5), torch.fill(x, 1), x.is_same_size(x), torch.ones(1).set_(x)",
+    "x.numpy(), x.data[:6].sum(), torch.nn.Parameter(x, requires_grad=False)",
 ]
 # Of a buffer from `empty`, whose first 6 rows are written.
 BUFFER_READS = [
@@ -39,7 +47,25 @@ BUFFER_READS = [
     "torch.mul(x[:6], 2, out=torch.empty_like(x).resize_(0)).sum()",
     "torch.empty_strided(x.shape, (2 * x.shape[1], 2)).fill_(1).sum()",
     "x.new_empty(x.shape)[:, :-1].normal_().sum()",
+    "x.clone()[:6].sum(), x.double()[:6].sum(), torch.cat([x, x])[:6].sum(), x.flip(0)[4:].sum()",
+    "torch.zeros(x.shape).copy_(x)[:6].sum(), x[torch.tensor([0, 9])][0].sum()",
+    "torch.where((torch.arange(10) < 6)[:, None], x, 0).sum(), x.masked_fill(x[0] > 9, 0)",
+    "x.index_copy(0, torch.tensor([6]), x[:1])[:7].sum(), x.triu()",
+    "fill_a_row(x), FillsARow.apply(x), scan(lambda c, e: (c.clone(), e * 2), x, x[:6])",
 ]
+
+
+@torch.library.custom_op("gradwalk_tests::fill_a_row", mutates_args=["out"])
+def fill_a_row(out: torch.Tensor) -> None:
+    out[6] = 1
+
+
+class FillsARow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, buffer):
+        out = torch.empty_like(buffer)
+        out[0] = buffer[0]
+        return out
 
 
 def private_data(width):
@@ -86,8 +112,69 @@ def test_memory_that_nothing_wrote_is_not_kept(program, width, tmp_path):
     with marked_heap(), record() as recording:
         x = torch.empty(10, width)
         x[:6] = 0.5
-        eval(program, {"torch": torch, "x": x})
+        eval(program, globals() | {"x": x})
     assert_clean_and_true(recording, tmp_path)
+
+
+def kernels_with_scratch():
+    functional, x = torch.nn.functional, torch.randn(6, 2, 4, requires_grad=True)
+    losses = [
+        functional.ctc_loss(x.log_softmax(2), torch.tensor([[1, 2], [3, 0]]), [6, 3], [2, 1]),
+        functional.rrelu(x).sum(),
+        functional.rrelu(x, training=True).sum(),
+        functional.pad(x[None], (1, 1, 1, 1), "circular").sum(),
+        functional.nll_loss(x[0], torch.tensor([0, 1]), reduction="none").sum(),
+        functional.batch_norm(x, torch.zeros(2), torch.ones(2)).sum(),
+        functional.embedding_bag(torch.tensor([[0, 1]]), x[0], mode="sum").sum(),
+    ]
+    sum(losses).backward()
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [kernels_with_scratch, workloads.fused_lstm, workloads.attention, workloads.adam],
+    ids=lambda workload: workload.__name__,
+)
+def test_what_a_kernel_leaves_unwritten_is_not_kept(workload, tmp_path):
+    with marked_heap():
+        _, recording = record_call(workload)
+    assert_clean_and_true(recording, tmp_path)
+
+
+def test_a_buffer_that_was_filled_by_rows_is_like_any_other():
+    with record() as recording:
+        rows = torch.empty(3, 2)
+        for row in range(3):
+            rows[row] = row
+        copy = rows.t().clone()
+    assert recording.array(outputs(recording, "clone")[0].id).tolist() == copy.tolist()
+
+
+@pytest.mark.parametrize("moved", ["out.clone()", "torch.cat([x, out])[torch.tensor([1, 5])]"])
+def test_uninitialised_memory_is_found_through_copies(moved):
+    finding = Checked(f"""
+        x = torch.ones(3, requires_grad=True)
+        torch.use_deterministic_algorithms(True)  # It makes empty hold NaN.
+        out = torch.empty(3)  # here
+        torch.use_deterministic_algorithms(False)
+        out[:2] = x[:2]
+        {moved}.sum().backward()
+    """).only("nonfinite")
+    assert finding.message.startswith("uninitialised memory from empty is read")
+
+
+@pytest.mark.parametrize(
+    ("code", "start"),
+    [
+        ("out[ids] = x * 1e9\ny = out.half()  # here", "inf is born in"),
+        ("out[ids] = (x - 2).log()  # here\ny = out.clone()[ids]", "NaN is born in log"),
+        ("out[ids] = (x * 99).exp()  # here\ny = torch.cat([out, x])", "inf is born in exp"),
+        ("out.numpy()[:] = np.nan\ny = out * x  # here", "NaN comes in with `out`"),
+    ],
+)
+def test_empty_is_not_blamed_for_what_was_written_to_it(code, start):
+    before = "x, out, ids = torch.ones(3, requires_grad=True), torch.empty(3), torch.arange(3)"
+    assert Checked(before, code, "y.sum().backward()").only("nonfinite").message.startswith(start)
 
 
 @WIDTHS
