@@ -98,6 +98,16 @@ def is_transforming() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def is_batched(item: Any) -> bool:
+    """Whether `vmap` maps over the tensor, maybe beneath another transform's wrapper."""
+    functorch = _C._functorch
+    while isinstance(item, Tensor) and functorch.is_functorch_wrapped_tensor(item):
+        if functorch.is_batchedtensor(item):
+            return True
+        item = functorch.get_unwrapped(item)
+    return False
+
+
 def why_autograd_must_differentiate() -> str:
     """The feature in use, if any, that has to see each operator's own autograd node."""
     if is_transforming():

@@ -4,19 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..builder import Builder, capture, cotangents_of
 from ..calls import apply
 from ..errors import OperatorError
 from ..graph import Value
-from ..trees import Results, describe, function_name
+from ..handler import is_batching
+from ..trees import NUMBERS, Results, describe, function_name
 from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
 
 
 @dataclass(frozen=True, kw_only=True)
 class Branching(Operator):
     is_loop = False
+
+    def picks(self, selector: Tensor, position: int) -> Tensor:
+        """For a batch of selectors, which of them pick this block rather than an earlier one."""
+        raise NotImplementedError
 
     def backward(self, builder: Builder, call: Reversal) -> list[Value]:
         """The same operator, on the same selector, over the backward of each block."""
@@ -44,7 +51,22 @@ def choose(
 
         return Body(call, branch, function_name(branch, label), operands=operands)
 
-    return results.build(apply(operator, [body(*item) for item in branches.items()], [selector]))
+    bodies = [body(*item) for item in branches.items()]
+    if torch_private.is_batched(selector) and not is_batching():
+        return results.build(_selected(operator, selector.reshape(()), bodies))
+    return results.build(apply(operator, bodies, [selector]))
+
+
+def _selected(operator: Branching, selector: Tensor, bodies: Sequence[Body]) -> list[Any]:
+    """Under `vmap` the examples may take different branches, so all run and `where` picks."""
+    chosen = bodies[0].call()
+    for position, body in enumerate(bodies[1:], 1):
+        picked = operator.picks(selector, position)
+        chosen = [
+            torch.where(picked, new, old) if isinstance(new, (Tensor, *NUMBERS)) else old
+            for new, old in zip(body.call(), chosen, strict=True)
+        ]
+    return chosen
 
 
 def require_scalar(operator: str, label: str, selector: Any) -> Any:

@@ -38,6 +38,9 @@ class Cond(Branching):
         pred, *captures = args
         return blocks[0 if pred else 1](*captures)
 
+    def picks(self, selector: Tensor, position: int) -> Tensor:
+        return selector.logical_not()
+
     def scope(
         self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
     ) -> AbstractContextManager[int]:

@@ -41,6 +41,9 @@ class Switch(Branching):
         index, *captures = args
         return blocks[min(max(int(index), 0), len(blocks) - 1)](*captures)
 
+    def picks(self, selector: Tensor, position: int) -> Tensor:
+        return selector >= position
+
     def scope(
         self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
     ) -> AbstractContextManager[int]:

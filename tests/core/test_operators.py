@@ -346,3 +346,30 @@ def test_associative_scan_has_log_depth_and_linear_work():
     for small, large in zip(costs(2**5), costs(2**10), strict=True):
         assert large.calls <= 2.5 * small.calls
         assert large.elements <= 1.25 * 2**5 * small.elements
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_batched_selector_picks_for_each_example(shape):
+    def example(ops, index, x, w):
+        branches = [lambda x: (x * w, 1), lambda x: (x.sin(), 2), lambda x: (w - x, 2)]
+        chosen, number = ops.switch(index, branches, (x,))
+        return ops.cond(index > 0, lambda: {"y": chosen * number}, lambda: {"y": chosen + w})["y"]
+
+    indices, xs, w = torch.tensor([-3, 0, 1, 2, 7]).reshape(5, *shape), random(5, 3), random(3)
+    expected = torch.stack([example(plain, *pair, w) for pair in zip(indices, xs, strict=True)])
+    found = torch.vmap(lambda index, x: example(core, index, x, w))(indices, xs)
+    torch.testing.assert_close(found, expected)
+    gradients = torch.autograd.grad(expected.sum(), (xs, w))
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), (xs, w)), gradients)
+    slope = torch.func.grad(lambda x, index: example(core, index, x, w).sum())
+    torch.testing.assert_close(torch.vmap(slope)(xs, indices), gradients[0])
+
+
+def test_under_vmap_a_selector_that_is_not_batched_runs_one_branch():
+    found = torch.vmap(lambda x: core.cond(TRUE, torch.neg, pytest.fail, (x,)))(torch.ones(2))
+    assert found.tolist() == [-1, -1]
+
+
+def test_batched_branches_must_agree():
+    with pytest.raises(core.OperatorError, match=r"is f32\[\], but false_fn's result is f64\[\]"):
+        torch.vmap(lambda x: core.cond(x > 0, torch.neg, torch.Tensor.double, (x,)))(torch.ones(2))
