@@ -9,14 +9,16 @@ import torch
 from . import handler, observer, torch_private
 from .direct import Session
 from .operators.base import Body, Operator
+from .terms import take_terms
 
 
 def apply(operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
     if outer := handler.current():
         return outer.apply(operator, bodies, args)
-    reason = torch_private.why_autograd_must_differentiate()
+    terms = take_terms()
+    reason = torch_private.why_autograd_must_differentiate() or (terms.reason if terms else "")
     session = Session(
-        observer.current(), reason if torch.is_grad_enabled() else "gradients are off"
+        observer.current(), reason if torch.is_grad_enabled() else "gradients are off", terms
     )
     with handler.handling(session):
         return session.outermost(operator, bodies, args)

@@ -22,6 +22,7 @@ from .operators.base import Body, Operator
 from .replay import Frame
 from .rewrite import NestedCall
 from .tape import GRAD_ON, WRITE_IN_A_TEST, Captures, Overload, Tape, Watcher, input_key
+from .terms import Outcome, Terms
 from .trees import function_name
 from .variants import Variant, variant_of
 
@@ -32,7 +33,7 @@ MOST_VARIANTS = 64
 class Session:
     """An outermost call, with all the calls inside it."""
 
-    def __init__(self, observer: Observer | None, reason: str) -> None:
+    def __init__(self, observer: Observer | None, reason: str, terms: Terms | None) -> None:
         self.observer = observer
         self.reason = reason
         """Why autograd keeps the call. Once there is one, nothing more is captured."""
@@ -41,6 +42,11 @@ class Session:
         self.handover = Handover(observer)
         self.mark: Any = None
         """Of the innermost open call."""
+        self.skipped: dict[Operator, None] = {}
+        """The calls that left a body unrun."""
+        self.saw_all = True
+        """Whether every read of an outer tensor reached the outermost call's captures."""
+        self._terms = terms
         self._reports: dict[int, tuple[Any, CallReport]] = {}
 
     def outermost(
@@ -50,12 +56,18 @@ class Session:
         with observer.call(operator.name) if observer else nullcontext() as mark:
             try:
                 call = _Call(self, operator, bodies, mark)
-                with self._running(call), torch_private.without_autocast_cache():
+                uncached = nullcontext if self.reason else torch_private.without_autocast_cache
+                with self._running(call), uncached():
                     results = call.run(*args)
+                if self._terms:
+                    skipped = [*self.skipped] if self.saw_all else None
+                    self._terms.ran(Outcome(mark, operator, args, call.captured, skipped))
                 if not self.reason:
                     with self._or_hand_back(), observer.hidden() if observer else nullcontext():
                         variant, tape = call.alone(args, results)
-                        node, inputs, held = self.handover.finish(results, variant, tape)
+                        node, inputs, held = self.handover.finish(
+                            results, variant, tape, self._terms
+                        )
                         self._report(
                             call, CallReport("core", "", node, inputs, held, _graphs(variant))
                         )
@@ -85,6 +97,7 @@ class Session:
                             _graphs(call.alone(args, results)[0]),
                         )
                         self._report(call, CallReport("core", residual_bytes=held, graphs=graphs))
+        self.saw_all &= not self.reason
         return results
 
     @contextmanager
@@ -146,7 +159,14 @@ class _Call:
         blocks: list[Any] = [partial(self._run_body, p) for p in range(len(self._bodies))]
         if self.operator.tests:
             blocks[0] = self._run_test
-        return list(self.operator.run(blocks, *args))
+        results = list(self.operator.run(blocks, *args))
+        if self.operator.selectors or not self._iterations:
+            self._session.skipped[self.operator] = None
+        return results
+
+    @property
+    def captured(self) -> Sequence[Tensor]:
+        return self._captures.tensors
 
     def _run_test(self, *inputs: Any) -> Any:
         """The test has no backward. It is captured once, for the text of the graph."""
@@ -178,6 +198,7 @@ class _Call:
     def _capture(self, position: int, inputs: Sequence[Any], scope: Any) -> Any:
         session, body, runs = self._session, self._bodies[position], self._runs[position]
         if session.reason or not self._capturing:
+            session.saw_all = False
             return body.call(*inputs)
         tape, writes = Tape(inputs, self._captures), session.handover.writes
         results = session.watcher.watch(tape, body.call, inputs)

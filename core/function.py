@@ -7,8 +7,9 @@ this node as the temporary vjps.
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -57,30 +58,37 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def take_over(
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    saved: Sequence[Tensor],
-    active: Iterable[int],
-    backward: Backward,
-) -> Sequence[Tensor]:
-    """Aliases of the outputs, whose gradients `backward` takes to the inputs.
+@dataclass(frozen=True)
+class Job:
+    """What the node is made from. No tensor may be twice among the outputs, nor among the saved."""
 
-    No tensor may be twice among the outputs, nor among the saved. `active` has the positions of
-    the saved tensors that need a gradient.
-    """
-    known = {id(tensor) for tensor in (*inputs, *outputs)}
-    temporaries = [position for position in active if id(saved[position]) not in known]
-    results: Any = ControlFlow.apply((outputs, saved, temporaries, backward), *inputs)
-    return results[: len(outputs)]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    saved: Sequence[Tensor]
+    active: Sequence[int]
+    """The positions of the saved tensors that need a gradient."""
+    backward: Backward
+    spares: Mapping[int, Tensor] = field(default_factory=dict[int, Tensor])
+    """By position, copies of the saved tensors that may be edited before the backward."""
+    retains: bool = False
+    """Whether the saved tensors outlive a backward pass, as with `retain_graph`."""
+
+
+def take_over(job: Job) -> Sequence[Tensor]:
+    """Aliases of the outputs, whose gradients `job.backward` takes to the inputs."""
+    results: Any = ControlFlow.apply(job, *job.inputs)
+    return results[: len(job.outputs)]
 
 
 class ControlFlow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved, temporaries, ctx.backward_function = job
-        ctx.outputs, ctx.temporaries = len(outputs), temporaries
-        ctx.versions = [*map(torch_private.version, saved)]
+    def forward(ctx: Any, job: Job, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = job.outputs, job.saved
+        known = {id(tensor) for tensor in (*inputs, *outputs)}
+        temporaries = [position for position in job.active if id(saved[position]) not in known]
+        ctx.backward_function, ctx.outputs = job.backward, len(outputs)
+        ctx.temporaries, ctx.spares = temporaries, [*job.spares]
+        ctx.retains, ctx.retained = job.retains, None
         ctx.set_materialize_grads(False)
         aliases = {id(t): t.detach() for t in (*outputs, *map(saved.__getitem__, temporaries))}
         # Autograd cannot know that two of these share memory. As views, they refuse to be edited.
@@ -88,6 +96,8 @@ class ControlFlow(torch.autograd.Function):
         for output in outputs:
             if sharing[torch_private.storage_id(output)] > 1:
                 aliases[id(output)] = aliases[id(output)].view_as(output)
+        saved = [*saved, *job.spares.values()]
+        ctx.versions = [*map(torch_private.version, saved)]
         ctx.save_for_backward(*[aliases.get(id(tensor), tensor) for tensor in saved])
         return tuple(aliases.values())
 
@@ -101,15 +111,22 @@ class ControlFlow(torch.autograd.Function):
             torch_private.without_autocast(),
             torch_private.beneath_autograd() if is_plain else nullcontext(),
         ):
-            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, _saved(ctx))
+            saved = _saved(ctx)
+            for position in reversed(ctx.spares):
+                spare = saved.pop()
+                if isinstance(saved[position], Spoiled):
+                    saved[position] = spare
+            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, saved)
 
 
-def _saved(ctx: Any) -> Sequence[Tensor | Spoiled]:
+def _saved(ctx: Any) -> list[Tensor | Spoiled]:
+    if ctx.retains and ctx.retained is None:
+        ctx.retained = torch_private.saved_unchecked(ctx)
     try:
-        return ctx.saved_tensors
+        return list(ctx.saved_tensors)
     except RuntimeError as error:
         try:
-            tensors = torch_private.saved_unchecked(ctx)
+            tensors = ctx.retained or torch_private.saved_unchecked(ctx)
         except RuntimeError:
             return [Spoiled(str(error))] * len(ctx.versions)
         if torch.is_grad_enabled():

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from . import torch_private
 from .errors import CaptureError
-from .function import take_over, without_collections
+from .function import Job, take_over, without_collections
 from .observer import Observer
 from .replay import Context, Frame
 from .tape import Tape
+from .terms import Terms
 from .torch_private import storage_id
+from .trees import is_differentiable
 from .variants import Variant
 
 _RETAINS_GRAD = attrgetter("retains_grad")
@@ -81,8 +83,8 @@ class Handover:
 
     @without_collections()
     def finish(
-        self, results: list[Any], variant: Variant, tape: Tape
-    ) -> tuple[Any, list[Tensor], int]:
+        self, results: list[Any], variant: Variant, tape: Tape, terms: Terms | None
+    ) -> tuple[Any, Sequence[Tensor], int]:
         """Replaces the results that require a gradient. The tape holds only the call.
 
         Returns the autograd node, if one is needed, its inputs, and the bytes that it holds.
@@ -99,7 +101,7 @@ class Handover:
             id(result): position
             for position, result in reversed(list(enumerate(results)))
             if isinstance(result, Tensor)
-            and result.requires_grad
+            and (result.requires_grad or (terms and is_differentiable(result)))
             and storage_id(result) not in memory
         }
         receivers = [p for p, each in enumerate(variant.derivative.backward.outputs) if each]
@@ -108,16 +110,18 @@ class Handover:
             return None, [], held
         tensors = [self._items[place] for place in self._versions]
         rest = [None if p in self._versions else item for p, item in enumerate(self._items)]
-        aliases = take_over(
+        job = Job(
             inputs,
             [results[position] for position in taken.values()],
             tensors,
             [position for position, tensor in enumerate(tensors) if tensor.requires_grad],
             _Backward(frame, [*taken.values()], receivers, [*self._versions], rest, self.observer),
         )
+        job = terms.amend(job) if terms else job
+        aliases = take_over(job)
         by_id = dict(zip(taken, aliases, strict=True))
         results[:] = [by_id.get(id(result), result) for result in results]
-        return aliases[0].grad_fn, inputs, held
+        return aliases[0].grad_fn, job.inputs, held
 
     def _check_residuals(self) -> None:
         if not self._statistics.isdisjoint(self._reread):

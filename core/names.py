@@ -1,5 +1,6 @@
 """Finds the user's names for the inputs of a block."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -38,8 +39,8 @@ def _named_tensors(body: Body) -> Iterator[tuple[str, Tensor]]:
     arguments = [*[()] * body.operands_from, *body.operands]
     leaves, _ = tree_flatten(arguments)
     pending = [*zip(argument_names(body.source, arguments), leaves, strict=True)]
-    pending += [("", body.source), ("", getattr(body.source, "__self__", None))]
-    pending += _variables(body.source)
+    source = inspect.unwrap(body.source)
+    pending += [("", source), ("", getattr(source, "__self__", None)), *variables(source)]
     for name, item in pending:
         if isinstance(item, Tensor):
             yield name, item
@@ -48,7 +49,7 @@ def _named_tensors(body: Body) -> Iterator[tuple[str, Tensor]]:
             yield from item.named_buffers(name)
 
 
-def _variables(function: Any) -> list[tuple[str, Any]]:
+def variables(function: Any) -> list[tuple[str, Any]]:
     """The closure's variables and the globals that a function mentions."""
     function = getattr(function, "__func__", function)
     if not isinstance(function, FunctionType):

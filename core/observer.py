@@ -24,6 +24,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 Residuals = Literal["save", "recompute"]
+ZeroReason = Literal["branch", "no_trips", "no_gradient", "in_case"]
+"""Why a zero is filled in: the values of a recording's `Zero`."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,14 @@ class Observer(Protocol):
 
     def carry_gradients(self, iteration: int, gradients: Sequence[Tensor | None]) -> None:
         """What this iteration's backward hands to each carry; None where it needs no gradient."""
+        ...
+
+    def adopt(self, call: int, node: Node, inputs: Sequence[Tensor]) -> None:
+        """One more autograd node belongs to the backward of a call that has ended."""
+        ...
+
+    def filled(self, call: int, zeros: Tensor, reason: ZeroReason) -> None:
+        """The call's backward hands on zeros, made out of sight, in place of no gradient."""
         ...
 
 

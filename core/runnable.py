@@ -11,7 +11,7 @@ from torch import Tensor
 from . import observer, serialise, torch_private
 from .codegen import compiled
 from .errors import CaptureError, OperatorError
-from .function import take_over, without_collections
+from .function import Job, take_over, without_collections
 from .graph import Block, Mask
 from .lifting import whole_derivative
 from .observer import Residuals
@@ -206,12 +206,12 @@ def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list
         gradients = compiled(found.backward)(*map(by_output.get, found.given), *seeds, *residuals)
         return [gradients[position] for position in receivers]
 
-    aliases = take_over(
+    job = Job(
         [inputs[position] for position in receivers],
         [results[position] for position in given],
         saved.tensors,
         saved.active,
         backward,
     )
-    by_id = dict(zip(taken, aliases, strict=True))
+    by_id = dict(zip(taken, take_over(job), strict=True))
     return [by_id.get(id(result), result) for result in results]

@@ -48,7 +48,7 @@ class Tree:
     def names(self, root: str) -> list[str]:
         return [root + path for path in self.paths]
 
-    def match(self, tree: Any, operator: str, label: str) -> list[Any]:
+    def match(self, tree: Any, operator: str, label: str, any_dtype: bool = False) -> list[Any]:
         """The leaves of a tree with this one's structure, shapes and dtypes."""
         if self._is_leaf and isinstance(tree, _LEAVES):
             leaves = [tree]
@@ -58,6 +58,8 @@ class Tree:
             leaves = self._leaves_of(tree, operator, label)
         for position, leaf in enumerate(leaves):
             found, expected = _type(leaf), self._types[position]
+            if any_dtype and isinstance(leaf, Tensor):
+                found = leaf.shape, expected[1]
             if found != expected and not _both_scalars(found, expected):
                 path = self.paths[position]
                 raise OperatorError(
@@ -120,6 +122,10 @@ def _both_scalars(one: Any, other: Any) -> bool:
     )
 
 
+def is_differentiable(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
 def describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         return str(TensorType(tuple(leaf.shape), (), leaf.dtype, leaf.device))
@@ -130,6 +136,7 @@ def describe(leaf: Any) -> str:
 
 def parameter_names(function: Callable[..., Any], defaults: Sequence[str]) -> list[str]:
     """The names of a function's first parameters, with a default for each one that it lacks."""
+    function = inspect.unwrap(function)
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):
@@ -154,6 +161,7 @@ def argument_names(function: Callable[..., Any], arguments: Sequence[Any]) -> li
 
 
 def function_name(function: Callable[..., Any], for_a_lambda: str = "<lambda>") -> str:
+    function = inspect.unwrap(function)
     function = getattr(function, "func", function)
     name = getattr(function, "__name__", type(function).__name__)
     return for_a_lambda if name == "<lambda>" else name

@@ -83,7 +83,8 @@ class _Combiner:
     def _pair(self, earlier: Leaves, later: Leaves) -> Leaves:
         pattern = Tree(self._xs.build(later), "a slice of xs")
         result = self.source(self._xs.build(earlier), self._xs.build(later))
-        return pattern.match(result, AssociativeScan.name, "combine_fn's result")
+        # Under autocast a result has another dtype, and is promoted when it joins the elements.
+        return pattern.match(result, AssociativeScan.name, "combine_fn's result", any_dtype=True)
 
 
 def _prefixes(combine: _Combiner, xs: Leaves) -> Leaves:

@@ -26,7 +26,7 @@ def test_gradients(name):
     namespace = run_case(name)
     for variable, expected in EXPECTED[name]["grads"].items():
         gradient = namespace[variable].grad
-        if expected is None:
+        if not any(expected):  # PyTorch's operators fill in zeros, and a direct call does not.
             assert gradient is None
         else:
             torch.testing.assert_close(gradient.flatten(), torch.tensor(expected))

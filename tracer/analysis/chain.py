@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..recording import NONE, Event, Recording, ValueFlag
+from ..recording.names import why_zero
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
 from .call import Call
@@ -270,6 +271,8 @@ def _remark(hop: Hop, cause: Hop | None) -> str:
         return "made outside the recording"
     if hop.flow.family(hop.step) in families.UNINITIALISED:
         return "uninitialised memory"
+    if why := why_zero(hop.flow.recording, hop.step):
+        return why
     if hop.flow.is_collective(hop.step):
         return "exchanged with other processes"
     if hop.is_nan and (cause is None or cause.is_inf):

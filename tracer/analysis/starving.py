@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..recording import NONE, OperandFlag, Role, ScopeKind, ValueFlag
 from .flow import Flow, has
+from .zeros import filled_in
 
 _LONGEST_UPDATE = 24
 
@@ -19,16 +20,20 @@ def starving_leaves(flow: Flow) -> list[list[int]]:
     is_leaf = has(flow.values.flags, ValueFlag.LEAF)
     is_parameter = has(flow.values.flags, ValueFlag.PARAMETER)
     gradients = np.isin(ports.role, [Role.RECEIVED, Role.HANDED]) & (ports.value != NONE)
-    fed = ports.primal[gradients & (ports.primal != NONE)]
-    fed = fed[is_leaf[fed]]
+    gradients &= (ports.primal != NONE) & is_leaf[ports.primal]
+    are_zeros = gradients & filled_in(flow)[ports.value]
+    fed = ports.primal[gradients & ~are_zeros]
     starving = is_leaf & ~np.isin(storage, storage[fed])
     # `w = (w - step).detach().requires_grad_()` is one leaf to the user.
     starving &= ~np.isin(names, names[fed]) | (names == NONE) | is_parameter
     held = in_optimizer(flow)
-    # One that an optimizer changed had its `.grad` assigned by hand.
+    # One that an optimizer changed had its `.grad` assigned by hand, or filled with zeros.
     updating = flow.scopes.kind[flow.steps.scope] == ScopeKind.OPTIMIZER
     written = updating[flow.operands.step] & has(flow.operands.flags, OperandFlag.WRITTEN)
-    starving &= ~np.isin(storage, storage[flow.operands.value[written]])
+    read = flow.operands.value[updating[flow.operands.step] & ~flow.is_output]
+    applied = are_zeros & np.isin(storage[ports.value], storage[read[~(flow.norms[read] > 0)]])
+    by_hand = np.setdiff1d(storage[flow.operands.value[written]], storage[ports.primal[applied]])
+    starving &= ~np.isin(storage, by_hand)
     if held.any():
         # A module that no optimizer holds is frozen, as a teacher is.
         starving &= held | ~is_parameter

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.observer import CallReport, Residuals
-from ..recording import NONE, OperatorCall, Role, Run, ScopeKind
+from ...core.observer import CallReport, Residuals, ZeroReason
+from ..recording import NONE, Event, OperatorCall, Role, Run, ScopeKind, Zero
 from .dispatch import Dispatch
 from .gate import unoverridden
 from .links import Link
@@ -125,8 +125,22 @@ class ControlFlow(Watcher):
         frame.detail = self._journal.texts[json.dumps(detail._asdict())]
         self._journal.scopes.set(call, "detail", frame.detail)
         if report.node is not None:
-            values = [self._tracker.last_value(t) for t in report.inputs if t.requires_grad]
-            self._links.attach(report.node, call.link._replace(inputs=values))
+            self.adopt(call, report.node, report.inputs)
+
+    @unoverridden
+    def adopt(self, call: int, node: Any, inputs: Sequence[Tensor]) -> None:
+        if isinstance(call, Mark):
+            values = [self._tracker.last_value(t) for t in inputs if t.requires_grad]
+            self._links.attach(node, call.link._replace(inputs=values))
+
+    @unoverridden
+    def filled(self, call: int, zeros: Tensor, reason: ZeroReason) -> None:
+        if mirror := self._mirror():
+            if isinstance(call, Mark):
+                mirror.go_between_nodes(call.link.frame)
+            value = self._tracker.made(zeros, self._journal.steps.count).value
+            arguments = {"reason": Zero(reason)}
+            self._scopes.add_event(Event.ZEROS, (), [value], arguments, self._scopes.backward)
 
     def rewind_to(self, scope: int) -> None:
         if (mirror := self._mirror()) and isinstance(scope, Mark):

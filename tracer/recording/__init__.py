@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         ScopeKind,
         StepFlag,
         ValueFlag,
+        Zero,
         rows_of,
     )
 
@@ -41,7 +42,7 @@ __all__ = [
     "NONE", "Binding", "Carry", "Column", "Ending", "Event", "Operand", "OperandFlag",
     "OperatorCall", "Output", "Phase", "Port", "Recording", "Role", "Run", "Scope", "ScopeFlag",
     "ScopeKind", "Site", "Statistics", "Step", "StepFlag", "TensorType", "Value", "ValueFlag",
-    "Verdict", "Within", "decode_stack", "decode_type", "rows_of",
+    "Verdict", "Within", "Zero", "decode_stack", "decode_type", "rows_of",
 ]  # fmt: skip
 
 

@@ -1,13 +1,27 @@
 """What to call operators and values."""
 
 from .recording import Recording
-from .tables import NONE, StepFlag
+from .tables import NONE, Event, StepFlag, Zero
+
+_WHY_ZERO = {
+    Zero.BRANCH: "its branch was not taken",
+    Zero.NO_TRIPS: "its loop made no trips",
+    Zero.NO_GRADIENT: "no gradient came back to it",
+    Zero.IN_CASE: "in case its Function gives None",
+}
 
 
 def short_op(op: str) -> str:
     """`sqrt` for `aten.sqrt.default`."""
     parts = op.split(".")
     return parts[1] if len(parts) > 1 else op
+
+
+def why_zero(recording: Recording, step: int) -> str:
+    """`0: its branch was not taken`, for a step that fills in zeros. Empty for any other."""
+    if recording.text(recording.tables.steps.op[step]) != Event.ZEROS:
+        return ""
+    return f"0: {_WHY_ZERO.get(recording.step(step).arguments.get('reason', ''), 'filled in')}"
 
 
 def value_name(recording: Recording, value: int) -> str:

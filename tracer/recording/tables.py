@@ -6,7 +6,7 @@ a call's arguments are JSON texts in it.
 """
 
 from dataclasses import dataclass, field, fields
-from enum import IntEnum, IntFlag
+from enum import IntEnum, IntFlag, StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,22 @@ class Event:
     """An exception left a scope or the script. Its arguments are `type` and `message`."""
     DROPPED = "gradwalk.dropped"
     """A gap. Its arguments are `reason` ("memory" or "passes") and `steps` (None if unknown)."""
+    ZEROS = "gradwalk.zeros"
+    """A control-flow call hands zeros to an input that got no gradient, as PyTorch's operators do.
+    Its argument `reason` is a `Zero`."""
+
+
+class Zero(StrEnum):
+    """Why an input of a control-flow call got no gradient."""
+
+    BRANCH = "branch"
+    """Only a branch that was not taken reads it."""
+    NO_TRIPS = "no_trips"
+    """Only the body of a loop with no trips reads it."""
+    NO_GRADIENT = "no_gradient"
+    """Any other cause: it is unused, detached, or read only for a result that the loss ignores."""
+    IN_CASE = "in_case"
+    """Not known yet: a custom Function in the call is still to give it a gradient, or none."""
 
 
 class OperandFlag(IntFlag):

@@ -3,13 +3,17 @@
 # pyright: reportAttributeAccessIssue=false
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
+
+Edge = tuple[Any, int]
 
 from .. import tap_private
 
@@ -80,3 +84,45 @@ def as_eager_backend(backend: Any) -> Iterator[None]:
         yield
     finally:
         registry._COMPILER_FNS["eager"] = original
+
+
+def ignoring_prints() -> Any:
+    """A context in which Dynamo takes a body that prints, as one being debugged may."""
+    config = import_module("torch._dynamo.config")
+    return config.patch(ignore_logging_functions={print, *config.ignore_logging_functions})
+
+
+@cache
+def stop_distribution_checks() -> None:
+    """Dynamo does this once in a process, on its first use."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if not (frames and frames.TorchPatcher.patch.cache_info().currsize):
+        Distribution.set_default_validate_args(False)
+
+
+@contextmanager
+def keeping_distribution_checks() -> Iterator[None]:
+    checks = Distribution._validate_args
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(checks)
+
+
+def next_node_number() -> int:
+    """The sequence number of this thread's next autograd node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def edges_behind(roots: Iterable[Edge], first_node: int, through_functions: bool) -> set[Edge]:
+    """The edges that `roots` lead to, through the nodes that were made since `first_node`."""
+    edges = list(roots)
+    seen: set[Any] = {None}
+    for node, _ in edges:
+        if node not in seen and node._sequence_nr() >= first_node:
+            seen.add(node)
+            if through_functions or not isinstance(node, torch._C._FunctionBase):
+                # PyTorch frees a chain of visited nodes recursively, which overflows the stack.
+                # Held through tuples, it is freed by Python, which limits the depth.
+                edges += node.metadata.setdefault("gradwalk_edges", node.next_functions)
+    return set(edges)

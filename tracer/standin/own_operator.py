@@ -6,7 +6,7 @@ loses the gradients of its closures. So the modes are taken off while it compile
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from ...core.torch_private import tree_flatten
 from .. import torch_private
 from . import hop_private
 
@@ -27,6 +28,7 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 class _Call:
     recorded: bool
     substitute: Callable[[Any], Any] | None
+    only_lift: Callable[[Sequence[Any]], None] | None
     modes: list[Any] = field(default_factory=list)
 
 
@@ -40,14 +42,17 @@ def running() -> bool:
 
 @contextmanager
 def as_without_gradwalk(
-    recorded: bool = False, substitute: Callable[[Any], Any] | None = None
+    recorded: bool = False,
+    substitute: Callable[[Any], Any] | None = None,
+    only_lift: Callable[[Sequence[Any]], None] | None = None,
 ) -> Iterator[None]:
     """Inside, the operators compile as they always do.
 
     If `recorded`, the compiled graph runs under the dispatch modes, at the user's lines.
     `substitute` replaces each input of that graph: operands, closures and parameters alike.
+    `only_lift` is given those inputs, and then the graph does not run.
     """
-    previous, _thread.call = getattr(_thread, "call", None), _Call(recorded, substitute)
+    previous, _thread.call = getattr(_thread, "call", None), _Call(recorded, substitute, only_lift)
     try:
         with hop_private.operator_compilation_wrapped(_compilation):
             yield
@@ -74,12 +79,22 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
             with hop_private.static_shapes():
                 yield _substituting_backend
         else:
-            yield backend
+            yield _lifting_backend if call.only_lift else backend
 
 
 # Dynamo caches what a backend returns, so these read the current call only when they run.
 def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
     return lambda *args: graph.forward(*map(_thread.call.substitute, args))
+
+
+def _lifting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    count = len(tree_flatten(graph.graph.output_node().args)[0])
+
+    def run(*args: Any) -> list[torch.Tensor]:
+        _thread.call.only_lift(args)
+        return [torch.empty(0)] * count
+
+    return run
 
 
 def _recorded_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:

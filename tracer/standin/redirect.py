@@ -7,16 +7,14 @@ alone and each function's code is swapped for a trampoline.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ... import core
 from ...core.handler import is_batching
 from .. import torch_private
 from . import hop_private, own_operator
+from .lifting import Lifter
+from .operators import call_as_pytorch
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -83,18 +81,12 @@ def _copy_code(source: FunctionType, target: FunctionType) -> None:
     target.__kwdefaults__ = source.__kwdefaults__
 
 
-@cache
-def _stop_validating_distributions() -> None:
-    """The first call of PyTorch's own operator does this, through Dynamo. Left to verification,
-    it would give a verified run other steps than a plain one."""
-    torch.distributions.Distribution.set_default_validate_args(False)
-
-
 class _StandIn(threading.local):
     def __init__(self, recorder: "Recorder", verifier: "Verifier | None") -> None:
         self._recorder = recorder
         self._verifier = verifier
         self._in_core = False
+        self._lifter = Lifter()
 
     def __call__(
         self, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -110,12 +102,11 @@ class _StandIn(threading.local):
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)
-        _stop_validating_distributions()
 
         def ours(*args: Any, **kwargs: Any) -> Any:
             outer, self._in_core = self._in_core, True
             try:
-                return getattr(core, original.__name__)(*args, **kwargs)
+                return call_as_pytorch(original, self._lifter, *args, **kwargs)
             finally:
                 self._in_core = outer
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...tracer.recording import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
+from ...tracer.recording.names import why_zero
 from ..text import plain
 from .entries import Range
 from .facts import Facts
@@ -55,6 +56,8 @@ def step_part(facts: Facts, step: int, backward: bool) -> Part:
     part.line = facts.step_line(step)
     if facts.op(step) == Event.DROPPED:
         part.kind, part.label = NodeKind.GAP, "steps not kept"
+    elif why := why_zero(facts.recording, step):
+        part.label, part.name, part.line = why, _gradient_name(facts, step), 0
     elif facts.has(step, StepFlag.ACCUMULATES) and part.label in ("add", "add_"):
         part.kind, part.label, part.line = NodeKind.SUM, "+", 0
     else:
@@ -67,8 +70,10 @@ def step_part(facts: Facts, step: int, backward: bool) -> Part:
 
 def _seed_name(facts: Facts, step: int) -> str:
     """`∇loss`, for the step with which `backward()` makes its first gradient."""
-    if facts.label(step) != "ones_like":
-        return ""
+    return _gradient_name(facts, step) if facts.label(step) == "ones_like" else ""
+
+
+def _gradient_name(facts: Facts, step: int) -> str:
     primals = map(facts.recording.gradient_primal, facts.operands(step).outputs)
     return next(("∇" + facts.name(primal) for primal in primals if primal != NONE), "")
 

@@ -160,3 +160,14 @@ def test_awkward_scripts_are_drawn_at_every_step(name):
             scene = Request(recording, step, view, scope, Opened(operators=step % 2 == 1)).make()
             assert scene.drawing.node_at(step) != -1, (step, view)
             assert_wires_match(scene, step)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("cond_two_experts", "∇w_log = 0: its branch was not taken"),
+        ("while_loop_zero_trips", "∇shrink = 0: its loop made no trips"),
+    ],
+)
+def test_a_zero_that_was_filled_in_says_why(name, words):
+    assert words in Painter(Scene.of(draw(record_case(name), 0, "backward")), 0).text()

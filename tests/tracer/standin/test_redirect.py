@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -91,15 +89,6 @@ def test_every_operator_is_stood_in_for():
         *("cond", "while_loop", "scan", "map", "associative_scan"),
         *switch,
     ]
-
-
-def test_standing_in_does_not_import_dynamo():
-    code = (
-        "import sys, torch; from gradwalk.tracer import record\n"
-        "with record(): torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))\n"
-        "print('torch._dynamo' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_a_cond_in_an_associative_scan_runs_only_the_branch_taken():

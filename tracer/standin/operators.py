@@ -1,0 +1,196 @@
+"""Core's operators, each with the manners of PyTorch's own: its containers, copies and zeros."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import core
+from ...core import handler
+from ...core.observer import unobserved
+from ...core.terms import offering, take_terms
+from ...core.torch_private import tree_flatten, tree_unflatten
+from .. import torch_private
+from . import hop_private, own_operator
+from .carries import Carries
+from .lifting import Lifted, Lifter, code_of
+from .zeros import Reads, Zeros
+
+Function = Callable[..., Any]
+
+
+def call_as_pytorch(original: FunctionType, lifter: Lifter, /, *args: Any, **kwargs: Any) -> Any:
+    call = _Call(original, lifter)
+    run = getattr(call, original.__name__)
+    if not call.is_outermost:
+        return run(*args, **kwargs)
+    with offering(call.zeros):
+        try:
+            return run(*args, **kwargs)
+        except core.OperatorError as error:
+            if take_terms() is None:  # The call had begun.
+                raise
+            complaint = str(error)
+    # PyTorch's own takes a few odd arguments, and for the others its error is the one to raise.
+    try:
+        with own_operator.as_without_gradwalk(recorded=True):
+            return original(*args, **kwargs)
+    except Exception as error:
+        error.add_note(complaint)
+        raise
+
+
+class _Call:
+    """Only an outermost call has a node of its own, so only that one fills in zeros."""
+
+    def __init__(self, original: FunctionType, lifter: Lifter) -> None:
+        self._original, self._lifter = original, lifter
+        self._lift = partial(lifter.lift, original)
+        self.is_outermost = handler.current() is None
+        self.zeros = Zeros()
+
+    def cond(self, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        if not isinstance(pred, Tensor):
+            returned: list[Any] = []
+            branches = [self._plain(branch, returned) for branch in (true_fn, false_fn)]
+            core.cond(pred, branches[0], branches[1], operands)
+            return returned.pop()
+        sources = true_fn, false_fn, operands
+        self._compiles(Reads(sources, lambda: self._lift(_detached(pred), *sources)))
+        return self.zeros.finish(core.cond(pred, true_fn, false_fn, operands))
+
+    def switch(self, index: Any, branches: Any, operands: Any = ()) -> Any:
+        operands = _in_new_containers(operands)
+        if isinstance(branches, tuple | list) and (len(branches) == 1 or isinstance(index, int)):
+            returned: list[Any] = []
+            core.switch(index, [self._plain(branch, returned) for branch in branches], operands)
+            return returned.pop()
+        self._compiles(Reads((branches, operands), lambda: self._lift(index, branches, operands)))
+        return self.zeros.finish(core.switch(index, branches, operands))
+
+    def while_loop(self, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+        lift = cache(lambda: self._lift(cond_fn, body_fn, carried_inputs))
+        self._compiles(Reads((cond_fn, body_fn), lift))
+        is_sequence = isinstance(carried_inputs, tuple | list)
+        carries = Carries(tuple(carried_inputs) if is_sequence else ())
+        body = _standing_for(body_fn, lambda *args: carries.as_given(body_fn(*args)))
+        result = core.while_loop(cond_fn, body, carried_inputs)
+        finals, _ = tree_flatten(result)
+        key, no_trips = (code_of(body_fn), len(finals)), carries.returned is None
+        if carries.returned is not None:
+            self._lifter.results[key] = carries.returned
+        elif lifted := lift():
+            leaves, carries.returned = tree_flatten(lifted.result)
+            if all(a is b for a, b in zip(leaves, finals, strict=True)):
+                return lifted.result  # The test is always false, so PyTorch skips the operator.
+        else:
+            carries.returned = self._lifter.results.get(key)
+        result = self.zeros.finish(carries.as_returned(result), copy=no_trips)
+        return _map_tensors(lambda t: t.contiguous() if t.requires_grad else t, result)
+
+    def scan(
+        self,
+        combine_fn: Any,
+        init: Any,
+        xs: Any,
+        *,
+        dim: Any = 0,
+        reverse: Any = False,
+        length: Any = None,
+    ) -> Any:
+        run = partial(core.scan, init=init, xs=xs, dim=dim, reverse=reverse, length=length)
+        if not (length or any(isinstance(leaf, Tensor) for leaf in tree_flatten(xs)[0])):
+            return init, run(combine_fn)[1]
+        carries = Carries(init)
+
+        def body(carry: Any, x: Any) -> Any:
+            result = combine_fn(carry, x)
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            return (carries.as_given(result[0]), result[1]) if is_pair else result
+
+        def lift() -> Lifted | None:
+            options = {} if length is None else {"length": length}
+            return self._lift(combine_fn, init, _map_tensors(_detached, xs), dim=dim, **options)
+
+        self._compiles(Reads([combine_fn], lift))
+        carry, ys = run(_standing_for(combine_fn, body))
+        return self.zeros.finish((carries.as_returned(carry), ys))
+
+    def map(self, f: Any, xs: Any, *args: Any) -> Any:
+        leaves, spec = tree_flatten(args)
+        self._compiles(Reads((f, args), lambda: self._lift(f, xs, *args), leaves))
+        body = _standing_for(f, lambda x, *_: f(x, *tree_unflatten(leaves, spec)))
+        return self.zeros.finish(core.map(body, xs, *args))
+
+    def associative_scan(
+        self,
+        combine_fn: Any,
+        xs: Any,
+        dim: Any,
+        reverse: Any = False,
+        combine_mode: Any = "pointwise",
+    ) -> Any:
+        elements = Carries(xs)
+        body = _standing_for(combine_fn, lambda *pair: elements.as_given(combine_fn(*pair)))
+        if combine_mode != "generic":
+            self._compiles(Reads((), lambda: None))  # It refuses captures that need a gradient.
+            return self.zeros.finish(core.associative_scan(body, xs, dim, reverse, combine_mode))
+        result = core.associative_scan(self._plain(body), xs, dim, reverse, combine_mode)
+        length = tree_flatten(xs)[0][0].shape[dim]
+        if length == 1:  # Its results are views of `xs`.
+            return self._original(combine_fn, xs, dim, reverse, combine_mode)
+        if f"{length:b}".startswith("10") and self.is_outermost:
+            _combine_no_pairs(combine_fn, xs, dim)
+        return result
+
+    def _compiles(self, reads: Reads) -> None:
+        """PyTorch's own would hand this call to Dynamo."""
+        hop_private.stop_distribution_checks()
+        self.zeros.reads = reads
+
+    def _plain(self, function: Any, returned: list[Any] | None = None) -> Any:
+        """PyTorch's own only calls this function, so a call inside it is an outermost one."""
+        self.zeros.reason = "PyTorch's own runs such a call as plain Python"
+
+        def body(*args: Any) -> Any:
+            alone = self.is_outermost and not handler.is_batching()
+            with handler.handling(None) if alone else nullcontext():
+                result = function(*args)
+            if returned is not None:
+                returned.append(result)
+            return result
+
+        return _standing_for(function, body)
+
+
+def _standing_for(function: Any, wrapper: Function) -> Any:
+    """Core names things after the user's function, and rejects one that is not callable."""
+    vars(wrapper)["__wrapped__"] = function
+    return wrapper if callable(function) else function
+
+
+def _combine_no_pairs(combine_fn: Function, xs: Any, dim: int) -> None:
+    """At a level of two elements PyTorch calls the function on an empty batch, and core does not.
+    Only the function's side effects matter."""
+    with unobserved(), torch_private.dispatch_modes_removed(), suppress(RuntimeError):
+        empty = _map_tensors(lambda x: x.movedim(dim, 0)[:0], xs)
+        with handler.handling(handler.Batching()):
+            torch.vmap(combine_fn)(empty, empty)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    leaves, spec = tree_flatten(tree)
+    return tree_unflatten([function(x) if isinstance(x, Tensor) else x for x in leaves], spec)
+
+
+def _in_new_containers(tree: Any) -> Any:
+    return tree_unflatten(*tree_flatten(tree))
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    with unobserved():
+        return tensor.detach()

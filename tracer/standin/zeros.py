@@ -1,0 +1,188 @@
+"""Gives a call the place in autograd that PyTorch's own operator would have.
+
+That is one node. If any input requires a gradient, every floating result does, and every input
+gets a gradient: zeros, if nothing else. Its results are copies, which a script may edit.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+
+from ...core import observer
+from ...core.function import Backward, Job
+from ...core.observer import Observer, ZeroReason
+from ...core.operators.scan import Scan
+from ...core.operators.while_loop import WhileLoop
+from ...core.terms import Outcome
+from ...core.torch_private import storage_id, tree_flatten, tree_unflatten
+from ...core.trees import is_differentiable
+from . import hop_private
+from .lifting import Lifted
+from .reach import may_reach_others
+
+
+class Reads(NamedTuple):
+    """How to learn what a call's bodies read."""
+
+    sources: Sequence[Any]
+    """The bodies, and the operands that count only if a body reads them."""
+    lift: Callable[[], Lifted | None]
+    arguments: Sequence[Any] = ()
+    """Those that count anyway, besides the carries and `xs`."""
+
+
+class Zeros:
+    """The `Terms` of one outermost call."""
+
+    def __init__(self) -> None:
+        self.reason = ""
+        self.reads: Reads | None = None
+        """None for a call that PyTorch runs as plain Python."""
+        self._outcome: Outcome | None = None
+        self._has_node = False
+        self._observer = observer.current()
+        self._first_node = hop_private.next_node_number()
+
+    def ran(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    def amend(self, job: Job) -> Job:
+        assert self._outcome
+        self._has_node, operator = True, self._outcome.operator
+        inputs = [*job.inputs, *self._inputs(job.inputs)]
+        editable = list(job.outputs)
+        if isinstance(operator, Scan):  # PyTorch's copies `init`, and flips `xs` to reverse.
+            editable += self._outcome.arguments[: None if operator.reverse else operator.carries]
+        memory = {storage_id(item) for item in editable if isinstance(item, Tensor)}
+        with torch.no_grad():
+            spares = {p: t.clone() for p, t in enumerate(job.saved) if storage_id(t) in memory}
+        return replace(
+            job,
+            inputs=inputs,
+            backward=partial(_filling, job.backward, self._filler(inputs)),
+            spares=spares,
+            retains=isinstance(operator, Scan | WhileLoop),
+        )
+
+    def finish(self, result: Any, copy: bool = False) -> Any:
+        """Adds a node to a call that has none of core's. With `copy` the results are new tensors,
+        whether or not they need a gradient."""
+        if self._has_node:
+            return result
+        leaves, spec = tree_flatten(result)
+        floating = [p for p, leaf in enumerate(leaves) if is_differentiable(leaf)]
+        with observer.unobserved():
+            inputs = self._inputs() if floating and torch.is_grad_enabled() else []
+            tensors = [*inputs, *(leaves[p] for p in floating)]
+            if inputs and any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+                inputs = []  # PyTorch's own refuses forward mode.
+        if not (inputs or copy):
+            return result
+        # Eager autograd may have saved a result, which then could not be edited.
+        copied = [
+            p for p, t in enumerate(leaves) if isinstance(t, Tensor) and (copy or t.requires_grad)
+        ]
+        if inputs:
+            results = [leaves[p] for p in floating]
+            for position, tied in zip(floating, self._tied(results, inputs), strict=True):
+                leaves[position] = tied
+        for position in copied:
+            leaves[position] = leaves[position].clone()
+        return tree_unflatten(leaves, spec)
+
+    def _tied(self, results: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+        assert self._outcome
+        with observer.unobserved():
+            filler = self._filler(inputs)
+            tied: Any = Tie.apply(filler, self._first_node, len(results), *results, *inputs)
+        if self._observer:
+            self._observer.adopt(self._outcome.mark, tied[0].grad_fn, [*results, *inputs])
+        return tied
+
+    def _inputs(self, besides: Sequence[Tensor] = ()) -> list[Tensor]:
+        """What PyTorch's node would hand a gradient."""
+        if not (self.reads and self._outcome):
+            return []
+        found = self._seen()
+        if may_reach_others(self.reads.sources, found) and (lifted := self.reads.lift()):
+            found |= {id(tensor): tensor for tensor in lifted.inputs}
+        for tensor in besides:
+            found.pop(id(tensor), None)
+        return [t for t in found.values() if t.requires_grad and t.layout is torch.strided]
+
+    def _seen(self) -> dict[int, Tensor]:
+        assert self.reads and self._outcome
+        outcome = self._outcome
+        arguments = outcome.arguments[outcome.operator.selectors :]
+        items = *arguments, *self.reads.arguments, *outcome.captures
+        return {id(item): item for item in items if isinstance(item, Tensor)}
+
+    def _filler(self, inputs: Sequence[Tensor]) -> "_Filler":
+        assert self._outcome
+        seen, unrun = self._seen(), _why_unread(self._outcome)
+        reasons: list[ZeroReason] = ["no_gradient" if id(t) in seen else unrun for t in inputs]
+        return _Filler([*map(_maker_of_zeros, inputs)], reasons, self._observer, self._outcome.mark)
+
+
+def _why_unread(outcome: Outcome) -> ZeroReason:
+    loops = {operator.is_loop for operator in outcome.skipped or ()}
+    return "branch" if loops == {False} else "no_trips" if loops == {True} else "no_gradient"
+
+
+def _maker_of_zeros(tensor: Tensor) -> Callable[[], Tensor]:
+    """It keeps an ordinary tensor's memory no longer than the script does."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        return partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return partial(torch.zeros_like, tensor.detach())
+
+
+@dataclass
+class _Filler:
+    makers: list[Callable[[], Tensor]]
+    reasons: list[ZeroReason]
+    observer: Observer | None
+    call: Any
+
+    def zeros(self, position: int, reason: ZeroReason | None = None) -> Tensor:
+        with self.observer.hidden() if self.observer else nullcontext():
+            zeros = self.makers[position]()
+        if self.observer:
+            self.observer.filled(self.call, zeros, reason or self.reasons[position])
+        return zeros
+
+
+def _filling(backward: Backward, filler: _Filler, *args: Any) -> list[Tensor]:
+    gradients = [*backward(*args)]
+    gradients += [None] * (len(filler.makers) - len(gradients))
+    return [filler.zeros(p) if found is None else found for p, found in enumerate(gradients)]
+
+
+class Tie(torch.autograd.Function):
+    """Passes the results' gradients on to eager autograd's graph of the call, and hands zeros to
+    each input that this graph does not lead to."""
+
+    @staticmethod
+    def forward(ctx: Any, filler: _Filler, first_node: int, count: int, *tensors: Tensor) -> Any:
+        ctx.filler, ctx.first_node = filler, first_node
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        edges, count = ctx.next_functions, len(cotangents)
+        passed = [None if e[0] is None else c for e, c in zip(edges, cotangents, strict=False)]
+        roots = [edge for edge, found in zip(edges, passed, strict=False) if found is not None]
+        # A custom Function may hand on None.
+        surely = hop_private.edges_behind(roots, ctx.first_node, through_functions=False)
+        maybe = hop_private.edges_behind(roots, ctx.first_node, through_functions=True)
+        zeros = [
+            None if edge in surely else ctx.filler.zeros(p, "in_case" if edge in maybe else None)
+            for p, edge in enumerate(edges[count:])
+        ]
+        return None, None, None, *passed, *zeros
