@@ -5,6 +5,7 @@ no side effect happens, and its guards notice a closure that was rebound.
 """
 
 import random
+import threading
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from ...core.observer import unobserved
 from ...core.torch_private import TreeSpec
 from .. import torch_private
 from . import hop_private, own_operator
+
+_ONE_AT_A_TIME = threading.RLock()
+"""Lifting changes settings that all threads share."""
 
 
 class Lifted(NamedTuple):
@@ -41,6 +45,7 @@ class Lifter:
         state = random.getstate()  # Dynamo draws a body's Python random numbers in advance.
         try:
             with (
+                _ONE_AT_A_TIME,
                 unobserved(),
                 torch_private.dispatch_modes_removed(),
                 hop_private.keeping_distribution_checks(),

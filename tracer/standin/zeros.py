@@ -20,7 +20,7 @@ from ...core.observer import Observer, ZeroReason
 from ...core.operators.scan import Scan
 from ...core.operators.while_loop import WhileLoop
 from ...core.terms import Outcome
-from ...core.torch_private import storage_id, tree_flatten, tree_unflatten
+from ...core.torch_private import storage_id, tree_flatten, tree_unflatten, without_torch_function
 from ...core.trees import is_differentiable
 from . import hop_private
 from .lifting import Lifted
@@ -110,7 +110,9 @@ class Zeros:
         if not (self.reads and self._outcome):
             return []
         found = self._seen()
-        if may_reach_others(self.reads.sources, found) and (lifted := self.reads.lift()):
+        with without_torch_function():
+            in_doubt = may_reach_others(self.reads.sources, found)
+        if in_doubt and (lifted := self.reads.lift()):
             found |= {id(tensor): tensor for tensor in lifted.inputs}
         for tensor in besides:
             found.pop(id(tensor), None)

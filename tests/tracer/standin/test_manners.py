@@ -303,7 +303,7 @@ def test_zeros_are_filled_in_outside_the_recorded_passes_and_behind_a_long_graph
     x, w = leaves(2)
 
     with record(passes=(1, 2)), torch.autograd.graph.save_on_cpu():
-        ops.map(lambda *_: sum([1] * 100_000, x), torch.ones(1), w).sum().backward()
+        ops.map(lambda _, x, w: sum([1] * 100_000, x), torch.ones(1), x, w).sum().backward()
     assert (x.grad.tolist(), w.grad.tolist()) == ([1, 1], [0, 0])
 
 
