@@ -109,8 +109,10 @@ class _Call:
 
         def body(carry: Any, x: Any) -> Any:
             result = combine_fn(carry, x)
-            is_pair = isinstance(result, tuple | list) and len(result) == 2
-            return (carries.as_given(result[0]), result[1]) if is_pair else result
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                return result  # Core says what is wrong.
+            # PyTorch's ys are contiguous, and a stack of channels-last tensors is not.
+            return carries.as_given(result[0]), _map_tensors(Tensor.contiguous, result[1])
 
         def lift() -> Lifted | None:
             options = {} if length is None else {"length": length}

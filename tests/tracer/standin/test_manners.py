@@ -175,6 +175,12 @@ def a_trained_while_loop_gives_contiguous_results():
 
 
 @program
+def a_scan_gives_contiguous_ys():
+    images = torch.rand(2, 2, 3, 4, 5)
+    return ops.scan(lambda c, x: (c + 1, (x * 2).permute(0, 3, 1, 2)), ZERO, images)[1].view(-1)
+
+
+@program
 def a_body_edits_its_own_containers():
     def body(x, options):
         options["scale"] = options["scale"] * 2
