@@ -10,9 +10,9 @@ from pathlib import Path
 from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
 from gradwalk.tracer.recording import Recording
-from gradwalk.viz.canvas.layout import lay_out
-from gradwalk.viz.canvas.paint import Scene
 from gradwalk.viz.graph import draw, scope_for
+from gradwalk.viz.ui.canvas.layout import lay_out
+from gradwalk.viz.ui.canvas.paint import Scene
 
 REPEATS = 9
 START = """

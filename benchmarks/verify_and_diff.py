@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradwalk.tracer.analysis.diff import diff
+from gradwalk.tracer.analysis.diff.compare import diff
 from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
 from gradwalk.tracer.recording import Recording

@@ -78,7 +78,7 @@ class Graph:
 
     def _repr_svg_(self) -> str | None:
         """For notebooks. The import waits until one asks, so core runs without `viz`."""
-        return import_module("gradwalk.viz.pictures.notebook").graph_svg(self)
+        return import_module("gradwalk.viz.pictures.output.notebook").graph_svg(self)
 
     def _run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         mask = tuple(isinstance(item, Tensor) and item.requires_grad for item in inputs)

@@ -5,16 +5,15 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from .recording.file_place import RecordingFileError
+from .store.file.destination import RecordingFileError
 
 if TYPE_CHECKING:
-    from .recording import Recording
-    from .recording.file import load
+    from .recording import Recording, load
 
 __all__ = ["Recording", "RecordingFileError", "load", "record"]
 
 # Loaded on first use: a script may set NumPy's variables before it imports NumPy.
-_HOMES = {"Recording": ".recording", "load": ".recording.file"}
+_HOMES = {"Recording": ".recording", "load": ".recording"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from gradwalk.tracer import Recording
 from gradwalk.tracer.recorder import Options, Recorder
-from gradwalk.tracer.recording import NONE, Run, ScopeKind, StepFlag, ValueFlag
+from gradwalk.tracer.store import NONE, Run, ScopeKind, StepFlag, ValueFlag
 
 
 def record_call(function, **options):
@@ -17,7 +18,7 @@ def record_call(function, **options):
     recorder = Recorder(Options(**options), Run(), lambda file: "test" if file == own else None)
     with recorder:
         result = function()
-    return result, recorder.finish()
+    return result, Recording.of(recorder.finish())
 
 
 def bits(result):

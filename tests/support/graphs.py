@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.store import ScopeKind
 
 from . import record_source
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from gradwalk.viz.canvas.paint import Painter
 from gradwalk.viz.graph import NodeKind
+from gradwalk.viz.ui.canvas.paint import Painter
 
 N, S, W, E = (0, -1), (0, 1), (-1, 0), (1, 0)
 WAYS = {

@@ -1,6 +1,6 @@
 import json
 
-from gradwalk.viz.report import as_json, report
+from gradwalk.viz.text.report import as_json, report
 from support import record_case, record_source
 from support.findings import Checked
 

@@ -1,7 +1,7 @@
-"""Finds the faults in a Recording, and explains its values."""
+"""Finds the faults in a recording, and explains its values."""
 
-from .chain import why
 from .checks import check
+from .explain.chain import why
 from .finding import Finding, Link, Place
 
 __all__ = ["Finding", "Link", "Place", "check", "why"]

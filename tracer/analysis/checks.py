@@ -2,19 +2,19 @@
 
 from weakref import WeakKeyDictionary
 
-from ..recording import NONE, Recording, Verdict
-from .cut import find_cuts
-from .failures import find_exception
+from ..store import NONE, Store, Verdict
+from .blame import context
+from .cut.check import find_cuts
 from .finding import Finding, Severity
 from .flow import Flow
-from .freed import find_freed_graphs
-from .growth import find_growth
-from .inplace import find_inplace
-from .nonfinite import find_nonfinite
+from .growth.check import find_growth
+from .nonfinite.check import find_nonfinite
+from .nonfinite.overflow import find_silent_overflows
+from .nonfinite.symptoms import raised_over
 from .notes import find_dropped_nonfinite, find_stop, find_undecided
-from .overflow import find_silent_overflows
-from .places import context
-from .symptoms import raised_over
+from .raised.failures import find_exception
+from .raised.freed import find_freed_graphs
+from .raised.inplace import find_inplace
 
 _SEVERITIES: dict[str, Severity] = {
     "wrong_backward": "error",
@@ -31,10 +31,10 @@ _RANKS = [
 ]
 """Within a rank, the earlier fault comes first: it may have caused the later."""
 
-_checked: WeakKeyDictionary[Recording, dict[tuple[int, float], list[Finding]]] = WeakKeyDictionary()
+_checked: WeakKeyDictionary[Store, dict[tuple[int, float], list[Finding]]] = WeakKeyDictionary()
 
 
-def check(recording: Recording, threshold: float = 1e4) -> list[Finding]:
+def check(recording: Store, threshold: float = 1e4) -> list[Finding]:
     """The findings, most important first, one for each root cause. Cached for each recording.
 
     `threshold` is the factor by which a carry's gradient must change to vanish or explode.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..recording import Phase, Site, Within
+from ..store import Phase, Site, Within
 
 Severity = Literal["error", "warning", "note"]
 Element = tuple[int, ...]

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recording import (
+from ..query.names import short_op
+from ..store import (
     NONE,
     Column,
     Event,
     OperandFlag,
-    Recording,
     Role,
     ScopeFlag,
     ScopeKind,
+    Store,
     TensorType,
     decode_type,
 )
-from ..recording.names import short_op
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +40,7 @@ def has(flags: Any, flag: int) -> Any:
     return flags & int(flag) != 0
 
 
-def _type_of(recording: Recording, value: int) -> TensorType:
+def _type_of(recording: Store, value: int) -> TensorType:
     tables = recording.tables
     return decode_type(recording.texts[tables.contents.type[tables.values.content[value]]])
 
@@ -48,7 +48,7 @@ def _type_of(recording: Recording, value: int) -> TensorType:
 class Flow:
     """A recording with the indexes that the analyses share. Each is built on first use."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Store) -> None:
         self.recording = recording
         tables = recording.tables
         self.steps, self.operands, self.values = tables.steps, tables.operands, tables.values

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from ..recording import NONE, ScopeKind
-from .arithmetic import spell
+from ..store import NONE, ScopeKind
+from .blame import name_of
+from .explain.arithmetic import spell
 from .finding import Finding
 from .flow import Flow
-from .places import name_of
-from .symptoms import Scaler, gradient_ports
+from .nonfinite.symptoms import Scaler, gradient_ports
 
 
 def find_undecided(flow: Flow) -> list[Finding]:

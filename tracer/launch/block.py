@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..recorder.options import Options, StopRun
-from ..recording import Recording, Run
+from ..recording import Recording
+from ..store import Run
 from .ending import describe, remove_our_frames
 from .ownership import Ownership
 from .session import Session
@@ -55,5 +56,5 @@ def record_block(options: Options) -> Iterator[Recording]:
         if not isinstance(error, StopRun):
             raise
     finally:
+        recording.__dict__ = vars(session.finish())
         recording.__class__ = Recording  # pyright: ignore[reportAttributeAccessIssue]
-        session.finish(into=recording)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from types import TracebackType
 
 from ..recorder.options import StopRun
-from ..recording import Ending
 from ..signals import forwards_a_call
+from ..store import Ending
 from .ownership import is_ours
 
 

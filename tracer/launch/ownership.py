@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..recording import Run
+from ..store import Run
 from .errors import LaunchError
 
 _PACKAGE = Path(os.path.realpath(__file__)).parents[2]

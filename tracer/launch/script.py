@@ -9,9 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..recorder.options import Options
-from ..recording import Ending, Run
 from ..recursion import room_for_our_frames
 from ..signals import signals_caught, signals_held
+from ..store import Ending, Run
 from .ending import describe, describe_signal, print_as_python, remove_our_frames
 from .importing import Notice
 from .main_thread import on_main_thread

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from ..recorder.options import Options
 from ..recorder.printed import Printed
-from ..recording import Run
 from ..signals import signals_caught
+from ..store import Run
 from . import for_numba, probes
 from .importing import Imports, Notice
 from .ownership import Ownership
@@ -90,13 +90,14 @@ class Session(ExitStack):
             self.enter_context(watching(watched, ownership.text, self.notice))
         return recorder
 
-    def finish(self, into: "Recording | None" = None) -> "Recording":
-        if self.recorder:
-            return self.recorder.finish(into)
-        from ..recording.blank import blank_recording
+    def finish(self) -> "Recording":
+        from ..recording import Recording  # Not before the script: it imports NumPy.
+        from ..store.blank import blank_recording
 
+        if self.recorder:
+            return Recording.of(self.recorder.finish())
         self._run.output = self._printed.pieces()
-        return blank_recording(self._run)
+        return Recording.of(blank_recording(self._run))
 
     def notice(self, text: str) -> None:
         if text not in self._run.notices:

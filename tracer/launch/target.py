@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.machinery import SourceFileLoader
 
-from ..recording import Run
+from ..store import Run
 from .errors import LaunchError
 from .importing import Notice, compile_users
 from .ownership import Ownership

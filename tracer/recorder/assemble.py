@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..recording.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
+from ..store.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
 from .heap import trim_heap
 from .journal import Gap, Journal
 from .log import Log, among

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...core.observer import CallReport, Residuals, ZeroReason
-from ..recording import NONE, Event, OperatorCall, Role, Run, ScopeKind, Zero
+from ..store import NONE, Event, OperatorCall, Role, Run, ScopeKind, Zero
 from .dispatch import Dispatch
 from .gate import unoverridden
 from .links import Link

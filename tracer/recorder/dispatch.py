@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from .. import tap_private, torch_private
-from ..recording import NONE, OperandFlag, StepFlag
+from ..store import NONE, OperandFlag, StepFlag
 from ..tap_private import is_beneath_python
 from ..torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
 from .gate import untraced

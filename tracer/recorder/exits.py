@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from .. import tap_private, torch_private
-from ..recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
+from ..store import NONE, Event, OperandFlag, StepFlag, ValueFlag
 from ..torch_private import is_plain, is_tracing, past_overrides
 from . import constructors
 from .memory import Entry

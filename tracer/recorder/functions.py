@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import tap_private, torch_private
-from ..recording import NONE, Role, ScopeKind
+from ..store import NONE, Role, ScopeKind
 from ..torch_private import FunctionMeta, FunctionNode
 from .gate import unoverridden
 from .links import Link

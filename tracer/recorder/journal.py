@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..recording.tables import Column, Contents, Operands, Ports, Role, Scopes, Steps, Values
+from ..store.tables import Column, Contents, Operands, Ports, Role, Scopes, Steps, Values
 from .log import Log, Page, among, joined
 
 _TEXT_OVERHEAD = 300

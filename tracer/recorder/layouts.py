@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..recording.elements import ITEM_SIZES
+from ..store.elements import ITEM_SIZES
 from .statistics import storage_dtype
 
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")

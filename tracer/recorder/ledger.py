@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..recording import NONE
+from ..store import NONE
 from ..torch_private import (
     impl_address,
     is_jit_tracing,

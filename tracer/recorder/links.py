@@ -7,7 +7,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from ..recording import NONE, StepFlag
+from ..store import NONE, StepFlag
 from ..torch_private import (
     SAVED_ATTRIBUTES,
     SLOT_HOOKS_ENTRY,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..recording.tables import Column, Table
+from ..store.tables import Column, Table
 
 _SHORT_PAGE = 1024
 _PAGE_OVERHEAD = 200

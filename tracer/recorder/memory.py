@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..recording import NONE
+from ..store import NONE
 from ..torch_private import version_of
 from .layouts import Geometry, fingerprint, memory_of, overlap
 from .unused import Origin, Unused

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..recording import NONE, Event, Role, ScopeKind, StepFlag
+from ..store import NONE, Event, Role, ScopeKind, StepFlag
 from ..torch_private import is_batched, is_plain, unobserved, unwrapped
 from .journal import Journal
 from .links import AnyLink

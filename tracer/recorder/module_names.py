@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from ..recording import ValueFlag
+from ..store import ValueFlag
 from ..torch_private import child_modules, is_initialised, is_leaf, own_tensors
 from .journal import Texts
 from .tracker import Tracker

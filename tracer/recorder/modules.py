@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
-from ..recording import Role, ScopeKind
+from ..store import Role, ScopeKind
 from .gate import unoverridden
 from .module_names import ModuleNames
 from .parts import Parts, Watcher

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..recording import NONE, ScopeKind
+from ..store import NONE, ScopeKind
 from ..torch_private import (
     HOOK_ENTRY,
     AccumulateGrad,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..recording import NONE, StepFlag
+from ..store import NONE, StepFlag
 from ..torch_private import fastest_call, rank_in, schema_of, takes_numbers_for_tensors
 from .journal import Texts
 from .layouts import Layout

@@ -6,7 +6,7 @@ back on those two.
 
 from torch import Tensor, UntypedStorage
 
-from ..recording import NONE
+from ..store import NONE
 from ..torch_private import unwrapped
 from .layouts import ADDRESS_SPACE, Geometry, Layout
 from .ledger import ATTRIBUTE, Ledger

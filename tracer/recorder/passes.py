@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..recording import NONE, Role, ScopeFlag, ScopeKind
+from ..store import NONE, Role, ScopeFlag, ScopeKind
 from .gate import unoverridden
 from .mirror import Gradients, Mirror
 from .node_hooks import NodeHooks

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Literal
 
-from ..recording import Output
+from ..store import Output
 
 _SHARE = 16
 _OVERHEAD = 200

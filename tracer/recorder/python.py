@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from ..recording import NONE, Binding, Role, ScopeKind, Site
+from ..store import NONE, Binding, Role, ScopeKind, Site
 from ..torch_private import is_leaf, is_tracing, past_overrides
 from .mirror import Inflow
 from .modules import Modules

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import ClassVar, NamedTuple
 
 from ...core.observer import observing
-from ..recording import Recording, Run, ScopeKind, Site, Verdict, Within
+from ..store import Run, ScopeKind, Site, Store, Verdict, Within
 from .assemble import Assembly
 from .budget import Budget
 from .control_flow import ControlFlow
@@ -86,7 +86,7 @@ class Recorder:
             self._parts.vault.give_all_back()
             self._parts.tracker.let_go()
 
-    def finish(self, into: Recording | None = None) -> Recording:
+    def finish(self) -> Store:
         run, vault = self._run, self._parts.vault
         self._budget.tidy()
         self._parts.journal.scopes.set(
@@ -101,11 +101,8 @@ class Recorder:
         run.output = self._printed.pieces()
         for output in run.output:
             output.step = assembly.bound(output.step)
-        recording = Recording.__new__(Recording) if into is None else into
-        vars(recording).clear()
         elements = [vault.blobs.pop(id_).data for id_ in blobs]
-        Recording.__init__(recording, assembly.tables(summaries), assembly.texts, elements, run)  # pyright: ignore[reportArgumentType]
-        return recording
+        return Store(assembly.tables(summaries), assembly.texts, elements, run)  # pyright: ignore[reportArgumentType]
 
     @property
     def on_function(self) -> OnFunction | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ..recording import OperandFlag
+from ..store import OperandFlag
 from ..torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
 from .patches import patch
 from .tracker import Tracker

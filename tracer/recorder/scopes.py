@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from ..recording import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, tables
+from ..store import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, tables
 from ..torch_private import ENGINE_CODE, is_control_signal
 from .journal import Journal
 from .stacks import Stacks

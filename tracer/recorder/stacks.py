@@ -7,7 +7,7 @@ from itertools import islice
 from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
 
-from ..recording import NONE, Site
+from ..store import NONE, Site
 from ..torch_private import CHECKPOINT_FILE, ENGINE_CODE
 from .journal import Texts
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from ..recording import NONE, Event, OperandFlag, ValueFlag
+from ..store import NONE, Event, OperandFlag, ValueFlag
 from ..torch_private import is_leaf, is_plain, unobserved, unwrapped, version_of
 from .journal import Journal
 from .ledger import ATTRIBUTE, has_lazy_sign

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..recording import NONE, Column, Event
+from ..store import NONE, Column, Event
 from ..torch_private import is_plain, unobserved, unwrapped
 from .gate import Gate, unoverridden
 from .journal import Gap, Journal

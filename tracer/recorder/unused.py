@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recording import ValueFlag
+from ..store import ValueFlag
 from .layouts import Geometry
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
-from ..recording import NONE, Statistics
+from ..store import NONE, Statistics
 from ..torch_private import is_only_owner, unobserved
 from .arena import Arena, by_layout
 from .journal import Journal

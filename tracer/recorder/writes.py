@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..recording import OperandFlag
+from ..store import OperandFlag
 from ..torch_private import is_plain
 from .operators import Keywords, Operator, tensors_in
 from .tracker import Tracker

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 
-Edge = tuple[Any, int]
-
 from .. import tap_private
+
+Edge = tuple[Any, int]
 
 
 def control_flow_operators() -> list[FunctionType]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..recording import Phase
+from ..store import Phase
 from . import wording
 from .comparison import Mismatch
 from .result import Result

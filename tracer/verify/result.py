@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..recording import Phase, Verdict
+from ..store import Phase, Verdict
 from .errors import NoSafeWayError, UnverifiableError
 
 

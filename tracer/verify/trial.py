@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..recording import Verdict
+from ..store import Verdict
 from .cotangents import Arrival, Listener
 from .errors import NoSafeWayError, UnverifiableError
 from .examination import Examination, Opening

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core import observer
 from .. import torch_private
-from ..recording import Verdict
+from ..store import Verdict
 from .autograd_private import tensors_in
 from .errors import NoSafeWayError, UnverifiableError
 from .functions import FunctionCall

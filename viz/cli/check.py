@@ -7,7 +7,7 @@ import shlex
 from rich.console import Console
 
 from ...tracer.analysis import check
-from ..report import as_json, report
+from ..text.report import as_json, report
 from .console import print_json
 from .target import add_target, flags_of, is_saved, open_target, target_of
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...tracer.recorder.options import Options
-from ...tracer.recording import Recording
-from ...tracer.recording.file import load
+from ...tracer.recording import Recording, load
 from ...tracer.signals import die_of
 from .child_main import RECORDING, REFUSAL, REQUEST
 from .console import UsageError

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
-from ..plain import plain
+from ..text.plain import plain
 
 
 class UsageError(Exception):

@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from ...tracer.analysis.diff import ATOL, Difference, Parting, Spot, diff
-from ...tracer.analysis.diff_values import Gap
+from ...tracer.analysis.diff.compare import ATOL, Difference, Parting, Spot, diff
+from ...tracer.analysis.diff.distance import Gap
 from ...tracer.recording import Recording
 from ...tracer.signals import die_of
-from ..text import count, number, plain, source_lines
+from ..text.words import count, number, plain, source_lines
 from .console import print_json
 from .target import add_recording_flags, is_saved, open_words
 

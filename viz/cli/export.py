@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from ..pictures import ExportError, export
-from ..pictures.disclosure import SOURCES
+from ..pictures.disclosure.policy import SOURCES
 from ..pictures.export import FORMATS, LAYOUT_SECONDS
-from ..pictures.folder import Folder
+from ..pictures.output.folder import Folder
 from ..pictures.selection import LIMIT, VIEWS, Selection, parse_iterations
 from ..pictures.theme import THEMES
-from ..text import count
+from ..text.words import count
 from .console import UsageError, say
 from .target import add_target, open_target
 

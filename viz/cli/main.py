@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from ...tracer.recording.file_place import RecordingFileError
+from ...tracer.store.file.destination import RecordingFileError
 from .console import UsageError, say
 
 COMMANDS = {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ... import tracer
 from ...tracer.launch import LaunchError, run_script
 from ...tracer.launch.ending import exit_status
-from ...tracer.recording.file_place import SUFFIX, require_writable, starts_as_recording
+from ...tracer.store.file.destination import SUFFIX, require_writable, starts_as_recording
 from .console import UsageError, say_to
 from .target import (
     add_target,
@@ -82,8 +82,8 @@ class _File:
 
     def save(self, recording: "Recording") -> None:
         # These import NumPy, which had to wait for the script.
-        from ...tracer.recording.blank import is_blank
-        from ..text import byte_size, count
+        from ...tracer.store.blank import is_blank
+        from ..text.words import byte_size, count
 
         try:
             if is_blank(recording):

@@ -2,9 +2,9 @@
 
 import argparse
 
-from ..outline import outline_data
-from ..outline_text import outline_text
-from ..text import plain
+from ..text.outline import outline_data
+from ..text.outline_text import outline_text
+from ..text.words import plain
 from .console import print_json
 from .target import add_target, open_target
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     recording = open_target(args)
     if args.graph:
-        from ..outline_graphs import graphs_as_text
+        from ..text.outline_graphs import graphs_as_text
 
         graphs = graphs_as_text(recording, args.graph)
         if args.json:

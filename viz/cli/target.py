@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import tracer
 from ...tracer.recorder.options import Options
-from ...tracer.recording.file_place import SUFFIX, is_meant_as_recording
+from ...tracer.store.file.destination import SUFFIX, is_meant_as_recording
 from .console import UsageError, say
 
 if TYPE_CHECKING:

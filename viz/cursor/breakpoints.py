@@ -6,7 +6,8 @@ from pathlib import PurePath
 
 import numpy as np
 
-from ...tracer.recording import NONE, Column, Recording
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column
 from .conditions import QUANTITIES, WORDS, Condition, parse_condition
 from .places import Iteration, Line, Module, Operator, Place, Variable
 from .scanning import Direction, Stuck, find_step

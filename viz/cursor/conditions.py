@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...tracer.recording import Column, OperandFlag, Recording, StepFlag
+from ...tracer.recording import Recording
+from ...tracer.store import Column, OperandFlag, StepFlag
 from .scanning import Stuck, operand_rows
 
 _Facts = dict[str, Column]

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ...tracer.recording import NONE, Operand, Recording, Step
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Operand, Step
 from .scanning import Direction, Stuck
 
 

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from ...tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind, StepFlag
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column, ScopeFlag, ScopeKind, StepFlag
 from .caching import per_recording
 from .counterparts import counterpart
 from .scanning import Direction, Stuck, find_step, has_text, scopes_around

@@ -6,17 +6,9 @@ from pathlib import PurePath
 
 import numpy as np
 
-from ...tracer.recording import (
-    NONE,
-    Column,
-    OperandFlag,
-    Recording,
-    ScopeKind,
-    Site,
-    decode_stack,
-    rows_of,
-)
-from ...tracer.recording.names import short_op
+from ...tracer.query.names import short_op
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column, OperandFlag, ScopeKind, Site, decode_stack, rows_of
 from .scanning import enclosing, has_text
 
 

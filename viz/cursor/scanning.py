@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from ...tracer.recording import NONE, Column, Recording, ScopeKind, rows_of
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column, ScopeKind, rows_of
 
 Direction = Literal[1, -1]
 """With time, or rewinding."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tracer.recording import NONE, Role, ScopeFlag, StepFlag, ValueFlag
+from ...tracer.store import NONE, Role, ScopeFlag, StepFlag, ValueFlag
 from .boundary import Item, distinct
 from .ends import is_parameter, values_of
 from .facts import Facts

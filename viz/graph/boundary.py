@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracer.recording import NONE, Column, OperandFlag, Role, ScopeKind, StepFlag, rows_of
+from ...tracer.store import NONE, Column, OperandFlag, Role, ScopeKind, StepFlag, rows_of
 from .entries import Range
 from .facts import Facts
 from .model import NodeKind

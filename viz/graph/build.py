@@ -1,6 +1,7 @@
 """The one function that turns a scope into a drawing."""
 
-from ...tracer.recording import NONE, Recording
+from ...tracer.recording import Recording
+from ...tracer.store import NONE
 from .assemble import Assembly
 from .ends import add_inputs, add_outputs, choose_wires, name_carries
 from .entries import Contents

@@ -5,16 +5,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...tracer.recording import (
-    NONE,
-    Column,
-    OperandFlag,
-    Recording,
-    ScopeKind,
-    StepFlag,
-    ValueFlag,
-    rows_of,
-)
+from ...tracer import query
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column, OperandFlag, ScopeKind, StepFlag, ValueFlag, rows_of
 from .boundary import Item, inside
 from .entries import Range
 from .facts import Facts
@@ -35,7 +28,7 @@ def name_carries(facts: Facts, scope: int) -> set[int]:
     if row.kind != ScopeKind.ITERATION:
         return set()
     entering = set()
-    for carry in facts.recording.carries(row.parent):
+    for carry in query.carries(facts.recording, row.parent):
         for index in (row.index + 1, row.index):
             if index < len(carry.values) and carry.values[index] != NONE:
                 facts.carries[carry.values[index]] = carry.name

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from ...tracer.recording import NONE, Recording, ScopeKind
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, ScopeKind
 
 Range = tuple[int, int]
 """The steps first..stop-1."""

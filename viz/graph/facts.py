@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracer.recording import (
+from ...tracer.recording import Recording
+from ...tracer.store import (
     NONE,
     Column,
     OperandFlag,
-    Recording,
     Role,
     StepFlag,
     TensorType,
@@ -17,7 +17,7 @@ from ...tracer.recording import (
     decode_type,
     rows_of,
 )
-from ..text import number, operator_label, plain
+from ..text.words import number, operator_label, plain
 from .model import Quantity
 
 _LONGEST_VIEW_CHAIN = 6

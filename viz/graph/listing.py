@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..text import number
+from ..text.words import number
 from .model import Drawing, NodeKind, Quantity
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple
 
-from ...tracer.recording import NONE
+from ...tracer.store import NONE
 
 View = Literal["forward", "joint", "backward"]
 

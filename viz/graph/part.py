@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ...tracer.recording import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
-from ...tracer.recording.names import why_zero
-from ..text import plain
+from ...tracer.query.names import why_zero
+from ...tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
+from ..text.words import plain
 from .entries import Range
 from .facts import Facts
 from .model import NodeKind

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ...tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Column, ScopeFlag, ScopeKind
 
 
 def scope_for(recording: Recording, step: int) -> int:

@@ -3,8 +3,8 @@
 from collections import deque
 from itertools import groupby, islice
 
-from ...tracer.recording import NONE, ScopeFlag, ScopeKind, StepFlag, ValueFlag
-from ..text import plain
+from ...tracer.store import NONE, ScopeFlag, ScopeKind, StepFlag, ValueFlag
+from ..text.words import plain
 from .entries import Contents, Entry, Range, holds
 from .facts import Facts
 from .model import NodeKind, Opened, View

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tracer.recording import NONE, StepFlag
+from ...tracer.store import NONE, StepFlag
 from .boundary import ports_within, unpack
 from .ends import is_parameter
 from .facts import Facts

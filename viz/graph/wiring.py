@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tracer.recording import NONE, Event, Role, ScopeKind, StepFlag
+from ...tracer.store import NONE, Event, Role, ScopeKind, StepFlag
 from .boundary import Item, boundary
 from .facts import Facts
 from .model import NodeKind

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from ...tracer.recording import Recording
-from ..text import count
-from .disclosure import SOURCES, Disclosure
+from ..text.words import count
+from .disclosure.policy import SOURCES, Disclosure
 from .errors import ExportError
 from .faults import Faults
-from .figures import figure_of
-from .folder import Folder
-from .page import page
-from .painter import Painted, Painter
+from .figures.compose import figure_of
+from .output.folder import Folder
+from .output.page import page
+from .output.painter import Painted, Painter
 from .plan import Picture, plan
 from .selection import LIMIT, Selection, parse_iterations
 from .theme import THEMES

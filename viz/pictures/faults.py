@@ -4,7 +4,8 @@ from collections import defaultdict
 from pathlib import PurePath
 
 from ...tracer.analysis import Finding
-from ...tracer.recording import NONE, Recording
+from ...tracer.recording import Recording
+from ...tracer.store import NONE
 from ..graph.places import pass_around
 
 

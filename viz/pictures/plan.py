@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracer.recording import NONE, Recording, Scope, ScopeFlag, ScopeKind
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Scope, ScopeFlag, ScopeKind
 from ..graph import passes_through
 from .errors import ExportError
 from .faults import Faults
-from .levels import scanned_length
+from .figures.levels import scanned_length
 from .selection import Selection
 
 _BODY_VIEWS = ("forward", "joint", "f-df")

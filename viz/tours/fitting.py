@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from ...tracer.recording import Recording
-from ..text import plain
+from ..text.words import plain
 from ..ui.tour import Stop, Tour
 from .file import PLACEHOLDER, Place, TourError, WrittenStop, read_tour
 from .numbers import number_at

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from ...tracer.recording import NONE, Recording, Role, ScopeKind
-from ..text import byte_size, number
+from ...tracer import query
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Role, ScopeKind
+from ..text.words import byte_size, number
 from .file import Place, TourError
 from .places import backward_of, describe, forward_step, is_in_pass, is_named, loop_at
 
@@ -40,7 +42,7 @@ def _of_loop(recording: Recording, place: Place, aspect: str) -> str:
 
 def _carry(recording: Recording, place: Place, gradient: bool) -> int:
     *outer, iteration = place.iteration
-    carries = recording.carries(loop_at(recording, place, tuple(outer)))
+    carries = query.carries(recording, loop_at(recording, place, tuple(outer)))
     for carry in carries:
         if carry.name == place.carry and -len(carry.values) <= iteration < len(carry.values):
             return (carry.gradients if gradient else carry.values)[iteration]

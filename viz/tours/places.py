@@ -4,16 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...tracer.recording import (
-    Column,
-    OperandFlag,
-    Recording,
-    ScopeKind,
-    Site,
-    StepFlag,
-    decode_stack,
-)
-from ...tracer.recording.names import short_op
+from ...tracer.query.names import short_op
+from ...tracer.recording import Recording
+from ...tracer.store import Column, OperandFlag, ScopeKind, Site, StepFlag, decode_stack
 from ..cursor.scanning import has_text
 from ..graph.places import pass_around
 from .file import Place, TourError

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from textual.binding import BindingType
 
-from ...tracer.recording import NONE, Recording
+from ...tracer.recording import Recording
+from ...tracer.store import NONE
 from ..cursor import Position, Stuck
 from .background import build_indexes, in_thread, is_short
 from .help import HelpScreen, Palette

@@ -11,7 +11,7 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
 
-from ..canvas import LEGEND
+from .canvas import LEGEND
 from .keys import ALL_COMMANDS, COMMANDS
 from .session import Session
 from .widgets.lines import Line, fit, fit_line, wrap

@@ -8,23 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...tracer.analysis import Finding
-from ...tracer.recording import (
-    NONE,
-    Event,
-    Recording,
-    Role,
-    Scope,
-    ScopeKind,
-    Site,
-    Step,
-    StepFlag,
-    Value,
-)
-from ...tracer.recording.names import value_name
+from ...tracer.query.names import value_name
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Event, Role, Scope, ScopeKind, Site, Step, StepFlag, Value
 from ..cursor.caching import per_recording
 from ..cursor.scanning import scopes_around
 from ..graph.facts import Facts
-from ..text import number, operator_label
+from ..text.words import number, operator_label
 from .widgets.lines import Span
 
 _MOST_NAMED = 12

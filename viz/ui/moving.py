@@ -6,12 +6,13 @@ from functools import partial
 from textual.timer import Timer
 
 from ...tracer.analysis import why
-from ...tracer.recording import NONE, Recording
-from ...tracer.recording.names import value_name
+from ...tracer.query.names import value_name
+from ...tracer.recording import Recording
+from ...tracer.store import NONE
 from ..cursor import Breakpoint, Direction, Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
 from ..cursor.search import Entry
-from ..text import count
+from ..text.words import count
 from .background import in_thread
 from .labels import breadcrumbs, site_label, step_label
 from .probes.gradients import pair_of

@@ -1,7 +1,8 @@
 """All that the user has done with one recording. The panes only show it."""
 
 from ...tracer.analysis import Finding, Link
-from ...tracer.recording import NONE, Recording, Site
+from ...tracer.recording import Recording
+from ...tracer.store import NONE, Site
 from ..cursor import Breakpoints, Cursor, Position, Stuck
 from ..cursor.search import Catalogue
 from .probes.faults import Faults

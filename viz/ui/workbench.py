@@ -10,12 +10,13 @@ from textual.geometry import clamp
 from textual.widget import Widget
 
 from ...tracer.analysis import Finding
-from ...tracer.recording import NONE, Recording
-from ..canvas import GraphCanvas
+from ...tracer.recording import Recording
+from ...tracer.store import NONE
 from ..cursor import Position
 from ..graph import View
-from ..text import count
+from ..text.words import count
 from . import frame
+from .canvas import GraphCanvas
 from .panes.breakpoints import BreakpointsPane
 from .panes.console import ConsolePane
 from .panes.findings import FindingsPane, WhyPane

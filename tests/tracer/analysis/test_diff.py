@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwalk.tracer.analysis.diff import diff
-from gradwalk.tracer.analysis.diff_alignment import common_keys
+from gradwalk.tracer.analysis.diff.alignment import common_keys
+from gradwalk.tracer.analysis.diff.compare import diff
 from support import record_source
 
 RNN = """\

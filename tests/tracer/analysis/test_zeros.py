@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradwalk.tracer.recording import Event, Zero
+from gradwalk.tracer.store import Event, Zero
 from support.findings import Checked
 
 MODEL = """

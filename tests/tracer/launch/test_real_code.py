@@ -10,7 +10,7 @@ import torch
 
 from gradwalk.tracer import record
 from gradwalk.tracer.launch import LaunchError
-from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.store import ScopeKind
 from support import record_file, record_source
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gradwalk.tracer.recording import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
+from gradwalk.tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
 from support import record_source
 from support.audit import audit, named, record_call, scopes_of, steps_of
 

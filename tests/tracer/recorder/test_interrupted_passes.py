@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from gradwalk.tracer.recording import StepFlag
+from gradwalk.tracer.store import StepFlag
 from gradwalk.tracer.torch_private import BINDINGS
 from support import record_source
 from support.audit import audit, record_call, steps_of

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradwalk.tracer import tap_private
-from gradwalk.tracer.recording import NONE, ScopeKind, StepFlag
+from gradwalk.tracer.store import NONE, ScopeKind, StepFlag
 from support.audit import bits, check_structure, ops, record_call, scopes_of, steps_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -8,7 +8,7 @@ import pytest
 
 from gradwalk.tracer import load
 from gradwalk.tracer.recorder.log import Log
-from gradwalk.tracer.recording import NONE, ScopeKind
+from gradwalk.tracer.store import NONE, ScopeKind
 from support import record_source
 from support.audit import audit, check_structure, named, scopes_of, steps_of
 

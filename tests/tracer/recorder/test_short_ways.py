@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwalk.tracer import record, torch_private
 from gradwalk.tracer.recorder import memory, saved
 from gradwalk.tracer.recorder.outputs import Outputs
-from gradwalk.tracer.recording import NONE, OperandFlag, Role, ScopeKind
+from gradwalk.tracer.store import NONE, OperandFlag, Role, ScopeKind
 from support import record_source, workloads
 from support.audit import audit, named, record_call, scopes_of, steps_of
 

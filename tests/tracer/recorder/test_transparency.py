@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradwalk.tracer import record
-from gradwalk.tracer.recording import Event
+from gradwalk.tracer.store import Event
 from support.audit import audit, bits, ops, record_call
 from support.workloads import WORKLOADS, func_transforms
 

@@ -10,8 +10,8 @@ import torch
 
 from gradwalk.core import scan  # noqa: F401
 from gradwalk.tracer import load, record
-from gradwalk.tracer.analysis.diff import diff
-from gradwalk.tracer.recording import ValueFlag
+from gradwalk.tracer.analysis.diff.compare import diff
+from gradwalk.tracer.store import ValueFlag
 from support import workloads
 from support.audit import audit, record_call, steps_of
 from support.findings import Checked

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from gradwalk.tracer.recording import Role, ScopeFlag, ScopeKind
+from gradwalk.tracer.store import Role, ScopeFlag, ScopeKind
 from support import record_source
 from support.audit import check_structure, named, scopes_of, steps_of
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gradwalk.tracer.recording import NONE, Event, OperandFlag, StepFlag, ValueFlag
-from gradwalk.tracer.recording.names import value_name
+from gradwalk.tracer.query.names import value_name
+from gradwalk.tracer.store import NONE, Event, OperandFlag, StepFlag, ValueFlag
 from support import record_source
 from support.audit import audit, named, ops, record_call, steps_of
 

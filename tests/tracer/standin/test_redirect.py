@@ -5,8 +5,8 @@ import torch
 from torch._higher_order_ops import scan as imported_before
 
 from gradwalk.tracer import record
-from gradwalk.tracer.recording import ScopeKind
 from gradwalk.tracer.standin.redirect import NOTICE
+from gradwalk.tracer.store import ScopeKind
 from support import CASES, EXPECTED, record_case, record_source
 
 WITH_GRADS = [name for name, case in EXPECTED.items() if "grads" in case]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz.graph import NodeKind, Opened, draw, listing, scope_for
 from support import record_case, record_source
 from support.graphs import (

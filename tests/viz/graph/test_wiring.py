@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz.graph import NodeKind, Opened, draw
 from support import record_case, record_source
 from support.graphs import LSTM, find, iteration, recorded, rows, titles, wires

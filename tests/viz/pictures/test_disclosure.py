@@ -8,11 +8,11 @@ import pytest
 
 from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
-from gradwalk.tracer.recording import Site
+from gradwalk.tracer.store import Site
 from gradwalk.viz import export
 from gradwalk.viz.pictures import ExportError
-from gradwalk.viz.pictures.paths import short_names, without_paths
-from gradwalk.viz.pictures.statements import only_statements
+from gradwalk.viz.pictures.disclosure.paths import short_names, without_paths
+from gradwalk.viz.pictures.disclosure.statements import only_statements
 
 SCRIPT = '''\
 """SECRET docstring"""

@@ -9,7 +9,7 @@ import pytest
 
 from gradwalk.viz import export
 from gradwalk.viz.cli import main
-from gradwalk.viz.pictures.renderer import Renderer
+from gradwalk.viz.pictures.graphviz.renderer import Renderer
 from support import CASES, record_case, record_source
 from support.pictures import names, texts
 

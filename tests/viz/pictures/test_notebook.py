@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradwalk.core import differentiate, scan, trace
-from gradwalk.viz.pictures import notebook
+from gradwalk.viz.pictures.output import notebook
 from support import record_case
 from support.pictures import texts
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from gradwalk.tracer.recording import ScopeKind
+from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz import export
-from gradwalk.viz.pictures.level_sizes import sizes_of
-from gradwalk.viz.pictures.levels import levels_of
-from gradwalk.viz.pictures.timeline import MOST_POINTS, sampled
+from gradwalk.viz.pictures.figures.level_sizes import sizes_of
+from gradwalk.viz.pictures.figures.levels import levels_of
+from gradwalk.viz.pictures.figures.timeline import MOST_POINTS, sampled
 from support import record_case, record_source
 from support.graphs import rows
 from support.pictures import card, texts

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from gradwalk.tracer.recording import recording as recording_module
+from gradwalk.tracer.store import store as recording_module
 from gradwalk.viz.cli.demo import EXAMPLES
 from gradwalk.viz.tours import load_tour
 from gradwalk.viz.ui import background

@@ -1,8 +1,9 @@
 """What is wrong with the run, and the chain of causes behind a value."""
 
 from ....tracer.analysis import Finding
-from ....tracer.recording import NONE, Recording
-from ....tracer.recording.names import value_name
+from ....tracer.query.names import value_name
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
 from ...cursor import Position
 from ..labels import SEVERITY_MARKS, place_label, scope_label, site_label, step_label
 from ..widgets.lines import Line, fit, wrap

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 from textual.strip import Strip
 
-from ...canvas import GraphCanvas
+from ..canvas import GraphCanvas
 from ..theme import ink_style
 from ..widgets.sheet import filtered
 

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from ....tracer.recording import NONE, Recording, ScopeKind
-from ....tracer.recording.names import value_name
+from ....tracer.query.names import value_name
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position
 from ...cursor.caching import per_recording
 from ...cursor.moves import forward_of
-from ...text import byte_size, tensor_type
+from ...text.words import byte_size, tensor_type
 from ..labels import operator_name, scope_label
 from ..probes.saved import Part, saved_by
 from ..widgets.charts import beam

@@ -4,9 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from ....tracer.recording import Recording, ScopeFlag, ScopeKind
+from ....tracer.recording import Recording
+from ....tracer.store import ScopeFlag, ScopeKind
 from ...cursor import Position
-from ...text import count, number
+from ...text.words import count, number
 from ..labels import run_title, scope_label, site_label
 from ..widgets.lines import fit, wrap
 from ..widgets.pane import Listing, Row, notice

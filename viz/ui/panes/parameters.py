@@ -3,10 +3,11 @@
 import math
 from functools import partial
 
-from ....tracer.recording import NONE, Recording
-from ....tracer.recording.names import value_name
+from ....tracer.query.names import value_name
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
 from ...cursor import Position
-from ...text import number, tensor_type
+from ...text.words import number, tensor_type
 from ..probes.gradients import Parameter, parameters, pass_at_hand
 from ..widgets.charts import beam
 from ..widgets.lines import Span, fit

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ....tracer.recording import NONE, Recording, ScopeKind
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position
 from ...cursor.caching import per_recording
 from ..labels import scope_label, step_label

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from textual.binding import Binding, BindingType
 
-from ....tracer.recording import NONE, Recording
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
 from ...cursor import Stuck
-from ...text import tensor_type
+from ...text.words import tensor_type
 from ..background import QUICK_ELEMENTS
 from ..labels import element_label, name_at
 from ..probes.gradients import pair_of

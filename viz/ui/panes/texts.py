@@ -4,7 +4,8 @@ from bisect import bisect_right
 from functools import partial
 from typing import NamedTuple
 
-from ....tracer.recording import NONE, Recording, ScopeKind
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position
 from ...cursor.scanning import scopes_around
 from ..labels import scope_label

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from ....tracer.recording import NONE, Recording, ScopeKind
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position, Stuck, moves
 from ...cursor.scanning import scopes_around
 from ..background import in_thread

@@ -6,7 +6,7 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...cursor import Stuck
-from ...text import plain
+from ...text.words import plain
 from ..session import Session
 from ..tour import Stop, Tour
 from ..widgets.lines import Line, wrap

@@ -5,18 +5,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ....tracer.recording import (
-    NONE,
-    Event,
-    Operand,
-    OperandFlag,
-    Recording,
-    ScopeKind,
-    StepFlag,
-    rows_of,
-)
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Event, Operand, OperandFlag, ScopeKind, StepFlag, rows_of
 from ...cursor import Position
-from ...text import number, tensor_type
+from ...text.words import number, tensor_type
 from ..background import QUICK_ELEMENTS
 from ..labels import call_label, element_label, magnitude, name_at, scope_label
 from ..probes.gradients import Pair, pair_of

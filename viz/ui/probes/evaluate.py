@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ....tracer.recording import NONE, Operand, Recording, ScopeKind
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Operand, ScopeKind
 from ...cursor import Position, Stuck
 from ...cursor.moves import forward_of
 from ...cursor.scanning import enclosing

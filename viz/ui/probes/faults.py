@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....tracer.analysis import Finding, check
-from ....tracer.recording import NONE, Column, Event, OperandFlag, Recording
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Column, Event, OperandFlag
 from ...cursor.scanning import has_text
 
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....tracer.recording import (
+from ....tracer.recording import Recording
+from ....tracer.store import (
     NONE,
     Column,
     OperandFlag,
-    Recording,
     Role,
     ScopeKind,
     StepFlag,

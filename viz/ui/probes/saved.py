@@ -5,17 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....tracer.recording import (
-    NONE,
-    Column,
-    OperandFlag,
-    Recording,
-    Role,
-    ValueFlag,
-    decode_type,
-    rows_of,
-)
-from ....tracer.recording.elements import ITEM_SIZES
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Column, OperandFlag, Role, ValueFlag, decode_type, rows_of
+from ....tracer.store.elements import ITEM_SIZES
 from ...cursor.scanning import operand_rows
 
 _MOST_PARTS = 12

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....tracer.recording import NONE, Column, Recording, ScopeFlag, ScopeKind
+from ....tracer import query
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Column, ScopeFlag, ScopeKind
 from ...cursor.scanning import enclosing, has_text
 from ...graph.places import is_backward, pass_around
 
@@ -30,7 +32,7 @@ def loop_chart(recording: Recording, loop: int) -> Chart:
     rows = recording.iterations(loop)
     trips = max(recording.scope(loop).index, int(scopes.index[rows].max(initial=-1)) + 1)
     series = []
-    for carry in recording.carries(loop):
+    for carry in query.carries(recording, loop):
         norms = np.array([*carry.grad_norms, *[None] * trips][:trips], object)
         present = np.not_equal(norms, np.array(None))
         if present.any():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...text import number
+from ...text.words import number
 from .lines import Line, justify, merged
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

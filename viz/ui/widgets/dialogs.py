@@ -11,7 +11,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
 from ...cursor import Stuck
-from ...text import plain
+from ...text.words import plain
 
 MOST_CHOICES = 100
 

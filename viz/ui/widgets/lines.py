@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from ...text import plain
+from ...text.words import plain
 
 Span = tuple[str, str]
 """Some text, and the names of its inks (see `theme.py`)."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...text import number
+from ...text.words import number
 from ..probes.series import Chart, Series
 from .charts import bucket_starts, column
 from .lines import Line, Span, fit, fit_line, justify, merged

@@ -9,7 +9,7 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ...text import plain
+from ...text.words import plain
 from ..theme import ink_style
 from .lines import Line
 

@@ -1,0 +1,1 @@
+"""Leaves that never get the gradient that they are owed."""

@@ -1,0 +1,1 @@
+"""How one element of a value came to be: the chain behind `why`."""

@@ -1,0 +1,284 @@
+"""Follows one element of a value back through the steps that made it."""
+
+import cmath
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...query.names import why_zero
+from ...store import NONE, Event, Store, ValueFlag
+from ..finding import Element, Link
+from ..flow import Flow, has
+from . import families
+from .arithmetic import Numbers, products, spell, write_out
+from .call import Call
+from .sources import Reading, Source, reading_of
+
+_LOOKAHEAD = 32
+_NOT_LOOKED_AT = ValueFlag.UNINITIALISED | ValueFlag.UNREAD
+
+
+def why(recording: Store, value: int, element: Element | None = None) -> list[Link]:
+    """The chain from `value` (first) back to its cause (last).
+
+    A NaN or inf is followed to its birth, and a finite element through the operands that weigh
+    most, as far as a leaf or a constant. `element` defaults to the first NaN, the first inf, or
+    else the largest.
+    """
+    flow = Flow(recording)
+    if not 0 <= value < len(flow.values):
+        raise IndexError(f"there is no value {value}: the recording has {len(flow.values)}")
+    if element is not None:
+        shape = flow.type(value).shape
+        pairs = list(zip(element, shape, strict=False))
+        if len(element) != len(shape) or any(not -size <= i < size for i, size in pairs):
+            raise IndexError(f"a value of shape {list(shape)} has no element {list(element)}")
+        element = tuple(int(index % size) for index, size in pairs)
+    return links(list(follow(flow, Lead(int(value), element))))
+
+
+class Lead(NamedTuple):
+    """An element to explain. Without `element`, the value's most notable one is taken."""
+
+    value: int
+    element: Element | None = None
+    guessed: bool = False
+    """The step that read it does not say which element mattered."""
+
+
+class Hop:
+    """One element, with the step that made it and the operand elements that the step read."""
+
+    def __init__(self, flow: Flow, lead: Lead, wants_inf: bool = False) -> None:
+        self.flow = flow
+        self.value, self.element, self.guessed = lead
+        self.step = flow.producer(self.value)
+        self.number: Any = None
+        array = flow.array(self.value)
+        if array is not None and array.size:
+            if self.element is None:
+                self.element = _most_notable(array, wants_inf)
+            self.number = array[self.element]
+            self.is_nan, self.is_inf = cmath.isnan(self.number), cmath.isinf(self.number)
+        else:
+            self.is_inf = flow.infs[self.value] > 0 and (wants_inf or flow.nans[self.value] == 0)
+            self.is_nan = flow.nans[self.value] > 0 and not self.is_inf
+
+    @property
+    def word(self) -> str:
+        """The element as text; without the elements, what the statistics tell of it."""
+        if self.number is not None:
+            return spell(self.number)
+        return "NaN" if self.is_nan else "inf" if self.is_inf else ""
+
+    @cached_property
+    def call(self) -> Call:
+        return Call(self.flow, self.value)
+
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading("moved", []) if self.step == NONE else reading_of(self.call, self.element)
+
+    @cached_property
+    def parts(self) -> list[NDArray[Any] | None]:
+        """The elements of each source, or None where they were dropped."""
+        arrays = ((source, self.flow.array(source.value)) for source in self.reading.sources)
+        return [None if a is None else np.array(a[source.region]) for source, a in arrays]
+
+    @property
+    def numbers(self) -> Numbers | None:
+        kept = [part for part in self.parts if part is not None]
+        return kept if len(kept) == len(self.parts) else None
+
+    @cached_property
+    def arithmetic(self) -> str:
+        if self.reading.kind in ("moved", "unknown") or (numbers := self.numbers) is None:
+            return ""
+        return write_out(self.call, self.reading, numbers)
+
+    def shed(self) -> None:
+        """Keeps only what a link shows. The rest, along a long chain, slows Python's collector."""
+        _ = self.arithmetic
+        for name in ("call", "reading", "parts"):
+            vars(self).pop(name, None)
+
+    def operand(self, name: str) -> Any:
+        """The number that a pointwise step read as this argument, or None."""
+        for source, part in zip(self.reading.sources, self.parts, strict=True):
+            if source.name == name:
+                return part[()] if part is not None and part.ndim == 0 else None
+        given = self.call.get(name, self.call.get("scalar", self.call.get("scalars")))
+        return given if isinstance(given, int | float) else None
+
+    def leads_to(self, test: Any) -> list[Lead]:
+        """An element of each source for which `test` holds, the oldest value first."""
+        found = []
+        for source, part in zip(self.reading.sources, self.parts, strict=True):
+            if part is not None and np.count_nonzero(marks := test(part)):
+                guessed = self.reading.kind == "unknown" and marks.sum() > 1
+                at = int(marks.argmax()) if part.ndim else 0
+                found.append(Lead(source.value, source.element(at, part), guessed))
+        return sorted(found, key=lambda lead: lead.value)
+
+    def leads_by(self, counts: NDArray[Any]) -> list[Lead]:
+        """The sources whose elements were dropped, but whose statistics count some of these."""
+        sources = zip(self.reading.sources, self.parts, strict=True)
+        found = [source for source, part in sources if part is None and counts[source.value] > 0]
+        return [Lead(source.value, _single(source)) for source in found]
+
+
+def follow(flow: Flow, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
+    hop = Hop(flow, lead, wants_inf)
+    nonfinite = hop.is_nan or hop.is_inf
+    while True:
+        yield hop
+        if nonfinite:
+            leads, wants_inf = nonfinite_leads(hop, wants_inf)
+        else:
+            leads = [] if has(flow.values.flags[hop.value], ValueFlag.LEAF) else _heaviest(hop)
+        # Each step reads only what earlier steps made, so the walk ends.
+        if not leads or flow.producer(leads[0].value) >= hop.step:
+            return
+        reader, hop = hop, Hop(flow, leads[0], wants_inf)
+        if has(flow.values.flags[hop.value], ValueFlag.UNREAD):
+            # Only what a step took from it was kept.
+            hop.is_nan, hop.is_inf = reader.is_nan, reader.is_inf
+            hop.number = reader.number if reader.reading.kind == "moved" else None
+        reader.shed()
+        nonfinite = nonfinite or hop.is_nan or hop.is_inf
+
+
+def nonfinite_leads(hop: Hop, wants_inf: bool = False) -> tuple[list[Lead], bool]:
+    """The operand elements that can have made this one NaN or inf, and whether they are infs."""
+    flow = hop.flow
+    wants_nan = hop.is_nan or not (hop.is_inf or wants_inf)
+    if wants_nan and (leads := hop.leads_to(np.isnan) + hop.leads_by(flow.nans)):
+        return leads, False
+    if wants_nan and flow.is_collective(hop.step):
+        return _unmeasured(hop), False
+    # -inf comes last unless it is what we follow: most often it is a mask, and no cause.
+    signs = (-np.inf, np.inf) if hop.number == -np.inf else (np.inf, -np.inf)
+    masks = {source.value for source in hop.reading.sources if source.name.startswith("attn_")}
+    for sign in signs:
+        leads = hop.leads_to(lambda part, sign=sign: (part.real == sign) | (part.imag == sign))
+        if leads := [lead for lead in leads if lead.value not in masks]:
+            return leads, True
+    if leads := [lead for lead in hop.leads_by(flow.infs) if lead.value not in masks]:
+        return leads, True
+    return _unmeasured(hop), hop.is_inf or wants_inf
+
+
+def _unmeasured(hop: Hop) -> list[Lead]:
+    """The operands with no statistics that may hold the cause, such as a half-filled buffer."""
+    flow = hop.flow
+    sources = zip(hop.reading.sources, hop.parts, strict=True)
+    unknown = [s for s, part in sources if part is None and flow.nans[s.value] == NONE]
+    if unknown and flow.is_collective(hop.step):
+        # It fills its buffers, and does not read them.
+        unknown = [s for s in unknown if flow.is_collective(flow.producer(s.value))]
+    return [Lead(s.value, _single(s)) for s in unknown if _may_hold_the_cause(flow, s.value)]
+
+
+def _may_hold_the_cause(flow: Flow, value: int) -> bool:
+    pending = [value]
+    for value in islice(pending, _LOOKAHEAD):
+        if flow.nonfinite[value] or has(flow.values.flags[value], _NOT_LOOKED_AT):
+            return True
+        step = flow.producer(value)
+        if flow.nans[value] == NONE and step != NONE:
+            if flow.op(step) == Event.REFRESH or flow.is_collective(step):
+                return True
+            pending += flow.inputs(step)
+    return False
+
+
+def _single(source: Source) -> Element | None:
+    indices = tuple(index for index in source.region if not isinstance(index, slice))
+    return indices if len(indices) == len(source.region) else None
+
+
+def _heaviest(hop: Hop) -> list[Lead]:
+    """The operand element that weighs most in a finite one."""
+    sources, numbers, kind = hop.reading.sources, hop.numbers, hop.reading.kind
+    picks = kind == "unknown" or (bool(sources) and hop.call.family in _PICKS)
+    if picks and hop.number is not None and (same := hop.leads_to(lambda part: part == hop.number)):
+        return same
+    if buffers := _unmeasured(hop):
+        return buffers
+    if numbers is None or hop.number is None:
+        norms = np.nan_to_num(
+            [hop.flow.norms[s.value] * hop.flow.is_float(s.value) for s in sources]
+        )
+        return [Lead(s.value, _single(s)) for s in sources[norms.argmax() :]] if sources else []
+    options = [(s, part) for s, part in zip(sources, numbers, strict=True) if part.size]
+    options = [option for option in options if hop.flow.is_float(option[0].value)] or options
+    if not options:
+        return []
+    if kind == "product" and numbers[0].size:
+        terms = np.abs(products(numbers))
+        if len(numbers) == 2 or terms.max() >= abs(numbers[2]):
+            k = int(terms.argmax())
+            side = _decisive_factor([numbers[0][k], numbers[1][k]], terms[k])
+            return [Lead(sources[side].value, sources[side].element(k, numbers[side]))]
+        options = options[2:]
+    if kind == "pointwise" and hop.call.family not in _SUMS:
+        factors: list[Any] = [part[()] for _, part in options]
+        if hop.call.family == "div" and len(factors) == 2 and factors[1] != 0:
+            factors[1] = 1 / complex(factors[1])
+        source, part = options[_decisive_factor(factors, hop.number)]
+        return [Lead(source.value, source.element(0, part))]
+    sizes = [_sizes(part) for _, part in options]
+    best = int(np.argmax([size.max() for size in sizes]))
+    source, part = options[best]
+    return [Lead(source.value, source.element(int(sizes[best].argmax()), part), kind == "unknown")]
+
+
+_PICKS = {"max", "min", "amax", "amin", "median", "maximum", "minimum"}
+_SUMS = {"add", "sub", "rsub", "lerp", "logaddexp", "hypot", *_PICKS}
+
+
+def _sizes(part: NDArray[Any]) -> NDArray[Any]:
+    """Magnitudes, in which a NaN or inf counts for nothing, since the result is finite."""
+    return np.where(np.isfinite(part), np.abs(part), 0)
+
+
+def _decisive_factor(factors: list[Any], result: Any) -> int:
+    """The largest factor of a large product, and the smallest of a small one."""
+    sizes = [abs(complex(factor)) for factor in factors]
+    return sizes.index(max(sizes) if abs(complex(result)) >= 1 else min(sizes))
+
+
+def _most_notable(array: NDArray[Any], wants_inf: bool) -> Element:
+    tests = (np.isinf, np.isnan) if wants_inf else (np.isnan, np.isinf)
+    marks = next((marks for test in tests if (marks := test(array)).any()), None)
+    position = (np.abs(array) if marks is None else marks).argmax()
+    return tuple(map(int, np.unravel_index(position, array.shape)))
+
+
+def links(hops: list[Hop]) -> list[Link]:
+    return [
+        Link(hop.step, hop.value, hop.element, hop.word, hop.arithmetic, _remark(hop, cause))
+        for hop, cause in zip(hops, [*hops[1:], None], strict=True)
+    ]
+
+
+def _remark(hop: Hop, cause: Hop | None) -> str:
+    if hop.step == NONE:
+        return "made outside the recording"
+    if hop.flow.family(hop.step) in families.UNINITIALISED:
+        return "uninitialised memory"
+    if why := why_zero(hop.flow.recording, hop.step):
+        return why
+    if hop.flow.is_collective(hop.step):
+        return "exchanged with other processes"
+    if hop.is_nan and (cause is None or cause.is_inf):
+        return "NaN born here"
+    if hop.is_inf and cause is None:
+        return f"{hop.word} born here"
+    if hop.number is None and hop.flow.type(hop.value).size:
+        return "elements not kept"
+    return "one of several that may have mattered" if hop.guessed else ""

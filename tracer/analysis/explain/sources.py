@@ -1,0 +1,197 @@
+"""Which elements of its operands one element of a step's output was made from."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...store import Event
+from ..finding import Element
+from . import families
+from .call import Call, Tensor
+from .moves import MOVES, broadcast
+
+Region = tuple[int | slice, ...]
+_ALL = slice(0, None)
+
+
+class Source(NamedTuple):
+    name: str
+    value: int
+    region: Region
+    """An index for each dimension of the value."""
+
+    def element(self, position: int, numbers: NDArray[Any]) -> Element:
+        """The element of the value that is `numbers.flat[position]`, `numbers` being the region."""
+        if numbers.ndim == 0:
+            return self.region  # pyright: ignore[reportReturnType]
+        within = iter(np.unravel_index(position, numbers.shape))
+        return tuple(
+            i.start + int(next(within)) if isinstance(i, slice) else i for i in self.region
+        )
+
+
+class Reading(NamedTuple):
+    kind: Literal["moved", "pointwise", "gathered", "product", "unknown"]
+    """`gathered` combines many elements. A `product` sums those of its first two sources,
+    multiplied in pairs. An element that is `moved` from no source is a constant."""
+    sources: list[Source]
+
+
+def reading_of(call: Call, element: Element | None) -> Reading:
+    reading = None
+    if call.family in families.SHAPE_ONLY or not call.inputs:
+        return Reading("moved", [])
+    if element is not None and call.family in _RULES:
+        # An overload with other arguments than its family's is read as an unknown operator.
+        with suppress(LookupError, ValueError):
+            reading = _RULES[call.family](call, element)
+    return reading or Reading("unknown", [_whole(call, value) for value in _read(call)])
+
+
+def _read(call: Call) -> list[int]:
+    if call.family in ("copy", "fill"):
+        return call.inputs[1:]
+    return _sent(call) if call.flow.is_collective(call.step) else call.inputs
+
+
+def _sent(call: Call) -> list[int]:
+    """A collective's inputs, less the buffers that it only fills."""
+    rank, root = str(call.get("process_group")), call.get("root_rank")
+    hears_broadcast = "broadcast" in call.family and rank.startswith("rank ")
+    if call.family.startswith("c10d.recv") or (hears_broadcast and rank != f"rank {root}"):
+        return []
+    first = next(iter(call.arguments), "")
+    return call.inputs[call.count_tensors(first) :] if first.startswith("output") else call.inputs
+
+
+def _whole(call: Call, value: int) -> Source:
+    name = next((name for name, found in call.tensors().items() if found == value), "")
+    return Source(name, value, (_ALL,) * len(call.flow.type(value).shape))
+
+
+def _at(call: Call, name: str, element: Element) -> Source:
+    return Source(name, call.arguments[name].value, broadcast(element, call.shape_of(name)))
+
+
+def _moved(call: Call, element: Element) -> Reading | None:
+    found = MOVES[call.family](call, element)
+    if found is None:
+        return None
+    return Reading("moved", [Source("self", value, index) for value, index in found])
+
+
+def _pointwise(call: Call, element: Element) -> Reading | None:
+    names = call.tensors()
+    if any(not _broadcasts(call.shape_of(name), call.shape) for name in names):
+        return None
+    return Reading("pointwise", [_at(call, name, element) for name in names])
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _copied(call: Call, element: Element) -> Reading:
+    source = _at(call, "src", element)
+    same = call.flow.type(source.value).dtype == call.flow.type(call.value).dtype
+    return Reading("moved" if same else "pointwise", [source])
+
+
+def _reduced(call: Call, element: Element) -> Reading | None:
+    if "other" in call.arguments:
+        return _pointwise(call, element)
+    rank = len(call.shape_of("self"))
+    dims = call.get("dim", [])
+    dims = {d % max(rank, 1) for d in (dims if isinstance(dims, list) else [dims])} or range(rank)
+    keeps = len(element) == rank
+    kept = iter(index for d, index in enumerate(element) if not (keeps and d in dims))
+    region = tuple(_ALL if d in dims else next(kept) for d in range(rank))
+    return Reading("gathered", [Source("self", call.arguments["self"].value, region)])
+
+
+def _along(call: Call, element: Element) -> Reading:
+    dim = call.get("dim", 0) % max(len(element), 1)
+    span = slice(0, element[dim] + 1) if element and call.family in families.CUMULATIVE else _ALL
+    region = tuple(span if d == dim else index for d, index in enumerate(element))
+    return Reading("gathered", [Source(n, value, region) for n, value in call.tensors().items()])
+
+
+def _log_softmax(call: Call, element: Element) -> Reading:
+    """A masked logit stays -inf whatever the rest of its row holds."""
+    output = call.flow.array(call.value)
+    if output is not None and output[element] == -np.inf:
+        return Reading("pointwise", [_at(call, "self", element)])
+    return _along(call, element)
+
+
+def _layer_norm(call: Call, element: Element) -> Reading | None:
+    if call.slot != 0:
+        return None
+    count = len(call.arguments["normalized_shape"])
+    row = (*element[:-count], *[_ALL] * count)
+    sources = [
+        Source(name, value, row) if call.shape_of(name) == call.shape else _at(call, name, element)
+        for name, value in call.tensors().items()
+    ]
+    return Reading("gathered", sources)
+
+
+def _product(call: Call, element: Element) -> Reading:
+    *added, left, right = call.tensors()
+    is_matrix = len(call.shape_of(right)) > 1
+    row = (*(element[:-1] if is_matrix else element), _ALL)
+    column = (*element[:-2], _ALL, element[-1]) if is_matrix else (_ALL,)
+    tensors = call.tensors()
+    factors = [Source(left, tensors[left], row), Source(right, tensors[right], column)]
+    # With beta 0 the added tensor is not read, and may well be uninitialised.
+    return Reading(
+        "product", factors + [_at(call, n, element) for n in added if call.get("beta", 1)]
+    )
+
+
+def _likelihood(call: Call, element: Element) -> Reading | None:
+    """nll_loss reads only each target's score, so the classes that are masked do not count."""
+    scores, targets = call.arguments["self"].value, call.flow.array(call.arguments["target"].value)
+    if targets is None or call.slot != 0:
+        return None
+    rows = [element] if call.shape else np.ndindex(targets.shape)
+    picked = [
+        Source("self", scores, (*row[:1], int(targets[row]), *row[1:]))
+        for row in rows
+        if targets[row] != call.get("ignore_index", -100)
+    ]
+    weight = call.get("weight")
+    return Reading("gathered", picked + ([_whole(call, weight.value)] if weight else []))
+
+
+def _overwritten(call: Call, element: Element) -> Reading:
+    """The old tensor's own element, or any of those written."""
+    old, *written = call.inputs
+    if call.flow.type(old).shape != call.shape or (call.family == Event.REFRESH and not written):
+        return Reading("unknown", [_whole(call, value) for value in call.inputs])
+    others = [_whole(call, value) for value in written[::-1]]
+    return Reading("unknown", [Source("self", old, element), *others])
+
+
+def _filled(call: Call, element: Element) -> Reading:
+    value = call.get("value")
+    return Reading("moved", [_at(call, "value", ())] if isinstance(value, Tensor) else [])
+
+
+_RULES: dict[str, Callable[[Call, Element], Reading | None]] = {
+    **dict.fromkeys(MOVES, _moved),
+    **dict.fromkeys(families.POINTWISE, _pointwise),
+    **dict.fromkeys(families.REDUCTIONS, _reduced),
+    **dict.fromkeys(families.ALONG_A_DIMENSION | families.CUMULATIVE, _along),
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"], _product),
+    **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _likelihood),
+    **dict.fromkeys([*families.OVERWRITES, Event.REFRESH], _overwritten),
+    "_log_softmax": _log_softmax,
+    "native_layer_norm": _layer_norm,
+    "copy": _copied,
+    "fill": _filled,
+}

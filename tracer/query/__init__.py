@@ -1,0 +1,5 @@
+"""Answers each question about a run, once."""
+
+from .carries import carries
+
+__all__ = ["carries"]

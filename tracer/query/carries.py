@@ -1,0 +1,185 @@
+"""Finds a loop's carries, and the gradient that each iteration's backward hands to them.
+
+An operator declares its carries. Those of a Python loop are found by data flow.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..store import Store
+from ..store.rows import Carry, Scope
+from ..store.tables import NONE, Role, ScopeFlag, ScopeKind, rows_of
+from .cache import cached
+from .python_carries import python_carries
+
+_Shares = dict[tuple[int, int], list[int]]
+"""The gradients handed on, by iteration and by slot or primal."""
+
+
+def carries(recording: Store, loop: int) -> list[Carry]:
+    return _carries(recording, int(recording.tables.scopes.original[loop]))
+
+
+@cached
+def _carries(recording: Store, loop: int) -> list[Carry]:
+    return find_carries(recording, loop)
+
+
+def find_carries(recording: Store, loop: int, own_passes: bool = True) -> list[Carry]:
+    """Without `own_passes`, a pass does not count for the iteration that called it."""
+    scope, iterations = recording.scope(loop), recording.iterations(loop)
+    numbers = recording.tables.scopes.index[iterations]
+    trips = max(scope.index, int(numbers.max(initial=NONE)) + 1)
+    by_python = scope.name in ("for", "while")
+    entering = python_carries(recording, loop) if by_python else _declared(recording, iterations)
+    if not entering:
+        return []
+    mirrors = _mirrors(recording, iterations)
+    handed = _handed(recording, mirrors, "primal" if by_python else "slot")
+    callers = _callers_of_passes(recording, iterations) if own_passes else {}
+    carries = []
+    for slot, name, by_iteration in entering:
+        carry = Carry(name, [NONE] * trips, [NONE] * trips, [None] * trips)
+        initial = by_iteration[min(by_iteration)]
+        late = any(value == initial and n != numbers[0] for n, value in by_iteration.items())
+        if by_python and late and recording.value(initial).producer < scope.first:
+            handed = _handed_by_nodes(recording, mirrors, initial) | handed
+        for number, value in by_iteration.items():
+            carry.values[number] = value
+            shares = _handed_within(recording, callers[number], value) if number in callers else []
+            if shares := shares or handed.get((number, value if by_python else slot)):
+                carry.gradients[number] = shares[0] if len(shares) == 1 else NONE
+                carry.grad_norms[number] = _norm(recording, shares)
+        carries.append(carry)
+    return carries
+
+
+def _declared(recording: Store, iterations: np.ndarray) -> list[tuple[int, str, dict[int, int]]]:
+    ports, scopes = recording.tables.ports, recording.tables.scopes
+    rows = _ports_of(recording, iterations, Role.CARRY)
+    columns = (ports.slot, ports.name, ports.value)
+    found: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+    numbers = scopes.index[ports.scope[rows]].tolist()
+    for number, slot, name, value in zip(
+        numbers, *(c[rows].tolist() for c in columns), strict=True
+    ):
+        found[slot, name][number] = value
+    return [(slot, recording.text(name), values) for (slot, name), values in sorted(found.items())]
+
+
+def _mirrors(recording: Store, iterations: np.ndarray) -> np.ndarray:
+    """Each iteration's backward in the first pass to reach it. It has several rows only where that
+    pass left the iteration and came back, as it does with a generator's."""
+    scopes = recording.tables.scopes
+    mirrors = []
+    for iteration in iterations.tolist():
+        visits = recording.visits(iteration)[1:]
+        backward = visits[scopes.flags[visits] & ScopeFlag.BACKWARD != 0].tolist()
+        if len(backward) > 1:
+            passes = [_pass_of(recording, visit) for visit in backward]
+            backward = [visit for visit, p in zip(backward, passes, strict=True) if p == passes[0]]
+        mirrors += backward
+    return np.sort(np.array(mirrors, np.int32))
+
+
+def _handed(recording: Store, mirrors: np.ndarray, key: str) -> _Shares:
+    scopes, ports = recording.tables.scopes, recording.tables.ports
+    rows = _ports_of(recording, mirrors, Role.HANDED)
+    numbers, keys = scopes.index[ports.scope[rows]].tolist(), getattr(ports, key)[rows].tolist()
+    handed = defaultdict(list)
+    for number, which, value in zip(numbers, keys, ports.value[rows].tolist(), strict=True):
+        handed[number, which].append(value)
+    return handed
+
+
+def _handed_by_nodes(recording: Store, mirrors: np.ndarray, primal: int) -> _Shares:
+    """Only a loop's first iteration sums the shares of a value from before the loop."""
+    scopes, handed = recording.tables.scopes, defaultdict(list)
+    wanted = set(mirrors.tolist())
+    shares = [(p.scope, p.value) for p in recording.gradients(primal) if p.role == Role.HANDED]
+    for _, value, around in _of_outermost_nodes(recording, shares):
+        for mirror in wanted.intersection(around):
+            handed[int(scopes.index[mirror]), primal].append(value)
+    return handed
+
+
+def _callers_of_passes(recording: Store, iterations: np.ndarray) -> dict[int, int]:
+    """The rows of the iterations that call a pass themselves, by number."""
+    scopes = recording.tables.scopes
+    span = slice(iterations[0], scopes.first.searchsorted(scopes.stop[iterations[-1]]))
+    starts = scopes.first[span][scopes.kind[span] == ScopeKind.PASS]
+    before, after = (starts.searchsorted(end[iterations]) for end in (scopes.first, scopes.stop))
+    rows = iterations[before < after]
+    return dict(zip(scopes.index[rows].tolist(), rows.tolist(), strict=True))
+
+
+def _handed_within(recording: Store, iteration: int, primal: int) -> list[int]:
+    """The shares that an iteration's own nodes hand on, in the first of its passes to give any.
+
+    One with `create_graph` does not count: it is forward work, which a later pass differentiates.
+    """
+    scopes, ports = recording.tables.scopes, recording.tables.ports
+    span = rows_of(ports.scope, iteration + 1, scopes.first.searchsorted(scopes.stop[iteration]))
+    wanted = (ports.primal[span] == primal) & (ports.role[span] == Role.HANDED)
+    shares = zip(
+        ports.scope[span][wanted].tolist(), ports.value[span][wanted].tolist(), strict=True
+    )
+    by_pass = defaultdict(list)
+    for node, value, around in _of_outermost_nodes(recording, shares):
+        passes = [row for row in around if row > iteration and scopes.kind[row] == ScopeKind.PASS]
+        forward = scopes.first[node.original] if node.origin == NONE else node.origin
+        is_own = passes and forward >= scopes.first[iteration]
+        if is_own and not scopes.flags[passes[0]] & ScopeFlag.CREATE_GRAPH:
+            by_pass[passes[0]].append(value)
+    return next(iter(by_pass.values()), [])
+
+
+def _of_outermost_nodes(
+    recording: Store, shares: Iterable[tuple[int, int]]
+) -> Iterator[tuple[Scope, int, list[int]]]:
+    """From scopes and what they hand on: each node, its share, and the scopes around it."""
+    by_nodes = [
+        (scope, value) for row, value in shares if _is_a_node(scope := recording.scope(row))
+    ]
+    nodes = {node.id for node, _ in by_nodes}
+    for node, value in by_nodes:
+        around = recording.path(node.id)[:-1]
+        # A call of core's hands on the sum of its own nodes' shares.
+        if nodes.isdisjoint(around):
+            yield node, value, around
+
+
+def _is_a_node(scope: Scope) -> bool:
+    if scope.kind == ScopeKind.OPERATOR:
+        return scope.origin != NONE
+    return scope.kind not in (ScopeKind.ITERATION, ScopeKind.PASS)
+
+
+def _ports_of(recording: Store, scopes: np.ndarray, role: Role) -> np.ndarray:
+    ports = recording.tables.ports
+    firsts, stops = ports.scope.searchsorted(
+        scopes.astype(ports.scope.dtype) + np.array([[0], [1]], np.int32)
+    )
+    lengths = stops - firsts
+    rows = np.arange(lengths.sum()) + np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
+    return rows[ports.role[rows] == role]
+
+
+def _pass_of(recording: Store, scope: int) -> int:
+    kinds = recording.tables.scopes.kind
+    return next((row for row in recording.path(scope)[::-1] if kinds[row] == ScopeKind.PASS), NONE)
+
+
+def _norm(recording: Store, shares: list[int]) -> float | None:
+    if len(shares) == 1:
+        contents, row = recording.tables.contents, recording.tables.values.content[shares[0]]
+        return None if contents.nans[row] == NONE else float(contents.norm[row])
+    arrays = [array for share in shares if (array := recording.array(share)) is not None]
+    if len(arrays) < len(shares):
+        return None
+    with np.errstate(all="ignore"):
+        magnitudes = np.abs(np.sum(arrays, axis=0)).astype(np.float64).ravel()
+    return math.nan if np.isnan(magnitudes).any() else math.hypot(*magnitudes)

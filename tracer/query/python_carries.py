@@ -1,0 +1,309 @@
+"""Finds what each iteration of a Python loop reads from the one before."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ..store import Store
+from ..store.tables import (
+    NONE,
+    Binding,
+    Column,
+    Event,
+    OperandFlag,
+    Role,
+    ScopeFlag,
+    ScopeKind,
+    StepFlag,
+    ValueFlag,
+    rows_of,
+)
+
+KeyT = TypeVar("KeyT")
+_HOLDING = (Binding.ASSIGNED, Binding.STORED)
+"""A parameter is gone before the next iteration."""
+_KEY = re.compile(r"(\[[^]]*\])")
+
+
+class _Crossing(NamedTuple):
+    """A value that an iteration reads and an earlier one made."""
+
+    reader: int
+    value: int
+    maker: int
+    """The iteration that made it, or that wrote to it."""
+
+
+def python_carries(recording: Store, loop: int) -> list[tuple[int, str, dict[int, int]]]:
+    """For each carry: its number, its name, and the value that enters each iteration."""
+    flow = _Flow(recording, loop)
+    by_name: dict[str, dict[int, list[_Crossing]]] = defaultdict(lambda: defaultdict(list))
+    series = list(_named_series(flow))
+    # What one iteration makes for all the others, such as autocast's copy of a weight, is no carry.
+    changing = {name for name, made in series if len(made) == 1 or len({c.value for c in made}) > 1}
+    for name, crossings in series:
+        for crossing in crossings if name in changing else ():
+            by_name[name][crossing.reader].append(crossing)
+    carries: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
+    earliest: dict[tuple[str, int], _Crossing] = {}
+    for name, by_reader in by_name.items():
+        for reader, crossings in sorted(by_reader.items()):
+            latest = max(crossing.maker for crossing in crossings)
+            values = sorted(crossing.value for crossing in crossings if crossing.maker == latest)
+            for rank, value in enumerate(values):
+                carries[name, rank][reader] = value
+                earliest.setdefault((name, rank), _Crossing(reader, value, latest))
+    counts = Counter(name for name, _ in carries)
+    for (name, rank), crossing in earliest.items():
+        initial = flow.initial(crossing)
+        if initial == NONE and counts[name] == 1:
+            initial = flow.initial_by_name(crossing, name)
+        carries[name, rank].update(dict.fromkeys(flow.readers(initial, crossing.maker), initial))
+    return [
+        (slot, name if counts[name] == 1 else f"{name} #{rank + 1}", values)
+        for slot, ((name, rank), values) in enumerate(carries.items())
+    ]
+
+
+def _named_series(flow: "_Flow") -> Iterator[tuple[str, list[_Crossing]]]:
+    """The values that one place in the code makes for one variable or element, with its name."""
+    for crossings in _grouped(flow.crossings(), flow.place_of).values():
+        by_label = _grouped(crossings, flow.first_name)
+        if any(map(_are_made_together, by_label.values())):
+            by_label = _grouped(crossings, flow.element_name)
+        if _is_growing(flow, by_label):
+            by_label = {_with_open_indexes(list(by_label)): crossings}
+        for label, series in by_label.items():
+            yield flow.name_of(series[0], label), series
+
+
+def _grouped(
+    crossings: list[_Crossing], key_of: Callable[[int], KeyT]
+) -> dict[KeyT, list[_Crossing]]:
+    groups = defaultdict(list)
+    for crossing in crossings:
+        groups[key_of(crossing.value)].append(crossing)
+    return groups
+
+
+def _are_made_together(crossings: list[_Crossing]) -> bool:
+    """Whether an iteration makes several of the values, as one for each layer."""
+    return len({c.value for c in crossings}) > len({c.maker for c in crossings})
+
+
+def _is_growing(flow: "_Flow", elements: dict[str, list[_Crossing]]) -> bool:
+    """Whether each iteration fills new elements, as in `states[t] = cell(states[t - 1])`."""
+    makers = {label: {c.maker for c in crossings} for label, crossings in elements.items()}
+    first = min(map(min, makers.values()))
+    return len(set().union(*makers.values())) > 1 and all(
+        made == {first} and not flow.is_refilled(elements[label][-1], label)
+        for label, made in makers.items()
+        if first in made
+    )
+
+
+def _with_open_indexes(labels: list[str]) -> str:
+    """`states[…][0]` for `states[1][0]`, `states[2][0]` and so on."""
+    split = [_KEY.split(label) for label in labels]
+    alike = [parts for parts in split if parts[::2] == split[0][::2]]
+    columns = zip(*alike, strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "[…]" for column in columns)
+
+
+class _Flow:
+    def __init__(self, recording: Store, loop: int) -> None:
+        self._recording, self._tables = recording, recording.tables
+        scopes = self._tables.scopes
+        self._phase = scopes.flags[loop] & ScopeFlag.BACKWARD
+        visits = recording.visits(loop)
+        visits = visits[scopes.flags[visits] & ScopeFlag.BACKWARD == self._phase]
+        visits = visits[:1] if self._phase else visits
+        rows = np.concatenate([recording.children(visit) for visit in visits])
+        self._rows = rows[scopes.kind[rows] == ScopeKind.ITERATION]
+        self._firsts, self._stops = scopes.first[self._rows], scopes.stop[self._rows]
+        self._numbers = scopes.index[self._rows]
+
+    def crossings(self) -> list[_Crossing]:
+        if len(self._rows) < 2:
+            return []
+        steps, operands, values = self._tables.steps, self._tables.operands, self._tables.values
+        span = rows_of(operands.step, self._firsts[0], self._stops[-1])
+        rows = span.start + np.flatnonzero(operands.flags[span] & OperandFlag.OUTPUT == 0)
+        readers, read = operands.step[rows], operands.value[rows]
+        makers = values.producer[read]
+        reader_at, maker_at = self._iteration_of(readers), self._iteration_of(makers)
+        crosses = np.flatnonzero((maker_at != NONE) & (maker_at < reader_at))
+        crosses = crosses[self._is_own_work(readers[crosses]) & self._is_own_work(makers[crosses])]
+        readers, read = readers[crosses], read[crosses]
+        # A write through a view is carried by the tensor that shows it, such as a buffer.
+        ops = np.unique(steps.op[readers]).tolist()
+        refreshes = [op for op in ops if self._recording.text(op) == Event.REFRESH]
+        refreshed = np.isin(steps.op[readers], refreshes)
+        read[refreshed] = operands.value[
+            operands.step.searchsorted(readers[refreshed], "right") - 1
+        ]
+        # A parameter is updated, but no gradient flows from one iteration's to the next.
+        stays = values.flags[read] & (ValueFlag.LEAF | ValueFlag.PARAMETER) == 0
+        stays |= ~self._was_written(read, refreshed)
+        # It does through a buffer that holds a state, or what `functional_call` puts in its place.
+        stays |= steps.flags[makers[crosses]] & StepFlag.DIFFERENTIABLE != 0
+        columns = (reader_at[crosses][stays], read[stays], maker_at[crosses][stays])
+        latest: dict[tuple[int, int], int] = {}
+        for reader, value, maker in zip(*(column.tolist() for column in columns), strict=True):
+            latest[reader, value] = max(maker, latest.get((reader, value), NONE))
+        return [_Crossing(reader, value, maker) for (reader, value), maker in latest.items()]
+
+    def place_of(self, value: int) -> tuple[int, ...]:
+        steps, step = self._tables.steps, self._tables.values.producer[value]
+        return int(steps.stack[step]), int(steps.op[step])
+
+    def first_name(self, value: int) -> str:
+        return self._recording.text(self._tables.values.name[value])
+
+    def element_name(self, value: int) -> str:
+        """The first of its names that is an element of a list or a dict, or else its first."""
+        names = (self.first_name(value), *self._later_names.get(value, ()))
+        return next((name for name in names if name.endswith("]")), names[0])
+
+    def is_refilled(self, crossing: _Crossing, label: str) -> bool:
+        """Whether the iteration that reads an element makes it anew, at the same place."""
+        operands, span = self._tables.operands, self._operand_rows(crossing.reader)
+        made = operands.value[span][operands.flags[span] & OperandFlag.OUTPUT != 0].tolist()
+        place = self.place_of(crossing.value)
+        return any(
+            self.place_of(value) == place
+            and label in (self.first_name(value), self.element_name(value))
+            for value in made
+        )
+
+    def name_of(self, crossing: _Crossing, label: str) -> str:
+        """Of the names that the value got as it was made, the one that also held the first."""
+        value, row = crossing.value, int(self._rows[self._numbers.searchsorted(crossing.maker)])
+        names = [label, *self._renamings(value, row, self._after(row), _HOLDING)]
+        if len(names) > 1:
+            initial = self.initial(crossing)
+            is_found = initial != NONE
+            earlier = (
+                self._names(initial, 0, self._rows[0]) if is_found else self._from_before(crossing)
+            )
+            if shared := [name for name in names if name and name in earlier]:
+                return shared[-1]
+        # A list that only collects the states does not carry them.
+        name = [label, *self._renamings(value, row, row + 1, [Binding.ASSIGNED])][-1]
+        return name or self._op(self._tables.values.producer[value]).split(".")[1]
+
+    def initial(self, crossing: _Crossing) -> int:
+        """What an iteration reads, before any has made this carry, where a later one reads it."""
+        places = [at for at, read in self._reads(crossing.reader).items() if read == crossing.value]
+        producer, start = self._tables.values.producer, self._firsts[0]
+        for early in map(self._reads, dict.fromkeys((crossing.maker, int(self._numbers[0])))):
+            for read in (early[place] for place in places if place in early):
+                step = producer[read]
+                if step < start or self._op(step) == Event.REFRESH:
+                    return read
+        return NONE
+
+    def initial_by_name(self, crossing: _Crossing, name: str) -> int:
+        """What is read under the carry's name, where the first iterations take other branches."""
+        return self._from_before(crossing).get(name, NONE)
+
+    def _from_before(self, crossing: _Crossing) -> dict[str, int]:
+        """By name, the values of the carry's shape that the first iteration, or the one that makes
+        the carry, reads from before the loop."""
+        recording, found = self._recording, {}
+        shape, around = recording.value(crossing.value).type.shape, recording.path(self._rows[0])
+        early = map(self._reads, {int(self._numbers[0]), crossing.maker})
+        for read in sorted({read for reads in early for read in reads.values()}):
+            earlier = self._tables.values.producer[read] < self._firsts[0]
+            if earlier and recording.value(read).type.shape == shape:
+                found |= {n: read for row in around[:-1] for n in self._names(read, row, row + 1)}
+        return found
+
+    def readers(self, value: int, last: int) -> list[int]:
+        """The iterations, up to `last`, that read a value."""
+        operands = self._tables.operands
+        span = rows_of(
+            operands.step, self._firsts[0], self._stops[self._numbers.searchsorted(last)]
+        )
+        numbers = self._iteration_of(operands.step[span][operands.value[span] == value])
+        return np.unique(numbers[numbers != NONE]).tolist()
+
+    def _op(self, step: int) -> str:
+        return self._recording.text(self._tables.steps.op[step])
+
+    def _after(self, scope: int) -> int:
+        """The first row past a scope and those within it."""
+        scopes = self._tables.scopes
+        return int(scopes.first.searchsorted(scopes.stop[scope]))
+
+    def _iteration_of(self, steps: Column) -> Column:
+        at = self._firsts.searchsorted(steps, "right") - 1
+        return np.where((at >= 0) & (steps < self._stops[at]), self._numbers[at], NONE)
+
+    def _is_own_work(self, steps: Column) -> Column:
+        """Not that of a backward pass or an optimizer inside the loop."""
+        scopes = self._tables.scopes
+        inner = slice(self._rows[0], self._after(self._rows[-1]))
+        updates = inner.start + np.flatnonzero(scopes.kind[inner] == ScopeKind.OPTIMIZER)
+        begun = scopes.first[updates].searchsorted(steps, "right")
+        ended = np.sort(scopes.stop[updates]).searchsorted(steps, "right")
+        backward = self._tables.steps.flags[steps] & StepFlag.BACKWARD != 0
+        return (begun == ended) & (backward == bool(self._phase))
+
+    def _was_written(self, values: Column, refreshed: Column) -> Column:
+        """Whether each value came of a change in place, and not of a new tensor."""
+        operands = self._tables.operands
+        first_operand = operands.step.searchsorted(self._tables.values.producer[values])
+        storages = self._tables.values.storage
+        first_input = operands.value[first_operand]
+        marked = operands.flags[first_operand] & OperandFlag.WRITTEN != 0
+        buffer = self._tables.values.flags[values] & ValueFlag.PARAMETER != 0
+        return refreshed | buffer | (marked & (storages[first_input] == storages[values]))
+
+    def _names(self, value: int, first_scope: int, stop_scope: int) -> list[str]:
+        return [
+            self.first_name(value),
+            *self._renamings(value, first_scope, stop_scope, list(Binding)),
+        ]
+
+    def _renamings(self, value: int, first: int, stop: int, bindings: Container[int]) -> list[str]:
+        """The further names that it was given directly in a range of scopes."""
+        ports = self._tables.ports
+        span = rows_of(ports.scope, first, stop)
+        named = (ports.role[span] == Role.NAMED) & (ports.value[span] == value)
+        found = zip(ports.name[span][named].tolist(), ports.slot[span][named].tolist(), strict=True)
+        return [self._recording.text(name) for name, binding in found if binding in bindings]
+
+    @cached_property
+    def _later_names(self) -> dict[int, list[str]]:
+        """By value, its further names from anywhere in the loop."""
+        ports = self._tables.ports
+        span = rows_of(ports.scope, self._rows[0], self._after(self._rows[-1]))
+        held = (ports.role[span] == Role.NAMED) & np.isin(ports.slot[span], _HOLDING)
+        rows = span.start + np.flatnonzero(held)
+        names = defaultdict(list)
+        for value, name in zip(ports.value[rows].tolist(), ports.name[rows].tolist(), strict=True):
+            names[value].append(self._recording.text(name))
+        return names
+
+    def _operand_rows(self, iteration: int) -> slice:
+        at = self._numbers.searchsorted(iteration)
+        return rows_of(self._tables.operands.step, self._firsts[at], self._stops[at])
+
+    def _reads(self, iteration: int) -> dict[tuple[int, ...], int]:
+        """The values that an iteration reads, by place, argument and how often it came by."""
+        steps, operands = self._tables.steps, self._tables.operands
+        span = self._operand_rows(iteration)
+        readers = operands.step[span]
+        positions = np.arange(len(readers)) - readers.searchsorted(readers)
+        columns = (steps.stack[readers], steps.op[readers], positions, operands.value[span])
+        seen: Counter[tuple[int, ...]] = Counter()
+        reads = {}
+        for *place, value in zip(*(column.tolist() for column in columns), strict=True):
+            seen[tuple(place)] += 1
+            reads[(*place, seen[tuple(place)])] = value
+        return reads

@@ -1,0 +1,81 @@
+"""The columns of a recorded run, and their file.
+
+Nothing here imports torch until a tensor is asked for. What a run needs before its script has
+imported torch comes without NumPy too.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .run import Ending, Output, Run, Verdict
+from .sites import Site, Within
+
+if TYPE_CHECKING:
+    from .rows import (
+        Carry,
+        Operand,
+        OperatorCall,
+        Phase,
+        Port,
+        Scope,
+        Statistics,
+        Step,
+        TensorType,
+        Value,
+    )
+    from .store import Store, decode_stack, decode_type
+    from .tables import (
+        NONE,
+        Binding,
+        Column,
+        Event,
+        OperandFlag,
+        Role,
+        ScopeFlag,
+        ScopeKind,
+        StepFlag,
+        ValueFlag,
+        Zero,
+        rows_of,
+    )
+
+__all__ = [
+    "NONE",
+    "Binding",
+    "Carry",
+    "Column",
+    "Ending",
+    "Event",
+    "Operand",
+    "OperandFlag",
+    "OperatorCall",
+    "Output",
+    "Phase",
+    "Port",
+    "Role",
+    "Run",
+    "Scope",
+    "ScopeFlag",
+    "ScopeKind",
+    "Site",
+    "Statistics",
+    "Step",
+    "StepFlag",
+    "Store",
+    "TensorType",
+    "Value",
+    "ValueFlag",
+    "Verdict",
+    "Within",
+    "Zero",
+    "decode_stack",
+    "decode_type",
+    "rows_of",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home in (".tables", ".rows", ".store") if name in __all__ else ():
+        if name in (names := vars(import_module(home, __name__))):
+            return names[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,95 @@
+"""The recording file: one zip of JSON, NumPy columns and safetensors. Opening it runs no code."""
+
+import json
+import os
+import zipfile
+from dataclasses import asdict
+from typing import Any, BinaryIO, get_type_hints
+
+import numpy as np
+
+from ..run import Run
+from ..store import Store
+from ..tables import Table, Tables
+from .archive import Archive, Damaged, open_member, write_column
+from .blobs import SavedBlobs, write_blobs
+from .checks import check_recording
+from .destination import HEADER, RecordingFileError, StrPath, replacing, starts_as_recording
+from .typed_json import decode
+
+FORMAT = 1
+
+_TABLES: dict[str, type[Table]] = get_type_hints(Tables)
+
+
+def write(recording: Store, path: StrPath) -> None:
+    with replacing(path) as file:
+        _write(recording, file)
+
+
+def read(path: StrPath) -> Store:
+    archive = _open(path)
+    try:
+        with archive.reading():
+            return _read(archive)
+    except BaseException:
+        archive.close()
+        raise
+
+
+def _write(recording: Store, file: BinaryIO) -> None:
+    documents = {
+        HEADER: {"format": FORMAT},
+        "run.json": asdict(recording.run),
+        "texts.json": recording.texts,
+    }
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, document in documents.items():
+            data = json.dumps(document, default=_plain).encode()
+            with open_member(archive, name, len(data)) as member:
+                member.write(data)
+        for name, table in _TABLES.items():
+            for spec in table.columns():
+                column = getattr(getattr(recording.tables, name), spec.name)
+                write_column(archive, f"{name}/{spec.name}.npy", np.asarray(column, spec.dtype))
+        write_blobs(archive, recording.blobs)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def _open(path: StrPath) -> Archive:
+    name = os.fspath(path)
+    try:
+        size = os.stat(path).st_size
+        if not os.path.isfile(path):
+            raise RecordingFileError(f"cannot read {name}: it is not an ordinary file")
+        if not size:
+            raise RecordingFileError(f"{name} is empty")
+        if not starts_as_recording(path):
+            raise RecordingFileError(f"{name} is not a gradwalk recording")
+    except OSError as error:
+        raise RecordingFileError(f"cannot read {name}: {error.strerror}") from None
+    return Archive(name)
+
+
+def _read(archive: Archive) -> Store:
+    version = decode(dict[str, Any], archive.json(HEADER), HEADER).get("format")
+    if type(version) is not int or version < 1:
+        raise Damaged("it has no format version")
+    if version > FORMAT:
+        raise RecordingFileError(
+            f"{archive.name} has format {version}, and this gradwalk reads up to format {FORMAT}: "
+            "upgrade gradwalk"
+        )
+    run = decode(Run, archive.json("run.json"), "run")
+    texts = decode(list[str], archive.json("texts.json"), "texts")
+    tables = {
+        name: table(*(archive.column(f"{name}/{c.name}.npy", c.dtype) for c in table.columns()))
+        for name, table in _TABLES.items()
+    }
+    blobs = SavedBlobs(archive)
+    recording = Store(Tables(**tables), texts, blobs, run)  # pyright: ignore[reportArgumentType]
+    check_recording(recording, blobs.sizes)
+    return recording

@@ -1,0 +1,139 @@
+"""One row of a recording, decoded. These are made on request and never stored."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from .sites import Site
+from .tables import OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
+
+Phase = Literal["forward", "backward"]
+
+
+class Operand(NamedTuple):
+    value: int
+    flags: OperandFlag
+
+
+class Step(NamedTuple):
+    id: int
+    op: str
+    """An ATen overload such as `aten.sqrt.default`, or an `Event`."""
+    arguments: dict[str, Any]
+    """What was passed, by the schema's names. A tensor is {"tensor": index into `inputs`}; what
+    JSON cannot hold is {"float": "inf"}, {"complex": "1j"} or {"torch": "float32"}."""
+    stack: tuple[Site, ...]
+    """The user's frames, innermost first. A backward step has those of its origin, unless the
+    user's own code (a hook, a custom backward) is running."""
+    scope: int
+    origin: int
+    """The step whose backward this is part of."""
+    flags: StepFlag
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.flags & StepFlag.BACKWARD else "forward"
+
+    @property
+    def site(self) -> Site | None:
+        return self.stack[0] if self.stack else None
+
+
+class Statistics(NamedTuple):
+    """The first three are of the finite elements (NaN if there are none), and of the magnitudes
+    of complex ones. `norm` is the L2 norm of all, so it is NaN or inf if an element is."""
+
+    minimum: float
+    maximum: float
+    mean: float
+    norm: float
+    nans: int
+    infs: int
+
+    @property
+    def finite(self) -> bool:
+        return not (self.nans or self.infs)
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    """PyTorch's name, such as `float32`."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Of the kept elements within their blob."""
+    device: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Value(NamedTuple):
+    id: int
+    name: str
+    """The user's first name for it, or empty. See `Store.gradient_primal` for gradients."""
+    type: TensorType
+    statistics: Statistics | None
+    producer: int
+    storage: int
+    """Equal for values that lie in the same memory, and so share a version counter."""
+    flags: ValueFlag
+    kept: bool
+    """Whether `Store.array` has its elements."""
+
+
+class Scope(NamedTuple):
+    id: int
+    kind: ScopeKind
+    parent: int
+    first: int
+    stop: int
+    name: str
+    detail: str
+    index: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    stack: tuple[Site, ...]
+    original: int
+    origin: int
+    flags: ScopeFlag
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.flags & ScopeFlag.BACKWARD else "forward"
+
+    @property
+    def site(self) -> Site | None:
+        return self.stack[0] if self.stack else None
+
+
+class Port(NamedTuple):
+    scope: int
+    role: Role
+    slot: int
+    value: int
+    primal: int
+    name: str
+
+
+class OperatorCall(NamedTuple):
+    """How one call of a control-flow operator was differentiated."""
+
+    differentiated_by: Literal["core", "autograd"] = "autograd"
+    reason: str = ""
+    residuals: str = "save"
+    residual_bytes: int = 0
+    branches: tuple[str, ...] = ()
+    """The function names of all branches, in argument order: cond's true branch is first."""
+    graphs: int = -1
+    """An index into `Store.run.graphs`."""
+
+
+class Carry(NamedTuple):
+    """One carry of a loop. Each list has an entry for each iteration; -1 or None where none."""
+
+    name: str
+    values: list[int]
+    """The value that enters the iteration."""
+    gradients: list[int]
+    """What the iteration's backward hands to it, in the first pass to reach it."""
+    grad_norms: list[float | None]

@@ -1,0 +1,25 @@
+"""Places in the user's code and in its loops."""
+
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """A place in the user's code. `file` is a key of `Store.run.sources`.
+
+    Columns count UTF-8 bytes from 0, as Python's do, and are -1 where unknown.
+    """
+
+    file: str
+    line: int
+    function: str = ""
+    column: int = -1
+    end_line: int = -1
+    end_column: int = -1
+
+
+class Within(NamedTuple):
+    """One enclosing iteration: its loop's place, and its number."""
+
+    file: str
+    line: int
+    iteration: int

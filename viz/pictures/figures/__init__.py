@@ -1,0 +1,1 @@
+"""Each kind of picture, composed as DOT."""

@@ -1,0 +1,83 @@
+"""Composes each planned picture, as DOT."""
+
+from functools import partial
+
+from ....tracer.analysis import Finding
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
+from ...graph import Drawing, Opened, View, draw, passes_through, scope_for
+from ..disclosure.policy import Disclosure
+from ..faults import Faults
+from ..graphviz.layout import Layouts
+from ..graphviz.sheet import Sheet
+from ..parts.excerpt import lines_of
+from ..parts.heading import heading_of
+from ..parts.legend import entries_for
+from ..plan import Picture
+from ..theme import Theme
+from .graph import GraphFigure, arrange
+from .overview import carry_overview, training_overview
+from .timeline import carry_series, training_series
+from .tree import tree
+
+Figure = GraphFigure | Sheet
+_LOOPS = ("scan", "while_loop", "map", "associative_scan", "for", "while")
+_DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "overview": "backward"}
+
+
+def figure_of(
+    shown: Disclosure, picture: Picture, faults: Faults, theme: Theme, depth: int | None = None
+) -> Figure:
+    recording = shown.recording
+    findings = faults.within(picture.scope, picture.pass_)
+    if picture.view == "forward":
+        findings = [finding for finding in findings if finding.phase == "forward"]
+    if picture.view == "tree":
+        title = heading_of(recording, picture, findings)
+        return tree(recording, picture, title, faults, theme)
+    if picture.view == "overview":
+        title = heading_of(recording, picture._replace(pass_=NONE), faults.within(picture.scope))
+        # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
+        is_first = passes_through(recording, picture.scope)[:1] == [picture.pass_]
+        if is_first and (series := carry_series(recording, picture.scope)):
+            return carry_overview(recording, picture.scope, series, title, faults, theme)
+        if series := training_series(recording, picture.scope):
+            return training_overview(series, title, theme)
+        depth = 0
+
+    view = _DRAWN_AS.get(picture.view, "joint") if picture.pass_ != NONE else "forward"
+    step = _focus(recording, picture, findings)
+    drawn = partial(draw, recording, picture.scope, view, pass_=picture.pass_, step=step)
+    drawing = drawn(opened=Opened(depth))
+    if view == "joint" and depth is None and (loops := _open_loops(drawing)):
+        # Rolled on both sides, a loop fills no readable page. It has a joint graph of its own.
+        drawing = drawn(opened=Opened(closed=loops))
+    return GraphFigure(
+        heading_of(recording, picture, findings, drawing.notes),
+        entries_for(drawing, theme),
+        theme,
+        *arrange(drawing, picture.view, theme),
+        code=lines_of(shown, drawing),
+    )
+
+
+def placed(figure: Figure, layouts: Layouts, bitmap: bool = False) -> str:
+    """DOT in which everything has its position."""
+    return (figure if isinstance(figure, Sheet) else figure.sheet(layouts)).source(bitmap)
+
+
+def loose(figure: Figure) -> str:
+    """DOT that is written without running Graphviz."""
+    return figure.source() if isinstance(figure, Sheet) else figure.loose()
+
+
+def _open_loops(drawing: Drawing) -> frozenset[str]:
+    nodes = zip(drawing.structure.nodes, drawing.marks, strict=True)
+    return frozenset(marks.key for node, marks in nodes if node.open and node.label in _LOOPS)
+
+
+def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:
+    """A rolled loop shows the iteration of the first finding, if the drawn pass went through it."""
+    step = findings[0].step if findings else NONE
+    reached = passes_through(recording, scope_for(recording, step)) if step != NONE else []
+    return step if picture.pass_ in (NONE, *reached) else NONE

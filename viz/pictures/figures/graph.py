@@ -1,0 +1,117 @@
+"""A picture of a graph: one diagram, or a forward and its backward side by side."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphviz import Digraph
+
+from ...graph import Drawing
+from ..graphviz.diagram import Card, Diagram, new_graph
+from ..graphviz.layout import Layouts, Point, Rectangle
+from ..graphviz.markup import Text, cell, table
+from ..graphviz.sheet import MARGIN, Sheet
+from ..parts import heading, styles
+from ..parts.excerpt import Line, paint_excerpt
+from ..parts.heading import Heading
+from ..parts.legend import Entry, legend_rows, paint_legend
+from ..parts.residuals import Residual, column_height, paint_residuals, residuals_of
+from ..parts.wiring import diagram_of
+from ..theme import Theme
+
+_PADDING = 14
+_TITLE = 28
+_GAP = 52
+_MOST_WIRED = 8
+"""With more residuals than this their wires would hide the graphs, so readers name them."""
+
+
+class Block(NamedTuple):
+    diagram: Diagram
+    title: str = ""
+
+
+@dataclass
+class GraphFigure:
+    heading: Heading
+    legend: list[Entry]
+    theme: Theme
+    blocks: list[Block]
+    residuals: list[Residual] = field(default_factory=list)
+    code: list[Line] = field(default_factory=list)
+
+    def loose(self) -> str:
+        """DOT with no positions: it needs no Graphviz to write, and can be edited."""
+        lines = self.heading.lines(self.theme, 600)
+        title = table([cell(line, 1, line.height, "left") for line in lines])
+        graph = new_graph(bgcolor=self.theme.paper, label=f"<{title}>", labelloc="t", labeljust="l")
+        for index, block in enumerate(self.blocks):
+            label = f"<{self._title(block.title).markup()}>"
+            style = {"label": label, **styles.frame(self.theme.forward.line)}
+            part = Digraph(f"cluster_{index}", graph_attr=style) if block.title else graph
+            block.diagram.write(part)
+            if block.title:
+                graph.subgraph(part)
+        for card, maker, readers in self.residuals:
+            graph.node(card.id, **card.attributes())
+            for ends in [(maker, card.id)] * bool(maker) + [(card.id, r) for r in readers]:
+                graph.edge(*ends, **styles.saved_wire(self.theme))
+        legend = table(legend_rows(self.legend, self.theme))
+        graph.node("legend", f"<{legend}>", shape="none")
+        return graph.source
+
+    def sheet(self, layouts: Layouts) -> Sheet:
+        sheet = Sheet(self.theme)
+        placed = [layouts.of(block.diagram) for block in self.blocks]
+        height = max(column_height(self.residuals), *(layout.height for layout in placed))
+        areas: list[dict[str, Rectangle]] = []
+        left, gap = float(MARGIN), None
+        for index, (block, layout) in enumerate(zip(self.blocks, placed, strict=True)):
+            if index == 1 and self.residuals:
+                between = max(card.width for card, _, _ in self.residuals) + 2 * _GAP
+                gap = Rectangle(left - _GAP / 2, heading.HEIGHT + _TITLE, between, height)
+                left += between - _GAP / 2
+            corner, width = (left, float(heading.HEIGHT)), layout.width
+            if block.title:
+                title = self._title(block.title)
+                width = max(width, title.width) + 2 * _PADDING
+                area = Rectangle(*corner, width, height + _TITLE + _PADDING)
+                ink = self.theme.gradient if block.diagram.upward else self.theme.forward
+                sheet.frame(area, styles.frame(ink.line), title)
+                spare = (width - layout.width, height - layout.height)
+                corner = (left + spare[0] / 2, heading.HEIGHT + _TITLE + spare[1] / 2)
+            sheet.diagram(block.diagram, layout, corner)
+            areas.append(
+                {c.id: _area(c, layout.centres[c.id], corner) for c in block.diagram.cards}
+            )
+            left += width + (_GAP / 2 if block.title else _GAP)
+        if gap:
+            above = (gap.left + gap.width / 2, heading.HEIGHT + 13)
+            sheet.text(self._title("residuals"), above, "center")
+            paint_residuals(sheet, self.residuals, gap, *areas)
+        top = paint_excerpt(sheet, self.code, (left, heading.HEIGHT))
+        paint_legend(sheet, self.legend, (left, top))
+        self.heading.paint(sheet)
+        return sheet
+
+    def _title(self, words: str) -> Text:
+        return Text(words, self.theme.text, 13, bold=True)
+
+
+def _area(card: Card, centre: Point, corner: Point) -> Rectangle:
+    left, top = corner[0] + centre[0] - card.width / 2, corner[1] + centre[1] - card.height / 2
+    return Rectangle(left, top, card.width, card.height)
+
+
+def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Block], list[Residual]]:
+    if drawing.structure.view != "joint":
+        return [Block(diagram_of(drawing, theme))], []
+    forward = diagram_of(drawing, theme, backward=False)
+    if view != "f-df":
+        reverse = diagram_of(drawing, theme, backward=True)
+        return [Block(forward, "forward ↓"), Block(reverse, "reverse block ↑")], []
+    residuals = residuals_of(drawing, theme)
+    wired = len(residuals) <= _MOST_WIRED
+    df = diagram_of(drawing, theme, True, saved_tags=not wired)
+    if not wired:
+        residuals = [Residual(residual.card, "", []) for residual in residuals]
+    return [Block(forward, "f ↓"), Block(df, "df ↑")], residuals

@@ -1,0 +1,112 @@
+"""The tree of an `associative_scan`: which elements each level combines, and the way back."""
+
+import math
+
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
+from ...text.words import number
+from ..faults import Faults
+from ..graphviz.diagram import Style
+from ..graphviz.layout import Point
+from ..graphviz.markup import Text
+from ..graphviz.sheet import MARGIN, Sheet
+from ..parts import heading, styles
+from ..parts.heading import Heading
+from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
+from ..plan import Picture
+from ..theme import Theme
+from .level_sizes import Size, Sizes, sizes_of
+from .levels import Level, levels_of, scanned_length
+
+_MOST_ELEMENTS = 16
+_LABELS = 150
+_PITCH, _ROW = 58, 62
+_LINE = 11
+_RADIUS = 9
+
+
+def tree(
+    recording: Recording, picture: Picture, title: Heading, faults: Faults, theme: Theme
+) -> Sheet:
+    length = scanned_length(recording, picture.scope)
+    levels = levels_of(length)
+    shown = min(length, _MOST_ELEMENTS)
+    rows = recording.iterations(picture.scope).tolist()
+    faulty = {recording.scope(row).index for row in rows if row in faults}
+    sheet = Sheet(theme)
+    top = heading.HEIGHT + 66
+    for index, level in enumerate(levels):
+        y = top + _ROW * (index + 1)
+        color, mark = (theme.fault.line, " ✗") if index in faulty else (theme.text, "")
+        sheet.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
+        pairs = f"{len(level.targets):,} {'pair' if len(level.targets) == 1 else 'pairs'}"
+        sheet.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
+
+    left = _LABELS
+    entries = [
+        Entry("combine two elements", _joint(theme, False)),
+        Entry("value", styles.value_wire(theme), True),
+    ]
+    for backward in (False, True)[: 1 + (picture.pass_ != NONE)]:
+        name = "backward ↑" if backward else "forward ↓"
+        sheet.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
+        sizes = sizes_of(
+            recording, picture.scope, levels, shown, picture.pass_ if backward else NONE
+        )
+        columns = [left + _PITCH * i for i in range(shown)]
+        _paint_network(sheet, levels, sizes, columns, top, backward)
+        left += _PITCH * shown + 36
+    if picture.pass_ != NONE:
+        entries.insert(1, Entry("split a gradient between them", _joint(theme, True)))
+        entries += [*gradient_entries(theme)[:-1], fault_entry(theme)]
+    paint_legend(sheet, entries, (left - _PITCH / 2, heading.HEIGHT))
+
+    work = sum(len(level.targets) for level in levels)
+    remark = f"{length:,} elements, in scan order, take {work:,} pairs in {len(levels)} levels."
+    if shown < length:
+        remark += f" The first {shown} are drawn."
+    remark += " The numbers are the values, or norms, of an element's first two tensors."
+    title._replace(remark=f"{remark}  {title.remark}").paint(sheet)
+    return sheet
+
+
+def _joint(theme: Theme, backward: bool) -> Style:
+    return {**styles.operator(theme, backward), "shape": "circle" if backward else "square"}
+
+
+def _paint_network(
+    sheet: Sheet, levels: list[Level], sizes: Sizes, columns: list[int], top: float, backward: bool
+) -> None:
+    def connect(above: Point, below: Point, style: Style) -> None:
+        start, end = (below, above) if backward else (above, below)
+        sheet.arrow(start, end, style)
+
+    def write(size: Size, x: float, y: float, centred: bool = True) -> None:
+        for line, value in enumerate(size):
+            ink = theme.gradient.line if backward else theme.text
+            ink = ink if math.isfinite(value or 0) else theme.fault.line
+            text = Text("–" if value is None else number(value), ink, 9)
+            sheet.text(text, (x - centred * text.width / 2, y + _LINE * line))
+
+    theme = sheet.theme
+    wire = {"color": (theme.gradient if backward else theme.forward).line, "penwidth": "0.8"}
+    bottom = top + _ROW * (len(levels) + 0.7)
+    for element, x in enumerate(columns):
+        sheet.text(Text(str(element), theme.muted, 10), (x, top - 30), "center")
+        write(sizes.inputs[element], x, top - 16)
+        connect((x, top + 4), (x, bottom), wire)
+        write(sizes.results[element], x, bottom + 10)
+        words = f"0–{element}" if element else "0"
+        sheet.text(Text(words, theme.muted, 10), (x, bottom + 36), "center")
+    for index, (level, joints) in enumerate(zip(levels, sizes.joints, strict=True)):
+        y = top + _ROW * (index + 1)
+        for target, size in joints.items():
+            x, style = columns[target], _joint(theme, backward)
+            whole = math.hypot(*(part or 0 for part in size))
+            style = style if math.isfinite(whole) else styles.tainted(theme, style)
+            sheet.shape((x, y), 2 * _RADIUS, 2 * _RADIUS, style)
+            write(size, x + _RADIUS + 3, y - 3, centred=False)
+            fork = (columns[target - level.span], y - _ROW * 0.62)
+            connect(fork, (x - _RADIUS, y - _RADIUS / 2), wire)
+            if backward and whole:
+                connect((x, y + _RADIUS), (x, y + _ROW * 0.55), styles.gradient_wire(theme, whole))

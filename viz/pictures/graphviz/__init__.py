@@ -1,0 +1,1 @@
+"""Lays out and paints with Graphviz. It knows nothing of recordings."""

@@ -1,0 +1,132 @@
+"""A page on which everything has its place already. Graphviz only paints it."""
+
+import math
+from collections.abc import Sequence
+from itertools import count, pairwise
+from typing import Literal
+
+from graphviz import Digraph
+
+from ..theme import FONT, Theme
+from .diagram import Card, Diagram, Style, box
+from .layout import Layout, Point, Rectangle, Route
+from .markup import Text, cell, table
+
+MARGIN = 24
+_ARROW = 7
+_LARGEST_BITMAP = 6000
+
+
+class Sheet:
+    def __init__(self, theme: Theme) -> None:
+        self.theme = theme
+        self.right = self.bottom = 0.0
+        self._ids = (f"x{number}" for number in count())
+        self._graph = Digraph(
+            "gradwalk", node_attr={"fontname": FONT}, edge_attr={"arrowsize": "0.65"}
+        )
+
+    def source(self, bitmap: bool = False) -> str:
+        """The finished DOT. A bitmap is drawn at twice the size, unless that would be huge."""
+        self._node((0, 0), {**box(1, 1), "style": "invis"})
+        corner = (round(self.right + MARGIN), round(self.bottom + MARGIN))
+        self._node(corner, {**box(1, 1), "style": "invis"})
+        self._graph.graph_attr.update(
+            layout="nop2", bgcolor=self.theme.paper, outputorder="edgesfirst", pad="0"
+        )
+        if bitmap:
+            self._graph.graph_attr["dpi"] = f"{min(144, 72 * _LARGEST_BITMAP / max(corner)):.1f}"
+        return self._graph.source
+
+    def text(
+        self, text: Text, at: Point, align: Literal["left", "center", "right"] = "left"
+    ) -> None:
+        """`at` is level with the middle of the line."""
+        # The slack keeps the aligned end in place where a font is wider than the estimate.
+        width = text.width * 1.3 + 8
+        side = {"left": 1, "center": 0, "right": -1}[align]
+        label = table([cell(text, width, text.height, align)])
+        shape = {**box(1, 1), "shape": "none", "label": f"<{label}>"}
+        self._node((at[0] + side * width / 2, at[1]), shape)
+        self._reach(at[0] + (side + 1) * text.width / 2, at[1] + text.height / 2)
+
+    def shape(self, centre: Point, width: float, height: float, style: Style) -> None:
+        self._node(centre, {**box(width, height), **style})
+        self._reach(centre[0] + width / 2, centre[1] + height / 2)
+
+    def frame(self, area: Rectangle, style: Style, title: Text | None = None) -> None:
+        centre = (area.left + area.width / 2, area.top + area.height / 2)
+        self.shape(centre, area.width, area.height, style)
+        if title:
+            self.text(title, (area.left + 9, area.top + 5 + title.height / 2))
+
+    def card(self, card: Card, centre: Point, upward: bool = False) -> None:
+        self._node(centre, card.attributes(upward), card.id)
+        self._reach(centre[0] + card.width / 2, centre[1] + card.height / 2)
+
+    def line(self, points: Sequence[Point], style: Style) -> None:
+        controls = [points[0]]
+        for start, end in pairwise(points):
+            controls += [start, end, end]
+        self._spline(Route(controls), style)
+
+    def arrow(self, start: Point, end: Point, style: Style) -> None:
+        share = 1 - _ARROW / math.dist(start, end)
+        neck = (start[0] + (end[0] - start[0]) * share, start[1] + (end[1] - start[1]) * share)
+        self._spline(Route([start, start, neck, neck], end), style)
+
+    def curve(self, points: Sequence[Point], style: Style) -> None:
+        """An arrow from left to right, which is level at each of its points but the last."""
+        *points, tip = points
+        controls = [points[0]]
+        for start, end in pairwise(points):
+            middle = (start[0] + end[0]) / 2
+            controls += [(middle, start[1]), (middle, end[1]), end]
+        last = points[-1]
+        if tip[1] == last[1]:
+            neck = (tip[0] - _ARROW, tip[1])
+            controls += [last, neck, neck]
+        else:
+            neck = (tip[0], tip[1] - math.copysign(_ARROW, tip[1] - last[1]))
+            controls += [(tip[0], last[1]), (tip[0], last[1]), neck]
+        self._spline(Route(controls, tip), style)
+
+    def diagram(self, diagram: Diagram, layout: Layout, corner: Point) -> None:
+        def moved(point: Point) -> Point:
+            return point[0] + corner[0], point[1] + corner[1]
+
+        for frame in diagram.frames:
+            if area := layout.frames.get(frame.id):
+                self.frame(Rectangle(*moved(area[:2]), *area[2:]), frame.style, frame.title)
+        for card in diagram.cards:
+            self.card(card, moved(layout.centres[card.id]), diagram.upward)
+        for index, wire in enumerate(diagram.wires):
+            if route := layout.routes.get(index):
+                route = Route([*map(moved, route.controls)], route.tip and moved(route.tip))
+                self._spline(route, wire.style, (wire.source, wire.target))
+            else:
+                # dot now and then gives up on one route; a missing wire would be a wrong graph.
+                ends = (moved(layout.centres[end]) for end in (wire.source, wire.target))
+                self.line([*ends], wire.style)
+        self._reach(*moved((layout.width, layout.height)))
+
+    def _spline(self, route: Route, style: Style, ends: Sequence[str] = ()) -> None:
+        anchor = {**box(1, 1), "style": "invis"}
+        ends = ends or [self._node(route.controls[index], anchor) for index in (0, -1)]
+        position = " ".join(map(_position, route.controls))
+        if route.tip:
+            self._graph.edge(*ends, pos=f"e,{_position(route.tip)} {position}", **style)
+        else:
+            self._graph.edge(*ends, pos=position, dir="none", **style)
+
+    def _node(self, centre: Point, attributes: Style, id_: str = "") -> str:
+        id_ = id_ or next(self._ids)
+        self._graph.node(id_, pos=_position(centre), **attributes)
+        return id_
+
+    def _reach(self, x: float, y: float) -> None:
+        self.right, self.bottom = max(self.right, x), max(self.bottom, y)
+
+
+def _position(point: Point) -> str:
+    return f"{point[0]:.1f},{-point[1]:.1f}"

@@ -1,0 +1,1 @@
+"""Where pictures go: a folder, an HTML page or a notebook."""

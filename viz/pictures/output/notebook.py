@@ -1,0 +1,58 @@
+"""The pictures by which a Recording and core's graphs display themselves in a notebook.
+
+Each is None where no picture can be drawn, and the notebook then shows the text.
+"""
+
+import warnings
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
+from ...graph import passes_through
+from ..disclosure.policy import Disclosure
+from ..faults import Faults
+from ..figures.compose import Figure, figure_of
+from ..figures.graph import Block, GraphFigure
+from ..parts.heading import Heading
+from ..parts.legend import entries_for
+from ..parts.wiring import diagram_of
+from ..plan import Picture
+from ..theme import LIGHT
+from .painter import Painter
+
+if TYPE_CHECKING:
+    from ....core import Graph
+
+_LAYOUT_SECONDS = 10
+_NAME = PurePosixPath("the picture")
+
+
+def recording_svg(recording: Recording) -> str | None:
+    """The run with its loops rolled: its backward if it has one, and its first finding if any."""
+    if not len(recording):
+        return None
+    shown = Disclosure(recording)
+    faults = Faults(shown.recording, shown.findings)
+    passes = [faults.pass_of(finding) for finding in faults.within(0)[:1]]
+    pass_ = next(iter(passes + passes_through(recording, 0)), NONE)
+    picture = Picture(_NAME, "forward" if pass_ == NONE else "backward", 0, pass_)
+    return _svg(figure_of(shown, picture, faults, LIGHT))
+
+
+def graph_svg(graph: "Graph") -> str | None:
+    from ..parts.blocks import drawing_of  # It imports torch, which a saved recording does without.
+
+    drawing = drawing_of(graph.block, graph.forward)
+    title = Heading(f"Graph of {graph.block.name}", graph.block.note)
+    legend = entries_for(drawing, LIGHT, measured=False)
+    return _svg(GraphFigure(title, legend, LIGHT, [Block(diagram_of(drawing, LIGHT))]))
+
+
+def _svg(figure: Figure) -> str | None:
+    painter = Painter("svg", _LAYOUT_SECONDS)
+    (painted,) = painter.paint([(Picture(_NAME, "", 0), figure)])
+    if painter.problems:
+        warnings.warn(f"gradwalk: {painter.problems[0].cause}", stacklevel=1)
+        return None
+    return painted.svg

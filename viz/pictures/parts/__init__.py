@@ -1,0 +1,1 @@
+"""What figures are made of: cards, wires, headings, legends and charts."""

@@ -1,0 +1,80 @@
+"""Turns one of core's graphs into a drawable graph. It has not run, so it has no magnitudes."""
+
+from ....core.graph import Block, TensorType, Value
+from ....core.graph import Node as CoreNode
+from ....core.ops import Pullback
+from ....core.text import forward_names
+from ....tracer.store import NONE
+from ...graph import Drawing, Edge, Marks, Node, NodeKind, Outlet, Quantity, Structure
+from ...text.words import plain
+
+_UNMEASURED = Quantity(NONE, None)
+
+
+def drawing_of(block: Block, forward: Block | None) -> Drawing:
+    """`forward` is the block that this one was derived from, which names the values."""
+    builder = _Builder(forward_names(forward or block))
+    pending = [(block, NONE)]
+    for inner, parent in pending:
+        pending += builder.add_block(inner, parent)
+    nodes, edges = tuple(builder.nodes), tuple(builder.edges)
+    marks = tuple(Marks(0, 0, "", (_UNMEASURED,) * len(node.outlets)) for node in nodes)
+    view = "joint" if any(node.backward for node in nodes) else "forward"
+    return Drawing(
+        Structure(view, nodes, edges), marks, (_UNMEASURED,) * len(edges), 0, NONE, (), ()
+    )
+
+
+class _Builder:
+    def __init__(self, names: dict[Value, str]) -> None:
+        self.nodes: list[Node] = []
+        self.edges: list[Edge] = []
+        self._names = names
+        self._made: dict[Value, tuple[int, int]] = {}
+
+    def add_block(self, block: Block, parent: int) -> list[tuple[Block, int]]:
+        """Returns the blocks nested in it, each with its frame."""
+        nested = []
+        for value in block.inputs:
+            end = Node(NodeKind.INPUT, "", self._name(value), backward=bool(value.primal))
+            self._add(end._replace(parent=parent), [], [value])
+        for node in block.nodes:
+            blocks = [] if isinstance(node.op, Pullback) else node.blocks
+            around = self._frame(node.op.name, parent) if blocks else parent
+            self._add(self._operator(node)._replace(parent=around), node.inputs, list(node.outputs))
+            nested += [(inner, self._frame(inner.name, around)) for inner in blocks]
+        for value in filter(None, block.outputs):
+            end = Node(NodeKind.OUTPUT, "", self._name(value), backward=bool(value.primal))
+            self._add(end._replace(parent=parent), [value], [])
+        return nested
+
+    def _operator(self, node: CoreNode) -> Node:
+        shown = node.origin if node.origin and isinstance(node.op, Pullback) else node
+        label = shown.op.name.removeprefix("aten.").removesuffix(".default")
+        name = self._name(shown.outputs[0]) if len(shown.outputs) == 1 else ""
+        line = shown.site.line if shown.site else 0
+        if shown is not node:
+            return Node(NodeKind.OPERATOR, f"∇{label}", name, line, backward=True)
+        backward = bool(node.origin) or any(value.primal for value in node.outputs)
+        return Node(NodeKind.STEP, label, name, line, backward)
+
+    def _frame(self, label: str, parent: int) -> int:
+        self.nodes.append(Node(NodeKind.BOX, plain(label), parent=parent, open=True))
+        return len(self.nodes) - 1
+
+    def _add(self, node: Node, reads: list[Value], makes: list[Value]) -> None:
+        index = len(self.nodes)
+        self.edges += [Edge(*self._made[value], index, slot) for slot, value in enumerate(reads)]
+        self._made.update({value: (index, outlet) for outlet, value in enumerate(makes)})
+        outlets = tuple(Outlet(self._name(value), _shape(value)) for value in makes)
+        self.nodes.append(node._replace(outlets=outlets))
+
+    def _name(self, value: Value) -> str:
+        if value.primal and value not in self._names:
+            return f"∇{self._name(value.primal)}"
+        return plain(self._names.get(value) or value.name)
+
+
+def _shape(value: Value) -> str:
+    type_ = value.type
+    return "×".join(map(str, type_.shape)) if isinstance(type_, TensorType) else ""

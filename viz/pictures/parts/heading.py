@@ -1,0 +1,90 @@
+"""The words at the top of a picture: what it is, where in the run, and what is wrong there."""
+
+import textwrap
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ....tracer.analysis import Finding
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Scope, ScopeKind
+from ..faults import place_of
+from ..graphviz.markup import Text
+from ..graphviz.sheet import MARGIN, Sheet
+from ..plan import Picture
+from ..theme import Theme
+
+HEIGHT = 104
+"""Room for a remark is always left, so that nothing moves from one iteration to the next."""
+_REMARK_LINES = 2
+_SUBJECTS = {
+    "forward": "Forward of {}",
+    "backward": "Backward of {}",
+    "joint": "Joint graph of {}",
+    "f-df": "f and df of {}",
+    "overview": "Overview of {}",
+    "tree": "Tree of {}",
+}
+
+
+class Heading(NamedTuple):
+    title: str
+    place: str
+    remark: str = ""
+    alarming: bool = False
+
+    def lines(self, theme: Theme, width: float) -> list[Text]:
+        color = theme.fault.line if self.alarming else theme.muted
+        remarks = textwrap.wrap(
+            self.remark, int(width / 6.2), max_lines=_REMARK_LINES, placeholder=" …"
+        )
+        return [
+            Text(self.title, theme.text, 20, bold=True),
+            Text(self.place, theme.muted, 12),
+            *(Text(line, color, 11, bold=self.alarming) for line in remarks),
+        ]
+
+    def paint(self, sheet: Sheet) -> None:
+        """Call it last: the remark is wrapped to the width of all else."""
+        top = MARGIN - 4
+        for line in self.lines(sheet.theme, max(sheet.right - MARGIN, 480)):
+            sheet.text(line, (MARGIN, top + line.height / 2))
+            top += line.height + (3 if line.size > 11 else 0)
+
+
+def heading_of(
+    recording: Recording, picture: Picture, findings: list[Finding], notes: tuple[str, ...] = ()
+) -> Heading:
+    path = [recording.scope(row) for row in recording.path(picture.scope)]
+    site = next((scope.site for scope in reversed(path) if scope.site), None)
+    script = PurePath(site.file).name if site else run_name(recording)
+    kinds = (ScopeKind.LOOP, ScopeKind.ITERATION, ScopeKind.CONDITIONAL)
+    place = " › ".join([script, *(_step_of_path(s) for s in path if s.kind in kinds)])
+    if path[-1].kind == ScopeKind.ITERATION:
+        loop = recording.scope(recording.scope(path[-1].parent).original)
+        place += f" of 0–{max(loop.index - 1, path[-1].index)}"
+    if picture.pass_ != NONE:
+        place += f"  ·  backward pass {recording.scope(picture.pass_).index}"
+    if path[-1].kind == ScopeKind.LOOP and path[-1].index == 0:
+        notes = ("The loop ran no iteration.", *notes)
+    title = _SUBJECTS[picture.view].format(_subject(path[-1]))
+    remarks = [f"✗ {f.message} ({place_of(f)})".removesuffix(" ()") for f in findings[:1]]
+    # Notes come first: a reader must not miss that part of the graph is left out.
+    return Heading(title, place, "  ".join([*notes, *remarks]), alarming=bool(findings))
+
+
+def run_name(recording: Recording) -> str:
+    return PurePath(recording.run.target[-1]).name if recording.run.target else "recording"
+
+
+def _subject(scope: Scope) -> str:
+    if scope.kind == ScopeKind.RUN:
+        return "the run"
+    if scope.kind == ScopeKind.ITERATION:
+        return f"iteration {scope.index}"
+    return f"the {scope.name} loop" if scope.name in ("for", "while") else f"the {scope.name}"
+
+
+def _step_of_path(scope: Scope) -> str:
+    if scope.kind == ScopeKind.ITERATION:
+        return f"iteration {scope.index}"
+    return f"{scope.name}, line {scope.site.line}" if scope.site else scope.name

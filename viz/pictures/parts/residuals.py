@@ -1,0 +1,116 @@
+"""The column between `f` and `df`: the forward values that the backward reads."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ....tracer.store import NONE
+from ...graph import Drawing
+from ..graphviz.diagram import Card
+from ..graphviz.layout import Point, Rectangle
+from ..graphviz.sheet import Sheet
+from ..theme import Theme
+from . import styles
+from .cards import node_id, tag_card
+
+_SPACING = 8
+_LANES = (13, 17, 9, 21, 5)
+"""How far from a row of cards the wires run that pass it."""
+_CORNER = 14
+
+
+class Residual(NamedTuple):
+    card: Card
+    maker: str
+    """A card of `f`, or empty if it came from outside."""
+    readers: list[str]
+    """With none, it is wired only to the two frames."""
+
+
+def residuals_of(drawing: Drawing, theme: Theme) -> list[Residual]:
+    nodes = drawing.structure.nodes
+    found: dict[int, Residual] = {}
+    for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
+        for tag, quantity in zip(node.tags, marks.tags, strict=True):
+            if not (node.backward and tag.saved):
+                continue
+            if quantity.value not in found:
+                is_made = tag.source != NONE and not nodes[tag.source].backward
+                card = tag_card(f"r{len(found)}", tag, quantity, theme)
+                found[quantity.value] = Residual(card, node_id(tag.source) if is_made else "", [])
+            if node_id(index) not in found[quantity.value].readers:
+                found[quantity.value].readers.append(node_id(index))
+    return list(found.values())
+
+
+def column_height(residuals: list[Residual]) -> int:
+    return sum(residual.card.height + _SPACING for residual in residuals)
+
+
+def paint_residuals(
+    sheet: Sheet,
+    residuals: list[Residual],
+    gap: Rectangle,
+    f: dict[str, Rectangle],
+    df: dict[str, Rectangle],
+) -> None:
+    """Each stands as level with its maker and its readers as the others allow."""
+
+    centred = gap.top + (gap.height - column_height(residuals)) / 2
+
+    def level(residual: Residual) -> float:
+        ends = [df[reader] for reader in residual.readers]
+        ends += [f[residual.maker]] if residual.maker else []
+        return sum(end.top for end in ends) / len(ends) if ends else centred
+
+    x, free, needed = gap.left + gap.width / 2, gap.top, column_height(residuals)
+    wire = styles.saved_wire(sheet.theme)
+    leaving: Counter[float] = Counter()
+    arriving: Counter[float] = Counter()
+    for residual in sorted(residuals, key=level):
+        card = residual.card
+        top = min(max(level(residual), free), gap.top + gap.height - needed)
+        free, needed = top + card.height + _SPACING, needed - card.height - _SPACING
+        y = top + card.height / 2
+        sheet.card(card, (x, y))
+        if not residual.readers:
+            sheet.arrow((gap.left, y), (x - card.width / 2, y), wire)
+            sheet.arrow((x + card.width / 2, y), (gap.left + gap.width, y), wire)
+        if residual.maker:
+            way = _way_out(f[residual.maker], f, leaving)
+            tip = (x - card.width / 2, y)
+            sheet.curve([*way, (gap.left, way[-1][1]), (tip[0] - 8, y), tip], wire)
+        for reader in residual.readers:
+            way = _way_in(df[reader], df, arriving)
+            sheet.curve([(x + card.width / 2, y), (gap.left + gap.width, way[0][1]), *way], wire)
+
+
+def _row(card: Rectangle, cards: dict[str, Rectangle]) -> list[Rectangle]:
+    middle = card.top + card.height / 2
+    return [other for other in cards.values() if 0 <= middle - other.top <= other.height]
+
+
+def _lane(edge: float, used: Counter[float]) -> int:
+    used[edge] += 1
+    return _LANES[(used[edge] - 1) % len(_LANES)]
+
+
+def _way_out(card: Rectangle, cards: dict[str, Rectangle], used: Counter[float]) -> list[Point]:
+    """To the right. A wire behind another card would seem to start there, so it passes below."""
+    right, row = card.left + card.width, _row(card, cards)
+    start = (right, card.top + card.height / 2)
+    if not any(other.left > card.left for other in row):
+        return [start]
+    edge = max(other.top + other.height for other in row)
+    return [start, (right + _CORNER, edge + _lane(edge, used))]
+
+
+def _way_in(card: Rectangle, cards: dict[str, Rectangle], used: Counter[float]) -> list[Point]:
+    """From the left; or from above, over the cards in between."""
+    row = _row(card, cards)
+    if not any(other.left < card.left for other in row):
+        y = card.top + 1.4 * _lane(-card.top, used)
+        return [(card.left - 8, y), (card.left, y)]
+    edge = min(other.top for other in row)
+    lane = _lane(edge, used)
+    x = card.left + _CORNER + lane
+    return [(x - _CORNER, edge - lane - 3), (x, card.top)]

@@ -1,0 +1,1 @@
+"""A recording in words: names and numbers, the outline, and the report of findings."""

@@ -1,0 +1,53 @@
+"""How names, numbers and types are written, the same on every screen, picture and report."""
+
+import math
+import re
+from functools import lru_cache
+
+from ...tracer.query.names import short_op
+from ...tracer.recording import Recording
+from ...tracer.store import TensorType
+from .plain import plain
+
+_FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def operator_label(op: str) -> str:
+    """`sqrt` for `aten.sqrt.default`, and the names that users know for the obscure ones."""
+    name = short_op(op)
+    return plain(_FAMILIAR_NAMES.get(name, name))
+
+
+def number(value: float, digits: int = 3) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.{digits}g}"
+
+
+def tensor_type(type_: TensorType) -> str:
+    """`f32[2, 3]`."""
+    dtype = type_.dtype
+    for long, short in _SHORT_DTYPES.items():
+        if dtype.startswith(long):
+            dtype = short + dtype.removeprefix(long)
+    return f"{dtype}[{', '.join(map(str, type_.shape))}]"
+
+
+def source_lines(recording: Recording, file: str) -> list[str]:
+    """A user file's lines, numbered as Python does: a form feed starts no new one."""
+    return _split_lines(recording.run.sources.get(file, ""))
+
+
+@lru_cache(maxsize=64)
+def _split_lines(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text.removesuffix("\n")) if text else []
+
+
+def count(amount: int, noun: str, plural: str = "") -> str:
+    """`1 step`, `1,200 steps`."""
+    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
+
+
+def byte_size(size: int) -> str:
+    """`512 B`, `1.5 MiB`."""
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"

@@ -1,0 +1,49 @@
+"""Which picture to show for the cursor, and whether the one on the screen will still do."""
+
+from typing import NamedTuple
+
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
+from ...graph import Drawing, Opened, View, draw, scope_for
+from ...graph.places import choose_pass, mirror
+from .paint import Scene
+
+
+class Request(NamedTuple):
+    recording: Recording
+    step: int
+    view: View
+    scope: int
+    """With -1, the step's own."""
+    opened: Opened
+    room: tuple[int, int] | None = None
+    """The width and height to fit, if that can be done."""
+
+    def make(self) -> Scene:
+        """Runs off the UI thread, so it also builds the indexes that the other methods use."""
+        self.recording.backward_scopes(0)
+        drawing = draw(self.recording, self._scope(), self.view, opened=self.opened, step=self.step)
+        return Scene.within(drawing, *self.room) if self.room else Scene.of(drawing)
+
+    def fits(self, earlier: "Request", drawing: Drawing) -> bool:
+        """Whether the drawing made for an earlier request shows all that this one asks."""
+        if self._replace(step=earlier.step, scope=earlier.scope) != earlier:
+            return False
+        scope = self._scope()
+        if self.recording.tables.scopes.original[scope] != drawing.scope:
+            return False
+        if self.step == earlier.step:
+            return True
+        if choose_pass(self.recording, scope, self.step) != drawing.pass_:
+            return False
+        span = drawing.span_at(self.shown_step(drawing))
+        return span is None or span.settled
+
+    def shown_step(self, drawing: Drawing) -> int:
+        """The step, or its mirror if only that is drawn."""
+        if drawing.span_at(self.step) or not 0 <= self.step < len(self.recording):
+            return self.step
+        return mirror(self.recording, self.step, drawing.pass_)
+
+    def _scope(self) -> int:
+        return self.scope if self.scope != NONE else scope_for(self.recording, self.step)

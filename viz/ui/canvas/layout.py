@@ -1,0 +1,166 @@
+"""Places a whole structure in cells. Each frame is laid out alone, then as one shape."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...graph import NodeKind, Structure
+from .faces import MARGIN, Face, is_end, outlet_width
+from .glyphs import DOWN, LEFT, RIGHT, RISING_WIRE, UP, WIRE
+from .layers import BOTTOM, TOP, Block, Pin, Shape
+from .sheet import Line, lay_sheet
+
+_ROOT = -1
+_ALIGNED = 40
+"""Forward nodes up to this width share one column, so that their backwards share the next."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    width: int
+    height: int
+    faces: tuple[Face, ...]
+    shapes: list[Shape]
+    """One for each node."""
+    labels: list[list[int]]
+    """For each node, where each outlet's label starts; for a frame, where its title does."""
+    nets: list[tuple[int, int]]
+    """The node and outlet at which each wire starts."""
+    wires: list[dict[int, tuple[str, int]]]
+    """For each row, the sign and the net in each column that a wire takes."""
+    rows: list[list[int]]
+    """For each row, the nodes that reach it, frames before what they hold."""
+
+    def node_at(self, x: int, y: int) -> int:
+        """The innermost node at a cell, or -1."""
+        for node in reversed(self.rows[y] if 0 <= y < self.height else ()):
+            if 0 <= x - self.shapes[node].x < self.shapes[node].width:
+                return node
+        return -1
+
+
+@lru_cache(maxsize=16)
+def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
+    nodes = structure.nodes
+    nets = list(dict.fromkeys((edge.source, edge.outlet) for edge in structure.edges))
+    shapes, labels, crossing = _shapes(structure, faces, nets)
+    rising = [faces[source].rises for source, _ in nets]
+    children: defaultdict[int, list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        children[node.parent].append(index)
+
+    lines: dict[int, list[Line]] = {}
+    for frame in reversed([index for index, node in enumerate(nodes) if node.open]):
+        sheet = lay_sheet(_blocks(structure, shapes, children[frame]), crossing[frame], rising)
+        pins = tuple([Pin(pin.net, pin.x + MARGIN) for pin in side] for side in sheet.pins)
+        start = _title_start([pin.x for pin in pins[TOP]], faces[frame].width)
+        width = max(sheet.width + 2 * MARGIN, start + faces[frame].width + 1)
+        shapes[frame] = Shape(frame, width, sheet.height + 2, (pins[TOP], pins[BOTTOM]))
+        lines[frame], labels[frame] = sheet.lines, [start]
+    sheet = lay_sheet(_blocks(structure, shapes, children[_ROOT]), ([], []), rising)
+
+    placed = list(sheet.lines)
+    rows: list[list[int]] = [[] for _ in range(sheet.height)]
+    for index, (node, shape) in enumerate(zip(nodes, shapes, strict=True)):
+        if node.parent != _ROOT:
+            shape.x += shapes[node.parent].x + MARGIN
+            shape.y += shapes[node.parent].y + 1
+        if node.open:
+            placed += [line.moved(shape.x + MARGIN, shape.y + 1) for line in lines[index]]
+        else:
+            _follow_pins(shape, faces[index], labels[index])
+        for y in range(shape.y, shape.y + shape.height):
+            rows[y].append(index)
+    wires = _cells(placed, sheet.height, rising)
+    return Layout(sheet.width, sheet.height, faces, shapes, labels, nets, wires, rows)
+
+
+def _shapes(
+    structure: Structure, faces: tuple[Face, ...], nets: list[tuple[int, int]]
+) -> tuple[list[Shape], list[list[int]], dict[int, tuple[list[int], list[int]]]]:
+    """Each node's shape and outlet labels, and the nets that cross each frame's top and bottom."""
+    nodes, net_of = structure.nodes, {outlet: net for net, outlet in enumerate(nets)}
+    shapes = [Shape(i, face.width, face.height) for i, face in enumerate(faces)]
+    starts = [0 if is_end(node) else MARGIN for node in nodes]
+    for index, node in enumerate(nodes):
+        if node.kind == NodeKind.SUM:
+            starts[index] = 2 if node.tags else 0
+    labels: list[list[int]] = []
+    for index, face in enumerate(faces):
+        x, places = 1 if nodes[index].kind == NodeKind.SUM else starts[index], []
+        for outlet, text in enumerate(face.outlets):
+            places.append(x)
+            if (index, outlet) in net_of:
+                pin = Pin(net_of[index, outlet], x, outlet_width(text), outlet)
+                shapes[index].pins[TOP if face.rises else BOTTOM].append(pin)
+            x += outlet_width(text)
+        labels.append(places)
+        results = TOP if face.rises else BOTTOM
+        shapes[index].movable = {1 - results}
+        if len(shapes[index].pins[results]) == len(places):
+            shapes[index].movable.add(results)
+
+    crossing: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for index, edge in enumerate(structure.edges):
+        net = net_of[edge.source, edge.outlet]
+        enters = BOTTOM if faces[edge.source].rises else TOP
+        pins = shapes[edge.target].pins[enters]
+        pins.append(Pin(net, starts[edge.target] + 2 * len(pins), index=index))
+        left, entered = _frames(structure, edge.source), _frames(structure, edge.target)
+        for frame in left ^ entered:
+            side = crossing[frame][enters if frame in entered else 1 - enters]
+            if net not in side:
+                side.append(net)
+    return shapes, labels, crossing
+
+
+def _follow_pins(shape: Shape, face: Face, labels: list[int]) -> None:
+    for pin in shape.pins[TOP if face.rises else BOTTOM]:
+        labels[pin.index] = pin.x
+
+
+def _frames(structure: Structure, node: int) -> set[int]:
+    frames = set()
+    while (node := structure.nodes[node].parent) != _ROOT:
+        frames.add(node)
+    return frames
+
+
+def _blocks(structure: Structure, shapes: list[Shape], children: list[int]) -> list[Block]:
+    nodes = structure.nodes
+    paired = [i for i in children if nodes[i].partner != -1 and not nodes[i].backward]
+    column = max((shapes[i].width for i in paired if shapes[i].width <= _ALIGNED), default=0)
+    blocks = []
+    for index in children:
+        shape, partner = shapes[index], nodes[index].partner
+        if partner == -1:
+            blocks.append(Block([(shape, 0)]))
+        elif not nodes[index].backward:
+            blocks.append(Block([(shape, 0), (shapes[partner], max(column, shape.width) + 1)]))
+    return blocks
+
+
+def _title_start(pins: list[int], width: int) -> int:
+    start = 1
+    for x in sorted(pins):
+        if x >= start + width:
+            break
+        start = x + 1
+    return start
+
+
+def _cells(lines: list[Line], height: int, rising: list[bool]) -> list[dict[int, tuple[str, int]]]:
+    ways: defaultdict[tuple[int, int, int], int] = defaultdict(int)
+    for net, x0, y0, x1, y1 in lines:
+        for x in range(x0, x1):
+            ways[y0, x, net] |= RIGHT
+            ways[y0, x + 1, net] |= LEFT
+        for y in range(y0, y1):
+            ways[y, x0, net] |= DOWN
+            ways[y + 1, x0, net] |= UP
+    rows: list[dict[int, tuple[str, int]]] = [{} for _ in range(height)]
+    for (y, x, net), way in ways.items():
+        # Where two wires cross, the upright one is drawn unbroken.
+        if x not in rows[y] or way == UP | DOWN:
+            rows[y][x] = (RISING_WIRE if rising[net] else WIRE)[way], net
+    return rows

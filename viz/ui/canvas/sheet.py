@@ -1,0 +1,155 @@
+"""Lays out what lies directly in one frame: in layers, with the wires routed between them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from ...graph.ranks import ranks
+from .channel import Run
+from .layers import BOTTOM, TOP, Block, Layer, Pin, Shape, arrange, route
+
+_SHELF = 76
+"""Pieces that no wire joins stand side by side up to this width."""
+
+
+class Line(NamedTuple):
+    """A straight stretch of a wire, with both its end cells."""
+
+    net: int
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+    def moved(self, right: int, down: int) -> "Line":
+        return Line(self.net, self.x0 + right, self.y0 + down, self.x1 + right, self.y1 + down)
+
+
+@dataclass
+class Sheet:
+    """Its wires to the outside end just above row 0 and just below the last row, at `pins`."""
+
+    width: int = 0
+    height: int = 0
+    shapes: list[Shape] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    pins: tuple[list[Pin], list[Pin]] = field(default_factory=lambda: ([], []))
+
+    def add(self, other: "Sheet", right: int, down: int) -> None:
+        for shape in other.shapes:
+            shape.x, shape.y = shape.x + right, shape.y + down
+        self.shapes += other.shapes
+        self.lines += [line.moved(right, down) for line in other.lines]
+        self.width = max(self.width, right + other.width)
+        self.height = max(self.height, down + other.height)
+
+
+def lay_sheet(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
+    """`outer` holds the nets that cross the frame's top, and those that cross its bottom.
+    `rising` says of each net whether it runs upwards."""
+    attached, loose = _pieces(blocks, {*outer[TOP], *outer[BOTTOM]})
+    sheet = _layered(attached, outer, rising) if attached else Sheet()
+    left, wired_height = sheet.width + 1 if attached else 0, sheet.height
+    x, y, bottom = left, 0, 0
+    for piece in loose:
+        laid = _layered(piece, ([], []), rising)
+        if x > left and x + laid.width > _SHELF:
+            x, y = left, bottom
+        sheet.add(laid, x, y)
+        x, bottom = x + laid.width + 1, max(bottom, y + laid.height)
+    sheet.lines += [Line(p.net, p.x, wired_height, p.x, sheet.height) for p in sheet.pins[BOTTOM]]
+    return sheet
+
+
+def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[list[Block]]]:
+    """The blocks that are wired to the outside, and the connected pieces of the rest."""
+    on_net: defaultdict[int, list[int]] = defaultdict(list)
+    nets = [{pin.net for side in (TOP, BOTTOM) for _, pin in b.pins(side)} for b in blocks]
+    for index, own in enumerate(nets):
+        for net in own:
+            on_net[net].append(index)
+    seen: set[int] = set()
+    order = {block: index for index, block in enumerate(blocks)}
+    pieces = []
+    for starts in [[i for net in outer for i in on_net[net]], *([i] for i in range(len(blocks)))]:
+        piece = []
+        while starts:
+            if (index := starts.pop()) not in seen:
+                seen.add(index)
+                piece.append(index)
+                starts += [other for net in nets[index] for other in on_net.pop(net, ())]
+        pieces.append([blocks[index] for index in sorted(piece)])
+    return pieces[0], sorted(filter(None, pieces[1:]), key=lambda piece: order[piece[-1]])
+
+
+def _layered(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
+    layers = _layers(blocks, outer)
+    for block in (block for layer in layers for block in layer):
+        ways = {rising[pin.net] for side in (TOP, BOTTOM) for _, pin in block.pins(side)}
+        block.lane = (True in ways) - (False in ways) if len(block.members) == 1 else 0
+    arrange(layers)
+    left = min(block.x for layer in layers for block in layer)
+    for layer in layers:
+        for block in layer:
+            block.move(block.x - left)
+    sheet = Sheet()
+    for block in layers[0]:
+        block.members[0][0].y = -1
+    y = 0
+    for upper, lower in pairwise(layers):
+        tracks = route(upper, lower)
+        top = y + 1 + max((track for _, track in tracks), default=-1)
+        shapes = [shape for block in lower for shape, _ in block.members]
+        for shape in shapes:
+            shape.y = top
+        sheet.lines += _lines(upper, tracks, y, top)
+        sheet.shapes += [shape for shape in shapes if shape.node >= 0]
+        sheet.height = top
+        y = top + max((shape.height for shape in shapes), default=0)
+    rights = [block.x + block.width for layer in layers for block in layer]
+    sheet.width = max(rights + [line.x1 + 1 for line in sheet.lines])
+    for side, layer in ((TOP, layers[0]), (BOTTOM, layers[-1])):
+        sheet.pins[side].extend(Pin(block.pins(1 - side)[0][1].net, block.x) for block in layer)
+    return sheet
+
+
+def _layers(blocks: list[Block], outer: tuple[list[int], list[int]]) -> list[Layer]:
+    """The blocks in layers, between a first and a last that hold only the outer wires."""
+    ends: tuple[defaultdict[int, list[int]], ...] = defaultdict(list), defaultdict(list)
+    for index, block in enumerate(blocks):
+        for side in (TOP, BOTTOM):
+            for _, pin in block.pins(side):
+                ends[side][pin.net].append(index)
+    edges = [(a, b) for net, uppers in ends[BOTTOM].items() for a in uppers for b in ends[TOP][net]]
+    rank = [1 + layer for layer in ranks(len(blocks), edges)]
+    last = max(rank) + 1
+    layers: list[Layer] = [[] for _ in range(last + 1)]
+    for net in dict.fromkeys([*outer[TOP], *ends[BOTTOM]]):
+        first = 0 if net in outer[TOP] else min(rank[i] for i in ends[BOTTOM][net])
+        stop = last if net in outer[BOTTOM] else max(rank[i] for i in ends[TOP][net])
+        for layer in range(first + (first > 0), stop + (stop == last)):
+            pins = [Pin(net, 0)] * (layer > 0), [Pin(net, 0)] * (layer < last)
+            layers[layer].append(Block([(Shape(-1, 1, 1, pins), 0)]))
+    for block, layer in zip(blocks, rank, strict=True):
+        layers[layer].append(block)
+    return layers
+
+
+def _lines(upper: Layer, tracks: list[tuple[Run, int]], first: int, bottom: int) -> list[Line]:
+    """The wires from a layer's pins, by the tracks that start at row `first`, to row `bottom`."""
+    rows = {
+        shape.x + pin.x: shape.y + shape.height - 1
+        for block in upper
+        for shape, pin in block.pins(BOTTOM)
+    }
+    lines = []
+    joints: dict[int, int] = {}
+    for run, track in tracks:
+        y = first + track if track >= 0 else bottom
+        lines += [Line(run.net, x, rows[x], x, y) for x in run.above]
+        lines += [Line(run.net, x, y, x, bottom) for x in run.below]
+        lines.append(Line(run.net, min(run.columns), y, max(run.columns), y))
+        if run.joint is not None:
+            lines.append(Line(run.net, run.joint, joints.setdefault(run.joint, y), run.joint, y))
+    return lines
