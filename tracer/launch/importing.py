@@ -7,8 +7,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from .instrument import NoProbes, compile_with_probes
 from .ownership import Ownership
+from .probes.instrument import NoProbes, compile_with_probes
 
 Notice = Callable[[str], None]
 

@@ -11,14 +11,14 @@ from ..recorder.options import Options
 from ..recorder.printed import Printed
 from ..signals import signals_caught
 from ..store import Run
-from . import for_numba, probes
 from .importing import Imports, Notice
 from .ownership import Ownership
+from .probes import for_numba, runtime
+from .probes.standby import Standby
+from .probes.watch import watching
 from .progress import ProgressLine
-from .standby import Standby
 from .streams import Stream, Tee
 from .warned import warnings_relocated
-from .watch import watching
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -29,7 +29,7 @@ class Session(ExitStack):
     def __init__(
         self, run: Run, options: Options, ownership: Ownership, on_notice: Notice | None
     ) -> None:
-        if probes.is_listening():
+        if runtime.is_listening():
             raise RuntimeError("gradwalk is already recording, and recordings cannot be nested")
         super().__init__()
         self.recorder: Recorder | None = None
@@ -45,13 +45,13 @@ class Session(ExitStack):
 
     def __enter__(self) -> "Session":
         ownership = self._ownership
-        mend_numba = partial(for_numba.take_probes_out_for_numba, ownership)
+        mend_numba = partial(for_numba.take_probes_out_for_numba, ownership.source)
         if for_numba.READER in sys.modules:
             mend_numba()
         self.after_import[for_numba.READER] = mend_numba
         self.enter_context(warnings_relocated())
         self.enter_context(self.imports.watched())
-        self.enter_context(probes.listening(self._standby, ownership.owns, names=False))
+        self.enter_context(runtime.listening(self._standby, ownership.owns, names=False))
         return self
 
     def start_recorder(
@@ -83,7 +83,7 @@ class Session(ExitStack):
         self.enter_context(compile_runs_eagerly(self.notice, not run.target))
         self.enter_context(recorder)
         self.enter_context(stand_in(recorder, verifier))
-        self.enter_context(probes.listening(recorder.python, ownership.owns))
+        self.enter_context(runtime.listening(recorder.python, ownership.owns))
         self._standby.hand_over(recorder.python)
         if watched:
             recorder.expect_tracing()

@@ -8,8 +8,8 @@ from functools import cache
 from types import FrameType
 
 from ..signals import forwards_a_call
-from . import probes
 from .ownership import is_ours
+from .probes import runtime
 
 _is_ours = cache(is_ours)
 _ASKED_UNDER_A_MODE = "torch._library.simple_registry"
@@ -33,12 +33,12 @@ def stepped_over(is_users: Callable[[str], bool]) -> Iterator[None]:
 
 
 def _works_for_us(start: FrameType, is_users: Callable[[str], bool]) -> bool:
-    if start.f_code is getattr(probes.Probes.resting, "__code__", None):
+    if start.f_code is getattr(runtime.Probes.resting, "__code__", None):
         return True
     frame = start
     while frame is not None and not is_users(frame.f_code.co_filename):
         if _is_ours(frame.f_code.co_filename):
-            is_probe = frame.f_globals is vars(probes)
+            is_probe = frame.f_globals is vars(runtime)
             return frame is start or is_probe or not forwards_a_call(frame.f_code, frame.f_lasti)
         if frame.f_globals.get("__name__") == _ASKED_UNDER_A_MODE:
             return True

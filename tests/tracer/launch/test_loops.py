@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradwalk.tracer.launch import probes, syntax
-from gradwalk.tracer.launch.instrument import NoProbes, compile_with_probes
-from gradwalk.tracer.launch.watch import watching
+from gradwalk.tracer.launch.probes import runtime, syntax
+from gradwalk.tracer.launch.probes.instrument import NoProbes, compile_with_probes
+from gradwalk.tracer.launch.probes.watch import watching
 
 FILE = "/nowhere/loops.py"
 
@@ -83,7 +83,7 @@ def run(request):
     def run(source, wrap=as_function):
         source, listener = wrap(textwrap.dedent(source).strip() + "\n"), Listener()
         scope = {"at": listener.at, "Thing": Thing, "asyncio": asyncio, "weakref": weakref}
-        with probes.listening(listener, lambda filename: "loops.py"):
+        with runtime.listening(listener, lambda filename: "loops.py"):
             if request.param == "probes":
                 exec(compile_with_probes(source.encode(), FILE), scope)
             else:

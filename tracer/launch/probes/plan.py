@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import syntax
 from .elements import Element, element_of
-from .probes import Place
+from .runtime import Place
 
 Point = tuple[int, int]
 Path = tuple[str, ...] | Element

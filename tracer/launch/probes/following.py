@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ..torch_private import child_modules
+from ...torch_private import child_modules
 from .elements import Step
 
 _SEQUENCES = (list, tuple, deque)

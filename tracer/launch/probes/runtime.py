@@ -14,8 +14,8 @@ from operator import not_
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, NoneType
 from typing import Any, NamedTuple, Self
 
-from ..recursion import ExtraFrame
-from ..store import Site
+from ...recursion import ExtraFrame
+from ...store import Site
 from .elements import Step
 from .syntax import PROBES, has_probes
 

@@ -1,19 +1,18 @@
 """Numba compiles a function's bytecode, and would refuse its probes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from .instrument import warned_already
-from .ownership import Ownership
 from .syntax import has_probes
 
 READER = "numba.core.bytecode"
 """Its `get_code_object` is handed every function that Numba compiles."""
 
 
-def take_probes_out_for_numba(ownership: Ownership) -> None:
+def take_probes_out_for_numba(source: Callable[[str], bytes | None]) -> None:
     """A function that Numba is given gets its code as it was written, for good: it may be compiled
     after the recording, or be pickled and compiled in another process."""
     reader: Any = sys.modules[READER]
@@ -21,7 +20,7 @@ def take_probes_out_for_numba(ownership: Ownership) -> None:
 
     def get_plain_code(function: Any) -> Any:
         if type(function) is FunctionType and has_probes(code := function.__code__):
-            function.__code__ = _as_written(code, ownership.source(code.co_filename))
+            function.__code__ = _as_written(code, source(code.co_filename))
         return get_code_object(function)
 
     reader.get_code_object = get_plain_code

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
-from ..store import Site
+from ...store import Site
 
 
 @dataclass(slots=True, eq=False)

@@ -9,9 +9,8 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
-from . import probes
+from . import runtime
 from .elements import Element
-from .importing import Notice
 from .plan import Path, Plan, Shape, outline_of, plan_of
 from .syntax import UNNAMED, has_probes
 
@@ -21,7 +20,7 @@ REPLACED = "a debugger took over; from there on, loops and names of earlier impo
 
 @contextmanager
 def watching(
-    wanted: Callable[[str], bool], text: Callable[[str], str], notice: Notice
+    wanted: Callable[[str], bool], text: Callable[[str], str], notice: Callable[[str], None]
 ) -> Iterator[None]:
     """Traces this thread's frames, running or new, whose files are `wanted`."""
     watcher, outer = _Watcher(wanted, text), sys.gettrace()
@@ -81,7 +80,7 @@ class _Watcher:
             code, variables = frame.f_code, frame.f_locals
             for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
                 if name.isidentifier() and name not in UNNAMED:
-                    probes.passed(name, variables.get(name))
+                    runtime.passed(name, variables.get(name))
         return follower
 
     def follower_of(self, frame: FrameType) -> "_Follower | None":
@@ -99,7 +98,7 @@ class _Watcher:
 @dataclass(slots=True)
 class _Open:
     shape: Shape
-    loop: probes.Loop
+    loop: runtime.Loop
     iterating: bool = False
 
 
@@ -133,7 +132,7 @@ class _Follower:
         frame.f_trace_opcodes = frame.f_lineno in self._plan.fine_lines
 
     def resume(self) -> None:
-        probes.resumed(None, *(entry.loop for entry in self._open))
+        runtime.resumed(None, *(entry.loop for entry in self._open))
 
     def finish(self, frame: FrameType) -> None:
         frame.f_trace_opcodes = False
@@ -152,7 +151,7 @@ class _Follower:
             open_[-1].iterating = True
         if advancing:
             if all(entry.shape is not advancing for entry in open_):
-                loop = probes.Loop(advancing.kind, advancing.place(frame.f_code))
+                loop = runtime.Loop(advancing.kind, advancing.place(frame.f_code))
                 open_.append(_Open(advancing, loop, iterating=True))
             while open_[-1].shape is not advancing:
                 self._leave()
@@ -170,7 +169,7 @@ class _Follower:
 
     def _returned(self, frame: FrameType) -> None:
         if self._error is None and frame.f_lasti in self._plan.yields:
-            probes.suspended(None, *(entry.loop for entry in self._open))
+            runtime.suspended(None, *(entry.loop for entry in self._open))
         else:
             self.finish(frame)
 
@@ -192,13 +191,13 @@ def _report(frame: FrameType, paths: Sequence[Path]) -> None:
     for path in paths:
         if isinstance(path, Element):
             values = [_variable(frame, variables, name) for name in path.variables]
-            probes.stored(path.text, path.variables[0], path.path, *values)
+            runtime.stored(path.text, path.variables[0], path.path, *values)
             continue
         value = _variable(frame, variables, path[0])
         if attributes := path[1:]:
-            probes.assigned_attribute(".".join(path), value, attributes)
+            runtime.assigned_attribute(".".join(path), value, attributes)
         else:
-            probes.assigned(path[0], value)
+            runtime.assigned(path[0], value)
 
 
 def _variable(frame: FrameType, own: Mapping[str, Any], name: str) -> Any:
