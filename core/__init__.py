@@ -1,16 +1,16 @@
 """Graphs with nested blocks, their differentiator, and the control-flow operators."""
 
+from .autodiff.rules import rule
 from .errors import CaptureError, OperatorError
-from .gradient import Gradient, differentiate
-from .importing import trace
 from .operators.associative_scan import associative_scan
 from .operators.cond import cond
 from .operators.map import map
 from .operators.scan import scan
 from .operators.switch import switch
 from .operators.while_loop import while_loop
-from .rules import rule
-from .runnable import Graph
+from .traced.from_fx import trace
+from .traced.gradient import Gradient, differentiate
+from .traced.runnable import Graph
 
 __all__ = [
     "CaptureError",

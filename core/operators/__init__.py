@@ -1,0 +1,1 @@
+"""The six control-flow operators, one module each."""

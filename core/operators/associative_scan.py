@@ -17,14 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import apply
 from ..errors import OperatorError
-from ..handler import Batching, handling
+from ..ir.control import Function
 from ..observer import Observer
-from ..trees import Tree, describe
-from . import slices
-from .base import Body, Function, require_callable
+from ..taping.handler import Batching, Body, handling
+from ..taping.pytrees import Tree, describe
+from . import slicing
+from .applying import apply
 from .branching import Branching
+from .requirements import require_callable
 
 Leaves = Sequence[Tensor]
 
@@ -49,14 +50,14 @@ def associative_scan(
             name, f"combine_mode must be 'pointwise' or 'generic', but is {combine_mode!r}"
         )
     inputs = Tree(xs, "xs")
-    leaves, dim = slices.leading(name, inputs, dim)
+    leaves, dim = slicing.leading(name, inputs, dim)
 
     def flipped(leaves: Leaves) -> Leaves:
         return [leaf.flip(0) for leaf in leaves] if reverse else leaves
 
     levels = partial(_prefixes, _Combiner(combine_fn, inputs), flipped(leaves))
     results = apply(AssociativeScan(), [Body(levels, combine_fn, "levels")], [])
-    return inputs.build(slices.restored(flipped(results), dim))
+    return inputs.build(slicing.restored(flipped(results), dim))
 
 
 class _Combiner:
@@ -77,7 +78,7 @@ class _Combiner:
             except RuntimeError:  # a fault of the function's own is raised again below
                 self._batched = False
         length = len(later[0])
-        pairs = map(self._pair, slices.rows(earlier, length), slices.rows(later, length))
+        pairs = map(self._pair, slicing.rows(earlier, length), slicing.rows(later, length))
         return [torch.stack(column) for column in zip(*pairs, strict=True)]
 
     def _pair(self, earlier: Leaves, later: Leaves) -> Leaves:

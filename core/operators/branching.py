@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..builder import Builder, capture, cotangents_of
-from ..calls import apply
-from ..errors import OperatorError
-from ..graph import Value
-from ..handler import is_batching
-from ..trees import NUMBERS, Results, describe, function_name
-from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
+from ..ir.builder import Builder, capture, cotangents_of
+from ..ir.control import Function, Operator, Reversal
+from ..ir.nodes import Value
+from ..taping.handler import Body, is_batching
+from ..taping.pytrees import NUMBERS, Results, function_name
+from .applying import apply
+from .requirements import require_callable, require_sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +67,3 @@ def _selected(operator: Branching, selector: Tensor, bodies: Sequence[Body]) -> 
             for new, old in zip(body.call(), chosen, strict=True)
         ]
     return chosen
-
-
-def require_scalar(operator: str, label: str, selector: Any) -> Any:
-    if selector.numel() == 1 if isinstance(selector, Tensor) else isinstance(selector, int | float):
-        return selector
-    raise OperatorError(
-        operator,
-        f"{label} must be a number or a tensor of one element, but is {describe(selector)}",
-    )

@@ -13,9 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..ir.control import Function
 from ..observer import Observer
-from .base import Function
-from .branching import Branching, choose, require_scalar
+from .branching import Branching, choose
+from .requirements import require_scalar
 
 
 def cond(

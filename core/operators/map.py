@@ -10,20 +10,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..builder import Builder, capture, cotangents_of
-from ..calls import apply
-from ..graph import Value
-from ..ops import accumulate
-from ..trees import Results, Tree, function_name, parameter_names
-from . import slices
-from .base import Body, Function, Operator, Reversal, require_callable
+from ..ir.builder import Builder, capture, cotangents_of
+from ..ir.control import Function, Operator, Reversal
+from ..ir.nodes import Value
+from ..ir.ops import accumulate
+from ..taping.handler import Body
+from ..taping.pytrees import Results, Tree, function_name, parameter_names
+from . import slicing
+from .applying import apply
+from .requirements import require_callable
 
 
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """Stacks `f(x, *args)` for each slice `x` of `xs` along its first dimension."""
     require_callable("map", f=f)
     inputs, ys = Tree(xs, "xs"), Results("map", "an earlier result")
-    sliced, _ = slices.leading("map", inputs, 0)
+    sliced, _ = slicing.leading("map", inputs, 0)
 
     def body(*flat: Any) -> list[Any]:
         return ys.flatten(f(inputs.build(flat), *args), "f's result")
@@ -37,8 +39,8 @@ def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
         [Body(body, f, function_name(f, "body"), parameters, args, operands_from=1)],
         sliced,
     )
-    stacked = results if operator.length else slices.empty_results("map", body, [], sliced)
-    return ys.build(slices.restored(stacked, 0))
+    stacked = results if operator.length else slicing.empty_results("map", body, [], sliced)
+    return ys.build(slicing.restored(stacked, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +55,11 @@ class Map(Operator):
         (body,) = blocks
         _, xs, captures = self.split(args)
         sums, ys = [None] * self.summed, []
-        for row in slices.rows(xs, self.length):
+        for row in slicing.rows(xs, self.length):
             results = body(*row, *captures)
             sums = [*builtins.map(accumulate, sums, results)]
             ys.append(results[self.summed :])
-        return [*sums, *builtins.map(slices.stack, zip(*ys, strict=True))]
+        return [*sums, *builtins.map(slicing.stack, zip(*ys, strict=True))]
 
     def backward(self, builder: Builder, call: Reversal) -> list[Value]:
         body = Builder("d_body")

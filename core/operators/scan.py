@@ -12,13 +12,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..builder import Builder, capture, cotangents_of
-from ..calls import apply
 from ..errors import OperatorError
-from ..graph import Value
-from ..trees import Results, Tree, describe, function_name, parameter_names
-from . import slices
-from .base import Body, Function, Operator, Reversal, require_callable
+from ..ir.builder import Builder, capture, cotangents_of
+from ..ir.control import Function, Operator, Reversal
+from ..ir.nodes import Value
+from ..taping.handler import Body
+from ..taping.pytrees import Results, Tree, describe, function_name, parameter_names
+from . import slicing
+from .applying import apply
+from .requirements import require_callable
 
 
 def scan(
@@ -44,7 +46,7 @@ def scan(
     count = len(carry.leaves)
     sliced: list[Tensor] = []
     if any(leaf is not None for leaf in inputs.leaves):
-        sliced, dim = slices.leading("scan", inputs, dim)
+        sliced, dim = slicing.leading("scan", inputs, dim)
         if length not in (None, len(sliced[0])):
             raise OperatorError("scan", f"length is {length}, but xs has length {len(sliced[0])}")
         length = len(sliced[0])
@@ -72,8 +74,8 @@ def scan(
         [Body(body, combine_fn, function_name(combine_fn, "body"), parameters)],
         [*carry.leaves, *sliced],
     )
-    stacked = results[count:] if length else slices.empty_results("scan", body, results, sliced)
-    return carry.build(results[:count]), ys.build(slices.restored(stacked, dim))
+    stacked = results[count:] if length else slicing.empty_results("scan", body, results, sliced)
+    return carry.build(results[:count]), ys.build(slicing.restored(stacked, dim))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +90,11 @@ class Scan(Operator):
         carries, xs, captures = self.split(args)
         step = -1 if self.reverse else 1
         ys = []
-        for row in slices.rows(xs, self.length)[::step]:
+        for row in slicing.rows(xs, self.length)[::step]:
             results = body(*carries, *row, *captures)
             carries = results[:count]
             ys.append(results[count:])
-        return [*carries, *map(slices.stack, zip(*ys[::step], strict=True))]
+        return [*carries, *map(slicing.stack, zip(*ys[::step], strict=True))]
 
     def backward(self, builder: Builder, call: Reversal) -> list[Value]:
         body = Builder("d_body")

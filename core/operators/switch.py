@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import OperatorError
+from ..ir.control import Function
 from ..observer import Observer
-from ..trees import describe
-from .base import Function, require_sequence
-from .branching import Branching, choose, require_scalar
+from ..taping.pytrees import describe
+from .branching import Branching, choose
+from .requirements import require_scalar, require_sequence
 
 
 def switch(

@@ -11,13 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..builder import Builder, capture, cotangents_of
-from ..calls import apply
-from ..graph import Block, Node, Value
-from ..ops import COPY_STACK, NEW_STACK, NOT_EMPTY, POP, PUSH
-from ..trees import NUMBERS, Tree, argument_names, function_name
-from .base import Body, Function, Operator, Reversal, require_callable, require_sequence
-from .branching import require_scalar
+from ..ir.builder import Builder, capture, cotangents_of
+from ..ir.control import Function, Operator, Reversal
+from ..ir.nodes import Block, Node, Value
+from ..ir.ops import COPY_STACK, NEW_STACK, NOT_EMPTY, POP, PUSH
+from ..taping.handler import Body
+from ..taping.pytrees import NUMBERS, Tree, argument_names, function_name
+from .applying import apply
+from .requirements import require_callable, require_scalar, require_sequence
 
 _LONE = (Tensor, *NUMBERS)
 

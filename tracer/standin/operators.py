@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import core
-from ...core import handler
+from ...core.direct.terms import offering, take_terms
 from ...core.observer import unobserved
-from ...core.terms import offering, take_terms
+from ...core.taping import handler
 from ...core.torch_private import tree_flatten, tree_unflatten
 from .. import torch_private
 from . import hop_private, own_operator

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.names import variables
-from ...core.trees import PLAIN
+from ...core.taping.input_names import variables
+from ...core.taping.pytrees import PLAIN
 
 _MOST_OBJECTS = 4000
 _LIBRARIES = {"torch", "numpy", "gradwalk", *sys.stdlib_module_names} - {"__main__", "sys"}

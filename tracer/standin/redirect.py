@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from ...core.handler import is_batching
+from ...core.taping.handler import is_batching
 from .. import torch_private
 from . import hop_private, own_operator
 from .lifting import Lifter

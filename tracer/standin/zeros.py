@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from ...core import observer
-from ...core.function import Backward, Job
+from ...core.autodiff.takeover import Backward, Job
+from ...core.direct.terms import Outcome
 from ...core.observer import Observer, ZeroReason
 from ...core.operators.scan import Scan
 from ...core.operators.while_loop import WhileLoop
-from ...core.terms import Outcome
+from ...core.taping.pytrees import is_differentiable
 from ...core.torch_private import storage_id, tree_flatten, tree_unflatten, without_torch_function
-from ...core.trees import is_differentiable
 from . import hop_private
 from .lifting import Lifted
 from .reach import may_reach_others

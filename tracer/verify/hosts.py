@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Generic
 
 import torch
 
-from ...core.handler import handling
 from ...core.observer import observing
+from ...core.taping.handler import handling
 from .. import torch_private
 from . import autograd_private, wording
 from .errors import NoSafeWayError, UnverifiableError

@@ -1,9 +1,9 @@
 """Turns one of core's graphs into a drawable graph. It has not run, so it has no magnitudes."""
 
-from ....core.graph import Block, TensorType, Value
-from ....core.graph import Node as CoreNode
-from ....core.ops import Pullback
-from ....core.text import forward_names
+from ....core.ir.nodes import Block, TensorType, Value
+from ....core.ir.nodes import Node as CoreNode
+from ....core.ir.ops import Pullback
+from ....core.ir.printing import forward_names
 from ....tracer.store import NONE
 from ...graph import Drawing, Edge, Marks, Node, NodeKind, Outlet, Quantity, Structure
 from ...text.words import plain

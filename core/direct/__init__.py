@@ -1,0 +1,1 @@
+"""Direct calls: an operator that is called outside `trace`, and runs its bodies for real."""

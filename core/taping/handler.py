@@ -1,0 +1,57 @@
+"""Who handles the operators that this thread calls: a trace, an outer direct call, or nobody."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from ..ir.control import Function, Operator
+
+
+class Body(NamedTuple):
+    """One of the user's functions, wrapped to take and return flat lists."""
+
+    call: Function
+    source: Function
+    """The function as the user gave it."""
+    name: str
+    """Of its block."""
+    parameters: Callable[[], list[str]] = list
+    """The names of what `call` takes."""
+    operands: Sequence[Any] = ()
+    """What `call` passes to `source` besides. In a graph these are captures."""
+    operands_from: int = 0
+
+
+class Handler(Protocol):
+    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        """Runs one call, and returns its flat results."""
+        ...
+
+
+class Batching:
+    """The handler while `associative_scan` tries `vmap`, under which no operator can run."""
+
+    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        raise RuntimeError(f"{operator.name} cannot be batched")
+
+
+_thread = threading.local()
+
+
+def current() -> Handler | None:
+    return getattr(_thread, "handler", None)
+
+
+def is_batching() -> bool:
+    """Whether the innermost `vmap` is core's own, and not the user's."""
+    return isinstance(current(), Batching)
+
+
+@contextmanager
+def handling(handler: Handler | None) -> Iterator[None]:
+    previous, _thread.handler = current(), handler
+    try:
+        yield
+    finally:
+        _thread.handler = previous

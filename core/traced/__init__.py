@@ -1,0 +1,1 @@
+"""`trace` and `differentiate`: the graph of a whole function, and its derivative."""

@@ -1,0 +1,149 @@
+"""`trace` for functions, and for the graphs that `make_fx` and `torch.export` make.
+
+Such a graph is run node by node, with core's operators in the place of PyTorch's.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import torch_private
+from ..errors import CaptureError, OperatorError, Site, user_site
+from ..operators.associative_scan import associative_scan
+from ..operators.cond import cond
+from ..operators.map import map as map_slices
+from ..operators.requirements import require_callable
+from ..operators.scan import scan
+from ..operators.switch import switch
+from ..operators.while_loop import while_loop
+from ..torch_private import aten
+from .runnable import Graph
+from .tracing import trace_function
+
+Function = Callable[..., Any]
+
+
+def trace(fn: Any, *args: Any) -> Graph:
+    """The graph of `fn(*args)`, for arguments of the same structure, shapes and dtypes.
+
+    `fn` is a pure function, a module, a `torch.fx.GraphModule` or an `ExportedProgram`. The last
+    needs no `args` if it has kept its example inputs.
+    """
+    if isinstance(fn, torch.export.ExportedProgram):
+        if not args and fn.example_inputs:
+            args, keywords = fn.example_inputs
+            if keywords:
+                raise OperatorError("trace", "fn was exported with keyword arguments")
+        fn = fn.module()
+    require_callable("trace", fn=fn)
+    if not isinstance(fn, fx.GraphModule):
+        return trace_function(fn, args, fn)
+    sites: list[Site | None] = [None]
+    return trace_function(_Module(fn, sites), args, fn, lambda: sites[-1] or user_site())
+
+
+class _Module(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, sites: list[Site | None]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.sites = sites
+        """The user's line for each node that is running, innermost last."""
+        self.__name__ = "body"
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args)
+
+    def run_node(self, n: fx.Node) -> Any:
+        places = re.findall(r'File "(.*)", line (\d+)', n.meta.get("stack_trace") or "")
+        users = [Site(file, int(line)) for file, line in places if not _is_torchs(file)]
+        self.sites.append(users[-1] if users else self.sites[-1])
+        try:
+            return super().run_node(n)
+        finally:
+            self.sites.pop()
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        found = super().get_attr(target, args, kwargs)
+        if isinstance(found, fx.GraphModule):
+            found = _Module(found, self.sites)
+            found.__name__ = target
+        return found
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, torch_private.HigherOrderOperator):
+            if target.name() not in _OPERATORS:
+                raise CaptureError(f"trace cannot hold PyTorch's {target.name()}", self.sites[-1])
+            return _OPERATORS[target.name()](*args)
+        # An integer that is read from a tensor stays one, and checks of its range are dropped.
+        if target in (aten.item.default, torch_private.ITEM):
+            return args[0].reshape(())
+        if target in torch_private.RANGE_CHECKS:
+            return None
+        if target is aten.lift_fresh_copy.default:
+            return args[0].clone()
+        return super().call_function(target, args, kwargs)
+
+
+def _is_torchs(file: str) -> bool:
+    return file.startswith((*torch.__path__, "<eval_with_key>"))
+
+
+def _with(function: Function, extra: Sequence[Any]) -> Function:
+    def call(*args: Any) -> Any:
+        return function(*args, *extra)
+
+    call.__name__ = function.__name__
+    return call
+
+
+def _while_loop(test: Function, body: Function, carries: Any, extra: Sequence[Any]) -> Any:
+    return while_loop(_with(test, extra), _with(body, extra), tuple(carries))
+
+
+def _scan(body: Function, init: Any, xs: Any, extra: Sequence[Any]) -> list[Any]:
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        results = tuple(body(*carry, *x, *extra))
+        return results[: len(init)], results[len(init) :]
+
+    step.__name__ = body.__name__
+    carries, ys = scan(step, tuple(init), tuple(xs))
+    return [*carries, *ys]
+
+
+def _map(body: Function, xs: Any, extra: Sequence[Any]) -> Any:
+    def step(x: Any) -> Any:
+        return body(*x, *extra)
+
+    step.__name__ = body.__name__
+    return map_slices(step, tuple(xs))
+
+
+def _associative_scan(body: Function, xs: Any, extra: Sequence[Any]) -> Any:
+    return associative_scan(lambda a, b: tuple(body(*a, *b, *extra)), tuple(xs), 0)
+
+
+def _with_grad(enabled: bool, body: Function, *args: Tensor) -> Any:
+    with torch.set_grad_enabled(enabled):
+        return body(*args)
+
+
+def _with_autocast(
+    device: str, dtype: Any, on: bool, _cache: Any, body: Function, *args: Any
+) -> Any:
+    with torch.autocast(device, dtype, on, cache_enabled=False):
+        return body(*args)
+
+
+_OPERATORS: dict[str, Function] = {
+    "cond": cond,
+    "switch": switch,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": _map,
+    "associative_scan": _associative_scan,
+    "wrap_with_set_grad_enabled": _with_grad,
+    "wrap_with_autocast": _with_autocast,
+}
