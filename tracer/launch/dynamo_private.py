@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..recorder.patches import patch
+from ..patches import patch
 from .ownership import is_ours
 
 Callback = Any

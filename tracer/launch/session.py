@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..recorder.journal.printed import Printed
 from ..recorder.options import Options
-from ..recorder.printed import Printed
 from ..signals import signals_caught
 from ..store import Run
 from .importing import Imports, Notice

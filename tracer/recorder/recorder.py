@@ -9,18 +9,18 @@ from typing import ClassVar, NamedTuple
 
 from ...core.observer import observing
 from ..store import Run, ScopeKind, Site, Store, Verdict, Within
-from .assemble import Assembly
-from .budget import Budget
-from .control_flow import ControlFlow
-from .dispatch import Dispatch
-from .exits import Exits
-from .functions import Functions, OnFunction
-from .modules import Modules
+from .aten.dispatch import Dispatch
+from .backward.engine import Passes
+from .journal.assembly import Assembly
+from .journal.printed import Printed
 from .options import Options
-from .parts import Parts
-from .passes import Passes
-from .printed import Printed
-from .python import PythonEvents
+from .state.budget import Budget
+from .state.state import State
+from .watchers.control_flow import ControlFlow
+from .watchers.custom_functions import Functions, OnFunction
+from .watchers.exits import Exits
+from .watchers.modules import Modules
+from .watchers.python import PythonEvents
 
 
 class Here(NamedTuple):
@@ -49,15 +49,15 @@ class Recorder:
         self.on_notice: Callable[[str], None] | None = None
         self._undo = ExitStack()
         self._printed = printed or Printed(options.memory)
-        self._parts = parts = Parts(options, owns)
-        self._budget = Budget(options.memory, parts, self._printed, self.notice, self._forget_texts)
-        parts.journal.tidy = self._budget.tidy
-        self._dispatch = Dispatch(parts)
-        passes, modules, self._functions = Passes(parts), Modules(parts), Functions(parts)
-        self._watchers = (self._dispatch, passes, self._functions, Exits(parts), parts.links)
-        parts.gate.while_recording.append(modules.install)
-        self._observer = ControlFlow(parts, options.residuals, run, self._dispatch, passes)
-        self.python = PythonEvents(parts, modules)
+        self._state = state = State(options, owns)
+        self._budget = Budget(options.memory, state, self._printed, self.notice, self._forget_texts)
+        state.journal.tidy = self._budget.tidy
+        self._dispatch = Dispatch(state)
+        passes, modules, self._functions = Passes(state), Modules(state), Functions(state)
+        self._watchers = (self._dispatch, passes, self._functions, Exits(state), state.links)
+        state.gate.while_recording.append(modules.install)
+        self._observer = ControlFlow(state, options.residuals, run, self._dispatch, passes)
+        self.python = PythonEvents(state, modules)
 
     def __enter__(self) -> "Recorder":
         if Recorder._entered is not None:
@@ -65,36 +65,36 @@ class Recorder:
         undo = self._undo
         Recorder._entered = self
         undo.callback(setattr, Recorder, "_entered", None)
-        self._parts.stacks.floor = _beyond_the_starter(sys._getframe())
-        undo.callback(setattr, self._parts.stacks, "floor", None)
+        self._state.stacks.floor = _beyond_the_starter(sys._getframe())
+        undo.callback(setattr, self._state.stacks, "floor", None)
         for watcher in self._watchers:
             watcher.install(undo)
         undo.enter_context(observing(self._observer))
-        self._parts.gate.open()
-        undo.callback(self._parts.gate.close)
-        self._parts.training.begin_run()
+        self._state.gate.open()
+        undo.callback(self._state.gate.close)
+        self._state.training.begin_run()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._undo:
-            self._parts.links.settle()
+            self._state.links.settle()
             if error is not None:
-                self._run.ending.step = self._parts.scopes.raised(error)
-            self._parts.scopes.leave(self._parts.scopes.root, error)
-            self._parts.vault.give_all_back()
-            self._parts.tracker.let_go()
+                self._run.ending.step = self._state.scopes.raised(error)
+            self._state.scopes.leave(self._state.scopes.root, error)
+            self._state.vault.give_all_back()
+            self._state.tracker.let_go()
 
     def finish(self) -> Store:
-        run, vault = self._run, self._parts.vault
+        run, vault = self._run, self._state.vault
         self._budget.tidy()
-        self._parts.journal.scopes.set(
-            self._parts.scopes.root.row, "stop", self._parts.journal.steps.count
+        self._state.journal.scopes.set(
+            self._state.scopes.root.row, "stop", self._state.journal.steps.count
         )
-        summaries = self._parts.training.columns()
+        summaries = self._state.training.columns()
         blobs = sorted(vault.blobs)
-        assembly = Assembly(self._parts.journal, blobs)
+        assembly = Assembly(self._state.journal, blobs)
         run.ending.step = assembly.step(run.ending.step)
         for verdict in run.verdicts:
             verdict.step = assembly.step(verdict.step)
@@ -115,20 +115,20 @@ class Recorder:
 
     @property
     def active(self) -> bool:
-        return self._parts.gate.records()
+        return self._state.gate.records()
 
     @property
     def steps_recorded(self) -> int:
-        return self._parts.journal.steps.count
+        return self._state.journal.steps.count
 
     @property
     def training_step(self) -> int:
-        return self._parts.training.number
+        return self._state.training.number
 
     @property
     def passes_done(self) -> int:
         """How many training steps have had their backward pass."""
-        return self._parts.training.passes_done
+        return self._state.training.passes_done
 
     @property
     def bytes_held(self) -> int:
@@ -138,15 +138,15 @@ class Recorder:
         """The script will run under `sys.settrace`, which the recorder's own code can be spared."""
         # Later versions instrument all code anew each time that it is switched.
         if sys.version_info < (3, 12):
-            self._parts.gate.evades_tracing = True
+            self._state.gate.evades_tracing = True
             self._dispatch.evade_tracing()
 
     def end_stacks_at(self, frame: FrameType | None) -> None:
         """For a script, whose frames beneath the `import torch` that started this are its own."""
-        self._parts.stacks.floor = frame
+        self._state.stacks.floor = frame
 
     def hidden(self) -> AbstractContextManager[None]:
-        return self._parts.gate.hidden()
+        return self._state.gate.hidden()
 
     def notice(self, text: str) -> None:
         if text not in self._run.notices:
@@ -155,26 +155,26 @@ class Recorder:
                 self.on_notice(text)
 
     def here(self) -> Here:
-        frames = reversed(self._parts.scopes.current.lineage())
+        frames = reversed(self._state.scopes.current.lineage())
         iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
         within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]
-        return Here(self._parts.stacks.site(sys._getframe(1)), within, self.steps_recorded)
+        return Here(self._state.stacks.site(sys._getframe(1)), within, self.steps_recorded)
 
     def add_verdict(self, verdict: Verdict) -> None:
         self._run.verdicts.append(verdict)
 
     def _forget_texts(self) -> set[int]:
         """Empties the caches of text ids, and gives the ids that must stay valid."""
-        self._parts.stacks.forget()
-        self._parts.vault.layouts.of.cache_clear()
+        self._state.stacks.forget()
+        self._state.vault.layouts.of.cache_clear()
         for operator in self._dispatch.operators.values():
             operator.forget_texts()
-        return {frame.stack for frame in self._parts.scopes.current.lineage()}
+        return {frame.stack for frame in self._state.scopes.current.lineage()}
 
     @staticmethod
     def _after_fork() -> None:
         if Recorder._entered is not None:
-            Recorder._entered._parts.gate.close()
+            Recorder._entered._state.gate.close()
             Recorder._entered = None
 
 

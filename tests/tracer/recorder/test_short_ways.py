@@ -10,8 +10,9 @@ from torch.utils import swap_tensors
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwalk.tracer import record, torch_private
-from gradwalk.tracer.recorder import memory, saved
-from gradwalk.tracer.recorder.outputs import Outputs
+from gradwalk.tracer.recorder.state import saved_operands as saved
+from gradwalk.tracer.recorder.tensors import storages as memory
+from gradwalk.tracer.recorder.tensors.outputs import Outputs
 from gradwalk.tracer.store import NONE, OperandFlag, Role, ScopeKind
 from support import record_source, workloads
 from support.audit import audit, named, record_call, scopes_of, steps_of

@@ -1,0 +1,1 @@
+"""Makes a step of every operator that reaches the tap."""

@@ -1,0 +1,1 @@
+"""Follows autograd's engine through each backward pass."""

@@ -1,0 +1,147 @@
+"""Makes a scope of each backward pass."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import torch_private
+from ...patches import patch
+from ...store import NONE, Role, ScopeFlag, ScopeKind
+from ..journal.scopes import Frame
+from ..state.gate import unoverridden
+from ..state.state import State, Watcher
+from .mirror import Gradients, Mirror
+from .node_hooks import NodeHooks
+
+
+class Passes(Watcher):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._count = self._depth = 0
+        self.mirror: Mirror | None = None
+        self._hooks: NodeHooks | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        owner, name = torch_private.ENGINE_ENTRY
+        patch(undo, owner, name, partial(self._run, getattr(owner, name)))
+
+    def _run(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        gate, training = self._gate, self._training
+        if not gate.follows() or (not gate.paused and torch_private.is_tracing()):
+            return engine(outputs, *args, **kwargs)
+        self._links.settle()
+        seeds, retain_graph, create_graph, inputs = args[:4]
+        trains, accumulates = not (self._depth or create_graph), kwargs.get("accumulate_grad", True)
+        if trains:
+            training.before_pass()
+        number, row, leaves = self._count, NONE, {}
+        self._count += 1
+        self._depth += 1
+        try:
+            if gate.paused:
+                result = engine(outputs, *args, **kwargs)
+                leaves = self._leaves_of(outputs) if trains and training.stops else leaves
+            else:
+                name = self._journal.texts["backward" if accumulates else "grad"]
+                frame = Frame(ScopeKind.PASS.value, name, index=number)
+                frame.flags = ScopeFlag.BACKWARD.value
+                frame.flags |= ScopeFlag.CREATE_GRAPH.value * bool(create_graph)
+                frame.flags |= ScopeFlag.RETAIN_GRAPH.value * bool(retain_graph)
+                run = partial(engine, outputs, *args, **kwargs)
+                result, leaves = self._record(
+                    frame, run, outputs, seeds, () if accumulates else inputs
+                )
+                row = frame.row
+        finally:
+            self._depth -= 1
+        if trains and (row != NONE or training.stops):
+            with torch_private.past_overrides():
+                gradients = [leaf.grad for leaf in leaves.values()] if accumulates else result
+            training.sum_up_pass(row, _tensors(outputs), _tensors(gradients))
+        if trains:
+            training.after_pass()
+        return result
+
+    def _record(
+        self, frame: Frame, run: Callable[[], Any], outputs: Any, seeds: Gradients, inputs: Any
+    ) -> tuple[Any, dict[int, Tensor]]:
+        """The engine's result, and the leaves that it reached."""
+        scopes, outer, state = self._scopes, self._hooks, (self.mirror, self._scopes.backward)
+        frame.stack = scopes.place(sys._getframe())[0]
+        frame.forward = scopes.current.forward or scopes.current
+        losses = [self._value(output) for output in outputs]
+        values = [self._value(seed) for seed in seeds]
+        scopes.enter(frame)
+        scopes.row()
+        for slot, (seed, loss) in enumerate(zip(values, losses, strict=False)):
+            if seed != NONE:
+                scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
+        mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
+        hooks = NodeHooks(self._state, mirror)
+        self._hooks, undo = hooks, ExitStack()
+        try:
+            if outer:
+                outer.suspended = True
+            hooks.install(undo, [_node_of(output) for output in outputs])
+            with _on_this_thread():
+                result = run()
+            mirror.close()
+            self._hand_over(frame, inputs, result or ())
+            scopes.leave(frame)
+        except BaseException as error:
+            scopes.raised(
+                error, mirror.received if hooks.running else [v for v in losses if v != NONE]
+            )
+            scopes.leave(frame, error)
+            raise
+        finally:
+            undo.close()
+            self._hooks, (self.mirror, scopes.backward) = outer, state
+            if outer:
+                outer.suspended = False
+        if outer:  # A reentrant checkpoint's pass. It also makes leaves of its inputs.
+            own = hooks.leaves.items()
+            outer.leaves |= {key: leaf for key, leaf in own if isinstance(leaf, torch.nn.Parameter)}
+        return result, hooks.leaves
+
+    @unoverridden
+    def _hand_over(self, frame: Frame, inputs: Any, gradients: Gradients) -> None:
+        for slot, (primal, gradient) in enumerate(zip(inputs, gradients, strict=False)):
+            if gradient is not None:
+                asked = self._tracker.last_value(primal) if isinstance(primal, Tensor) else NONE
+                value = self._value(gradient)
+                self._scopes.add_port(frame.row, Role.HANDED, slot, value, asked)
+
+    @unoverridden
+    def _value(self, tensor: Any) -> int:
+        return self._tracker.read(tensor).value if isinstance(tensor, Tensor) else NONE
+
+    def _leaves_of(self, outputs: Any) -> dict[int, Tensor]:
+        waiting, seen = [_node_of(output) for output in outputs], set()
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in self._links.edges(node)]
+        return {id(n): n.variable for n in seen if type(n) is torch_private.AccumulateGrad}
+
+
+def _on_this_thread() -> AbstractContextManager[Any]:
+    """The engine would run a GPU's nodes on threads of its own."""
+    if torch.accelerator.current_accelerator() is None:
+        return nullcontext()
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+@unoverridden
+def _node_of(output: Any) -> Any:
+    return output.grad_fn if isinstance(output, Tensor) else output.node
+
+
+def _tensors(items: Any) -> list[Tensor]:
+    return [item for item in items if isinstance(item, Tensor)]

@@ -1,0 +1,162 @@
+"""Hooks the nodes of one backward pass, which gives the gradients that really flowed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor
+
+from ...patches import patch
+from ...store import NONE, ScopeKind
+from ...torch_private import HOOK_ENTRY, AccumulateGrad, past_overrides, running_node
+from ..journal.scopes import Frame
+from ..state.gate import unoverridden, untraced
+from ..state.links import AnyLink, Edges
+from ..state.state import State, Watcher
+from .mirror import Gradients, Mirror
+
+_OPERATOR = ScopeKind.OPERATOR.value
+
+
+class Table(dict[Any, Any]):
+    """A node's hooks. PyTorch's handles refer to it weakly, should the script add one."""
+
+    __slots__ = ("__weakref__",)
+
+
+class _LateHook:
+    """Autograd keeps a node's cotangents only if the node has a hook for them when it starts. So
+    one that is added while it runs gets none this time. The recorder's must not change that."""
+
+    def __init__(self, hook: Callable[[Gradients, Gradients], Any]) -> None:
+        self._hook, self.is_new = hook, True
+
+    def __call__(self, gradients: Gradients, cotangents: Gradients) -> Any:
+        if self.is_new:
+            self.is_new, cotangents = False, ()
+        return self._hook(gradients, cotangents)
+
+
+class NodeHooks(Watcher):
+    """A node is hooked when the first node before it has run, and let go when it has run itself."""
+
+    def __init__(self, state: State, mirror: Mirror) -> None:
+        super().__init__(state)
+        self._mirror = mirror
+        self._hooked: dict[Any, tuple[Table, Table]] = {}
+        hooks = self._before, self._after
+        self._enter, self._leave = map(untraced, hooks) if state.gate.evades_tracing else hooks
+        """Bound once, so that they can be told from the script's hooks."""
+        self.running: Frame | None = None
+        self._link: AnyLink | None = None
+        """Of the node that is running."""
+        self.leaves: dict[int, Tensor] = {}
+        self.suspended = False
+        """While a nested pass runs, which may go through the same nodes."""
+
+    def install(self, undo: ExitStack, roots: Sequence[Any]) -> None:
+        register, enter, leave = getattr(*HOOK_ENTRY), self._enter, self._leave
+
+        def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
+            """PyTorch's handles cost more than the hooks' own work."""
+            if hook is not enter and hook is not leave:
+                return register(table, _LateHook(hook) if self._is_late(table) else hook)
+            if table is None:
+                table = Table()
+            table[self] = hook
+            return table, table
+
+        patch(undo, *HOOK_ENTRY, staticmethod(register_cheaply))
+        undo.callback(self._remove)
+        self._hook([(root, 0) for root in roots])
+
+    def _is_late(self, table: Table | None) -> bool:
+        """Whether these hooks come after the running node, which started with only ours."""
+        tables = self._hooked.get(running_node()) if self.running else None
+        if tables is None or table is not tables[1]:
+            return False
+        others = (hook for key, hook in tables[1].items() if key is not self)
+        return all(type(hook) is _LateHook and hook.is_new for hook in others)
+
+    def _hook(self, edges: Edges) -> None:
+        for node, _ in edges:
+            if node is not None and node not in self._hooked:
+                self._hooked[node] = (
+                    node.register_prehook(self._enter),
+                    node.register_hook(self._leave),
+                )
+
+    def _remove(self) -> None:
+        for before, after in self._hooked.values():
+            del before[self], after[self]
+        self._hooked.clear()
+        del self._enter, self._leave
+
+    def _before(self, cotangents: Gradients) -> None:
+        if self.suspended or get_ident() != self._gate.recording:
+            return
+        node = running_node()
+        kind = type(node).__name__
+        name = self._journal.texts[node.name() if kind == "CppFunction" else kind]
+        if type(node) is AccumulateGrad:
+            leaf = [self._leaf_value(node.variable)]
+            self.running = self._mirror.enter_node(None, name, cotangents, leaf)
+        else:
+            self._link = link = self._links.of(node)
+            self.running = self._mirror.enter_node(link, name, cotangents)
+
+    def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
+        if self.suspended or get_ident() != self._gate.recording:
+            return
+        node = running_node()
+        if type(node) is AccumulateGrad:
+            self._leave_leaf(node, cotangents)
+            return
+        edges = self._links.edges(node)
+        self._hook(edges)
+        if (frame := self.running) is None:
+            return
+        before, after = self._hooked.pop(node)
+        del before[self], after[self]
+        if frame.kind != _OPERATOR and frame.forward is not None:
+            self._mirror.go_to(frame.forward)
+        self._mirror.leave_node(frame, gradients, self._primals(self._link, edges))
+        self.running = None
+
+    def _leave_leaf(self, node: Any, cotangents: Gradients) -> None:
+        if (frame := self.running) is None:
+            return
+        before, after = self._hooked.pop(node)
+        del before[self], after[self]
+        leaf = self.leaves[id(node.variable)] = node.variable
+        with past_overrides():
+            total = None if cotangents[0] is None else leaf.grad
+        self._mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
+        self.running = None
+
+    def _primals(self, link: AnyLink | None, edges: Edges) -> Sequence[int]:
+        """The value to which each of a node's gradients belongs."""
+        if link is not None:
+            inputs = link[3]
+            if len(inputs) == len(edges):
+                return inputs
+            primals, taken = [], 0
+            for node, _ in edges:
+                primals.append(NONE if node is None or taken >= len(inputs) else inputs[taken])
+                taken += node is not None
+            if taken == len(inputs):
+                return primals
+        return [self._output_of(node, slot) for node, slot in edges]
+
+    def _output_of(self, node: Any, slot: int) -> int:
+        if type(node) is AccumulateGrad:
+            return self._tracker.last_value(node.variable)
+        link = None if node is None else self._links.of(node)
+        return link[4][slot] if link and slot < len(link[4]) else NONE
+
+    @unoverridden
+    def _leaf_value(self, leaf: Tensor) -> int:
+        entry = self._tracker.peek(leaf) or self._tracker.read(leaf)
+        self._tracker.note_requires_grad(entry, leaf)
+        return entry.value

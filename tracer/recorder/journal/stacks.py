@@ -1,0 +1,114 @@
+"""Finds the user's frames. It never holds a frame: that would keep its variables alive."""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import islice
+from traceback import walk_tb
+from types import CodeType, FrameType, TracebackType
+
+from ...store import NONE, Site
+from ...torch_private import CHECKPOINT_FILE, ENGINE_CODE
+from .journal import Texts
+
+_MOST_STACKS = 1 << 12
+_DEEPEST = 24
+"""User frames kept. A recursive model would otherwise have a long new stack for every step."""
+
+
+class Stacks:
+    """Gives the text id of a stack, or NONE where no frame is the user's."""
+
+    def __init__(self, texts: Texts, owns: Callable[[str], str | None]) -> None:
+        self._texts = texts
+        self._owns = cache(owns)
+        self._by_places: dict[tuple[int, ...], int] = {}
+        self._by_site: dict[Site, int] = {}
+        self._by_offset: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+        """Code goes by id, since hashing it is slow. Holding it here keeps that id its own."""
+        self.floor: FrameType | None = None
+        """The caller of the code that began recording. It outlives the recording anyway."""
+        self.landing: tuple[FrameType, int] | None = None
+        """A frame that is waiting for a call, and its stack: a walk can end there."""
+
+    def at(self, frame: FrameType | None) -> int:
+        owns, start, floor = self._owns, frame, self.floor
+        landing, below = self.landing or (floor, NONE)
+        places: tuple[int, ...] = ()
+        while frame is not landing:
+            if frame is floor or frame is None:
+                below = NONE
+                break
+            if owns((code := frame.f_code).co_filename):
+                places += (id(code), frame.f_lasti)
+                if len(places) == 2 * _DEEPEST:
+                    break
+            frame = frame.f_back
+        if not places:
+            return below
+        places += (below,)
+        stack = self._by_places.get(places)
+        if stack is None:
+            if len(self._by_places) > _MOST_STACKS:
+                self.forget()
+            stack = self._by_places[places] = self._of(self._places(start))
+        return stack
+
+    def forget(self) -> None:
+        self._by_places, self._by_site, self._by_offset = {}, {}, {}
+
+    def in_backward(self, start: FrameType | None) -> tuple[int, bool]:
+        """The stack if the engine has called the user's code, and whether a checkpoint did."""
+        frame, users, checkpoint = start, False, False
+        while frame is not None and (code := frame.f_code) is not ENGINE_CODE:
+            users = users or bool(self._owns(code.co_filename))
+            checkpoint = checkpoint or code.co_filename == CHECKPOINT_FILE
+            frame = frame.f_back
+        return self.at(start) if users else NONE, checkpoint
+
+    def of_traceback(self, traceback: TracebackType | None) -> int:
+        places = self._places(traceback.tb_frame.f_back)[::-1] if traceback else []
+        while traceback is not None:
+            places.append((traceback.tb_frame.f_code, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return self._of(reversed(places))
+
+    def raised_by_user(self, traceback: TracebackType | None) -> bool:
+        """Whether the user's code lies between the handler and the raise."""
+        return any(self._owns(frame.f_code.co_filename) for frame, _ in walk_tb(traceback))
+
+    def of_site(self, site: Site) -> int:
+        stack = self._by_site.get(site)
+        if stack is None:
+            stack = self._by_site[site] = self._texts[json.dumps([site])]
+        return stack
+
+    def site(self, frame: FrameType | None) -> Site | None:
+        return next(iter(self._sites(self._places(frame))), None)
+
+    def _places(self, frame: FrameType | None) -> list[tuple[CodeType, int]]:
+        places = []
+        while frame is not self.floor and frame is not None:
+            places.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return places
+
+    def _of(self, places: Iterable[tuple[CodeType, int]]) -> int:
+        sites = self._sites(places)
+        return self._texts[json.dumps(sites)] if sites else NONE
+
+    def _sites(self, places: Iterable[tuple[CodeType, int]]) -> list[Site]:
+        owned = ((code, offset) for code, offset in places if self._owns(code.co_filename))
+        return [self._site_at(code, offset) for code, offset in islice(owned, _DEEPEST)]
+
+    def _site_at(self, code: CodeType, offset: int) -> Site:
+        if (id(code), offset) not in self._by_offset:
+            position = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+            line, end_line, column, end_column = (NONE if n is None else n for n in position)
+            file, line = (
+                self._owns(code.co_filename) or "",
+                line if line > 0 else code.co_firstlineno,
+            )
+            site = Site(file, line, code.co_name, column, end_line, end_column)
+            self._by_offset[id(code), offset] = site, code
+        return self._by_offset[id(code), offset][0]

@@ -1,0 +1,134 @@
+"""Keeps a recording within its memory: elements go first, then whole training steps."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+from ...signals import signals_deferred
+from ..journal.heap import trim_heap
+from ..journal.journal import Gap
+from ..journal.printed import Printed
+from .state import State
+
+_USABLE = 0.62
+"""The rest is for what has not been flushed yet, and for the work of dropping and of saving."""
+_MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
+"""Elements keep the rest, so that the latest steps always have theirs."""
+_PINNED = 0.1
+_OVERSHOOT = 1 / 32
+"""By how much elements may pass their share before some are dropped."""
+_BETWEEN_TRIMS = 1 / 8
+"""How much is evicted before the holes that it leaves in the heap are given back."""
+_MOST_STEPS_UNFLUSHED = 8192
+_UNFLUSHED_STEP_BYTES = 1500
+
+
+class Budget:
+    def __init__(
+        self,
+        memory: int,
+        state: State,
+        printed: Printed,
+        notice: Callable[[str], None],
+        forget_texts: Callable[[], set[int]],
+    ) -> None:
+        self._memory, self._printed, self._journal = memory, printed, state.journal
+        self._vault, self._tracker, self._training = state.vault, state.tracker, state.training
+        self._notice, self._forget_texts = notice, forget_texts
+        self._interval = max(min(memory // 16 // _UNFLUSHED_STEP_BYTES, _MOST_STEPS_UNFLUSHED), 32)
+        self._evicted_since_trim = 0
+
+    @property
+    def held(self) -> int:
+        return self._structure + self._vault.nbytes
+
+    def tidy(self) -> None:
+        # A handler that raised while rows move would leave tables that disagree.
+        with signals_deferred():
+            journal = self._journal
+            self._vault.flush()
+            journal.flush()
+            self._training.sum_up()
+            if self._structure > self._memory * _MOST_STRUCTURE:
+                self._drop_steps()
+            if self.held > self._memory * _USABLE:
+                self._drop_elements()
+            spare = max(self._memory * _USABLE - self.held, 0)
+            self._vault.allowance = self._vault.nbytes + int(spare + self._memory * _OVERSHOOT)
+            journal.due = journal.steps.count + self._interval
+
+    @property
+    def _structure(self) -> int:
+        return self._journal.nbytes + self._training.nbytes + self._printed.nbytes
+
+    def _drop_elements(self) -> None:
+        vault, row = self._vault, self._training.first_nonfinite
+        pinned = range(0) if row is None else self._training.contents_of(row)
+        excess, spared = self.held - self._memory * _USABLE, 0
+        doomed = []
+        for id_, blob in sorted(vault.blobs.items()):
+            if excess <= 0:
+                break
+            wanted = blob.contents.start < pinned.stop and pinned.start < blob.contents.stop
+            if wanted and spared + blob.nbytes <= self._memory * _PINNED:
+                spared += blob.nbytes
+            else:
+                doomed.append(id_)
+                excess -= blob.nbytes
+        if self._evicted_since_trim > self._memory * _BETWEEN_TRIMS:
+            self._evicted_since_trim = 0
+            trim_heap()
+        for id_ in doomed:
+            self._evicted_since_trim += vault.blobs[id_].nbytes
+            vault.evict(id_)
+        self._tracker.doubt()
+        self._notice(
+            "over --memory: the oldest values lost their elements, and kept their statistics"
+        )
+
+    def _drop_steps(self) -> None:
+        journal = self._journal
+        kept = sum(map(len, journal.steps.pages))
+        excess = self._structure - self._memory * _STRUCTURE_AFTER_DROPPING
+        wanted = int(kept * min(excess / journal.nbytes, 1))
+        wanted -= self._drop_training_steps(wanted)
+        # Too few whole training steps are left to get back under the limit.
+        slack = (_MOST_STRUCTURE - _STRUCTURE_AFTER_DROPPING) * self._memory
+        if wanted * journal.nbytes / kept > slack / 2:
+            self._cut_longest_stretch(wanted)
+        journal.drop_gaps(self._forget_texts())
+        self._tracker.doubt()
+        self._notice(
+            "over --memory: steps were dropped; every training step kept its loss and gradient norm"
+        )
+
+    def _drop_training_steps(self, wanted: int) -> int:
+        """All but the first, the latest and the first that went non-finite may go, oldest first."""
+        training, starts, dropped = self._training, self._training.starts, 0
+        for stretch in self._stretches():
+            first = max(bisect_left(starts, stretch.start), 1)
+            stop = min(bisect_right(starts, stretch.stop) - 1, len(starts) - 1)
+            pinned, spans = training.first_nonfinite, [(first, stop)]
+            if pinned is not None and first <= pinned < stop:
+                spans = [(first, pinned), (pinned + 1, stop)]
+            for low, high in spans:
+                if low < high and dropped < wanted:
+                    high = min(
+                        high, max(bisect_left(starts, starts[low] + wanted - dropped), low + 1)
+                    )
+                    self._journal.add_gap(Gap(starts[low], starts[high], "memory"))
+                    dropped += starts[high] - starts[low]
+        return dropped
+
+    def _cut_longest_stretch(self, wanted: int) -> None:
+        stretch = max(self._stretches(), key=len)
+        length = min(wanted, len(stretch) * 3 // 4)
+        first = stretch.start or (len(stretch) - length) // 2
+        if length > 1:
+            self._journal.add_gap(Gap(first, first + length, "memory"))
+
+    def _stretches(self) -> list[range]:
+        """The runs of steps between the gaps."""
+        gaps = self._journal.gaps
+        firsts = [0, *(gap.stop for gap in gaps)]
+        stops = [*(gap.first for gap in gaps), self._journal.steps.count]
+        return [range(first, stop) for first, stop in zip(firsts, stops, strict=True)]

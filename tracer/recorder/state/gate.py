@@ -1,0 +1,106 @@
+"""Decides when the recorder is looking."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from threading import get_ident
+from typing import Any, ParamSpec, TypeVar
+
+from ... import tap_private
+from ...torch_private import past_overrides
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._owner: int | None = None
+        self.recording: int | None = None
+        """The thread whose operators are recorded right now, if any."""
+        self.following: int | None = None
+        """The thread whose loops and passes are counted: also outside `--passes`."""
+        self.paused = False
+        self.evades_tracing = False
+        """Whether the hot paths turn `sys.settrace` off while they run."""
+        self._hidden = 0
+        self.while_recording: list[Callable[[ExitStack], None]] = []
+        """Installers of what costs time even when it does nothing."""
+        self._installed: ExitStack | None = None
+
+    def open(self) -> None:
+        self._owner = get_ident()
+        self.pause(self.paused)
+
+    def close(self) -> None:
+        self._owner = None
+        self._update()
+        self._set_installed(False)
+
+    def is_owner(self) -> bool:
+        """Whether the calling thread began the recording."""
+        return get_ident() == self._owner
+
+    def follows(self) -> bool:
+        return get_ident() == self.following
+
+    def records(self) -> bool:
+        return get_ident() == self.recording
+
+    def pause(self, paused: bool) -> None:
+        """While paused the tap is off, so the script runs at full speed."""
+        self.paused = paused
+        self._update()
+        self._set_installed(not paused)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        depth = int(self.is_owner())
+        self._hidden += depth
+        self._update()
+        try:
+            yield
+        finally:
+            self._hidden -= depth
+            self._update()
+
+    def _set_installed(self, wanted: bool) -> None:
+        tap_private.switch(wanted)
+        if wanted and self._installed is None:
+            self._installed = ExitStack()
+            for install in self.while_recording:
+                install(self._installed)
+        elif not wanted and self._installed is not None:
+            self._installed, installed = None, self._installed
+            installed.close()
+
+    def _update(self) -> None:
+        self.following = None if self._hidden else self._owner
+        self.recording = None if self.paused else self.following
+
+
+def untraced(function: Callable[..., R]) -> Callable[..., R]:
+    """Under `sys.settrace`, even code that is not followed takes twice as long."""
+
+    def call(*args: Any) -> R:
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*args)
+        finally:
+            if sys.gettrace() is None:
+                sys.settrace(tracer)
+
+    return call
+
+
+def unoverridden(method: Callable[P, R]) -> Callable[P, R]:
+    """For a method that looks at tensors and runs none of the script's code."""
+
+    @wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        with past_overrides():
+            return method(*args, **kwargs)
+
+    return guarded

@@ -1,0 +1,1 @@
+"""Knows which value each live tensor holds."""

@@ -1,0 +1,1 @@
+"""Keeps and measures the elements of tensors."""

@@ -1,0 +1,183 @@
+"""How a tensor's elements lie in its storage."""
+
+import ctypes
+import json
+import math
+import sys
+import zlib
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...store.elements import ITEM_SIZES
+from .statistics import storage_dtype
+
+ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+"""Faster than `ctypes.string_at`, which also turns a RecursionError into an error of its own."""
+SMALL = 1 << 16
+"""Bytes up to which a copy costs less than measuring a tensor on its own."""
+_MOST_DIMENSIONS = 63
+"""NumPy takes 64, and a group of tensors needs one more."""
+_OVERLAP_WORK = 10_000
+_ALIGNMENT = max(ITEM_SIZES.values())
+_SAMPLES = 1 << 8
+_MOST_LAYOUTS = 1 << 12
+
+
+class Layout:
+    """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
+
+    __slots__ = (
+        "__weakref__",
+        "_texts",
+        "at_start",
+        "bits",
+        "byte_strides",
+        "dense",
+        "dtype",
+        "item_size",
+        "name",
+        "ordinary",
+        "padded",
+        "padding",
+        "reach",
+        "shape",
+        "size",
+        "small",
+        "span",
+        "strides",
+        "tight",
+    )  # fmt: skip
+
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        self.shape, self.strides, self.dtype = tuple(shape), strides, dtype
+        self.name = str(dtype).removeprefix("torch.")
+        self.item_size = ITEM_SIZES.get(self.name, 0) if len(shape) < _MOST_DIMENSIONS else 0
+        """0 where the elements are not kept."""
+        self.bits = storage_dtype(self.name if self.item_size else "uint8")
+        self.byte_strides = tuple(stride * self.item_size for stride in strides)
+        self.size = math.prod(shape)
+        self.reach = _reach(shape, strides) if self.size else 0
+        """How many elements of the storage lie from the first to the last."""
+        self.span = self.reach * self.item_size
+        """Bytes from the first element to the end of the last."""
+        self.padded = -(-self.span // _ALIGNMENT) * _ALIGNMENT
+        """The span, made up so that an element of any dtype can follow it."""
+        self.padding = bytes(self.padded - self.span)
+        self.tight = self.span <= 4 * self.size * self.item_size
+        """Whether the span is worth keeping, gaps and all."""
+        steps = sorted((stride, n) for n, stride in zip(shape, strides, strict=True) if n != 1)
+        self.dense = all(
+            stride == math.prod(n for _, n in steps[:i]) for i, (stride, _) in enumerate(steps)
+        )
+        """Whether its span holds each element once, and nothing else."""
+        self.small = self.tight and 0 < self.span <= SMALL
+        """Whether the span is copied as it lies."""
+        self.ordinary = self.small and self.dense and not dtype.is_complex
+        """Whether it can be a new tensor's that needs no care."""
+        self.at_start: Geometry = (0, self)
+        self._texts: dict[str, str] = {}
+
+    def text(self, device: str = "cpu") -> str:
+        if device not in self._texts:
+            self._texts[device] = json.dumps([self.name, self.shape, self.strides, device])
+        return self._texts[device]
+
+    def everywhere(self, data: Any) -> tuple[NDArray[Any], int]:
+        """For each byte of `data`, the tensor that would start there, in memory order and with each
+        element once; and how often `expand` repeats it."""
+        if self.dense:
+            shape, strides = (self.size,), (self.item_size,)
+        else:
+            axes = sorted(zip(self.byte_strides, self.shape, strict=True), reverse=True)
+            shape, strides = (n for step, n in axes if step), (step for step, _ in axes if step)
+        places = len(data) - self.span + 1
+        tensors = np.ndarray((places, *shape), self.bits, data, 0, (1, *strides))
+        return tensors, self.size // math.prod(tensors.shape[1:])
+
+
+Geometry = tuple[int, Layout]
+"""A storage offset and a layout."""
+
+
+class Layouts:
+    """`of(shape, strides, dtype)` is one object for as long as anything holds it, so geometries are
+    quick to compare and to hash."""
+
+    def __init__(self) -> None:
+        alive: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+
+        @lru_cache(_MOST_LAYOUTS)
+        def of(*key: Any) -> Layout:
+            return alive.get(key) or alive.setdefault(key, Layout(*key))
+
+        self.of = of
+
+    def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return self.of(shape, strides, dtype)
+
+
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+@lru_cache(maxsize=4096)
+def overlap(a: Geometry, b: Geometry) -> bool:
+    """Whether two views of one storage may share an element."""
+    try:
+        return bool(np.shares_memory(_phantom(a), _phantom(b), max_work=_OVERLAP_WORK))  # pyright: ignore[reportArgumentType]
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Exposed:
+    def __init__(self, owner: object, address: int, **interface: Any) -> None:
+        self._owner = owner
+        self.__array_interface__ = {"version": 3, "data": (address, True), **interface}
+
+
+def _phantom(geometry: Geometry) -> NDArray[Any]:
+    """An array with this geometry over memory that is never read."""
+    offset, layout = geometry
+    size = layout.dtype.itemsize
+    strides = tuple(stride * size for stride in layout.strides)
+    address = 4096 + offset * size
+    return np.asarray(
+        _Exposed(None, address, typestr=f"|V{size}", shape=layout.shape, strides=strides)
+    )
+
+
+def address_of(storage: torch.UntypedStorage) -> int:
+    """0 where there is no memory, as behind the zeros of forward-mode differentiation."""
+    try:
+        return storage.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def memory_of(storage: torch.UntypedStorage) -> memoryview:
+    """Cheaper than `bytes_of`, but it does not keep the storage alive."""
+    address = address_of(storage)
+    return ADDRESS_SPACE[address : address + storage.nbytes() if address else 0]
+
+
+def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
+    """A CPU storage's memory, valid until it is resized. `.numpy()` would forbid resizing."""
+    if not address_of(storage):
+        return np.empty(0, np.uint8)
+    return np.asarray(_Exposed(storage, storage.data_ptr(), typestr="|u1", shape=(len(storage),)))
+
+
+def fingerprint(data: memoryview, exact_up_to: int) -> int:
+    """A checksum of the bytes, or of pieces spread evenly over them."""
+    if len(data) <= max(exact_up_to, 8 * _SAMPLES):
+        return zlib.crc32(data)
+    words = data[: len(data) // 8 * 8].cast("Q")
+    return zlib.crc32(words[:: len(words) // _SAMPLES | 1].tobytes())

@@ -1,0 +1,1 @@
+"""Watches what never reaches the tap: modules, Functions, Python loops, core's operators."""

@@ -1,0 +1,122 @@
+"""Makes a scope of each call of a custom autograd Function.
+
+`apply` may be a builtin, and may be bound before recording began, so it is watched as it
+looks up the class's `forward`. That finds one of any kind and from any base, and changes no class.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import tap_private, torch_private
+from ...patches import patch
+from ...store import NONE, Role, ScopeKind
+from ...torch_private import FunctionMeta, FunctionNode
+from ..journal.scopes import Frame
+from ..state.gate import unoverridden
+from ..state.links import Link
+from ..state.state import State, Watcher
+from ..tensors.uses import Use
+
+OnFunction = Callable[[type, tuple[Any, ...]], None]
+
+_PLUMBING = ("gradwalk.", "torch._dynamo", "torch._functorch", "torch._higher_order_ops")
+
+
+class Functions(Watcher):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.on_function: OnFunction | None = None
+        self._without_node: Link | None = None
+        """The call that has just returned, if its class leaves the context to `setup_context`."""
+        self._running: list[Any] = []
+
+    def install(self, undo: ExitStack) -> None:
+        look_up, inherited = FunctionMeta.__getattribute__, torch.autograd.Function.setup_context
+
+        def look_up_and_watch(cls: Any, name: str) -> Any:
+            found = look_up(cls, name)
+            if name == "forward":
+                if torch_private.in_function_forward() and self._watches(cls):
+                    return wraps(found)(partial(self._forward, cls, found))
+            elif name == "setup_context" and self._without_node and found is not inherited:
+                return wraps(found)(partial(self._setup_context, found))
+            return found
+
+        patch(undo, FunctionMeta, "__getattribute__", look_up_and_watch)
+
+    def _watches(self, cls: type) -> bool:
+        return (
+            self._gate.records()
+            and tap_private.is_open()
+            and not cls.__module__.startswith(_PLUMBING)
+            and not torch_private.is_tracing()
+        )
+
+    def _forward(self, cls: type, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        node = args[0] if args and isinstance(args[0], FunctionNode) else None
+        if node is not None and any(node is running for running in self._running):
+            return forward(*args, **kwargs)  # As in `Parent.forward(ctx, x)`.
+        given = args if node is None else args[1:]
+        self._links.settle()
+        if self.on_function and not cls.__module__.startswith("torch._"):
+            self.on_function(cls, given)
+        scopes, stack = self._scopes, self._scopes.place(sys._getframe())[0]
+        inputs = self._read((*given, *kwargs.values()))
+        name = self._journal.texts[cls.__name__]
+        frame = scopes.enter(Frame(ScopeKind.FUNCTION.value, name, stack))
+        self._add_ports(scopes.row(), Role.ARGUMENT, inputs)
+        self._running.append(node)
+        try:
+            result = forward(*args, **kwargs)
+        except BaseException as error:
+            scopes.leave(frame, error)
+            raise
+        finally:
+            self._running.pop()
+        outputs = self._read(result if isinstance(result, tuple) else (result,))
+        self._add_ports(frame.row, Role.RESULT, outputs)
+        scopes.leave(frame)
+        pairs = zip((*given, *kwargs.values()), inputs, strict=True)
+        with torch_private.past_overrides():
+            needing = [value for tensor, value in pairs if value != NONE and tensor.requires_grad]
+        link = Link(NONE, frame, stack, needing, outputs)
+        if node is None:
+            self._without_node = link
+        else:
+            self._attach(node, link)
+        return result
+
+    def _setup_context(self, setup: Any, /, *args: Any, **kwargs: Any) -> Any:
+        link, self._without_node = self._without_node, None
+        result = setup(*args, **kwargs)
+        if link is not None and isinstance(args[0], FunctionNode):
+            self._attach(args[0], link)
+        return result
+
+    @unoverridden
+    def _attach(self, node: Any, link: Link) -> None:
+        self._links.attach(node, link)
+        for tensor in node.dirty_tensors or ():
+            self._tracker.version_bumped(tensor)
+        self._add_ports(link.frame.row, Role.SAVED, self._read(node.to_save or ()))
+
+    @unoverridden
+    def _read(self, items: Any) -> list[int]:
+        values = []
+        for item in items:
+            entry = self._tracker.read(item, Use.HANDS_OVER) if isinstance(item, Tensor) else None
+            if entry:
+                self._tracker.note_requires_grad(entry, item)
+            values.append(entry.value if entry else NONE)
+        return values
+
+    def _add_ports(self, row: int, role: Role, values: list[int]) -> None:
+        for slot, value in enumerate(values):
+            if value != NONE:
+                self._scopes.add_port(row, role, slot, value)

@@ -1,0 +1,172 @@
+"""Watches the ways in which a script's tensors get past the dispatcher."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
+
+from ... import tap_private, torch_private
+from ...patches import WrappedAttribute, WrappedMethod, patch
+from ...store import NONE, Event, OperandFlag, StepFlag, ValueFlag
+from ...torch_private import is_plain, is_tracing, past_overrides
+from ..state.state import Watcher
+from ..tensors.storages import Entry
+from ..tensors.uses import Use
+from . import constructors
+
+_OUR_THREAD = "gradwalk"
+_DETACH = "aten.detach.default"
+
+Method = Callable[..., Any]
+
+
+class Exits(Watcher):
+    def install(self, undo: ExitStack) -> None:
+        wrappers = {
+            "numpy": partial(self._leave, Event.NUMPY),
+            "tolist": partial(self._leave, Event.TOLIST),
+            "detach_": self._detach_in_place,
+            **dict.fromkeys(("apply_", "map_", "map2_"), self._write),
+        }
+        for name, wrapper in wrappers.items():
+            patch(undo, Tensor, name, WrappedMethod(getattr(Tensor, name), wrapper))
+        patch(undo, Tensor, "data", WrappedAttribute(Tensor.data, self._get_data, self._set_data))
+        constructors.install(undo, self._adopted)
+        for owner, name, replacement in torch_private.swap_patches(self._let_go):
+            patch(undo, owner, name, replacement)
+        for owner, name in torch_private.JIT_TRACE_ENTRIES:
+            patch(undo, owner, name, self._gate.hidden()(getattr(owner, name)))
+        patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
+        if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
+            self._tracker.expect_threads()
+        patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
+
+    def _is_watching(self) -> bool:
+        return self._gate.records() and tap_private.is_open() and not is_tracing()
+
+    def _before_move(self) -> None:
+        """The last step's node must be asked what it saved before its tensors move."""
+        if self._gate.is_owner():
+            self._links.settle()
+
+    def _let_go(self, *tensors: Tensor) -> None:
+        self._before_move()
+        self._tracker.let_go(*tensors)
+
+    def _adopted(self, data: Tensor, instance: Tensor) -> None:
+        """`Parameter(h)` cuts the gradient to `h`."""
+        if self._is_watching():
+            with past_overrides():
+                if _are_real((data, instance)) and data.requires_grad:
+                    self._add_step(_DETACH, self._read(data), instance)
+
+    def _leave(self, event: str, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or self._gate.paused:
+            return method(tensor, *args, **kwargs)
+        with self._gate.hidden():
+            result = method(tensor, *args, **kwargs)
+        with past_overrides():
+            if self._is_watching():
+                use = Use.COMPUTES if event == Event.TOLIST else Use.NOTHING
+                self._add_step(event, self._read(tensor, use))
+            if event == Event.NUMPY and tensor.is_cpu:
+                self._tracker.share(tensor)
+        return result
+
+    def _write(self, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with past_overrides():
+            self._tracker.written_unseen(tensor)
+        return method(tensor, *args, **kwargs)
+
+    def _detach_in_place(self, detach: Method, tensor: Tensor) -> Any:
+        if is_dynamo_compiling() or not self._is_watching():
+            return detach(tensor)
+        with past_overrides():
+            source = self._read(tensor)
+        result = detach(tensor)
+        if source[1]:
+            with past_overrides():
+                self._tracker.rename(self._add_step(_DETACH, source, tensor), source[0].name)
+        return result
+
+    def _get_data(self, get: Method, tensor: Tensor) -> Any:
+        if is_dynamo_compiling() or not (self._is_watching() and _are_real((tensor,))):
+            return get(tensor)
+        data = tap_private.untapped(get, tensor)  # Under a mode it would run a `detach` of its own.
+        if _are_real((data,)):
+            with past_overrides():
+                self._add_step(_DETACH, self._read(tensor), data)
+        return data
+
+    def _set_data(self, set_data: Method, tensor: Tensor, new: Any) -> None:
+        """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
+        if is_dynamo_compiling():
+            return set_data(tensor, new)
+        self._before_move()
+        if not self._gate.follows() or not _are_real((tensor, new)):
+            set_data(tensor, new)
+            return self._tracker.let_go(tensor)
+        with past_overrides():
+            old = self._tracker.label(tensor)
+            cuts = self._is_watching() and new.requires_grad and new is not tensor
+            source = self._read(new) if cuts else None
+        set_data(tensor, new)  # In inference mode this is itself a step, which makes handles.
+        self._tracker.let_go(tensor)
+        with past_overrides():
+            self._tracker.moved(tensor)
+            entry = (
+                self._add_step(_DETACH, source, tensor) if source else self._tracker.label(tensor)
+            )
+            if old.name not in (NONE, entry.name):
+                self._tracker.rename(entry, old.name, old.flags & ValueFlag.PARAMETER.value)
+
+    def _scaling(self, scale: Method) -> Method:
+        @wraps(scale)
+        def note_scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
+            result = scale(scaler, *args, **kwargs)
+            if scaler.is_enabled() and self._gate.follows():
+                with torch_private.unobserved():
+                    self._training.scale = scaler.get_scale()
+            return result
+
+        return note_scale
+
+    def _starting(self, start: Method) -> Method:
+        @wraps(start)
+        def note_thread(*args: threading.Thread) -> None:
+            if args[0].name != _OUR_THREAD:
+                self._tracker.expect_threads()
+            start(*args)
+
+        return note_thread
+
+    def _read(self, tensor: Tensor, use: Use = Use.NOTHING) -> tuple[Entry, bool]:
+        self._links.settle()
+        self._catch_up()
+        entry = self._tracker.read(tensor, use)
+        self._tracker.note_requires_grad(entry, tensor)
+        return entry, tensor.requires_grad
+
+    def _add_step(self, op: str, source: tuple[Entry, bool], result: Tensor | None = None) -> Entry:
+        """Gives the result's entry, or the source's if there is none."""
+        stack, origin, flags = self._scopes.place(sys._getframe())
+        flags |= StepFlag.GRAD_ENABLED.value * torch.is_grad_enabled()
+        flags |= StepFlag.VIEW.value * (op == _DETACH)
+        entry, needs = source[0], OperandFlag.REQUIRES_GRAD.value * source[1]
+        made = [] if result is None else [self._tracker.made(result, self._journal.steps.count)]
+        arguments = {"self": {"tensor": 0}} if op == _DETACH else None
+        outputs = [output.value for output in made]
+        self._scopes.add_event(op, [entry.value], outputs, arguments, (stack, origin, flags), needs)
+        return made[0] if made else entry
+
+
+def _are_real(items: tuple[Any, ...]) -> bool:
+    """Whether all are tensors that hold their own elements."""
+    return all(isinstance(item, Tensor) and is_plain(item) and not is_lazy(item) for item in items)

@@ -1,0 +1,130 @@
+"""Names modules by their paths, and their parameters and buffers as `state_dict` does."""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from ...store import ValueFlag
+from ...torch_private import child_modules, is_initialised, is_leaf, own_tensors
+from ..journal.journal import Texts
+from ..tensors.tracker import Tracker
+
+_PARAMETER = ValueFlag.PARAMETER.value
+_MOST_MODELS = 16
+_MOST_VARIABLES = 4
+
+
+@dataclass
+class Known:
+    name: int
+    kind: int
+    path: str
+    """What its tensors' names begin with. A root has none, unless another's would be the same."""
+    is_root: bool = False
+    variables: list[str] = field(default_factory=list)
+    """Those to which a root was assigned."""
+    tables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """The parameters and buffers of it and its descendants, with their prefixes."""
+    alive: weakref.ref[Module] | None = None
+
+    def keys(self) -> set[str]:
+        start = len(self.path) + bool(self.path)
+        return {prefix[start:] + key for prefix, table in self.tables for key, _ in table.items()}
+
+
+class ModuleNames:
+    def __init__(self, texts: Texts, tracker: Tracker) -> None:
+        self._texts, self._tracker = texts, tracker
+        self._known: dict[int, Known] = {}
+        """By the module's id, until it dies. A weak dictionary takes ten times as long."""
+        self._models: deque[weakref.ref[Module]] = deque(maxlen=_MOST_MODELS)
+        """The latest roots that plain variables hold."""
+
+    def of(self, module: Module, outermost: Module | None) -> Known:
+        """Also for one that was added to its parent late, or a root that no variable names."""
+        if known := self._known.get(id(module)):
+            return known
+        if outermost is not None and (outer := self._known.get(id(outermost))):
+            self._learn_below(outermost, outer)
+        return self._known.get(id(module)) or self._learn_root(module, type(module).__name__)
+
+    def assigned(self, variable: str, module: Module) -> None:
+        known = self._known.get(id(module))
+        if variable == "self" or not is_initialised(module) or (known and not known.is_root):
+            return
+        if known is None or not known.variables:
+            known = self._learn_root(module, variable.removeprefix("self."))
+        if variable not in known.variables and len(known.variables) < _MOST_VARIABLES:
+            known.variables.append(variable)
+            if not variable.startswith("self."):
+                self._tell_apart(module, known)
+
+    def name_tensors(self, known: Known) -> None:
+        """Needed at each outermost call, since `.to()` and loading give tensors new storages."""
+        tracker, texts = self._tracker, self._texts
+        named = set()
+        for prefix, table in known.tables:
+            for key, tensor in table.items():
+                if isinstance(tensor, Tensor) and id(tensor) not in named and not is_lazy(tensor):
+                    named.add(id(tensor))
+                    entry, name = tracker.label(tensor), texts[prefix + key]
+                    # `functional_call` lends a module tensors that have their own history.
+                    is_new = entry.name != name or not entry.flags & _PARAMETER
+                    if is_new and (is_leaf(tensor) or not tensor.requires_grad):
+                        tracker.rename(entry, name, _PARAMETER)
+
+    def _tell_apart(self, model: Module, known: Known) -> None:
+        """Two models that both have a `0.weight` get their variables' names in front."""
+        others = [other for ref in self._models if (other := ref()) is not None]
+        if not any(other is model for other in others):
+            self._models.append(weakref.ref(model))
+        keys = known.keys()
+        for other in others:
+            rival = self._known[id(other)]
+            if other is model or not rival.is_root or keys.isdisjoint(rival.keys()):
+                continue
+            ours = [name for name in known.variables if name not in rival.variables]
+            theirs = [name for name in rival.variables if name not in known.variables]
+            if ours and theirs:
+                for root, root_known, name in ((model, known, ours[0]), (other, rival, theirs[0])):
+                    if not root_known.path:
+                        root_known.name, root_known.path = self._texts[name], name
+                        self._learn_below(root, root_known)
+
+    def _remember(self, module: Module, known: Known) -> None:
+        # Called back, `pop` takes the dead reference for its default.
+        known.alive = weakref.ref(module, partial(self._known.pop, id(module)))
+        self._known[id(module)] = known
+
+    def _learn_root(self, root: Module, name: str) -> Known:
+        known = Known(self._texts[name], self._texts[type(root).__name__], "", is_root=True)
+        self._remember(root, known)
+        self._learn_below(root, known)
+        return known
+
+    def _learn_below(self, top: Module, known: Known) -> None:
+        known.tables, seen = [], {id(top)}
+        waiting = [(top, known.path, [known])]
+        while waiting:
+            module, path, holders = waiting.pop()
+            if module is not top:
+                if id(module) in seen:
+                    continue
+                seen.add(id(module))
+                own = Known(self._texts[path], self._texts[type(module).__name__], path)
+                self._remember(module, own)
+                holders = [*holders, own]
+            prefix = path + "." if path else ""
+            for holder in holders:
+                holder.tables += [(prefix, table) for table in own_tensors(module)]
+            children = reversed(child_modules(module).items())
+            waiting += [
+                (child, prefix + key, holders) for key, child in children if child is not None
+            ]
+        self.name_tensors(known)

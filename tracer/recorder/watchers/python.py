@@ -1,0 +1,198 @@
+"""Receives what the script's own code reports: its loops, and the names that it gives."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from threading import get_ident
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from ...store import NONE, Binding, Role, ScopeKind, Site
+from ...torch_private import is_leaf, is_tracing, past_overrides
+from ..backward.mirror import Inflow
+from ..journal.scopes import Frame
+from ..state.state import State, Watcher
+from .modules import Modules
+
+_LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
+_STORED, _PASSED = Binding.STORED.value, Binding.PASSED.value
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_MOST_ITEMS = 16
+_MOST_ELEMENTS = 128
+_DEEPEST = 2
+
+
+class Loop:
+    __slots__ = (
+        "first_value",
+        "frame",
+        "iteration",
+        "passes_done",
+        "ran",
+        "site",
+        "spare",
+        "trips",
+    )
+
+    def __init__(self, frame: Frame, site: Site, first_value: int, passes_done: int) -> None:
+        self.frame, self.site, self.first_value = frame, site, first_value
+        self.passes_done = passes_done
+        self.trips = 0
+        self.ran = False
+        """Whether an iteration has run an operator."""
+        self.iteration: Frame | None = None
+        self.spare: Frame | None = None
+        """An iteration that ran no operator, to be used again."""
+
+
+class PythonEvents(Watcher):
+    def __init__(self, state: State, modules: Modules) -> None:
+        super().__init__(state)
+        self._modules = modules
+        self._elements: defaultdict[str, set[str]] = defaultdict(set)
+
+    def enter_loop(self, kind: str, site: Site, trips: int = 0) -> Loop | None:
+        """`trips` iterations have run already, if the loop began before the recording."""
+        if not self._gate.follows():
+            return None
+        frame = Frame(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
+        values, passes = self._journal.values.count, self._training.passes_done
+        loop = Loop(self._scopes.enter(frame), site, values, passes)
+        loop.trips = trips
+        return loop
+
+    def begin_iteration(self, loop: Loop | None) -> None:
+        # The hot path of plain Python.
+        if loop is None or get_ident() != self._gate.following:
+            return
+        training, values, frame = self._training, self._journal.values.count, loop.iteration
+        if frame is not None:
+            idle = frame.original == NONE and training.passes_done == loop.passes_done
+            if idle and frame is self._scopes.current:
+                # An iteration that left no trace is renumbered.
+                frame.index, frame.inflow.stop = loop.trips, values
+                loop.trips += 1
+                return
+            self.end_iteration(loop)
+        if training.passes_done > loop.passes_done and training.ended:
+            training.begin_next(self._journal.steps.count)
+        loop.passes_done = training.passes_done
+        self._catch_up()
+        frame = loop.spare
+        if frame is None:
+            frame = Frame(_ITERATION, NONE, loop.frame.stack)
+            frame.site = loop.site
+            # Anything from before the loop may be the first iteration's carry.
+            frame.inflow = Inflow(loop.first_value if loop.ran else 0, 0)
+        frame.index, frame.inflow.stop = loop.trips, values
+        loop.trips += 1
+        loop.iteration, loop.spare = self._scopes.enter(frame), None
+
+    def end_iteration(self, loop: Loop | None) -> None:
+        if loop is None or (frame := loop.iteration) is None or get_ident() != self._gate.following:
+            return
+        loop.iteration = None
+        if frame.original == NONE and frame is self._scopes.current:
+            self._scopes.current, loop.spare = frame.parent or frame, frame
+        else:
+            self._scopes.leave(frame)
+            loop.ran = True
+
+    def leave_loop(self, loop: Loop | None, error: BaseException | None = None) -> None:
+        if loop is not None and self._gate.follows():
+            self._scopes.leave(loop.frame, error)
+            self._count_trips(loop)
+
+    def suspend(self, loop: Loop | None) -> None:
+        if loop is None or not self._gate.follows():
+            return
+        frame, scopes = loop.frame, self._scopes
+        if frame.original == NONE and scopes.current is loop.iteration:
+            scopes.current = frame.parent or frame
+        else:
+            self.leave_loop(loop)
+
+    def resume(self, loop: Loop | None) -> None:
+        if loop is not None and self._gate.follows():
+            used = loop.frame.original != NONE
+            loop.frame = self._scopes.enter(loop.frame.again() if used else loop.frame)
+            if (frame := loop.iteration) is not None:
+                loop.iteration = self._scopes.enter(frame.again() if used else frame)
+
+    def assigned(self, name: str, obj: Any, binding: int = Binding.ASSIGNED.value) -> None:
+        if type(obj) not in _PLAIN and self._gate.follows():
+            with past_overrides():
+                # Outside `passes`, only what may last into them is worth its name.
+                passing = self._gate.paused and type(obj) is Tensor
+                if not passing or (obj.requires_grad and is_leaf(obj)):
+                    self._name(name, obj, _DEEPEST, binding)
+
+    def passed(self, parameter: str, obj: Any) -> None:
+        self.assigned(parameter, obj, _PASSED)
+
+    def scope_has_steps(self) -> bool:
+        """If not, the loop that asks may be plain Python, which must stay cheap."""
+        return self._scopes.current.row != NONE
+
+    def stored(self, written: str, element: str, obj: Any) -> None:
+        """`written` is the code's own `states[layer]`, and `element` is `states[1]`."""
+        if not self._gate.records():
+            return
+        known = self._elements[written]
+        # Names are never dropped, and a list may grow for as long as the script runs.
+        if len(known) < _MOST_ELEMENTS:
+            known.add(element)
+        with past_overrides():
+            self._name(element if element in known else written, obj, _DEEPEST, _STORED)
+
+    def _count_trips(self, loop: Loop) -> None:
+        loop.frame.index = loop.trips
+        if loop.frame.original != NONE:
+            self._journal.scopes.set(loop.frame.original, "index", loop.trips)
+
+    def _name(self, name: str, obj: Any, depth: int, binding: int) -> None:
+        # By type, since `isinstance` would run the `__class__` of a proxy or a mock.
+        kind = type(obj)
+        if issubclass(kind, Tensor):
+            if kind is Tensor or not (is_lazy(obj) or is_tracing()):
+                self._name_tensor(name, obj, binding)
+        elif issubclass(kind, Module):
+            if binding != _STORED:
+                self._modules.names.assigned(name, obj)
+        elif depth and kind in (tuple, list, dict) and len(obj) <= _MOST_ITEMS:
+            for key, item in obj.items() if kind is dict else enumerate(obj):
+                if type(item) not in _PLAIN and type(key) in _PLAIN:
+                    self._name(f"{name}[{key!r}]", item, depth - 1, binding)
+        elif depth:
+            for field, item in _fields_of(obj):
+                if type(item) not in _PLAIN:
+                    self._name(f"{name}.{field}", item, depth - 1, binding)
+
+    def _name_tensor(self, name: str, tensor: Tensor, binding: int) -> None:
+        if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
+            return
+        entry, text = self._tracker.label(tensor), self._journal.texts[name]
+        self._tracker.note_requires_grad(entry, tensor)
+        if entry.name == NONE:
+            self._tracker.rename(entry, text)
+        elif entry.value != NONE and not self._gate.paused:
+            alias = text, binding
+            if text == entry.name or alias in entry.aliases or len(entry.aliases) == _MOST_ITEMS:
+                return
+            entry.aliases += (alias,)
+            row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
+            self._scopes.add_port(row, Role.NAMED, binding, entry.value, name=text)
+
+
+def _fields_of(obj: Any) -> Iterable[tuple[str, Any]]:
+    """Of a named tuple, or of a small dataclass or namespace."""
+    kind = type(obj)
+    if issubclass(kind, tuple) and type(getattr(kind, "_fields", None)) is tuple:
+        return zip(obj._fields, obj, strict=False)
+    if kind.__dictoffset__ and (kind is SimpleNamespace or "__dataclass_fields__" in vars(kind)):
+        fields = object.__getattribute__(obj, "__dict__")
+        return list(fields.items()) if len(fields) <= _MOST_ITEMS else ()
+    return ()
