@@ -26,15 +26,16 @@ Function = Callable[..., Any]
 def call_as_pytorch(original: FunctionType, lifter: Lifter, /, *args: Any, **kwargs: Any) -> Any:
     call = _Call(original, lifter)
     run = getattr(call, original.__name__)
-    if not call.is_outermost:
-        return run(*args, **kwargs)
-    with offering(call.zeros):
+    with offering(call.zeros) if call.is_outermost else nullcontext():
         try:
             return run(*args, **kwargs)
         except core.OperatorError as error:
-            if take_terms() is None:  # The call had begun.
+            if not call.is_outermost or take_terms() is None:  # The call had begun.
                 raise
             complaint = str(error)
+        finally:
+            # It refers to `call`, and that cycle would keep the operands alive after the call.
+            call.zeros.reads = None
     # PyTorch's own takes a few odd arguments, and for the others its error is the one to raise.
     try:
         with own_operator.as_without_gradwalk(recorded=True):
