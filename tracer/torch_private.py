@@ -11,6 +11,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.utils import _python_dispatch
 
 from . import tap_private
@@ -81,6 +82,8 @@ SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
 SLOT_HOOKS_ENTRY = (torch._C._autograd.SavedTensor, "register_hooks")
 MAKE_SUBCLASS_ENTRY = (torch.Tensor, "_make_subclass")
 """Takes a class and a tensor, and gives the tensor detached, as an instance of that class."""
+CHECKPOINT_INPUTS_ENTRY = (torch.utils.checkpoint._CheckpointFrame, "save_inputs")
+"""Takes the arguments that a checkpoint keeps, unless it is reentrant and so a custom Function."""
 MODULE_ENTRY = (torch.nn.Module, "_call_impl")
 JIT_TRACE_ENTRIES = [
     (torch._C, "_create_function_from_trace"),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..query import primal_of
 from ..query.names import short_op, value_name
 from ..store import NONE, Phase, ScopeKind, Site, StepFlag, Store, Within, decode_stack
 from .explain.arithmetic import title
@@ -68,7 +69,7 @@ def scope_place(flow: Flow, scope: int, label: str) -> Place:
 def name_of(flow: Flow, value: int) -> str:
     """The user's name for a value in backticks, or else a description."""
     name = value_name(flow.recording, value)
-    primal = flow.recording.gradient_primal(value)
+    primal = primal_of(flow.recording, value)
     if flow.values.name[value] != NONE or (primal != NONE and flow.values.name[primal] != NONE):
         return f"`{name}`"
     step = flow.producer(value)

@@ -1,5 +1,71 @@
-"""Answers each question about a run, once."""
+"""Answers each question about a run, once. Each answer is worked out when it is first asked for.
 
+Call them as `query.mirror(recording, step)`. Views never read a column: they ask here, or decode
+one row through the recording. An analysis that must scan a whole run asks here for arrays.
+"""
+
+from .cache import cached
 from .carries import carries
-
-__all__ = ["carries"]
+from .dataflow import (
+    Fault,
+    Operands,
+    arity,
+    fault_of,
+    is_view,
+    joint_norm,
+    made_within,
+    norm,
+    norm_of_sum,
+    operands,
+    producers,
+    read_from_outside,
+    read_later,
+)
+from .gradients import (
+    Gradient,
+    LeafGradient,
+    Pair,
+    gradient,
+    gradients,
+    leaf_gradients,
+    pair_of,
+    primal_at,
+    primal_of,
+)
+from .lookup import Sighting, Wanted, nearest_names, resolve, sightings
+from .model import Module, Parameter, ParameterState, distance_moved, modules, parameters, results
+from .names import (
+    as_named,
+    carry_names,
+    given_name,
+    has_named_source,
+    is_operator,
+    iteration_at,
+    operator_name,
+    primal_name,
+    result_name,
+    short_op,
+    value_name,
+    why_zero,
+)
+from .passes import (
+    backwards_of,
+    forward_of,
+    is_forward_work,
+    mirror,
+    pass_for,
+    pass_of,
+    passes,
+    passes_around,
+    passes_through,
+)
+from .saved import SavedPart, saved_bytes, saved_parts
+from .scanning import StepRange
+from .structure import Choice, choice, enclosing, forward_ranges, scopes_of_kind, trip_count
+from .training import (
+    TrainingStep,
+    optimizer_step_of,
+    training_step,
+    training_step_of,
+    training_steps,
+)

@@ -3,17 +3,19 @@
 An operator declares its carries. Those of a Python loop are found by data flow.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ..store import Store
-from ..store.rows import Carry, Scope
-from ..store.tables import NONE, Role, ScopeFlag, ScopeKind, rows_of
+from ..store.rows import Carry
+from ..store.tables import NONE, Role, ScopeFlag, ScopeKind
 from .cache import cached
+from .dataflow import norm_of_sum
+from .gradients import shares_by_nodes
+from .passes import pass_of, passes_around
 from .python_carries import python_carries
+from .structure import trip_count
 
 _Shares = dict[tuple[int, int], list[int]]
 """The gradients handed on, by iteration and by slot or primal."""
@@ -31,9 +33,8 @@ def _carries(recording: Store, loop: int) -> list[Carry]:
 def find_carries(recording: Store, loop: int, own_passes: bool = True) -> list[Carry]:
     """Without `own_passes`, a pass does not count for the iteration that called it."""
     scope, iterations = recording.scope(loop), recording.iterations(loop)
-    numbers = recording.tables.scopes.index[iterations]
-    trips = max(scope.index, int(numbers.max(initial=NONE)) + 1)
-    by_python = scope.name in ("for", "while")
+    numbers, trips = recording.tables.scopes.index[iterations], trip_count(recording, loop)
+    by_python = scope.is_python_loop
     entering = python_carries(recording, loop) if by_python else _declared(recording, iterations)
     if not entering:
         return []
@@ -52,7 +53,7 @@ def find_carries(recording: Store, loop: int, own_passes: bool = True) -> list[C
             shares = _handed_within(recording, callers[number], value) if number in callers else []
             if shares := shares or handed.get((number, value if by_python else slot)):
                 carry.gradients[number] = shares[0] if len(shares) == 1 else NONE
-                carry.grad_norms[number] = _norm(recording, shares)
+                carry.grad_norms[number] = norm_of_sum(recording, shares)
         carries.append(carry)
     return carries
 
@@ -79,7 +80,7 @@ def _mirrors(recording: Store, iterations: np.ndarray) -> np.ndarray:
         visits = recording.visits(iteration)[1:]
         backward = visits[scopes.flags[visits] & ScopeFlag.BACKWARD != 0].tolist()
         if len(backward) > 1:
-            passes = [_pass_of(recording, visit) for visit in backward]
+            passes = [pass_of(recording, visit) for visit in backward]
             backward = [visit for visit, p in zip(backward, passes, strict=True) if p == passes[0]]
         mirrors += backward
     return np.sort(np.array(mirrors, np.int32))
@@ -99,10 +100,9 @@ def _handed_by_nodes(recording: Store, mirrors: np.ndarray, primal: int) -> _Sha
     """Only a loop's first iteration sums the shares of a value from before the loop."""
     scopes, handed = recording.tables.scopes, defaultdict(list)
     wanted = set(mirrors.tolist())
-    shares = [(p.scope, p.value) for p in recording.gradients(primal) if p.role == Role.HANDED]
-    for _, value, around in _of_outermost_nodes(recording, shares):
-        for mirror in wanted.intersection(around):
-            handed[int(scopes.index[mirror]), primal].append(value)
+    for share in shares_by_nodes(recording, recording.gradients(primal)):
+        for mirror in wanted.intersection(recording.path(share.scope)):
+            handed[int(scopes.index[mirror]), primal].append(share.value)
     return handed
 
 
@@ -121,41 +121,15 @@ def _handed_within(recording: Store, iteration: int, primal: int) -> list[int]:
 
     One with `create_graph` does not count: it is forward work, which a later pass differentiates.
     """
-    scopes, ports = recording.tables.scopes, recording.tables.ports
-    span = rows_of(ports.scope, iteration + 1, scopes.first.searchsorted(scopes.stop[iteration]))
-    wanted = (ports.primal[span] == primal) & (ports.role[span] == Role.HANDED)
-    shares = zip(
-        ports.scope[span][wanted].tolist(), ports.value[span][wanted].tolist(), strict=True
-    )
-    by_pass = defaultdict(list)
-    for node, value, around in _of_outermost_nodes(recording, shares):
-        passes = [row for row in around if row > iteration and scopes.kind[row] == ScopeKind.PASS]
+    scopes, by_pass = recording.tables.scopes, defaultdict(list)
+    for share in shares_by_nodes(recording, recording.gradients(primal, iteration)):
+        node = recording.scope(share.scope)
+        passes = [row for row in passes_around(recording, node.id) if row > iteration]
         forward = scopes.first[node.original] if node.origin == NONE else node.origin
         is_own = passes and forward >= scopes.first[iteration]
         if is_own and not scopes.flags[passes[0]] & ScopeFlag.CREATE_GRAPH:
-            by_pass[passes[0]].append(value)
+            by_pass[passes[0]].append(share.value)
     return next(iter(by_pass.values()), [])
-
-
-def _of_outermost_nodes(
-    recording: Store, shares: Iterable[tuple[int, int]]
-) -> Iterator[tuple[Scope, int, list[int]]]:
-    """From scopes and what they hand on: each node, its share, and the scopes around it."""
-    by_nodes = [
-        (scope, value) for row, value in shares if _is_a_node(scope := recording.scope(row))
-    ]
-    nodes = {node.id for node, _ in by_nodes}
-    for node, value in by_nodes:
-        around = recording.path(node.id)[:-1]
-        # A call of core's hands on the sum of its own nodes' shares.
-        if nodes.isdisjoint(around):
-            yield node, value, around
-
-
-def _is_a_node(scope: Scope) -> bool:
-    if scope.kind == ScopeKind.OPERATOR:
-        return scope.origin != NONE
-    return scope.kind not in (ScopeKind.ITERATION, ScopeKind.PASS)
 
 
 def _ports_of(recording: Store, scopes: np.ndarray, role: Role) -> np.ndarray:
@@ -166,20 +140,3 @@ def _ports_of(recording: Store, scopes: np.ndarray, role: Role) -> np.ndarray:
     lengths = stops - firsts
     rows = np.arange(lengths.sum()) + np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
     return rows[ports.role[rows] == role]
-
-
-def _pass_of(recording: Store, scope: int) -> int:
-    kinds = recording.tables.scopes.kind
-    return next((row for row in recording.path(scope)[::-1] if kinds[row] == ScopeKind.PASS), NONE)
-
-
-def _norm(recording: Store, shares: list[int]) -> float | None:
-    if len(shares) == 1:
-        contents, row = recording.tables.contents, recording.tables.values.content[shares[0]]
-        return None if contents.nans[row] == NONE else float(contents.norm[row])
-    arrays = [array for share in shares if (array := recording.array(share)) is not None]
-    if len(arrays) < len(shares):
-        return None
-    with np.errstate(all="ignore"):
-        magnitudes = np.abs(np.sum(arrays, axis=0)).astype(np.float64).ravel()
-    return math.nan if np.isnan(magnitudes).any() else math.hypot(*magnitudes)

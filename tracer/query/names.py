@@ -1,14 +1,30 @@
-"""What to call operators and values."""
+"""What to call operators and values, the same on every screen and in every message."""
 
-from ..store.store import Store
-from ..store.tables import NONE, Event, StepFlag, Zero
+from functools import lru_cache
 
+from ..store import NONE, Event, ScopeKind, Store, Zero
+from .cache import cached
+from .carries import carries
+from .dataflow import arity, is_view, operands
+from .gradients import primal_at, primal_of
+from .structure import enclosing
+
+_FAMILIAR_NAMES = {
+    "lift_fresh": "tensor",
+    "_local_scalar_dense": "item",
+    "_to_copy": "cast",
+    "linalg_vector_norm": "norm",
+    "pass_on": "pass on",
+}
 _WHY_ZERO = {
     Zero.BRANCH: "its branch was not taken",
     Zero.NO_TRIPS: "its loop made no trips",
     Zero.NO_GRADIENT: "no gradient came back to it",
     Zero.IN_CASE: "in case its Function gives None",
 }
+_LONGEST_VIEW_CHAIN = 6
+_MOST_NAMED_RESULTS = 4
+_MOST_OPERANDS = 64
 
 
 def short_op(op: str) -> str:
@@ -17,35 +33,116 @@ def short_op(op: str) -> str:
     return parts[1] if len(parts) > 1 else op
 
 
+@lru_cache(maxsize=4096)
+def operator_name(op: str) -> str:
+    """An operator as users know it: `softmax` for `aten._softmax.default`."""
+    name = short_op(op).removeprefix("_foreach_")
+    tidied = name.lstrip("_").removeprefix("native_").removesuffix("_forward")
+    return _FAMILIAR_NAMES.get(name, name if name.endswith("__") else tidied)
+
+
+def is_operator(op: str, name: str) -> bool:
+    """Whether a name that the user typed means this operator, in any of its spellings."""
+    return name in (op, op.rpartition(".")[0], short_op(op), operator_name(op))
+
+
 def why_zero(recording: Store, step: int) -> str:
     """`0: its branch was not taken`, for a step that fills in zeros. Empty for any other."""
-    if recording.text(recording.tables.steps.op[step]) != Event.ZEROS:
+    if recording.op(step) != Event.ZEROS:
         return ""
-    return f"0: {_WHY_ZERO.get(recording.step(step).arguments.get('reason', ''), 'filled in')}"
+    return f"0: {_WHY_ZERO.get(recording.arguments(step).get('reason', ''), 'filled in')}"
 
 
-def value_name(recording: Store, value: int) -> str:
-    """The user's name for a value, `∇h` for a gradient, or else its producer's operator."""
-    row = recording.value(value)
-    if row.name:
-        return row.name
-    primal = _primal(recording, value)
-    if primal != NONE and primal < value:
-        return "∇" + value_name(recording, primal)
-    if row.producer == NONE:
-        return "tensor"
-    return short_op(recording.text(recording.tables.steps.op[row.producer]))
+def value_name(recording: Store, value: int, step: int = NONE) -> str:
+    """The user's name, `∇h` for a gradient, `weight.t` for a view, or else its operator's name.
+
+    At a step, the carries of the iteration around it go by the names of those carries.
+    """
+    iteration = iteration_at(recording, step)
+    if not given_name(recording, value, iteration):
+        primal = primal_of(recording, value) if step == NONE else primal_at(recording, value, step)
+        if NONE < primal < value:
+            return "∇" + primal_name(recording, primal, iteration)
+    return primal_name(recording, value, iteration)
 
 
-def _primal(recording: Store, value: int) -> int:
-    """A sum of gradients that is still partial belongs to what its last share belongs to."""
-    primal, producer = recording.gradient_primal(value), recording.tables.values.producer[value]
-    if primal != NONE or producer == NONE:
-        return primal
-    steps = recording.tables.steps
-    adds = short_op(recording.text(steps.op[producer])) in ("add", "add_")
-    if not (adds and steps.flags[producer] & StepFlag.ACCUMULATES.value):
-        return NONE
-    # An `add` in the forward passes one gradient to several values, so the share must be clear.
-    shares = recording.primals(recording.step(producer).inputs[-1].value)
-    return shares[0] if len(shares) == 1 else NONE
+def primal_name(recording: Store, value: int, iteration: int = NONE) -> str:
+    """As `value_name`, for what follows a `∇`. In a second derivative that is a gradient too."""
+    shown, suffix = value, ""
+    for _ in range(_LONGEST_VIEW_CHAIN):
+        step = recording.producer(shown)
+        if name := given_name(recording, shown, iteration):
+            return name + suffix
+        if step == NONE:
+            return "tensor"
+        if not is_view(recording, step):
+            break
+        suffix = ".view" if suffix else f".{operator_name(recording.op(step))}"
+        shown = operands(recording, step).inputs[0]
+    step = recording.producer(shown)
+    return operator_name(recording.op(step)) if step != NONE else "tensor"
+
+
+def given_name(recording: Store, value: int, iteration: int = NONE) -> str:
+    """The user's name, or empty."""
+    own = _own_name(recording, value, iteration)
+    return own or _own_name(recording, as_named(recording, value, iteration), iteration)
+
+
+def has_named_source(recording: Store, value: int, iteration: int = NONE) -> bool:
+    """Whether `primal_name` is made from a name of the user's, and not from an operator's."""
+    for _ in range(_LONGEST_VIEW_CHAIN):
+        if given_name(recording, value, iteration):
+            return True
+        if (step := recording.producer(value)) == NONE or not is_view(recording, step):
+            break
+        value = operands(recording, step).inputs[0]
+    return False
+
+
+def result_name(recording: Store, step: int, iteration: int = NONE) -> str:
+    """The user's names for what a step makes, if there are few."""
+    outputs = operands(recording, step).outputs if arity(recording, step) <= _MOST_OPERANDS else []
+    names = dict.fromkeys(filter(None, (given_name(recording, v, iteration) for v in outputs)))
+    return ", ".join(names) if len(names) <= _MOST_NAMED_RESULTS else ""
+
+
+def as_named(recording: Store, value: int, iteration: int = NONE) -> int:
+    """The value, or the reshaping of it that comes next if the user named only that."""
+    shown, step = value, recording.producer(value)
+    if step == NONE:
+        return value
+    for view in range(step + 1, min(step + _LONGEST_VIEW_CHAIN, len(recording))):
+        if _own_name(recording, shown, iteration) or not is_view(recording, view):
+            break
+        (base,), (result,), _ = operands(recording, view)
+        is_same = base == shown and recording.type(result).size == recording.type(value).size
+        if not is_same or short_op(recording.op(view)) == "detach":
+            break
+        shown = result
+    return shown if _own_name(recording, shown, iteration) else value
+
+
+def iteration_at(recording: Store, step: int) -> int:
+    """The innermost iteration around a step, as its forward's row; else -1."""
+    around = enclosing(recording, step, ScopeKind.ITERATION) if 0 <= step < len(recording) else []
+    return recording.scope(around[-1]).original if around else NONE
+
+
+@cached
+def carry_names(recording: Store, iteration: int) -> dict[int, str]:
+    """The values that enter and leave an iteration as carries."""
+    if iteration == NONE:
+        return {}
+    row = recording.scope(iteration)
+    return {
+        value: carry.name
+        for carry in carries(recording, row.parent)
+        for value in reversed(carry.values[row.index : row.index + 2])
+        if value != NONE
+    }
+
+
+def _own_name(recording: Store, value: int, iteration: int) -> str:
+    carried = carry_names(recording, iteration).get(value) if iteration != NONE else None
+    return carried or recording.text(recording.tables.values.name.item(value))

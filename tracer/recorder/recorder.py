@@ -21,6 +21,7 @@ from .watchers.custom_functions import Functions, OnFunction
 from .watchers.exits import Exits
 from .watchers.modules import Modules
 from .watchers.python import PythonEvents
+from .watchers.updates import Updates
 
 
 class Here(NamedTuple):
@@ -54,7 +55,14 @@ class Recorder:
         state.journal.tidy = self._budget.tidy
         self._dispatch = Dispatch(state)
         passes, modules, self._functions = Passes(state), Modules(state), Functions(state)
-        self._watchers = (self._dispatch, passes, self._functions, Exits(state), state.links)
+        self._watchers = (
+            self._dispatch,
+            passes,
+            self._functions,
+            Exits(state),
+            Updates(state),
+            state.links,
+        )
         state.gate.while_recording.append(modules.install)
         self._observer = ControlFlow(state, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(state, modules)

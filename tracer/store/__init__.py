@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         TensorType,
         Value,
     )
-    from .store import Store, decode_stack, decode_type
+    from .store import Index, Store, decode_stack, decode_type
     from .tables import (
         NONE,
         Binding,
@@ -45,7 +45,7 @@ __all__ = [
     "Carry",
     "Column",
     "Ending",
-    "Event",
+    "Event", "Index",
     "Operand",
     "OperandFlag",
     "OperatorCall",

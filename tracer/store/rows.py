@@ -7,6 +7,8 @@ from .sites import Site
 from .tables import OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
 
 Phase = Literal["forward", "backward"]
+PYTHON_LOOPS = ("for", "while")
+LEAF_NODE = "AccumulateGrad"
 
 
 class Operand(NamedTuple):
@@ -68,11 +70,16 @@ class TensorType(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_inexact(self) -> bool:
+        """Floating or complex, and so able to have a gradient and a meaningful norm."""
+        return "float" in self.dtype or "complex" in self.dtype
+
 
 class Value(NamedTuple):
     id: int
     name: str
-    """The user's first name for it, or empty. See `Store.gradient_primal` for gradients."""
+    """The user's first name for it, or empty."""
     type: TensorType
     statistics: Statistics | None
     producer: int
@@ -96,6 +103,15 @@ class Scope(NamedTuple):
     original: int
     origin: int
     flags: ScopeFlag
+
+    @property
+    def is_python_loop(self) -> bool:
+        return self.kind == ScopeKind.LOOP and self.name in PYTHON_LOOPS
+
+    @property
+    def is_leaf_node(self) -> bool:
+        """Whether it is the node of a backward pass that fills a leaf's `.grad`."""
+        return self.kind == ScopeKind.OPERATOR and self.name.endswith(LEAF_NODE)
 
     @property
     def phase(self) -> Phase:

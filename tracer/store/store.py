@@ -1,7 +1,7 @@
 """A recorded run as plain columns, with its rows decoded and indexed."""
 
 import json
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +36,10 @@ from .tables import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+# An enum is slow to call.
+_KINDS = list(ScopeKind)
+_scope_flags, _value_flags = cache(ScopeFlag), cache(ValueFlag)
+
 
 @lru_cache(maxsize=4096)
 def decode_stack(text: str) -> tuple[Site, ...]:
@@ -48,7 +52,7 @@ def decode_type(text: str) -> TensorType:
     return TensorType(dtype, tuple(shape), tuple(strides), device)
 
 
-class _Index:
+class Index:
     """The rows in which a column holds a given id, in order."""
 
     def __init__(self, column: Column) -> None:
@@ -60,10 +64,7 @@ class _Index:
 
 
 class Store:
-    """Everything that one run did. `len(recording)` is its number of steps.
-
-    Decode single rows with `step`, `value` and `scope`; scan a whole run through `tables`.
-    """
+    """Decodes single rows and cells. Only `query` and the recorder read `tables` themselves."""
 
     def __init__(self, tables: Tables, texts: list[str], blobs: Blobs, run: Run) -> None:
         self.tables = tables
@@ -89,9 +90,9 @@ class Store:
         made = {member for member in members.values() if OperandFlag.OUTPUT in member}
         return Step(
             int(id_),
-            self.text(steps.op[id_]),
-            json.loads(self.text(steps.arguments[id_]) or "{}"),
-            decode_stack(self.text(steps.stack[id_])),
+            self.op(id_),
+            self.arguments(id_),
+            self.stack(id_),
             int(steps.scope[id_]),
             int(steps.origin[id_]),
             StepFlag(int(steps.flags[id_])),
@@ -100,41 +101,75 @@ class Store:
         )
 
     def value(self, id_: int) -> Value:
-        values, contents = self.tables.values, self.tables.contents
-        row = values.content[id_]
-        statistics = Statistics(*(getattr(contents, f)[row].item() for f in Statistics._fields))
+        values = self.tables.values
         return Value(
             int(id_),
-            self.text(values.name[id_]),
-            decode_type(self.texts[contents.type[row]]),
-            statistics if statistics.nans != NONE else None,
-            int(values.producer[id_]),
-            int(values.storage[id_]),
-            ValueFlag(int(values.flags[id_])),
-            bool(contents.blob[row] != NONE),
+            self.text(values.name.item(id_)),
+            self.type(id_),
+            self.statistics(id_),
+            self.producer(id_),
+            values.storage.item(id_),
+            _value_flags(values.flags.item(id_)),
+            self.tables.contents.blob.item(values.content.item(id_)) != NONE,
         )
 
     def scope(self, id_: int) -> Scope:
         scopes = self.tables.scopes
         return Scope(
             int(id_),
-            ScopeKind(int(scopes.kind[id_])),
-            int(scopes.parent[id_]),
-            int(scopes.first[id_]),
-            int(scopes.stop[id_]),
-            self.text(scopes.name[id_]),
-            self.text(scopes.detail[id_]),
-            int(scopes.index[id_]),
-            decode_stack(self.text(scopes.stack[id_])),
-            int(scopes.original[id_]),
-            int(scopes.origin[id_]),
-            ScopeFlag(int(scopes.flags[id_])),
+            _KINDS[scopes.kind.item(id_)],
+            scopes.parent.item(id_),
+            scopes.first.item(id_),
+            scopes.stop.item(id_),
+            self.text(scopes.name.item(id_)),
+            self.text(scopes.detail.item(id_)),
+            scopes.index.item(id_),
+            decode_stack(self.text(scopes.stack.item(id_))),
+            scopes.original.item(id_),
+            scopes.origin.item(id_),
+            _scope_flags(scopes.flags.item(id_)),
         )
+
+    # A step may have as many operands as a loop is long. These read one cell without them.
+
+    def op(self, step: int) -> str:
+        return self.text(self.tables.steps.op.item(step))
+
+    def arguments(self, step: int) -> dict[str, Any]:
+        return json.loads(self.text(self.tables.steps.arguments.item(step)) or "{}")
+
+    def stack(self, step: int) -> tuple[Site, ...]:
+        return decode_stack(self.text(self.tables.steps.stack.item(step)))
+
+    def scope_of(self, step: int) -> int:
+        return self.tables.steps.scope.item(step)
+
+    def has(self, step: int, flag: StepFlag) -> bool:
+        return bool(self.tables.steps.flags.item(step) & flag.value)
+
+    def kind(self, scope: int) -> ScopeKind:
+        return _KINDS[self.tables.scopes.kind.item(scope)]
+
+    def producer(self, value: int) -> int:
+        return self.tables.values.producer.item(value)
+
+    def is_flagged(self, value: int, flag: ValueFlag) -> bool:
+        return bool(self.tables.values.flags.item(value) & flag.value)
+
+    def type(self, value: int) -> TensorType:
+        content = self.tables.values.content.item(value)
+        return decode_type(self.texts[self.tables.contents.type.item(content)])
+
+    def statistics(self, value: int) -> Statistics | None:
+        contents, row = self.tables.contents, self.tables.values.content.item(value)
+        if contents.nans.item(row) == NONE:
+            return None
+        return Statistics(*(getattr(contents, name).item(row) for name in Statistics._fields))
 
     def ports(self, scope: int, role: Role) -> list[Port]:
         rows = rows_of(self.tables.ports.scope, scope, scope + 1)
-        ports = map(self._port, range(rows.start, rows.stop))
-        return [port for port in ports if port.role == role]
+        chosen = rows.start + np.flatnonzero(self.tables.ports.role[rows] == role.value)
+        return [self._port(row) for row in chosen.tolist()]
 
     def array(self, value: int) -> NDArray[Any] | None:
         """A copy of the elements, if they were kept. bfloat16 and float8 come as float32."""
@@ -191,7 +226,7 @@ class Store:
     def operator_call(self, scope: int) -> OperatorCall | None:
         """How a loop or conditional was differentiated; None for Python's own loops."""
         row = self.scope(scope)
-        if row.kind not in (ScopeKind.LOOP, ScopeKind.CONDITIONAL) or row.name in ("for", "while"):
+        if row.kind not in (ScopeKind.LOOP, ScopeKind.CONDITIONAL) or row.is_python_loop:
             return None
         detail = self.scope(row.original).detail
         call = OperatorCall(**json.loads(detail or "{}"))
@@ -206,18 +241,12 @@ class Store:
         rows = self._operands_by_value[value]
         return np.unique(operands.step[rows[operands.flags[rows] & OperandFlag.OUTPUT.value == 0]])
 
-    def gradients(self, primal: int) -> list[Port]:
-        """The RECEIVED (whole) and HANDED (partial) gradients of a value, by scope."""
-        return [self._port(row) for row in self._ports_by_primal[primal]]
-
-    def gradient_primal(self, value: int) -> int:
-        """The first value of which this one is a gradient. Add passes one gradient to several."""
-        return next(iter(self.primals(value)), NONE)
-
-    def primals(self, value: int) -> list[int]:
-        """Every value of which this one is a gradient, or a share of one, in order."""
-        primals = self.tables.ports.primal[self._ports_by_value[value]]
-        return [primal for primal in dict.fromkeys(primals.tolist()) if primal != NONE]
+    def gradients(self, primal: int, within: int = 0) -> list[Port]:
+        """The ports that hold a value's gradient or a share of it, in a scope and those below."""
+        rows, scopes, ports = self._ports_by_primal[primal], self.tables.scopes, self.tables.ports
+        after = max(int(scopes.first.searchsorted(scopes.stop[within])), within + 1)
+        span = rows_of(ports.scope, within, after)
+        return [self._port(row) for row in rows[rows_of(rows, span.start, span.stop)].tolist()]
 
     def _port(self, row: int) -> Port:
         ports = self.tables.ports
@@ -235,29 +264,24 @@ class Store:
         row = self.tables.values.content[value]
         if contents.blob[row] == NONE:
             return None
-        type_ = decode_type(self.texts[contents.type[row]])
-        return self.blobs[int(contents.blob[row])], int(contents.offset[row]), type_
+        return self.blobs[int(contents.blob[row])], int(contents.offset[row]), self.type(value)
 
     @cached_property
-    def _scopes_by_parent(self) -> _Index:
-        return _Index(self.tables.scopes.parent)
+    def _scopes_by_parent(self) -> Index:
+        return Index(self.tables.scopes.parent)
 
     @cached_property
-    def _scopes_by_original(self) -> _Index:
-        return _Index(self.tables.scopes.original)
+    def _scopes_by_original(self) -> Index:
+        return Index(self.tables.scopes.original)
 
     @cached_property
-    def _scopes_by_origin(self) -> _Index:
-        return _Index(self.tables.scopes.origin)
+    def _scopes_by_origin(self) -> Index:
+        return Index(self.tables.scopes.origin)
 
     @cached_property
-    def _operands_by_value(self) -> _Index:
-        return _Index(self.tables.operands.value)
+    def _operands_by_value(self) -> Index:
+        return Index(self.tables.operands.value)
 
     @cached_property
-    def _ports_by_primal(self) -> _Index:
-        return _Index(self.tables.ports.primal)
-
-    @cached_property
-    def _ports_by_value(self) -> _Index:
-        return _Index(self.tables.ports.value)
+    def _ports_by_primal(self) -> Index:
+        return Index(self.tables.ports.primal)

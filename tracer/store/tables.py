@@ -83,6 +83,8 @@ class ValueFlag(IntFlag):
     """Memory from `torch.empty` that may be unfilled. It is measured only if computed with."""
     UNREAD = 8
     """Memory from outside that no step has read in full, so it is neither kept nor measured."""
+    BUFFER = 16
+    """Of the values flagged `PARAMETER`, those that are buffers."""
 
 
 class ScopeKind(IntEnum):
@@ -105,6 +107,7 @@ class ScopeKind(IntEnum):
     """The backward of the forward step `origin`; `name` is autograd's, or empty for core's.
     `AccumulateGrad` has no origin, nor has a node whose forward was not recorded."""
     OPTIMIZER = 9
+    """An optimizer's `step`; `name` is its class, and `index` counts the run's updates."""
 
 
 class ScopeFlag(IntFlag):
@@ -128,12 +131,12 @@ class Role(IntEnum):
     CARRY = 2
     """`value` enters a forward iteration of a control-flow operator as the carry `name`."""
     ARGUMENT = 3
-    """`value` is a tensor argument of a custom Function, or a parameter of an optimizer. Only an
-    optimizer's first step lists them."""
+    """`value` is a tensor argument of a custom Function, or of a module as `name`; or a parameter
+    of an optimizer. Only an optimizer's first step lists them."""
     RESULT = 4
-    """`value` is a tensor that a custom Function returned."""
+    """`value` is a tensor that a custom Function or a module returned, under the key `name`."""
     SAVED = 5
-    """A custom Function saved `value` for its backward."""
+    """A custom Function saved `value` for its backward, or a checkpoint in the scope keeps it."""
     NAMED = 6
     """`value`, which already had a name, was also bound to `name`. `slot` is a `Binding`."""
 
@@ -144,6 +147,8 @@ class Binding(IntEnum):
     """In a list or a dict, by a subscript or by `append`."""
     PASSED = 2
     """To a function's parameter."""
+    ITEM = 3
+    """As an iteration begins, mostly to the loop's target. The name may be its first."""
 
 
 def _column(dtype: str, refers: str = "") -> Any:
@@ -259,12 +264,17 @@ class TrainingSteps(Table):
 
     A training step is one outermost backward pass without `create_graph`, with the forward that
     leads to it and the update that follows. `scope` is its pass, or -1 once it is dropped.
+    It holds the steps first..stop-1. `updates` optimizer steps had ended before its pass; -1 if
+    that is unknown.
     """
 
     number: Column = _column("<i8")
     scope: Column = _reference("scopes")
     loss: Column = _column("<f8")
     gradient_norm: Column = _column("<f8")
+    first: Column = _reference("bounds")
+    stop: Column = _reference("bounds")
+    updates: Column = _column("<i8")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ...tracer import query
 from ...tracer.query.names import why_zero
 from ...tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
 from ..text.words import plain
@@ -74,7 +75,7 @@ def _seed_name(facts: Facts, step: int) -> str:
 
 
 def _gradient_name(facts: Facts, step: int) -> str:
-    primals = map(facts.recording.gradient_primal, facts.operands(step).outputs)
+    primals = (query.primal_of(facts.recording, v) for v in facts.operands(step).outputs)
     return next(("∇" + facts.name(primal) for primal in primals if primal != NONE), "")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...tracer import query
 from ...tracer.store import NONE, Event, Role, ScopeKind, StepFlag
 from .boundary import Item, boundary
 from .facts import Facts
@@ -157,7 +158,7 @@ class Wiring:
         sums = sorted((part.first for part in parts if part.kind == NodeKind.SUM), reverse=True)
         for operands in map(self._facts.operands, sums):
             for result in operands.outputs:
-                told = self._facts.recording.gradient_primal(result)
+                told = query.primal_of(self._facts.recording, result)
                 primals[result] = primals.get(result, NONE) if told == NONE else told
                 primals.update(dict.fromkeys(operands.inputs, primals[result]))
                 if primals[result] != NONE:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import TypeVar
 
+from ...tracer import query
 from ...tracer.recording import Recording
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ def is_short(recording: Recording) -> bool:
 
 def build_indexes(recording: Recording) -> None:
     """Asks once for each index that a frame reads. The first question sorts a whole column."""
-    recording.primals(0)
+    query.primal_of(recording, 0)
     recording.visits(0)
     recording.backward_scopes(0)
 

@@ -6,6 +6,7 @@ from functools import partial
 from textual.timer import Timer
 
 from ...tracer.analysis import why
+from ...tracer.query import pair_of
 from ...tracer.query.names import value_name
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
@@ -15,7 +16,6 @@ from ..cursor.search import Entry
 from ..text.words import count
 from .background import in_thread
 from .labels import breadcrumbs, site_label, step_label
-from .probes.gradients import pair_of
 from .widgets.dialogs import MOST_CHOICES, Choice, Prompt
 from .workbench import Workbench
 

@@ -184,7 +184,7 @@ REFUSALS = {
     "is not a gradwalk recording": lambda: b"print('hello')\n" * 9,
     "not a gradwalk": lambda: zipped({"gradwalk.json": None}),
     "is truncated": lambda: FIXTURE.read_bytes()[:-30],
-    "has format 2, .* upgrade": lambda: zipped({"gradwalk.json": '{"format": 2}'}),
+    "has format 3, .* upgrade": lambda: zipped({"gradwalk.json": '{"format": 3}'}),
     "no format version": lambda: zipped({"gradwalk.json": '{"format": true}'}),
     "oversized: texts.json declares 4,000,000,000": lambda: declaring(4_000_000_000),
     "oversized: steps/op.npy": lambda: zipped({"steps/op.npy": b"\x93NUMPY\1\0G\0" + HUGE}),

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from gradwalk.tracer.query import pair_of
 from gradwalk.viz.cursor import Position, Stuck
 from gradwalk.viz.ui.probes.evaluate import Evaluator
-from gradwalk.viz.ui.probes.gradients import pair_of, parameters, pass_at_hand
+from gradwalk.viz.ui.probes.gradients import parameters, pass_at_hand
 from gradwalk.viz.ui.probes.saved import saved_by
 from gradwalk.viz.ui.probes.series import Chart, Series
 from gradwalk.viz.ui.probes.slices import parse_plane

@@ -33,6 +33,8 @@ def watching(
             running.append((frame, frame.f_trace))
             frame.f_trace = follower
             follower.set_pace(frame)
+    for frame, _ in running[:1]:
+        _name_variables(frame)
     if outer:
         notice(PAUSED)
     called = watcher.called
@@ -50,6 +52,15 @@ def watching(
                 frame.f_trace.finish(frame)
                 frame.f_trace = previous
                 _drop_snapshot(frame)
+
+
+def _name_variables(frame: FrameType) -> None:
+    """The tensors and models that the block finds ready, by the names that it knows them by."""
+    used = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+    own = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    for name, item in (used | own).items():
+        if name.isidentifier() and name not in UNNAMED:
+            runtime.assigned(name, item)
 
 
 def _has_snapshot(code: CodeType) -> bool:

@@ -45,9 +45,9 @@ class Assembly:
         for log in (journal.operands, journal.ports):
             log.keep(lambda page: among(page.columns["value"], ids["values"]))
         journal.ports.keep(lambda page: among(page.columns["scope"], ids["scopes"]))
-        training["scope"] = self._renumbered(training["scope"], "scopes")
         summaries = {
-            name: training[name].astype(dtype) for name, dtype, _ in TrainingSteps.columns()
+            name: (self._renumbered(training[name], to) if to else training[name]).astype(dtype)
+            for name, dtype, to in TrainingSteps.columns()
         }
         steps, operands, values, contents, scopes, ports = map(self._table, journal.logs)
         _sort_by(ports, ports.scope)

@@ -23,7 +23,8 @@ from ..tensors.tracker import Tracker
 from ..vault.vault import Vault
 from .gate import Gate, unoverridden
 
-_SUMMARY_BYTES = 48
+_SUMMARY_BYTES = 64
+_STILL_OPEN = 1 << 62
 
 
 class Training:
@@ -41,6 +42,7 @@ class Training:
         self.stops = options.stop_on is not None
         self.number = 0
         self.passes_done = 0
+        self.updates_done = 0
         self.next_start = 0
         """Where the next training step will have begun; NONE while that is still to be seen."""
         self.scale: float | None = None
@@ -49,6 +51,7 @@ class Training:
         self._gap_start = NONE
         self._numbers, self._scopes_of, self.starts = array("q"), array("q"), array("q")
         self._losses, self._norms, self._first_contents = array("d"), array("d"), array("q")
+        self._stops, self._updates = array("q"), array("q")
         self._unsummed: list[tuple[int, list[int], float | None]] = []
         self.first_nonfinite: int | None = None
         """A row of the summaries."""
@@ -67,6 +70,8 @@ class Training:
             self._pause(0)
 
     def begin_next(self, start: int) -> None:
+        if self._numbers and self._numbers[-1] == self.number:
+            self._stops[-1] = start
         self.number += 1
         self.start = self.next_start = start
         self._first_content = self._journal.contents.count if start == self._now else self._pass_end
@@ -83,6 +88,7 @@ class Training:
             self.begin_next(self._now if self.next_start == NONE else self.next_start)
 
     def updated(self) -> None:
+        self.updates_done += 1
         if self.ended:
             self.next_start = NONE
 
@@ -97,6 +103,8 @@ class Training:
                 (self._numbers, self.number),
                 (self._scopes_of, scope),
                 (self.starts, self.start),
+                (self._stops, _STILL_OPEN),
+                (self._updates, self.updates_done),
                 (self._first_contents, self._first_content),
                 (self._losses, _total(roots) / (scale or 1)),
                 (self._norms, math.nan),
@@ -137,8 +145,11 @@ class Training:
     def columns(self) -> dict[str, Column]:
         if self._gap_start != NONE and not self._gate.paused and self.next_start != NONE:
             self._journal.add_gap(Gap(self._gap_start, self.next_start, "passes"))
-        names = ("number", "scope", "loss", "gradient_norm")
-        columns = (self._numbers, self._scopes_of, self._losses, self._norms)
+        names = ("number", "scope", "loss", "gradient_norm", "first", "stop", "updates")
+        columns = (
+            self._numbers, self._scopes_of, self._losses, self._norms, self.starts, self._stops,
+            self._updates,
+        )  # fmt: skip
         return {name: np.array(column) for name, column in zip(names, columns, strict=True)}
 
     @property

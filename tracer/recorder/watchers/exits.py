@@ -125,7 +125,8 @@ class Exits(Watcher):
                 self._add_step(_DETACH, source, tensor) if source else self._tracker.label(tensor)
             )
             if old.name not in (NONE, entry.name):
-                self._tracker.rename(entry, old.name, old.flags & ValueFlag.PARAMETER.value)
+                kind = old.flags & (ValueFlag.PARAMETER | ValueFlag.BUFFER).value
+                self._tracker.rename(entry, old.name, kind)
 
     def _scaling(self, scale: Method) -> Method:
         @wraps(scale)

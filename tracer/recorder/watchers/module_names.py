@@ -1,9 +1,11 @@
 """Names modules by their paths, and their parameters and buffers as `state_dict` does."""
 
+import inspect
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +18,9 @@ from ..journal.journal import Texts
 from ..tensors.tracker import Tracker
 
 _PARAMETER = ValueFlag.PARAMETER.value
+_KINDS = (_PARAMETER, _PARAMETER | ValueFlag.BUFFER.value)
+_UNNAMED = ("",) * 16
+"""For what `*args` takes."""
 _MOST_MODELS = 16
 _MOST_VARIABLES = 4
 
@@ -26,16 +31,20 @@ class Known:
     kind: int
     path: str
     """What its tensors' names begin with. A root has none, unless another's would be the same."""
+    argument_names: tuple[str, ...]
+    """Those of its `forward`."""
     is_root: bool = False
     variables: list[str] = field(default_factory=list)
     """Those to which a root was assigned."""
-    tables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    """The parameters and buffers of it and its descendants, with their prefixes."""
+    tables: list[tuple[str, dict[str, Any], int]] = field(default_factory=list)
+    """The parameters and buffers of it and its descendants, with their prefixes and flags."""
     alive: weakref.ref[Module] | None = None
 
     def keys(self) -> set[str]:
         start = len(self.path) + bool(self.path)
-        return {prefix[start:] + key for prefix, table in self.tables for key, _ in table.items()}
+        return {
+            prefix[start:] + key for prefix, table, _ in self.tables for key, _ in table.items()
+        }
 
 
 class ModuleNames:
@@ -69,7 +78,7 @@ class ModuleNames:
         """Needed at each outermost call, since `.to()` and loading give tensors new storages."""
         tracker, texts = self._tracker, self._texts
         named = set()
-        for prefix, table in known.tables:
+        for prefix, table, flags in known.tables:
             for key, tensor in table.items():
                 if isinstance(tensor, Tensor) and id(tensor) not in named and not is_lazy(tensor):
                     named.add(id(tensor))
@@ -77,7 +86,7 @@ class ModuleNames:
                     # `functional_call` lends a module tensors that have their own history.
                     is_new = entry.name != name or not entry.flags & _PARAMETER
                     if is_new and (is_leaf(tensor) or not tensor.requires_grad):
-                        tracker.rename(entry, name, _PARAMETER)
+                        tracker.rename(entry, name, flags)
 
     def _tell_apart(self, model: Module, known: Known) -> None:
         """Two models that both have a `0.weight` get their variables' names in front."""
@@ -102,8 +111,17 @@ class ModuleNames:
         known.alive = weakref.ref(module, partial(self._known.pop, id(module)))
         self._known[id(module)] = known
 
+    def _known_as(self, module: Module, name: str, path: str) -> Known:
+        forward = inspect.getattr_static(type(module), "forward", None)
+        while type(forward) is FunctionType and "__wrapped__" in vars(forward):
+            forward = vars(forward)["__wrapped__"]
+        code = forward.__code__ if type(forward) is FunctionType else None
+        names = (*code.co_varnames[1 : code.co_argcount], *_UNNAMED) if code else _UNNAMED
+        return Known(self._texts[name], self._texts[type(module).__name__], path, names)
+
     def _learn_root(self, root: Module, name: str) -> Known:
-        known = Known(self._texts[name], self._texts[type(root).__name__], "", is_root=True)
+        known = self._known_as(root, name, "")
+        known.is_root = True
         self._remember(root, known)
         self._learn_below(root, known)
         return known
@@ -117,12 +135,14 @@ class ModuleNames:
                 if id(module) in seen:
                     continue
                 seen.add(id(module))
-                own = Known(self._texts[path], self._texts[type(module).__name__], path)
+                own = self._known_as(module, path, path)
                 self._remember(module, own)
                 holders = [*holders, own]
             prefix = path + "." if path else ""
             for holder in holders:
-                holder.tables += [(prefix, table) for table in own_tensors(module)]
+                holder.tables += [
+                    (prefix, *pair) for pair in zip(own_tensors(module), _KINDS, strict=True)
+                ]
             children = reversed(child_modules(module).items())
             waiting += [
                 (child, prefix + key, holders) for key, child in children if child is not None

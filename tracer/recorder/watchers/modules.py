@@ -1,38 +1,35 @@
-"""Makes scopes of modules and optimizer steps."""
+"""Makes a scope of each call of a module, with its arguments and results."""
 
 import sys
 from contextlib import ExitStack
+from dataclasses import is_dataclass
 from functools import wraps
+from itertools import islice
 from typing import Any
 
-from torch.autograd.profiler import record_function
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import (
-    register_optimizer_step_pre_hook,
-)
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private
 from ...patches import patch
-from ...store import Role, ScopeKind
+from ...store import NONE, Role, ScopeKind
 from ..journal.scopes import Frame
 from ..state.gate import unoverridden
 from ..state.state import State, Watcher
+from ..tensors.uses import Use
 from .module_names import ModuleNames
 
 _MODULE = ScopeKind.MODULE.value
+_MOST_PARTS = 16
 
 
 class Modules(Watcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self.names = ModuleNames(state.journal.texts, state.tracker)
-        self._listed = WeakIdKeyDictionary()
-        """The optimizers whose parameters have been listed."""
         self._running: list[Module] = []
-        self._updates: list[Frame] = []
 
     def install(self, undo: ExitStack) -> None:
         # Global hooks would do, but `torch.compile` warns of them and Ctrl-C skips them.
@@ -43,7 +40,7 @@ class Modules(Watcher):
         def call_in_scope(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not gate.records():
                 return call(module, *args, **kwargs)
-            frame, landing = self._enter(module), stacks.landing
+            frame, landing = self._enter(module, args, kwargs), stacks.landing
             if self._scopes.backward is None:
                 stacks.landing = sys._getframe(), frame.stack
             try:
@@ -54,50 +51,63 @@ class Modules(Watcher):
             finally:
                 stacks.landing = landing
                 self._running.pop()
-            self._scopes.leave(frame)
+            self._leave(frame, result)
             return result
 
         patch(undo, owner, name, call_in_scope)
-        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        # An exception skips an optimizer's other hook, but not the profiler's label around it.
-        leave_label = record_function.__exit__
+        keep = getattr(*torch_private.CHECKPOINT_INPUTS_ENTRY)
 
-        @wraps(leave_label)
-        def leave_update(*args: Any) -> Any:
-            if not is_dynamo_compiling() and args[0].name.startswith("Optimizer.step#"):
-                self._after_update(args[2])
-            return leave_label(*args)
+        @wraps(keep)
+        def keep_inputs(checkpoint: Any, *args: Any) -> None:
+            if not is_dynamo_compiling() and gate.records():
+                self._add_ports(Role.SAVED, _tensors_in(args, "", depth=1))
+            keep(checkpoint, *args)
 
-        patch(undo, record_function, "__exit__", leave_update)
+        patch(undo, *torch_private.CHECKPOINT_INPUTS_ENTRY, keep_inputs)
 
     @unoverridden
-    def _enter(self, module: Module) -> Frame:
+    def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
         running = self._running
         known = self.names.of(module, running[0] if running else None)
         if not running:
             self.names.name_tensors(known)
         stack = self._scopes.place(sys._getframe(3))[0]
         running.append(module)
-        return self._scopes.enter(Frame(_MODULE, known.name, stack, detail=known.kind))
+        frame = self._scopes.enter(Frame(_MODULE, known.name, stack, detail=known.kind))
+        named = [*zip(known.argument_names, args, strict=False), *kwargs.items()]
+        self._add_ports(Role.ARGUMENT, [t for name, item in named for t in _tensors_in(item, name)])
+        return frame
+
+    def _leave(self, frame: Frame, result: Any) -> None:
+        if self._scopes.current is frame:
+            self._add_ports(Role.RESULT, _tensors_in(result, ""))
+        self._scopes.leave(frame)
 
     @unoverridden
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if self._gate.records():
-            name, stack = (
-                self._journal.texts[type(optimizer).__name__],
-                self._scopes.place(sys._getframe())[0],
-            )
-            frame = self._scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack))
-            self._updates.append(frame)
-            if optimizer not in self._listed:
-                self._listed[optimizer] = True
-                parameters = (p for group in optimizer.param_groups for p in group["params"])
-                for slot, parameter in enumerate(p for p in parameters if not is_lazy(p)):
-                    entry = self._tracker.peek(parameter) or self._tracker.read(parameter)
-                    self._scopes.add_port(self._scopes.row(), Role.ARGUMENT, slot, entry.value)
+    def _add_ports(self, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
+        scopes, texts = self._scopes, self._journal.texts
+        for slot, (name, tensor) in enumerate(tensors):
+            if not is_lazy(tensor):
+                value = self._tracker.read(tensor, Use.NOTHING).value
+                text = texts[name] if name else NONE
+                scopes.add_port(scopes.row(), role, slot, value, NONE, text)
 
-    def _after_update(self, error: BaseException | None) -> None:
-        if self._gate.follows():
-            if self._updates:
-                self._scopes.leave(self._updates.pop(), error)
-            self._training.updated()
+
+def _tensors_in(item: Any, name: str, depth: int = 3) -> list[tuple[str, Tensor]]:
+    """The first tensors in nested tuples, lists, dicts and dataclasses, each with its path.
+
+    It runs none of the script's code, which a subclass's `__iter__` would be.
+    """
+    kind = type(item)
+    if issubclass(kind, Tensor):
+        return [(name, item)]
+    if issubclass(kind, tuple | list):
+        items = (tuple if issubclass(kind, tuple) else list).__iter__(item)
+        parts = ((name and f"{name}[{index}]", part) for index, part in enumerate(items))
+    elif issubclass(kind, dict) or is_dataclass(kind):
+        fields = item if issubclass(kind, dict) else getattr(item, "__dict__", {})
+        parts = ((key if type(key) is str else "", part) for key, part in dict.items(fields))
+    else:
+        return []
+    first = islice(parts, _MOST_PARTS if depth else 0)
+    return [found for key, part in first for found in _tensors_in(part, key, depth - 1)]

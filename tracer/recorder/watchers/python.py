@@ -15,6 +15,7 @@ from ...torch_private import is_leaf, is_tracing, past_overrides
 from ..backward.mirror import Inflow
 from ..journal.scopes import Frame
 from ..state.state import State, Watcher
+from ..tensors.storages import Entry
 from .modules import Modules
 
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
@@ -53,6 +54,8 @@ class PythonEvents(Watcher):
         super().__init__(state)
         self._modules = modules
         self._elements: defaultdict[str, set[str]] = defaultdict(set)
+        self._items: defaultdict[Frame, dict[int, tuple[int, Entry]]] = defaultdict(dict)
+        """By name, what an iteration bound before it had a row, with its number at that time."""
 
     def enter_loop(self, kind: str, site: Site, trips: int = 0) -> Loop | None:
         """`trips` iterations have run already, if the loop began before the recording."""
@@ -95,6 +98,7 @@ class PythonEvents(Watcher):
         if loop is None or (frame := loop.iteration) is None or get_ident() != self._gate.following:
             return
         loop.iteration = None
+        self._add_items(frame)
         if frame.original == NONE and frame is self._scopes.current:
             self._scopes.current, loop.spare = frame.parent or frame, frame
         else:
@@ -103,6 +107,8 @@ class PythonEvents(Watcher):
 
     def leave_loop(self, loop: Loop | None, error: BaseException | None = None) -> None:
         if loop is not None and self._gate.follows():
+            if loop.iteration is not None:
+                self._add_items(loop.iteration)
             self._scopes.leave(loop.frame, error)
             self._count_trips(loop)
 
@@ -148,6 +154,13 @@ class PythonEvents(Watcher):
         with past_overrides():
             self._name(element if element in known else written, obj, _DEEPEST, _STORED)
 
+    def _add_items(self, iteration: Frame) -> None:
+        for name, (number, entry) in self._items.pop(iteration, {}).items():
+            if NONE not in (iteration.row, entry.value) and number == iteration.index:
+                self._scopes.add_port(
+                    iteration.row, Role.NAMED, Binding.ITEM, entry.value, name=name
+                )
+
     def _count_trips(self, loop: Loop) -> None:
         loop.frame.index = loop.trips
         if loop.frame.original != NONE:
@@ -176,6 +189,9 @@ class PythonEvents(Watcher):
             return
         entry, text = self._tracker.label(tensor), self._journal.texts[name]
         self._tracker.note_requires_grad(entry, tensor)
+        current = self._scopes.current
+        if current.row == NONE and current.kind == _ITERATION and binding == Binding.ASSIGNED:
+            self._items[current][text] = current.index, entry
         if entry.name == NONE:
             self._tracker.rename(entry, text)
         elif entry.value != NONE and not self._gate.paused:

@@ -18,6 +18,7 @@ from .typed_json import decode
 _NEVER_NONE = frozenset({
     "steps.op", "steps.scope", "operands.step", "operands.value", "values.content",
     "contents.type", "scopes.first", "scopes.stop", "scopes.original", "ports.scope", "ports.value",
+    "training_steps.first", "training_steps.stop",
 })  # fmt: skip
 
 
@@ -78,6 +79,7 @@ def _check_order(recording: Store) -> None:
         ("operands", tables.operands.step),
         ("ports", tables.ports.scope),
         ("scopes", tables.scopes.first),
+        ("training steps", tables.training_steps.first),
     ]:
         _require(column[:-1] <= column[1:], f"its {label} are out of order")
 

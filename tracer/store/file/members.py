@@ -10,14 +10,15 @@ import numpy as np
 
 from ..run import Run
 from ..store import Store
-from ..tables import Table, Tables
+from ..tables import Column, Table, Tables
+from . import format1
 from .archive import Archive, Damaged, open_member, write_column
 from .blobs import SavedBlobs, write_blobs
 from .checks import check_recording
 from .destination import HEADER, RecordingFileError, StrPath, replacing, starts_as_recording
 from .typed_json import decode
 
-FORMAT = 1
+FORMAT = 2
 
 _TABLES: dict[str, type[Table]] = get_type_hints(Tables)
 
@@ -85,11 +86,21 @@ def _read(archive: Archive) -> Store:
         )
     run = decode(Run, archive.json("run.json"), "run")
     texts = decode(list[str], archive.json("texts.json"), "texts")
-    tables = {
-        name: table(*(archive.column(f"{name}/{c.name}.npy", c.dtype) for c in table.columns()))
-        for name, table in _TABLES.items()
-    }
+    tables = {name: _read_table(archive, name, version) for name in _TABLES}
     blobs = SavedBlobs(archive)
     recording = Store(Tables(**tables), texts, blobs, run)  # pyright: ignore[reportArgumentType]
     check_recording(recording, blobs.sizes)
+    if version == 1:
+        format1.migrate(recording)
     return recording
+
+
+def _read_table(archive: Archive, name: str, version: int) -> Table:
+    columns: list[Column] = []
+    for spec in _TABLES[name].columns():
+        member = f"{name}/{spec.name}.npy"
+        if version == 1 and member in format1.ABSENT:
+            columns.append(np.zeros(len(columns[0]), spec.dtype))
+        else:
+            columns.append(archive.column(member, spec.dtype))
+    return _TABLES[name](*columns)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from textual.binding import Binding, BindingType
 
+from ....tracer.query import pair_of
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Stuck
 from ...text.words import tensor_type
 from ..background import QUICK_ELEMENTS
 from ..labels import element_label, name_at
-from ..probes.gradients import pair_of
 from ..probes.slices import Plane, first_fault, parse_plane, plane_through
 from ..widgets.lines import Line, justify
 from ..widgets.pane import Pane, notice

@@ -5,13 +5,13 @@ from itertools import zip_longest
 
 import numpy as np
 
+from ....tracer.query import Pair, pair_of
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Event, Operand, OperandFlag, ScopeKind, StepFlag, rows_of
 from ...cursor import Position
 from ...text.words import number, tensor_type
 from ..background import QUICK_ELEMENTS
 from ..labels import call_label, element_label, magnitude, name_at, scope_label
-from ..probes.gradients import Pair, pair_of
 from ..widgets.charts import heat_map, histogram, real_numbers
 from ..widgets.lines import Line, fit, fit_line, wrap
 from ..widgets.pane import Changed, Listing, Row, notice

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from ....tracer.query import pair_of
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Operand, ScopeKind
 from ...cursor import Position, Stuck
 from ...cursor.moves import forward_of
 from ...cursor.scanning import enclosing
-from .gradients import pair_of
 
 _NEED_THE_TERMINAL = ("exit", "quit", "input", "help", "breakpoint")
 _LONGEST_REPLY = 20_000

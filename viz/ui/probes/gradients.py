@@ -18,52 +18,12 @@ from ....tracer.store import (
 from ...cursor.scanning import operand_rows, scopes_around
 
 
-class Pair(NamedTuple):
-    value: int
-    gradient: int
-    partial: bool = False
-    """The gradient is one operator's share, to which others may be added."""
-
-
 class Parameter(NamedTuple):
     value: int
     gradient: int
     """-1 if the pass gave it none, or gave it only `shares` that nothing added up."""
     shares: int
     step: int
-
-
-def pair_of(recording: Recording, value: int, step: int) -> Pair:
-    """A value with its whole gradient in the pass at hand, or a gradient with its value."""
-    tables = recording.tables
-    ports, scope = tables.ports, int(tables.steps.scope[step])
-    own = rows_of(ports.scope, scope, scope + 1)
-    primals = ports.primal[own][(ports.value[own] == value) & (ports.primal[own] != NONE)]
-    primal = int(primals[0]) if len(primals) else NONE
-    if primal == NONE and recording.gradient_primal(value) < value:
-        primal = recording.gradient_primal(value)
-    if primal != NONE:
-        # What AccumulateGrad hands on is the leaf's .grad.
-        in_grad = recording.scope(scope).name.endswith("AccumulateGrad")
-        return Pair(
-            primal, value, not in_grad and value not in ports.value[_received(recording, primal)]
-        )
-    rows = _received(recording, value)
-    if not len(rows):
-        return Pair(value, NONE)
-    passes = scopes_around(recording, step, ScopeKind.PASS)
-    start = tables.scopes.first[passes[-1]] if passes else step
-    later = rows[tables.scopes.first[ports.scope[rows]] >= start]
-    return Pair(value, int(ports.value[later[0] if len(later) else rows[-1]]))
-
-
-def _received(recording: Recording, primal: int) -> Column:
-    ports = recording.tables.ports
-    rows = np.flatnonzero(ports.primal == primal)
-    rows = rows[ports.role[rows] == Role.RECEIVED]
-    # A loop's or an iteration's ports hold only what flows in at its edge.
-    kinds = recording.tables.scopes.kind[ports.scope[rows]]
-    return rows[np.isin(kinds, (ScopeKind.OPERATOR, ScopeKind.FUNCTION, ScopeKind.PASS))]
 
 
 def pass_at_hand(recording: Recording, step: int) -> int:

@@ -1,0 +1,118 @@
+"""What `Recording.find` gives."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from . import query
+from .store import NONE, ScopeFlag, ScopeKind, Site, Store, ValueFlag, Within
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .analysis import Link
+
+
+class NotKeptError(LookupError):
+    """The recording does not hold a value's elements."""
+
+
+@dataclass(frozen=True, repr=False)
+class Found:
+    """One forward value of a recording, with its gradient."""
+
+    name: str
+    _sighting: query.Sighting
+    _recording: Store = field(compare=False)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.dtype}{list(self.shape)} at step {self.step}>"
+
+    @property
+    def value(self) -> int:
+        """Its number in the recording."""
+        return self._sighting.value
+
+    @property
+    def step(self) -> int:
+        return self._sighting.step
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._recording.type(self.value).shape
+
+    @property
+    def dtype(self) -> str:
+        return self._recording.type(self.value).dtype
+
+    @property
+    def file(self) -> str | None:
+        return self._site.file if self._site else None
+
+    @property
+    def line(self) -> int | None:
+        return self._site.line if self._site else None
+
+    @property
+    def within(self) -> tuple[Within, ...]:
+        return tuple(self._recording.within(self._sighting.scope))
+
+    @property
+    def norm(self) -> float | None:
+        return query.norm(self._recording, self.value)
+
+    @property
+    def grad_norm(self) -> float | None:
+        if self._gradient is None:
+            return None
+        norm = self._gradient.norm(self._recording)
+        return self._sum_of_parts().norm().item() if norm is None else norm
+
+    def tensor(self) -> "Tensor":
+        return self._elements(self.value, self.name)
+
+    def grad(self) -> "Tensor | None":
+        return self._sum_of_parts() if self._gradient else None
+
+    def why(self, element: tuple[int, ...] | None = None) -> "list[Link]":
+        from .analysis import why  # Late, so that `record` does not pay for it.
+
+        return why(self._recording, self.value, element)
+
+    @property
+    def _site(self) -> Site | None:
+        scope = self._recording.scope(self._sighting.scope)
+        is_call = scope.kind == ScopeKind.MODULE and self._is_result_of(scope.name)
+        return scope.site if is_call else next(iter(self._recording.stack(self.step)), None)
+
+    def _is_result_of(self, path: str) -> bool:
+        meant = query.resolve(self._recording, self.name)
+        return meant is not None and meant[0] == path
+
+    @cached_property
+    def _gradient(self) -> query.Gradient | None:
+        recording = self._recording
+        training = query.training_step_of(recording, self.step)
+        if training and training.pass_ != NONE:
+            own = query.gradient(recording, self.value, training.pass_)
+            if own or recording.is_flagged(self.value, ValueFlag.LEAF | ValueFlag.PARAMETER):
+                return own
+        # Of two losses, the second gets its gradient from the next pass. One that builds a graph
+        # is forward work, and counts only in a run with no other.
+        for pass_, gradient in query.gradients(recording, self.value).items():
+            if not (training and recording.scope(pass_).flags & ScopeFlag.CREATE_GRAPH):
+                return gradient
+        return None
+
+    def _sum_of_parts(self) -> "Tensor":
+        parts = self._gradient.parts if self._gradient else ()
+        first, *rest = (self._elements(part, f"the gradient of {self.name}") for part in parts)
+        return sum(rest, first)
+
+    def _elements(self, value: int, name: str) -> "Tensor":
+        if (tensor := self._recording.tensor(value)) is None:
+            raise NotKeptError(
+                f"the elements of {name} were not kept: raise the recording's memory, or record "
+                "fewer training steps"
+            )
+        return tensor

@@ -1,0 +1,142 @@
+"""What steps read and make, and how large those values are."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import NONE, Column, OperandFlag, StepFlag, Store, rows_of
+from .cache import cached
+from .scanning import StepRange, has, inside, operand_rows
+
+_MOST_SUMMED = 2_000
+_MOST_SUMMED_ELEMENTS = 1 << 26
+
+
+class Operands(NamedTuple):
+    inputs: list[int]
+    outputs: list[int]
+    saved: list[int]
+
+
+class Fault(IntEnum):
+    """The worst number that some values hold. It prints as `NaN`, `inf` or nothing."""
+
+    NONE = 0
+    INF = 1
+    NAN = 2
+
+    def __str__(self) -> str:
+        return ("", "inf", "NaN")[self]
+
+
+@cached
+def operands(recording: Store, step: int) -> Operands:
+    table = recording.tables.operands
+    rows = rows_of(table.step, step, step + 1)
+    values, flags = table.value[rows], table.flags[rows]
+    made = has(flags, OperandFlag.OUTPUT)
+    chosen = values[~made], values[made], values[has(flags, OperandFlag.SAVED)]
+    return Operands(*(column.tolist() for column in chosen))
+
+
+def arity(recording: Store, step: int) -> int:
+    """How many inputs and outputs it has. An `unbind` has as many as its loop is long."""
+    rows = rows_of(recording.tables.operands.step, step, step + 1)
+    return rows.stop - rows.start
+
+
+def is_view(recording: Store, step: int) -> bool:
+    """Whether a step only shows one tensor in another way. `split` is a fork, so it is not."""
+    if not recording.has(step, StepFlag.VIEW) or "lift_fresh" in recording.op(step):
+        return False
+    return arity(recording, step) == 2 and len(operands(recording, step).outputs) == 1
+
+
+def producers(recording: Store, values: Column) -> Column:
+    return recording.tables.values.producer[values]
+
+
+def read_from_outside(recording: Store, ranges: list[StepRange]) -> Column:
+    """The values that some steps read and did not make, once for each reading."""
+    table, rows = recording.tables.operands, operand_rows(recording, ranges)
+    values = table.value[rows[~has(table.flags[rows], OperandFlag.OUTPUT)]]
+    return values[~inside(producers(recording, values), ranges)]
+
+
+def made_within(recording: Store, ranges: list[StepRange]) -> Column:
+    table, rows = recording.tables.operands, operand_rows(recording, ranges)
+    return table.value[rows[has(table.flags[rows], OperandFlag.OUTPUT)]]
+
+
+def read_later(recording: Store, ranges: list[StepRange]) -> Column:
+    """The values that some steps make and that a later forward step reads."""
+    values = made_within(recording, ranges)
+    last = _last_readers(recording)[values]
+    return values[(last != NONE) & ~inside(last, ranges)]
+
+
+@cached
+def _last_readers(recording: Store) -> Column:
+    tables, table = recording.tables, recording.tables.operands
+    reads = ~has(tables.steps.flags[table.step], StepFlag.BACKWARD)
+    reads &= ~has(table.flags, OperandFlag.OUTPUT)
+    last = np.full(len(tables.values), NONE, table.step.dtype)
+    np.maximum.at(last, table.value[reads], table.step[reads])
+    return last
+
+
+def fault_of(recording: Store, values: Sequence[int] | Column) -> Fault:
+    contents, rows = recording.tables.contents, recording.tables.values.content[values]
+    nans = contents.nans[rows]
+    if (nans > 0).any():
+        return Fault.NAN
+    return Fault.INF if (contents.infs[rows][nans != NONE] > 0).any() else Fault.NONE
+
+
+def norm(recording: Store, value: int) -> float | None:
+    """None where nothing was measured, and for integers and booleans, whose norm means nothing."""
+    statistics = recording.statistics(value)
+    return statistics.norm if statistics and recording.type(value).is_inexact else None
+
+
+def sum_of(recording: Store, values: Sequence[int]) -> Column | None:
+    """The elements of a sum that is nowhere in the run. None if those of a part were dropped."""
+    total = None
+    for value in values:
+        if (part := recording.array(value)) is None:
+            return None
+        if total is not None and part.shape != total.shape:
+            return None
+        with np.errstate(all="ignore"):
+            total = part if total is None else total + part
+    return total
+
+
+def norm_of_sum(recording: Store, values: Sequence[int]) -> float | None:
+    """None also where adding them up would keep a screen waiting."""
+    if len(values) == 1:
+        return norm(recording, values[0])
+    if not 0 < len(values) <= _MOST_SUMMED:
+        return None
+    if len(values) * recording.type(values[0]).size > _MOST_SUMMED_ELEMENTS:
+        return None
+    total = sum_of(recording, values)
+    if total is None:
+        return None
+    magnitudes = np.abs(total).astype(np.float64).ravel()
+    largest = float(magnitudes.max(initial=0))
+    # Scaled first, so that the squares of a float64 neither overflow nor vanish.
+    return (
+        largest * float(np.linalg.norm(magnitudes / largest)) if 0 < largest < math.inf else largest
+    )
+
+
+def joint_norm(norms: Sequence[float | None]) -> float | None:
+    """Of several tensors as one vector."""
+    known = [norm for norm in norms if norm is not None]
+    if any(map(math.isnan, known)):
+        return math.nan
+    return math.hypot(*known) if len(known) == len(norms) else None

@@ -1,0 +1,214 @@
+"""A value's gradient, whole or in shares, and the value that a gradient belongs to."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import NONE, Column, OperandFlag, Port, Role, ScopeFlag, ScopeKind, StepFlag, Store
+from ..store.rows import LEAF_NODE
+from .cache import cached
+from .dataflow import norm_of_sum, operands
+from .passes import pass_for, passes_around
+from .scanning import has, has_text, port_rows
+from .structure import enclosing
+
+_ADDS = ("aten.add.Tensor", "aten.add_.Tensor")
+_NODES = (ScopeKind.OPERATOR, ScopeKind.FUNCTION)
+
+
+class Gradient(NamedTuple):
+    """All that one pass gave a value, as `retain_grad` would keep it."""
+
+    parts: tuple[int, ...]
+    """The values whose sum it is. Mostly there is one, but nothing adds up what the passes of
+    reentrant checkpoints give to a weight that they share."""
+    step: int
+    """Where it is complete."""
+
+    def norm(self, recording: Store) -> float | None:
+        return norm_of_sum(recording, self.parts)
+
+
+class Pair(NamedTuple):
+    value: int
+    gradient: int
+    partial: bool = False
+    """The gradient is a share, to which others may be added."""
+
+
+class LeafGradient(NamedTuple):
+    leaf: int
+    gradient: Gradient
+    """What this pass gave it."""
+    stored: int
+    """Its `.grad` afterwards, with what earlier passes left there; -1 after `autograd.grad`."""
+
+
+def gradients(recording: Store, value: int) -> dict[int, Gradient]:
+    """A value's whole gradient in each outermost pass that gave it one, in order."""
+    by_pass: defaultdict[int, list[Port]] = defaultdict(list)
+    for port in recording.gradients(value) or recording.gradients(_twin(recording, value)):
+        for outermost in passes_around(recording, port.scope)[:1]:
+            by_pass[outermost].append(port)
+    found = {pass_: _whole(recording, pass_, ports) for pass_, ports in by_pass.items()}
+    return {pass_: gradient for pass_, gradient in found.items() if gradient}
+
+
+def gradient(recording: Store, value: int, pass_: int) -> Gradient | None:
+    """In one pass, with the passes that it holds."""
+    ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
+    return _whole(recording, pass_, ports)
+
+
+def _whole(recording: Store, pass_: int, ports: list[Port]) -> Gradient | None:
+    """The node that made a value receives its whole gradient. If that node never ran, the pass
+    itself may have been given it or returned it. Else the shares are all there is."""
+    by_place: defaultdict[tuple[Role, ScopeKind], list[Port]] = defaultdict(list)
+    for port in ports:
+        by_place[port.role, recording.kind(port.scope)].append(port)
+    calls = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)
+    places = [
+        *((Role.RECEIVED, kind) for kind in _NODES),
+        (Role.HANDED, ScopeKind.PASS),
+        *((Role.RECEIVED, kind) for kind in (*calls, ScopeKind.PASS)),
+    ]
+    chosen = next((by_place[place] for place in places if by_place[place]), None)
+    if chosen is None and not recording.scope(pass_).flags & ScopeFlag.FAILED:
+        chosen = shares_by_nodes(recording, ports)
+    if not chosen:
+        return None
+    scope = recording.scope(chosen[-1].scope)
+    step = scope.first if chosen[-1].role == Role.RECEIVED else scope.stop - 1
+    return Gradient(tuple(port.value for port in chosen), min(step, len(recording) - 1))
+
+
+def shares_by_nodes(recording: Store, ports: list[Port]) -> list[Port]:
+    """The shares that autograd's own nodes hand on. A call of core's is one such node."""
+
+    def is_node(row: int) -> bool:
+        scope = recording.scope(row)
+        return scope.kind not in (ScopeKind.ITERATION, ScopeKind.PASS) and not scope.is_leaf_node
+
+    shares = [port for port in ports if port.role == Role.HANDED and is_node(port.scope)]
+    nodes = {port.scope for port in shares}
+    return [port for port in shares if nodes.isdisjoint(recording.path(port.scope)[:-1])]
+
+
+def _twin(recording: Store, value: int) -> int:
+    """A reentrant checkpoint first runs without autograd. The gradient goes to the same value of
+    its second run, which is known by its operator, shape and turn."""
+    step = recording.producer(value)
+    for function in enclosing(recording, step, ScopeKind.FUNCTION)[:1] if step != NONE else ():
+        return _twins(recording, function).get(value, value)
+    return value
+
+
+@cached
+def _twins(recording: Store, function: int) -> dict[int, int]:
+    def by_kind(steps: list[int]) -> dict[object, list[int]]:
+        made = defaultdict(list)
+        for step in steps:
+            for value in operands(recording, step).outputs:
+                made[recording.op(step), recording.type(value).shape].append(value)
+        return made
+
+    forward, *backwards = map(recording.scope, recording.visits(function).tolist())
+    twins: dict[int, int] = {}
+    for backward in backwards[:1] if forward.id == function else ():
+        flags = recording.tables.steps.flags[backward.first : backward.stop]
+        again = by_kind((backward.first + np.flatnonzero(has(flags, StepFlag.RECOMPUTED))).tolist())
+        for kind, values in by_kind(list(range(forward.first, forward.stop))).items():
+            if len(again.get(kind, ())) == len(values):
+                twins.update(zip(values, again[kind], strict=True))
+    return twins
+
+
+def primal_of(recording: Store, value: int) -> int:
+    """The value of which this one is the gradient, a share of it or a running sum; else -1.
+
+    `add` passes one gradient to several values. The first is meant.
+    """
+    return int(primals_of(recording)[value])
+
+
+@cached
+def primals_of(recording: Store) -> Column:
+    """`primal_of` for every value."""
+    tables = recording.tables
+    ports, table = tables.ports, tables.operands
+    primals = np.full(len(tables.values), NONE, np.int32)
+    rows = np.flatnonzero(ports.primal != NONE)[::-1]
+    primals[ports.value[rows]] = ports.primal[rows]
+    # No port names a running sum. It belongs to what the next sum belongs to.
+    rows = np.flatnonzero(is_sum(recording, np.arange(len(recording)))[table.step])
+    made = has(table.flags[rows], OperandFlag.OUTPUT)
+    results = np.full(len(recording), NONE, np.int32)
+    results[table.step[rows[made]]] = table.value[rows[made]]
+    following = np.full(len(primals), NONE, np.int32)
+    following[table.value[rows[~made]]] = results[table.step[rows[~made]]]
+    waiting = np.flatnonzero((primals == NONE) & (following > np.arange(len(primals))))
+    while len(waiting):
+        ahead = following[waiting]
+        primals[waiting], following[waiting] = primals[ahead], following[ahead]
+        waiting = waiting[(primals[waiting] == NONE) & (following[waiting] > ahead)]
+    return primals
+
+
+def is_sum(recording: Store, steps: Column) -> Column:
+    """For each step, whether it adds two gradients of one value."""
+    table = recording.tables.steps
+    found = has(table.flags[steps], StepFlag.ACCUMULATES)
+    found[found] = has_text(recording, table.op[steps[found]], _ADDS.__contains__)
+    return found
+
+
+def primal_at(recording: Store, value: int, step: int) -> int:
+    """As `primal_of`, but what the node that is running takes it for comes first."""
+    scope = recording.scope_of(step)
+    if recording.kind(scope) in _NODES:
+        for port in (*recording.ports(scope, Role.RECEIVED), *recording.ports(scope, Role.HANDED)):
+            if port.value == value and port.primal != NONE:
+                return port.primal
+    # A tensor that is given as a seed is older than the loss, and is a value in its own right.
+    return primal if (primal := primal_of(recording, value)) < value else NONE
+
+
+def pair_of(recording: Store, value: int, step: int) -> Pair:
+    """At a step, a gradient with its value; or a value with its gradient in the pass at hand, or
+    else in the next to give it one, or else in the last."""
+    at_hand = pass_for(recording, step)
+    if (primal := primal_at(recording, value, step)) != NONE:
+        made = recording.producer(value)
+        whole = gradient(recording, primal, at_hand if made == NONE else pass_for(recording, made))
+        is_stored = recording.scope(recording.scope_of(step)).is_leaf_node
+        return Pair(primal, value, not is_stored and (whole is None or whole.parts != (value,)))
+    whole = gradient(recording, value, at_hand) if at_hand != NONE else None
+    if whole is None and (by_pass := gradients(recording, value)):
+        whole = by_pass[next((pass_ for pass_ in by_pass if pass_ > at_hand), max(by_pass))]
+    return Pair(value, whole.parts[-1], len(whole.parts) > 1) if whole else Pair(value, NONE)
+
+
+def leaf_ports(recording: Store, rows: Column) -> Column:
+    """For each of some rows of ports, whether its scope fills a leaf's `.grad`."""
+    scopes, owners = recording.tables.scopes, recording.tables.ports.scope[rows]
+    found = (scopes.kind[owners] == ScopeKind.OPERATOR.value) & (scopes.origin[owners] == NONE)
+    names = scopes.name[owners[found]]
+    found[found] = has_text(recording, names, lambda name: name.endswith(LEAF_NODE))
+    return found
+
+
+@cached
+def leaf_gradients(recording: Store, pass_: int) -> list[LeafGradient]:
+    """What the user gets from a pass: each `.grad` that it fills, or the results of `grad`."""
+    ports, scope = recording.tables.ports, recording.scope(pass_)
+    rows = port_rows(recording, [(scope.first, scope.stop)], Role.HANDED)
+    rows = rows[leaf_ports(recording, rows) & (ports.primal[rows] != NONE)]
+    stored = dict(zip(ports.primal[rows].tolist(), ports.value[rows].tolist(), strict=True))
+    stored |= {port.primal: NONE for port in recording.ports(pass_, Role.HANDED)}
+    return [
+        LeafGradient(leaf, whole, stored[leaf])
+        for leaf in sorted(stored.keys() - {NONE})
+        # A reentrant checkpoint makes leaves of its inputs, for its own use.
+        if recording.producer(leaf) < scope.first and (whole := gradient(recording, leaf, pass_))
+    ]

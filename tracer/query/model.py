@@ -1,0 +1,190 @@
+"""The model: its modules and their calls, its parameters, and what each update did to them."""
+
+from collections import defaultdict
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import (
+    NONE,
+    Column,
+    OperandFlag,
+    Role,
+    ScopeFlag,
+    ScopeKind,
+    StepFlag,
+    Store,
+    ValueFlag,
+)
+from .cache import cached
+from .dataflow import made_within, read_later
+from .gradients import Gradient, gradient, leaf_gradients
+from .passes import passes
+from .scanning import has, innermost, operand_rows
+from .structure import forward_ranges, scopes_of_kind
+from .training import training_step_of
+
+
+class Module(NamedTuple):
+    path: str
+    """As in `named_modules`; a model goes by its variable, or else by its class."""
+    kind: str
+    """Its class."""
+    root: str
+    """The path of the outermost module around its first call."""
+    calls: Column
+    """Its scopes, in order. A checkpoint's second run is none of them."""
+
+
+class ParameterState(StrEnum):
+    TRAINED = "trained"
+    FROZEN = "frozen"
+    NO_GRADIENT = "no_gradient"
+    ZERO_GRADIENT = "zero_gradient"
+    NOT_UPDATED = "not_updated"
+    """It gets a gradient, but the run's optimizers never change it."""
+
+
+class Parameter(NamedTuple):
+    """A module's parameter, or any other leaf, as one pass and its forward met it."""
+
+    value: int
+    state: ParameterState
+    gradient: Gradient | None
+    step: int
+    """Where its gradient is complete, or else where it was first read."""
+    updated: int
+    """What the rest of the training step made of it; -1 if that left it alone."""
+
+
+@cached
+def modules(recording: Store) -> list[Module]:
+    """In the order of their first calls. Those of two models may share a path."""
+    scopes = recording.tables.scopes
+    calls = scopes_of_kind(recording, ScopeKind.MODULE)
+    calls = calls[~has(scopes.flags[calls], ScopeFlag.BACKWARD)]
+    keys = zip(
+        scopes.name[calls].tolist(),
+        scopes.detail[calls].tolist(),
+        scopes.name[outermost_modules(recording, calls)].tolist(),
+        strict=True,
+    )
+    grouped: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+    for key, call in zip(keys, calls.tolist(), strict=True):
+        grouped[key].append(call)
+    text = recording.text
+    return [Module(text(p), text(k), text(r), np.array(c)) for (p, k, r), c in grouped.items()]
+
+
+def outermost_modules(recording: Store, rows: Column) -> Column:
+    """For each scope, the outermost call of a module around it or itself; else -1."""
+    scopes = recording.tables.scopes
+    found, searching = np.full(len(rows), NONE), np.arange(len(rows))
+    while len(searching):
+        rows = innermost(recording, rows, lambda at: scopes.kind[at] == ScopeKind.MODULE.value)
+        searching, rows = searching[rows != NONE], rows[rows != NONE]
+        found[searching], rows = rows, scopes.parent[rows]
+    return found
+
+
+def results(recording: Store, call: int) -> list[int]:
+    """The tensors that a call of a module returned, in order."""
+    if ports := recording.ports(call, Role.RESULT):
+        return [port.value for port in ports]
+    # Format 1 does not list them.
+    read = read_later(recording, forward_ranges(recording, call)).tolist()
+    return read if len(read) == 1 else []
+
+
+@cached
+def parameters(recording: Store, pass_: int) -> list[Parameter]:
+    """The leaves that a pass reached, and the parameters and leaves that its forward used, in the
+    order of their first use."""
+    scope, outermost = recording.scope(pass_), passes(recording)
+    training = training_step_of(recording, scope.first)
+    earlier = outermost[: outermost.searchsorted(pass_)][-1:].tolist()
+    first = training.first if training else max([0, *(recording.scope(p).stop for p in earlier)])
+    used = _first_uses(recording, first, scope.first)
+    for reached in leaf_gradients(recording, pass_):
+        used.setdefault(reached.leaf, (reached.gradient.step, True))
+    is_trained = training is not None and training.pass_ == pass_
+    updated = _successors(recording, scope.stop, training.stop) if training and is_trained else {}
+    found = []
+    for value, (step, is_wanted) in used.items():
+        whole = gradient(recording, value, pass_)
+        state = _state(recording, value, whole) if whole or is_wanted else ParameterState.FROZEN
+        after = updated.get(_identity(recording, value), NONE)
+        found.append(Parameter(value, state, whole, whole.step if whole else step, after))
+    return found
+
+
+def distance_moved(recording: Store, parameter: Parameter) -> float | None:
+    """The norm of what the update changed. None without an update, or without the elements."""
+    if parameter.updated == NONE:
+        return None
+    before, after = recording.array(parameter.value), recording.array(parameter.updated)
+    if before is None or after is None or before.shape != after.shape:
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(np.abs(after - before).astype(np.float64)))
+
+
+def _first_uses(recording: Store, first: int, stop: int) -> dict[int, tuple[int, bool]]:
+    """By value, the step, and whether the value required a gradient then.
+
+    Initialising and loading read parameters too, but not for autograd and in no module.
+    """
+    tables, rows = recording.tables, operand_rows(recording, [(first, stop)])
+    rows = rows[~has(tables.operands.flags[rows], OperandFlag.OUTPUT | OperandFlag.WRITTEN)]
+    values, steps = tables.operands.value[rows], tables.operands.step[rows]
+    flags = tables.values.flags[values]
+    is_leaf = has(flags, ValueFlag.LEAF) & has(tables.steps.flags[steps], StepFlag.DIFFERENTIABLE)
+    wanted = has(tables.operands.flags[rows], OperandFlag.REQUIRES_GRAD)
+    is_leaf &= wanted
+    is_weight = has(flags, ValueFlag.PARAMETER) & ~has(flags, ValueFlag.BUFFER)
+    is_weight[is_weight] = (
+        outermost_modules(recording, tables.steps.scope[steps[is_weight]]) != NONE
+    )
+    uses = np.flatnonzero(is_leaf | is_weight)
+    uses = uses[np.sort(np.unique(values[uses], return_index=True)[1])]
+    return {int(values[use]): (int(steps[use]), bool(wanted[use])) for use in uses}
+
+
+def _identity(recording: Store, value: int) -> tuple[int, int]:
+    """What a tensor keeps through a write."""
+    values = recording.tables.values
+    return values.storage.item(value), values.name.item(value)
+
+
+def _successors(recording: Store, first: int, stop: int) -> dict[tuple[int, int], int]:
+    made = made_within(recording, [(first, stop)])
+    lasting = has(recording.tables.values.flags[made], ValueFlag.LEAF | ValueFlag.PARAMETER)
+    return {_identity(recording, value): value for value in made[lasting].tolist()}
+
+
+def _state(recording: Store, value: int, whole: Gradient | None) -> ParameterState:
+    if whole is None:
+        return ParameterState.NO_GRADIENT
+    if whole.norm(recording) == 0:
+        return ParameterState.ZERO_GRADIENT
+    name = recording.tables.values.name.item(value)
+    if recording.is_flagged(value, ValueFlag.PARAMETER) and name in _never_updated(recording):
+        return ParameterState.NOT_UPDATED
+    return ParameterState.TRAINED
+
+
+@cached
+def _never_updated(recording: Store) -> set[int]:
+    """The names of the parameters that get no new value from the first pass on, though an
+    optimizer steps after it."""
+    tables, started = recording.tables, recording.scope(passes(recording)[0]).first
+    updates = scopes_of_kind(recording, ScopeKind.OPTIMIZER)
+    if not (tables.scopes.stop[updates] > started).any():
+        return set()
+    values = np.flatnonzero(has(tables.values.flags, ValueFlag.PARAMETER))
+    names, made = tables.values.name[values], tables.values.producer[values]
+    unique, counts = np.unique(names[made == NONE], return_counts=True)
+    # What changed unseen, as between the stretches of `--passes`, comes from outside again.
+    changed = {*names[made >= started].tolist(), *unique[counts > 1].tolist()}
+    return set(names.tolist()) - changed

@@ -1,0 +1,61 @@
+"""The tree of scopes: what lies around a step, how often a loop ran, which branch was taken."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import NONE, Column, ScopeKind, Store
+from .cache import cached
+from .scanning import StepRange
+
+
+class Choice(NamedTuple):
+    """What one call of `cond` or `switch` did."""
+
+    branch: int
+    """The scope of the branch that ran."""
+    taken: bool | int
+    """The predicate, or the index."""
+    untaken: tuple[str, ...]
+    """The function names of the other branches."""
+
+
+@cached
+def scopes_of_kind(recording: Store, kind: ScopeKind) -> Column:
+    """In order, each once: without their backwards and resumptions."""
+    scopes = recording.tables.scopes
+    rows = np.flatnonzero(scopes.kind == kind.value)
+    return rows[scopes.original[rows] == rows]
+
+
+def enclosing(recording: Store, step: int, *kinds: ScopeKind) -> list[int]:
+    """The scopes of these kinds that hold a step, outermost first."""
+    return [s for s in recording.path(recording.scope_of(step)) if recording.kind(s) in kinds]
+
+
+def forward_ranges(recording: Store, scope: int) -> list[StepRange]:
+    """The steps that a scope first ran, which only a generator's loop does in several stretches."""
+    visits = map(recording.scope, recording.visits(scope).tolist())
+    original = next(visits)
+    resumed = (v for v in visits if v.phase == "forward")
+    return [(visit.first, visit.stop) for visit in (original, *resumed)]
+
+
+def trip_count(recording: Store, loop: int) -> int:
+    """A loop that was cut short has no count of its own, so its iterations are asked too."""
+    numbers = recording.tables.scopes.index
+    return max(numbers.item(loop), int(numbers[recording.iterations(loop)].max(initial=NONE)) + 1)
+
+
+def choice(recording: Store, scope: int) -> Choice | None:
+    """Of any row of a conditional or of its branch. None if it raised before a branch ran."""
+    row = recording.scope(recording.scope(scope).original)
+    call = recording.scope(row.parent) if row.kind == ScopeKind.BRANCH else row
+    children = map(recording.scope, recording.children(call.id).tolist())
+    branch = next((child for child in children if child.kind == ScopeKind.BRANCH), None)
+    if branch is None:
+        return None
+    is_cond, details = call.name == "cond", recording.operator_call(call.id)
+    position = 1 - branch.index if is_cond else branch.index
+    untaken = (n for i, n in enumerate(details.branches if details else ()) if i != position)
+    return Choice(branch.id, bool(branch.index) if is_cond else branch.index, tuple(untaken))

@@ -1,0 +1,63 @@
+"""Which training step, and which optimizer step. The recorder counted both."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import NONE, Column, ScopeKind, Store
+from .cache import cached
+from .structure import enclosing, scopes_of_kind
+
+
+class TrainingStep(NamedTuple):
+    number: int
+    pass_: int
+    """Its backward pass, or -1 once its steps were dropped."""
+    first: int
+    stop: int
+    """It holds the steps first..stop-1: the forward, the pass and the update."""
+    loss: float
+    gradient_norm: float
+
+
+@cached
+def training_steps(recording: Store) -> list[TrainingStep]:
+    """All that were recorded, in order, dropped ones too."""
+    table = recording.tables.training_steps
+    columns = table.number, table.scope, table.first, table.stop, table.loss, table.gradient_norm
+    return list(map(TrainingStep, *(column.tolist() for column in columns)))
+
+
+def training_rows(recording: Store, steps: Column) -> Column:
+    """For each step, the place in `training_steps` of the one that holds it, or else -1."""
+    table = recording.tables.training_steps
+    if not len(table):
+        return np.full(len(steps), NONE)
+    rows = table.first.searchsorted(steps.astype(table.first.dtype), "right") - 1
+    return np.where((rows >= 0) & (steps < table.stop[rows]), rows, NONE)
+
+
+def training_step_of(recording: Store, step: int) -> TrainingStep | None:
+    """None for a forward that no backward pass followed."""
+    (row,) = training_rows(recording, np.array([step])).tolist()
+    return training_steps(recording)[row] if row != NONE else None
+
+
+def training_step(recording: Store, number: int) -> TrainingStep | None:
+    """By its number, which differs from its place after `--passes`."""
+    numbers = recording.tables.training_steps.number
+    row = int(numbers.searchsorted(number))
+    return training_steps(recording)[row] if numbers[row : row + 1].tolist() == [number] else None
+
+
+def optimizer_step_of(recording: Store, step: int) -> int | None:
+    """The update that a step is part of, or else the one that applies its training step's
+    gradients. None in a run with no optimizer, and where the count is unknown."""
+    (row,) = training_rows(recording, np.array([step])).tolist()
+    if updates := enclosing(recording, step, ScopeKind.OPTIMIZER):
+        number = recording.scope(updates[0]).index
+    elif row != NONE and len(scopes_of_kind(recording, ScopeKind.OPTIMIZER)):
+        number = recording.tables.training_steps.updates.item(row)
+    else:
+        number = NONE
+    return None if number == NONE else number

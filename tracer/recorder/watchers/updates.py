@@ -1,0 +1,64 @@
+"""Makes a scope of each optimizer step, and counts them, also outside `--passes`."""
+
+import sys
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+from torch.autograd.profiler import record_function
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...patches import patch
+from ...store import Role, ScopeKind
+from ..journal.scopes import Frame
+from ..state.gate import unoverridden
+from ..state.state import State, Watcher
+
+
+class Updates(Watcher):
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._listed = WeakIdKeyDictionary()
+        """The optimizers whose parameters have been listed."""
+        self._running: list[Frame | None] = []
+        """An optimizer may wrap another. One that is not recorded has no scope."""
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(register_optimizer_step_pre_hook(self._before).remove)
+        # An exception skips an optimizer's other hook, but not the profiler's label around it.
+        leave_label = record_function.__exit__
+
+        @wraps(leave_label)
+        def leave_update(*args: Any) -> Any:
+            if not is_dynamo_compiling() and args[0].name.startswith("Optimizer.step#"):
+                self._after(args[2])
+            return leave_label(*args)
+
+        patch(undo, record_function, "__exit__", leave_update)
+
+    def _before(self, optimizer: Any, *_: Any) -> None:
+        if not is_dynamo_compiling() and self._gate.follows():
+            self._running.append(self._enter(optimizer) if self._gate.records() else None)
+
+    @unoverridden
+    def _enter(self, optimizer: Any) -> Frame:
+        scopes, name = self._scopes, self._journal.texts[type(optimizer).__name__]
+        stack, number = scopes.place(sys._getframe())[0], self._training.updates_done
+        frame = scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack, number))
+        if optimizer not in self._listed:
+            self._listed[optimizer] = True
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            for slot, parameter in enumerate(p for p in parameters if not is_lazy(p)):
+                entry = self._tracker.peek(parameter) or self._tracker.read(parameter)
+                scopes.add_port(scopes.row(), Role.ARGUMENT, slot, entry.value)
+        return frame
+
+    def _after(self, error: BaseException | None) -> None:
+        if self._gate.follows() and self._running:
+            if frame := self._running.pop():
+                self._scopes.leave(frame, error)
+            if not self._running:
+                self._training.updated()
