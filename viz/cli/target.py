@@ -126,8 +126,10 @@ def require_script(target: list[str]) -> None:
 
 def remarks_on(recording: "Recording", options: Options) -> list[str]:
     """What the flags did to a run that has just ended."""
+    from ...tracer.query import training_steps  # Late, since it imports NumPy.
+
     remarks = []
-    if options.passes and not len(recording.tables.training_steps):
+    if options.passes and not training_steps(recording):
         remarks += [
             f"the run ended before training step {options.passes[0]}, where --passes begins"
         ]

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from pathlib import PurePath
 
+from ...tracer import query
 from ...tracer.analysis import Finding
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
-from ..graph.places import pass_around
 
 
 class Faults:
@@ -37,7 +37,7 @@ class Faults:
     def pass_of(self, finding: Finding) -> int:
         if finding.step == NONE:
             return NONE
-        return pass_around(self._recording, self._recording.tables.steps.scope[finding.step])
+        return query.pass_of(self._recording, self._recording.scope_of(finding.step))
 
 
 def place_of(finding: Finding) -> str:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Scope, ScopeFlag, ScopeKind
-from ..graph import passes_through
 from .errors import ExportError
 from .faults import Faults
 from .figures.levels import scanned_length
@@ -154,7 +154,7 @@ class _Planner:
         """The first pass to reach a scope has the plain path, whichever passes are chosen."""
         if not (passes and self._selection.wants("backward")):
             return
-        first = passes_through(self._recording, scope)[0]
+        first = query.passes_through(self._recording, scope)[0]
         faulty = {self._faults.pass_of(finding) for finding in self._faults.within(scope)}
         for row in passes if self._selection.passes else self._thinned(passes, faulty):
             home = folder if row == first else folder / f"pass-{self._recording.scope(row).index}"
@@ -180,7 +180,7 @@ class _Planner:
 
     def _passes(self, scope: int) -> list[int]:
         numbers, chosen = self._recording.tables.scopes.index, self._selection.passes
-        rows = passes_through(self._recording, scope)
+        rows = query.passes_through(self._recording, scope)
         return [row for row in rows if not chosen or numbers[row] in chosen]
 
     def _inside(self, holder: int, folder: PurePosixPath) -> list[tuple[Scope, PurePosixPath]]:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...tracer.query.names import short_op
+from ...tracer.query import pass_of, short_op
+from ...tracer.query.scanning import has_text
 from ...tracer.recording import Recording
 from ...tracer.store import Column, OperandFlag, ScopeKind, Site, StepFlag, decode_stack
-from ..cursor.scanning import has_text
-from ..graph.places import pass_around
 from .file import Place, TourError
 
 
@@ -61,7 +60,7 @@ def is_named(recording: Recording, values: Column, name: str) -> Column:
 
 
 def is_in_pass(recording: Recording, row: int, place: Place) -> bool:
-    return place.pass_ in (None, recording.tables.scopes.index[pass_around(recording, row)])
+    return place.pass_ in (None, recording.tables.scopes.index[pass_of(recording, row)])
 
 
 def lies_within(recording: Recording, scope: int, iteration: tuple[int, ...]) -> bool:

@@ -2,10 +2,11 @@
 
 from functools import partial
 
+from ....tracer import query
 from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
-from ...graph import Drawing, Opened, View, draw, passes_through, scope_for
+from ...graph import Drawing, Opened, View, draw
 from ..disclosure.policy import Disclosure
 from ..faults import Faults
 from ..graphviz.layout import Layouts
@@ -38,7 +39,7 @@ def figure_of(
     if picture.view == "overview":
         title = heading_of(recording, picture._replace(pass_=NONE), faults.within(picture.scope))
         # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
-        is_first = passes_through(recording, picture.scope)[:1] == [picture.pass_]
+        is_first = query.passes_through(recording, picture.scope)[:1] == [picture.pass_]
         if is_first and (series := carry_series(recording, picture.scope)):
             return carry_overview(recording, picture.scope, series, title, faults, theme)
         if series := training_series(recording, picture.scope):
@@ -79,5 +80,5 @@ def _open_loops(drawing: Drawing) -> frozenset[str]:
 def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:
     """A rolled loop shows the iteration of the first finding, if the drawn pass went through it."""
     step = findings[0].step if findings else NONE
-    reached = passes_through(recording, scope_for(recording, step)) if step != NONE else []
+    reached = query.passes_through(recording, max(query.iteration_at(recording, step), 0))
     return step if picture.pass_ in (NONE, *reached) else NONE

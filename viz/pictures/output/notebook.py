@@ -7,9 +7,9 @@ import warnings
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
+from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
-from ...graph import passes_through
 from ..disclosure.policy import Disclosure
 from ..faults import Faults
 from ..figures.compose import Figure, figure_of
@@ -35,7 +35,7 @@ def recording_svg(recording: Recording) -> str | None:
     shown = Disclosure(recording)
     faults = Faults(shown.recording, shown.findings)
     passes = [faults.pass_of(finding) for finding in faults.within(0)[:1]]
-    pass_ = next(iter(passes + passes_through(recording, 0)), NONE)
+    pass_ = next(iter(passes + query.passes_through(recording, 0)), NONE)
     picture = Picture(_NAME, "forward" if pass_ == NONE else "backward", 0, pass_)
     return _svg(figure_of(shown, picture, faults, LIGHT))
 
