@@ -6,7 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 
-class Site(NamedTuple):
+class UserSite(NamedTuple):
     file: str
     line: int
 
@@ -25,7 +25,7 @@ class OperatorError(RuntimeError):
 class CaptureError(RuntimeError):
     """What ran cannot be held in a graph. A direct call then leaves the gradient to autograd."""
 
-    def __init__(self, problem: str, site: Site | None = None) -> None:
+    def __init__(self, problem: str, site: UserSite | None = None) -> None:
         super().__init__(f"{problem} ({site})" if site else problem)
 
 
@@ -33,7 +33,7 @@ _LIBRARIES = ("torch.", "contextlib.", "gradwalk.core.", "gradwalk.tracer.")
 _is_users: dict[str, bool] = {}
 
 
-def user_site() -> Site | None:
+def user_site() -> UserSite | None:
     """The innermost running line that is neither PyTorch's nor ours."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -45,6 +45,6 @@ def user_site() -> Site | None:
                 module.startswith(_LIBRARIES) or file.startswith("<gradwalk")
             )
         if found:
-            return Site(file, frame.f_lineno)
+            return UserSite(file, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -50,7 +50,7 @@ class Observer(Protocol):
     """The policy for operators that are called directly."""
 
     def hidden(self) -> AbstractContextManager[None]:
-        """Operators run inside are core's own business, such as capturing a formula on fakes."""
+        """Operators run inside are core's own business, such as taping a formula on fakes."""
         ...
 
     def mark(self) -> int:

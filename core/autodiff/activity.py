@@ -3,21 +3,22 @@
 from collections.abc import Mapping
 from operator import or_
 
-from ..ir.control import Operator
-from ..ir.nodes import Block, Mask, Node, Value
+from ..ir.control import ControlOp
+from ..ir.nodes import Block, Mask, Node, Var
 from .formulas import differentiable_outputs
 from .rules import rules_in_force
 
 
-def active_values(block: Block, mask: Mask, known: Mapping[Node, Mask] | None = None) -> set[Value]:
-    """`known` has the active outputs of the direct calls inside, which were seen as they ran."""
+def active_values(block: Block, mask: Mask, known: Mapping[Node, Mask] | None = None) -> set[Var]:
+    """Spreads forward from the masked inputs. For the direct calls in the block, which have run,
+    `known` says which outputs are active."""
     key = "active", mask, known is None, rules_in_force()
     if key not in block.cache:
         active = {v for v, on in zip(block.inputs, mask, strict=True) if on and v.differentiable}
         for node in block.nodes:
             if known and node in known:
                 outputs = known[node]
-            elif isinstance(node.op, Operator):
+            elif isinstance(node.op, ControlOp):
                 outputs = call_activity(node, tuple(arg in active for arg in node.args))[1]
             else:
                 outputs = differentiable_outputs(node, tuple(v in active for v in node.inputs))
@@ -33,7 +34,7 @@ def call_activity(node: Node, arguments: Mask) -> tuple[Mask, Mask]:
     one more such carry, so the search ends.
     """
     operator = node.op
-    assert isinstance(operator, Operator)
+    assert isinstance(operator, ControlOp)
     mask, count = arguments[operator.selectors :], operator.carries
     while True:
         outputs = (False,) * len(node.outputs)

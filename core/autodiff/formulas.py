@@ -1,7 +1,7 @@
-"""Captures an operator's backward, from our rule or from PyTorch's own formula, as a block.
+"""The backward of one ATen node as a block, from our rule or from PyTorch's own formula.
 
-The operator runs once on stand-ins for its arguments, and then its backward runs under a watcher.
-Under a dispatch mode PyTorch's formulas do not look at values, so any stand-ins will do.
+The operator runs once on stand-ins for its arguments, and then its backward is taped. Under a
+dispatch mode PyTorch's formulas do not look at values, so any stand-ins will do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +17,10 @@ from torch import Tensor
 from .. import observer, torch_private
 from ..errors import CaptureError
 from ..ir.builder import Builder
-from ..ir.nodes import Block, Mask, Node, TensorType, Value, free_values
+from ..ir.nodes import Block, Mask, Node, TensorSpec, Var, free_values
 from ..ir.ops import ZEROS_IF_NONE, Aten, Pullback
 from ..taping.rewrite import CLONE, DETACH, to_block
-from ..taping.tape import Captures, Overload, Tape, Watcher, constant
+from ..taping.tape import Captures, Overload, Tape, TapeWriter, constant
 from ..torch_private import aten
 from .rules import Rule, rule_for
 
@@ -41,9 +41,17 @@ class Formula(NamedTuple):
     reads: list[int]
     """Positions among the node's inputs followed by its outputs."""
 
+    def residuals(self, node: Node) -> list[Var]:
+        values = [*node.inputs, *node.outputs]
+        return [values[position] for position in self.reads]
+
+    def receivers(self, node: Node) -> list[Var]:
+        """The inputs that get a gradient."""
+        return [*map(node.inputs.__getitem__, self.op.handed)]
+
 
 @dataclass(frozen=True)
-class _Call:
+class _MaskedNode:
     """A node and a mask. Those with equal operators, types and constants share their formulas."""
 
     key: Any
@@ -52,13 +60,13 @@ class _Call:
     node: Node = field(compare=False)
 
 
-def _call(node: Node, mask: Mask) -> _Call:
+def _masked(node: Node, mask: Mask) -> _MaskedNode:
     def encode(item: Any) -> Any:
-        return item.type if isinstance(item, Value) else constant(item, encode)
+        return item.type if isinstance(item, Var) else constant(item, encode)
 
     rule = rule_for(node.op)
     arguments = encode([node.args, list(node.kwargs.items()), node.outputs])
-    return _Call((node.op, isinstance(node.op, Aten) and rule, arguments), mask, rule, node)
+    return _MaskedNode((node.op, isinstance(node.op, Aten) and rule, arguments), mask, rule, node)
 
 
 def differentiable_outputs(node: Node, mask: Mask) -> Mask:
@@ -66,77 +74,77 @@ def differentiable_outputs(node: Node, mask: Mask) -> Mask:
     possible = tuple(output.differentiable for output in node.outputs)
     if node.no_grad or node.op is DETACH or not any(mask) or not any(possible):
         return (False,) * len(possible)
-    call = _call(node, mask)
-    return possible if call.rule else _differentiable_outputs(call)
+    masked = _masked(node, mask)
+    return possible if masked.rule else _differentiable_outputs(masked)
 
 
 @lru_cache(maxsize=4096)
-def _differentiable_outputs(call: _Call) -> Mask:
+def _differentiable_outputs(masked: _MaskedNode) -> Mask:
     def flags() -> Mask:
-        outputs = _Forward(call).outputs
+        outputs = _StandInRun(masked).outputs
         return tuple(isinstance(output, Tensor) and output.requires_grad for output in outputs)
 
-    return _on_stand_ins(call.node, flags)
+    return _on_stand_ins(masked.node, flags)
 
 
 def formula(node: Node, mask: Mask, given: Sequence[int]) -> Formula:
     """The backward to the masked inputs, from cotangents for the outputs at `given`."""
-    return _formula(_call(node, mask), tuple(given))
+    return _formula(_masked(node, mask), tuple(given))
 
 
 @lru_cache(maxsize=4096)
-def _formula(call: _Call, given: tuple[int, ...]) -> Formula:
-    node = call.node
+def _formula(masked: _MaskedNode, given: tuple[int, ...]) -> Formula:
+    node = masked.node
     patterns = [(True,) * len(given)]
     if len(given) <= _MOST_PATTERNS:
         patterns = list(product((True, False), repeat=len(given)))[:-1]
-    primals = [Value(value.type) for value in (*node.inputs, *node.outputs)]
-    cotangents = [Value(node.outputs[position].type) for position in given]
+    primals = [Var(value.type) for value in (*node.inputs, *node.outputs)]
+    cotangents = [Var(node.outputs[position].type) for position in given]
 
-    def capture(pattern: Mask) -> Block:
+    def block_for(pattern: Mask) -> Block:
         builder = Builder(f"d_{node.op.name}")
         present = {p: value for p, value, on in zip(given, cotangents, pattern, strict=True) if on}
         if len(given) > _MOST_PATTERNS:
             present = {position: _or_zeros(builder, value) for position, value in present.items()}
-        block, sources = _on_stand_ins(node, lambda: _Forward(call).backward(list(present)))
+        block, sources = _on_stand_ins(node, lambda: _StandInRun(masked).backward(list(present)))
         args = [*present.values(), *(primals[source] for source in sources)]
         return builder.finish(builder.inline(block, args))
 
-    blocks = [capture(pattern) for pattern in patterns]
+    blocks = [block_for(pattern) for pattern in patterns]
     used = {value for block in blocks for value in free_values(block)}
     reads = [position for position, value in enumerate(primals) if value in used]
-    handed = [p for p in range(len(call.mask)) if any(block.outputs[p] for block in blocks)]
+    handed = [p for p in range(len(masked.mask)) if any(block.outputs[p] for block in blocks)]
     inputs = [*cotangents, *(primals[position] for position in reads)]
     blocks = [replace(b, inputs=inputs, outputs=[b.outputs[p] for p in handed]) for b in blocks]
     return Formula(Pullback(patterns, given, handed), blocks, reads)
 
 
-def _or_zeros(builder: Builder, cotangent: Value) -> Value:
-    kind, result = cotangent.type, Value(cotangent.type)
-    assert isinstance(kind, TensorType)
+def _or_zeros(builder: Builder, cotangent: Var) -> Var:
+    kind, result = cotangent.type, Var(cotangent.type)
+    assert isinstance(kind, TensorSpec)
     options = {"dtype": kind.dtype, "device": kind.device}
     builder.nodes.append(Node(ZEROS_IF_NONE, [cotangent, list(kind.shape)], [result], options))
     return result
 
 
-class _Forward:
+class _StandInRun:
     """One run of a node's operator on stand-ins."""
 
-    def __init__(self, call: _Call) -> None:
-        node = call.node
-        self.call = call
-        self.inputs = [*map(_stand_in, node.inputs, call.mask)]
+    def __init__(self, masked: _MaskedNode) -> None:
+        node = masked.node
+        self.masked = masked
+        self.inputs = [*map(_stand_in, node.inputs, masked.mask)]
         remaining = iter(self.inputs)
         self.args, self.kwargs = node.arguments(lambda _: next(remaining))
         if "generator" in self.kwargs:
             self.kwargs["generator"] = None
         self.tape = Tape([], Captures())
         function = node.op.function(())
-        self.result = Watcher().watch(self.tape, lambda: function(*self.args, **self.kwargs), [])
+        self.result = TapeWriter().watch(self.tape, lambda: function(*self.args, **self.kwargs), [])
         self.outputs = list(self.result) if node.op.returns_sequence else [self.result]
         for output, value in zip(self.outputs, node.outputs, strict=True):
             kind = value.type if node.op.name not in _ANY_SHAPE else None
-            if isinstance(kind, TensorType) and output.shape != kind.shape:
+            if isinstance(kind, TensorSpec) and output.shape != kind.shape:
                 raise CaptureError("the shape of its result depends on values")
 
     def backward(self, given: Sequence[int]) -> tuple[Block, list[int]]:
@@ -147,23 +155,23 @@ class _Forward:
             for each in outputs
         ]
         numbers = [item for item in self.inputs if not isinstance(item, Tensor)]
-        tape, watcher = Tape([*cotangents, *numbers], Captures()), Watcher()
-        watcher.before = _refuse_values
-        if self.call.rule:
-            gradients = watcher.watch(tape, self._by_rule, [given, cotangents])
+        tape, writer = Tape([*cotangents, *numbers], Captures()), TapeWriter()
+        writer.before = _refuse_values
+        if self.masked.rule:
+            gradients = writer.watch(tape, self._by_rule, [given, cotangents])
         else:
-            needed = [item for item, on in zip(self.inputs, self.call.mask, strict=True) if on]
+            needed = [item for item, on in zip(self.inputs, self.masked.mask, strict=True) if on]
             run = torch_private.run_backward
-            found = iter(watcher.watch(tape, run, [outputs, cotangents, needed]))
-            gradients = [next(found) if on else None for on in self.call.mask]
-        captured = to_block(tape, [*map(tape.refer, gradients)], "", in_formula=True)
-        if captured.written:
+            found = iter(writer.watch(tape, run, [outputs, cotangents, needed]))
+            gradients = [next(found) if on else None for on in self.masked.mask]
+        taped = to_block(tape, [*map(tape.refer, gradients)], "", in_formula=True)
+        if taped.written:
             raise CaptureError("its backward writes to its arguments")
         sources = self._sources()
         if not all(id(tensor) in sources for tensor in tape.captures.tensors):
             raise CaptureError("its backward reads a tensor that is no argument or result")
         positions = [p for p, item in enumerate(self.inputs) if not isinstance(item, Tensor)]
-        return captured.block, positions + [sources[id(each)] for each in tape.captures.tensors]
+        return taped.block, positions + [sources[id(each)] for each in tape.captures.tensors]
 
     def _sources(self) -> dict[int, int]:
         """Each tensor that autograd may have saved, as a position among inputs and outputs."""
@@ -178,11 +186,11 @@ class _Forward:
         return outputs | {key: p for key, p in sources.items() if p is not None}
 
     def _by_rule(self, given: Sequence[int], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
-        assert self.call.rule
+        assert self.masked.rule
         by_position = dict(zip(given, cotangents, strict=True))
         padded = tuple(map(by_position.get, range(len(self.outputs))))
-        cotangent = padded if self.call.node.op.returns_sequence else padded[0]
-        found = self.call.rule(cotangent, self.result, *self.args, **self.kwargs)
+        cotangent = padded if self.masked.node.op.returns_sequence else padded[0]
+        found = self.masked.rule(cotangent, self.result, *self.args, **self.kwargs)
         gradients = list(found) if isinstance(found, tuple | list) else [found]
         tensors = sum(isinstance(item, Tensor) for item in self.inputs)
         if len(gradients) != tensors:
@@ -190,7 +198,7 @@ class _Forward:
         gradients += [None] * (len(self.inputs) - tensors)
         return [
             _fit(gradient, item) if on and gradient is not None else None
-            for gradient, item, on in zip(gradients, self.inputs, self.call.mask, strict=True)
+            for gradient, item, on in zip(gradients, self.inputs, self.masked.mask, strict=True)
         ]
 
 
@@ -215,10 +223,10 @@ def _refuse_values(op: Overload, args: Sequence[Any], _tape: Tape) -> None:
         raise CaptureError(f"its backward depends on values, through {op.overload.__name__}")
 
 
-def _stand_in(value: Value, requires_grad: bool) -> Any:
-    """0 is in range as an index, and one half lies in most domains."""
+def _stand_in(value: Var, requires_grad: bool) -> Any:
+    """Integers are 0, which is a valid index. Floats are 0.5, which most functions take."""
     kind = value.type
-    if not isinstance(kind, TensorType):
+    if not isinstance(kind, TensorSpec):
         return 0
     extent = 1 + sum(max(n - 1, 0) * step for n, step in zip(kind.shape, kind.strides, strict=True))
     fill = 0.5 if value.differentiable else kind.dtype is torch.bool
@@ -249,6 +257,6 @@ def _privately(node: Node) -> Iterator[None]:
         stack.enter_context(torch_private.isolated())
         stack.enter_context(torch.enable_grad())
         if isinstance(node.op, Aten) and node.op.is_random:
-            types = [value.type for value in node.outputs if isinstance(value.type, TensorType)]
+            types = [value.type for value in node.outputs if isinstance(value.type, TensorSpec)]
             stack.enter_context(torch_private.keeping_random_state(kind.device for kind in types))
         yield

@@ -1,16 +1,16 @@
-"""Joins a derivative's two halves as the joint graph, or lifts them apart as `f` and `df`."""
+"""Joins a derivative's two halves as the joint graph, or parts them as `f` and `df`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import CaptureError
-from ..ir.builder import Builder, capture, cotangents_of
-from ..ir.nodes import Block, Mask, Op, Value
+from ..ir.builder import Builder, cotangents_of, with_captures
+from ..ir.nodes import Block, Function, Mask, Op
 from ..ir.printing import to_text
 from ..observer import Residuals
-from .reverse import Derivative, Policy, derivative
+from .derivative import Policy, derivative
 
 
 class Reverse(Op):
@@ -19,65 +19,58 @@ class Reverse(Op):
     name = "call"
     returns_sequence = True
 
-    def function(self, blocks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    def function(self, blocks: Sequence[Function]) -> Function:
         return blocks[0]
 
 
-class Lifted(NamedTuple):
+class Halves(NamedTuple):
     f: Block
     df: Block
-    vjps: list[int]
-    """The outputs of `f` whose vjps `df` takes first."""
-    captured_inputs: list[int]
-    captured_outputs: list[int]
-
-
-def whole_derivative(block: Block, mask: Mask, policy: Policy) -> Derivative:
-    return derivative(block, mask, (True,) * len(block.outputs), policy)
+    cotangents: list[int]
+    """The outputs of `f` whose cotangents `df` takes first."""
+    saved_inputs: list[int]
+    saved_outputs: list[int]
 
 
 def joint(block: Block, mask: Mask, residuals: Residuals) -> Block:
-    """Takes the inputs, then the output vjps. Gives the outputs, then the gradients."""
-    found = whole_derivative(block, mask, Policy(residuals, second_order=False))
+    """Takes the inputs, then the output cotangents. Gives the outputs, then the gradients."""
+    found = derivative(block, mask, Policy(residuals, second_order=False))
     backward, count = found.backward, len(found.given)
-    vjps, gradients = backward.inputs[:count], [*compress(backward.outputs, mask)]
-    blocks, captures = capture(Block("reverse", vjps, backward.nodes, gradients))
+    given, gradients = backward.inputs[:count], [*compress(backward.outputs, mask)]
+    blocks, captures = with_captures(Block("reverse", given, backward.nodes, gradients))
     builder = Builder("joint")
-    builder.take([*block.inputs, *vjps])
+    builder.take([*block.inputs, *given])
     builder.nodes += found.forward
     results = cotangents_of([*compress(block.inputs, mask)])
-    builder.emit(Reverse(), [*vjps, *captures], results, blocks)
+    builder.emit(Reverse(), [*given, *captures], results, blocks)
     return builder.finish([*block.outputs, *results])
 
 
-def lift(block: Block, mask: Mask, residuals: Residuals) -> Lifted:
-    found = whole_derivative(block, mask, Policy(residuals))
+def halves(block: Block, mask: Mask, residuals: Residuals) -> Halves:
+    found = derivative(block, mask, Policy(residuals))
     inputs = {value: position for position, value in enumerate(block.inputs)}
     temporaries = [v for v in found.saved if v not in inputs and v not in block.outputs]
     outputs = [*block.outputs, *temporaries]
-    captured_inputs = [inputs[value] for value in found.saved if value in inputs]
-    captured_outputs = sorted(outputs.index(value) for value in found.saved if value not in inputs)
+    saved_inputs = [inputs[value] for value in found.saved if value in inputs]
+    saved_outputs = sorted(outputs.index(value) for value in found.saved if value not in inputs)
 
-    # An input or a real output that is saved needs no vjp of its own.
+    # The cotangent of a saved input or output comes the ordinary way, so only temporaries take one.
     taken = found.backward.inputs
-    seeds: dict[Value, Value] = {
-        found.saved[position]: vjp
-        for position, vjp in zip(found.seeded, taken[len(found.given) :], strict=False)
-        if found.saved[position] in temporaries
-    }
+    pairs = zip(found.seeded, taken[len(found.given) :], strict=False)
+    seeds = {found.saved[p]: d for p, d in pairs if found.saved[p] in temporaries}
     df = Builder("df")
-    vjps = df.take(taken[: len(found.given)])
+    given = df.take(taken[: len(found.given)])
     df.take(list(seeds.values()))
-    df.take([block.inputs[position] for position in captured_inputs])
-    df.take([value for position in captured_outputs if (value := outputs[position])])
-    args = [*vjps, *(seeds.get(found.saved[position]) for position in found.seeded), *found.saved]
+    df.take([block.inputs[position] for position in saved_inputs])
+    df.take([value for position in saved_outputs if (value := outputs[position])])
+    args = [*given, *(seeds.get(found.saved[position]) for position in found.seeded), *found.saved]
     gradients = df.inline(found.backward, args)
-    return Lifted(
+    return Halves(
         replace(block, name="f", nodes=found.forward, outputs=outputs),
         df.finish([*compress(gradients, mask)]),
         [*found.given, *map(outputs.index, seeds)],
-        captured_inputs,
-        captured_outputs,
+        saved_inputs,
+        saved_outputs,
     )
 
 
@@ -92,9 +85,9 @@ class CallGraphs:
     def __call__(self) -> dict[str, str]:
         texts = {"forward": to_text(self.block)}
         try:
-            lifted = lift(self.block, self.mask, self.residuals)
+            parted = halves(self.block, self.mask, self.residuals)
             both = joint(self.block, self.mask, self.residuals)
-        except CaptureError as error:  # a mask that no iteration had may have no formula
+        except CaptureError as error:  # a formula that no iteration needed may have no graph
             return texts | dict.fromkeys(("joint", "f", "backward"), f"# {error}")
-        blocks = {"joint": both, "f": lifted.f, "backward": lifted.df}
+        blocks = {"joint": both, "f": parted.f, "backward": parted.df}
         return texts | {name: to_text(block, self.block) for name, block in blocks.items()}

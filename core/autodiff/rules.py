@@ -1,7 +1,7 @@
 """Derivative rules. An operator with no rule takes PyTorch's own formula.
 
 A rule gives the gradients of all of an operator's tensor arguments at once, so that they can share
-work. It is captured like any other code, and what a mask does not need is then removed.
+work. It is taped like any other code, and what is not needed is then removed.
 """
 
 from collections.abc import Callable

@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from .. import torch_private
-from ..autodiff.takeover import Job, take_over, without_collections
+from ..autodiff.autograd_node import NodeSpec, take_over, without_collections
 from ..errors import CaptureError
 from ..observer import Observer
 from ..taping.pytrees import is_differentiable
 from ..taping.tape import Tape
 from ..torch_private import storage_id
-from .replay import Context, Frame
+from .replay import DirectFrame, ReplayContext
 from .terms import Terms
 from .variants import Variant
 
@@ -32,7 +32,7 @@ class Handover:
         self.bytes = 0
         """The memory that the residuals hold so far. It is counted only for an observer."""
         self.writes = 0
-        self._items: list[Any] = [None]  # the first place is the context's
+        self._items: list[Any] = [None]  # the first place is for the `ReplayContext`
         self._places: dict[int, int] = {id(None): 0}
         self._versions: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
@@ -43,23 +43,23 @@ class Handover:
         self._retaining: list[Tensor] = []
         self._made: list[weakref.ref[Tensor]] = []
 
-    def add(self, variant: Variant, tape: Tape) -> list[int]:
-        """Takes a finished run of a body, and returns the places of its residuals."""
+    def add(self, variant: Variant, tape: Tape, scope: Any, call: Any) -> DirectFrame:
+        """Takes a finished run of a body, and keeps its residuals."""
         items = tape.by_slot()
         active = variant.check(items)
         self._retaining += filter(_RETAINS_GRAD, active)
         self._made += map(weakref.ref, active)
-        for slot in variant.captured.written:
+        for slot in variant.taped.written:
             self.writes += 1
             self._written.add(storage_id(items[slot]))
-        for slot in variant.captured.statistics:
+        for slot in variant.taped.statistics:
             self.writes += 1
             self._statistics.add(storage_id(items[slot]))
         for slot in variant.reread_slots:
             self._reread.add(storage_id(items[slot]))
-        return self._save(variant, tape)
+        return self._frame(variant, tape, scope, call)
 
-    def _save(self, variant: Variant, tape: Tape) -> list[int]:
+    def _frame(self, variant: Variant, tape: Tape, scope: Any, call: Any) -> DirectFrame:
         items, places = tape.by_slot(), []
         for slot in variant.saved_slots:
             item = None if slot is None else items[slot]
@@ -72,7 +72,8 @@ class Handover:
                     if self.observer:
                         self._measure(item, tape.captures.tensors)
             places.append(place)
-        return places
+        positions, marks = variant.taped.positions, tape.marks or ()
+        return DirectFrame(variant.derivative, positions, places, marks, scope, call)
 
     def _measure(self, tensor: Tensor, outer: Iterable[Tensor]) -> None:
         memory = storage_id(tensor)
@@ -89,7 +90,7 @@ class Handover:
 
         Returns the autograd node, if one is needed, its inputs, and the bytes that it holds.
         """
-        frame = Frame(variant, self._save(variant, tape), tape.marks, None, None)
+        frame = self._frame(variant, tape, None, None)
         outer = tape.captures.tensors
         tape.items.clear()
         self._check_residuals()
@@ -104,24 +105,22 @@ class Handover:
             and (result.requires_grad or (terms and is_differentiable(result)))
             and storage_id(result) not in memory
         }
-        receivers = [p for p, each in enumerate(variant.derivative.backward.outputs) if each]
+        receivers = variant.derivative.receivers
         inputs = [outer[position] for position in receivers]
         if not taken or not inputs:
             return None, [], held
         tensors = [self._items[place] for place in self._versions]
         rest = [None if p in self._versions else item for p, item in enumerate(self._items)]
-        job = Job(
+        spec = NodeSpec(
             inputs,
             [results[position] for position in taken.values()],
             tensors,
             [position for position, tensor in enumerate(tensors) if tensor.requires_grad],
             _Backward(frame, [*taken.values()], receivers, [*self._versions], rest, self.observer),
         )
-        job = terms.amend(job) if terms else job
-        aliases = take_over(job)
-        by_id = dict(zip(taken, aliases, strict=True))
-        results[:] = [by_id.get(id(result), result) for result in results]
-        return aliases[0].grad_fn, job.inputs, held
+        spec = terms.amend(spec) if terms else spec
+        results[:] = take_over(spec, results)
+        return results[min(taken.values())].grad_fn, spec.inputs, held
 
     def _check_residuals(self) -> None:
         if not self._statistics.isdisjoint(self._reread):
@@ -135,7 +134,7 @@ class Handover:
                 raise CaptureError("it writes to a tensor that its backward needs")
 
     def _check_unseen(self, results: Sequence[Any], outer: Sequence[Tensor]) -> None:
-        """With a hook on a body's tensor, or the tensor itself, one could miss eager's graph."""
+        """Eager's graph must stay if the script can still ask a body's tensor for its gradient."""
         outside = {*map(id, outer)}
         hooked = torch_private.hooks_registered() != self._hooks
         if hooked or not outside.issuperset(map(id, self._retaining)):
@@ -144,7 +143,8 @@ class Handover:
         for reference in self._made:
             tensor = reference()
             if tensor is not None and id(tensor) not in outside:
-                others = sys.getrefcount(tensor) - 2 - ours.get(id(tensor), 0)  # `tensor`, twice
+                # Two references are the variable `tensor` and the argument of `getrefcount`.
+                others = sys.getrefcount(tensor) - 2 - ours.get(id(tensor), 0)
                 if others > 0 and others > torch_private.held_by_torch(tensor):
                     raise CaptureError("a tensor that it made is kept outside it")
 
@@ -153,7 +153,7 @@ class Handover:
 class _Backward:
     """Runs the outermost frame's backward. It holds no tensor: autograd keeps those."""
 
-    frame: Frame
+    frame: DirectFrame
     given: Sequence[int]
     receivers: Sequence[int]
     places: Sequence[int]
@@ -162,15 +162,15 @@ class _Backward:
     observer: Observer | None
 
     def __call__(
-        self, cotangents: Sequence[Any], vjps: dict[int, Tensor], saved: Sequence[Any]
+        self, cotangents: Sequence[Any], d_saved: dict[int, Tensor], saved: Sequence[Any]
     ) -> list[Any]:
         residuals = list(self.rest)
         for place, tensor in zip(self.places, saved, strict=True):
             residuals[place] = tensor
-        by_place = {self.places[position]: vjp for position, vjp in vjps.items()}
-        context = residuals[0] = Context(residuals, by_place, self.observer)
+        by_place = {self.places[position]: d for position, d in d_saved.items()}
+        context = residuals[0] = ReplayContext(residuals, by_place, self.observer)
         try:
             gradients = context.backward(self.frame, dict(zip(self.given, cotangents, strict=True)))
         finally:
-            residuals.clear()  # the context is among them: a cycle
+            residuals.clear()  # they hold the context, which holds them
         return [gradients[position] for position in self.receivers]

@@ -1,52 +1,53 @@
 """Runs the backward of one iteration or branch of a direct call, and tells the observer."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..autodiff.derivative import Derivative
 from ..ir.codegen import compiled, node_function
-from ..ir.control import Groups, Operator
-from ..ir.nodes import Node, Op, Value
+from ..ir.control import ControlOp, Groups
+from ..ir.nodes import Function, Node, Op, Var
 from ..ir.ops import Pullback, accumulate
 from ..observer import Observer
 
-if TYPE_CHECKING:
-    from .variants import Variant
-
-CONTEXT = Value("context", "context")
-"""The value by which a backward reaches its `Context`. It is always the first residual."""
+CONTEXT = Var("context", "context")
+"""The residual by which a backward reaches its `ReplayContext`."""
 
 
-class Frame(NamedTuple):
+class DirectFrame(NamedTuple):
     """What one run of a body leaves for its backward. It holds no tensor."""
 
-    variant: "Variant"
+    derivative: Derivative
+    positions: dict[Node, int]
+    """The entry of the tape that each forward node stands for."""
     saved: list[int]
-    """Positions in `Context.residuals`."""
+    """Positions in `ReplayContext.residuals`."""
     marks: Sequence[Any]
     """The observer's mark for each entry of the tape."""
     scope: Any
     call: Any
+    """Its marks for this iteration or branch, and for the call around it."""
 
 
-class Context:
+class ReplayContext:
     """One backward pass through an outermost call."""
 
     def __init__(
-        self, residuals: list[Any], vjps: dict[int, Tensor], observer: Observer | None
+        self, residuals: list[Any], d_saved: dict[int, Tensor], observer: Observer | None
     ) -> None:
         self.residuals = residuals
-        self.vjps = vjps
-        """Of the residuals. A tensor may be in several frames: the first to run takes its vjp."""
+        self.d_saved = d_saved
+        """Their cotangents. If frames share a residual, only the first to run takes that."""
         self.observer = observer
 
-    def backward(self, frame: Frame, cotangents: dict[int, Any]) -> Sequence[Any]:
+    def backward(self, frame: DirectFrame, cotangents: dict[int, Any]) -> Sequence[Any]:
         """From the cotangents of a block's outputs, by position, to its inputs' gradients."""
-        derivative, saved, vjps = frame.variant.derivative, frame.saved, self.vjps
+        derivative, saved, d_saved = frame.derivative, frame.saved, self.d_saved
         args = [*map(cotangents.get, derivative.given)]
-        if vjps:
-            args += [vjps.pop(saved[position], None) for position in derivative.seeded]
+        if d_saved:
+            args += [d_saved.pop(saved[position], None) for position in derivative.seeded]
         else:
             args += [None] * len(derivative.seeded)
         args += map(self.residuals.__getitem__, saved)
@@ -63,17 +64,17 @@ class Replay(Op):
 
     def __init__(self, given: Sequence[int], needed: Groups, carries: int) -> None:
         self._given = given
-        self._needed = [position for group in needed for position in group]
+        self._needed = needed.flat()
         self._carries = carries
 
-    def function(self, blocks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    def function(self, blocks: Sequence[Function]) -> Function:
         return self._run
 
-    def _run(self, context: Context, frame: Frame, *args: Any) -> list[Any]:
+    def _run(self, context: ReplayContext, frame: DirectFrame, *args: Any) -> list[Any]:
         count, observer = len(self._given), context.observer
         sums = args[count:]
         if observer:
-            if not context.vjps and all(cotangent is None for cotangent in args[:count]):
+            if not context.d_saved and all(cotangent is None for cotangent in args[:count]):
                 return [*[None] * (len(self._needed) - len(sums)), *sums]
             observer.rewind_to(frame.scope)
         found = context.backward(frame, dict(zip(self._given, args, strict=False)))
@@ -89,9 +90,9 @@ class Replay(Op):
         return gradients
 
 
-def _observed(frame: Frame, args: Sequence[Any], observer: Observer) -> list[Any]:
+def _observed(frame: DirectFrame, args: Sequence[Any], observer: Observer) -> list[Any]:
     """What the compiled backward does, a node at a time."""
-    block, positions = frame.variant.derivative.backward, frame.variant.captured.positions
+    block, positions = frame.derivative.backward, frame.positions
     values: dict[Any, Any] = dict(zip(block.inputs, args, strict=True))
     if "functions" not in block.cache:
         block.cache["functions"] = [*map(node_function, block.nodes)]
@@ -102,7 +103,7 @@ def _observed(frame: Frame, args: Sequence[Any], observer: Observer) -> list[Any
         mark = frame.marks[positions[node.origin]] if node.origin in positions else None
         if mark is not None and isinstance(node.op, Pullback):
             results = _announced(node, function, inputs, observer, mark)
-        elif mark is not None and isinstance(node.op, Operator):
+        elif mark is not None and isinstance(node.op, ControlOp):
             observer.rewind_to(mark)
             results = function(*inputs)
             if frame.scope is not None:
@@ -119,7 +120,7 @@ def _detached(item: Any) -> Any:
 
 
 def _announced(
-    node: Node, function: Callable[..., Any], args: Sequence[Any], observer: Observer, step: Any
+    node: Node, function: Function, args: Sequence[Any], observer: Observer, step: Any
 ) -> Sequence[Any]:
     op, origin = node.op, node.origin
     assert isinstance(op, Pullback) and origin
@@ -132,5 +133,5 @@ def _announced(
     return results
 
 
-def _for_tensors(values: Sequence[Value], by_position: dict[int, Any]) -> list[Any]:
+def _for_tensors(values: Sequence[Var], by_position: dict[int, Any]) -> list[Any]:
     return [by_position.get(position) for position, value in enumerate(values) if value.is_tensor]

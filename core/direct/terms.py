@@ -7,21 +7,21 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..autodiff.takeover import Job
-from ..ir.control import Operator
+from ..autodiff.autograd_node import NodeSpec
+from ..ir.control import ControlOp
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     """What core saw of a call that has run."""
 
     mark: Any
     """The observer's, for the call."""
-    operator: Operator
+    operator: ControlOp
     arguments: Sequence[Any]
     """The selector, or the carries and `xs`, flat."""
     captures: Sequence[Tensor]
     """The outer tensors that the bodies were seen to read."""
-    skipped: Sequence[Operator] | None
+    skipped: Sequence[ControlOp] | None
     """The calls, nested ones too, that left a body unrun. None if a body ran unwatched."""
 
 
@@ -29,9 +29,9 @@ class Terms(Protocol):
     reason: str
     """Why autograd must keep the call, if it must."""
 
-    def ran(self, outcome: Outcome) -> None: ...
+    def ran(self, outcome: CallOutcome) -> None: ...
 
-    def amend(self, job: Job) -> Job:
+    def amend(self, spec: NodeSpec) -> NodeSpec:
         """The node that takes over the results, if there is to be one. Every floating result is
         among its outputs. Inputs may be added at the end."""
         ...

@@ -1,27 +1,27 @@
 """Compiles a block to a straight-line Python function that returns a tuple."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .nodes import Block, Node, Value
+from .nodes import Block, Function, Node, Var
 from .ops import ACCUMULATE, Aten, Pullback
 
 _FILE = "<gradwalk block>"
 
 
-def compiled(block: Block) -> Callable[..., Sequence[Any]]:
+def compiled(block: Block) -> Function:
     if "code" not in block.cache:
-        block.cache["code"] = _Writer().function(block)
+        block.cache["code"] = _CodeWriter().function(block)
     return block.cache["code"]
 
 
-def node_function(node: Node) -> Callable[..., Any]:
+def node_function(node: Node) -> Function:
     if isinstance(node.op, Aten):
         return node.op.for_any_strides(node.args)
     return node.op.function([compiled(block) for block in node.blocks])
 
 
-class _Writer:
+class _CodeWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.nodes: dict[int, Node] = {}
@@ -29,8 +29,8 @@ class _Writer:
         self.globals: dict[str, Any] = {"blame": self.blame}
         self.variables = 0
 
-    def function(self, block: Block) -> Callable[..., Sequence[Any]]:
-        names: dict[Value, str] = {}
+    def function(self, block: Block) -> Function:
+        names: dict[Var, str] = {}
         self.lines += [f"def block({self.define(block.inputs, names)}):", " try:"]
         last_use = {value: node for node in block.nodes for value in node.inputs}
         for value in filter(None, block.outputs):
@@ -52,17 +52,17 @@ class _Writer:
             what = f"the backward of {node.origin.op.name}" if node.origin else node.op.name
             error.add_note(f"in {what} at {node.site}")
 
-    def define(self, values: Sequence[Value], names: dict[Value, str]) -> str:
+    def define(self, values: Sequence[Var], names: dict[Var, str]) -> str:
         for value in values:
             names[value] = f"v{self.variables}"
             self.variables += 1
         return self.listed(values, names)
 
-    def listed(self, items: Sequence[Any], names: dict[Value, str], suffix: str = "") -> str:
+    def listed(self, items: Sequence[Any], names: dict[Var, str], suffix: str = "") -> str:
         return "".join(f"{self.expression(item, names, suffix)}, " for item in items)
 
-    def expression(self, item: Any, names: dict[Value, str], suffix: str = "") -> str:
-        if isinstance(item, Value):
+    def expression(self, item: Any, names: dict[Var, str], suffix: str = "") -> str:
+        if isinstance(item, Var):
             return names[item] + (suffix if item.differentiable else "")
         if isinstance(item, list):
             return f"[{self.listed(item, names, suffix)}]"
@@ -72,7 +72,7 @@ class _Writer:
         self.globals[name] = item
         return name
 
-    def node(self, node: Node, names: dict[Value, str], indent: str) -> None:
+    def node(self, node: Node, names: dict[Var, str], indent: str) -> None:
         if isinstance(node.op, Pullback) and len(node.op.given) == 1:
             return self.pullback(node, names, indent)
         if node.op is ACCUMULATE:
@@ -87,7 +87,7 @@ class _Writer:
         targets = targets if node.op.returns_sequence else targets.removesuffix(", ")
         self.lines.append(f"{indent}{targets} = {call}" if targets else f"{indent}{call}")
 
-    def pullback(self, node: Node, names: dict[Value, str], indent: str) -> None:
+    def pullback(self, node: Node, names: dict[Var, str], indent: str) -> None:
         """The usual case, one cotangent, is written in place."""
         (block,) = node.blocks
         inner = {v: self.expression(a, names) for v, a in zip(block.inputs, node.args, strict=True)}

@@ -1,22 +1,23 @@
-"""What the control-flow operators have in common.
+"""The nodes of control flow, which hold blocks. Each module of `operators/` adds one kind.
 
-A node's arguments are `[selector][carries][xs][captures]`, and its blocks take
+Such a node's arguments are `[selector][carries][xs][captures]`, and its blocks take
 `[carries][a slice of each xs][captures]`. An operator leaves out the groups that it has no use for.
-Each operator's module holds the function that users call, then the class that runs and
-differentiates its node.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from itertools import compress
+from typing import Any, NamedTuple
 
 from ..observer import Observer
-from .builder import Builder
-from .nodes import Block, Node, Op, Value
+from .builder import Builder, cotangents_of
+from .nodes import Block, Function, Mask, Node, Op, Var
 
-Function = Callable[..., Any]
+Cotangents = dict[Var, Var | None]
+"""The cotangent of each value that the reverse walk has reached."""
+Entering = AbstractContextManager[int] | None
 
 
 class Groups(NamedTuple):
@@ -24,40 +25,12 @@ class Groups(NamedTuple):
     xs: Sequence[Any]
     captures: Sequence[Any]
 
-
-class Reversal(Protocol):
-    """What an operator's backward is written from. It lists only what needs a gradient."""
-
-    node: Node
-    selector: Any
-    arguments: Groups
-    """The node's arguments."""
-    inputs: Groups
-    """The same, as its blocks see them."""
-    d_carries: list[Value | None]
-    d_ys: list[Value]
-    """The cotangents of the outputs that are not carries."""
-    tapes: list[Value]
-    """The residuals, as a frame or a stack of frames; then, for second derivatives, their vjps."""
-
-    def per_iteration(self) -> tuple[list[Value], list[Value], list[Value]]:
-        """New values for what one iteration takes of `d_carries`, `d_ys` and `tapes`."""
-        ...
-
-    def pull_back(
-        self,
-        body: Builder,
-        frames: Sequence[Value],
-        cotangents: Sequence[Value],
-        sums: Sequence[Value] = (),
-        branch: int = 0,
-    ) -> Groups:
-        """Writes one block's backward. The gradients of captures are added to `sums`, if given."""
-        ...
+    def flat(self) -> list[Any]:
+        return [*self.carries, *self.xs, *self.captures]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Operator(Op):
+class ControlOp(Op):
     carries: int = 0
     xs: int = 0
 
@@ -72,27 +45,28 @@ class Operator(Op):
     returns_sequence = True
 
     def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
+        """The plain Python that the operator stands for."""
         raise NotImplementedError
 
-    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
+    def backward(self, builder: Builder, call: "Reversal") -> list[Var]:
         """Writes the backward, and returns the gradients of `call.arguments`, in order."""
         raise NotImplementedError
 
-    def saving(self, builder: Builder, node: Node, bodies: Sequence[Block]) -> Value:
-        """Writes the forward for `f`, from bodies whose last output is a frame of residuals."""
-        tape = Value("stack", "stack") if self.is_loop else Value("frame", "frame")
-        builder.nodes.append(replace(node, blocks=bodies, outputs=[*node.outputs, tape]))
-        return tape
+    def saving(self, builder: Builder, node: Node, bodies: Sequence[Block]) -> Var:
+        """Writes the forward from bodies whose last output is a frame. Returns where those go."""
+        frames = Var("stack", "stack") if self.is_loop else Var("frame", "frame")
+        builder.nodes.append(replace(node, blocks=bodies, outputs=[*node.outputs, frames]))
+        return frames
 
-    def tape_of(self, frames: list[Any]) -> Any:
+    def residuals_of(self, frames: list[Any]) -> Any:
         """What `saving` would give for these frames, which are in the order in which they ran."""
         return frames if self.is_loop else frames[0]
 
-    def scope(
-        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
-    ) -> AbstractContextManager[int] | None:
+    def scope(self, observer: Observer, index: int, names: Sequence[str], inputs: Any) -> Entering:
         """Tells the observer that iteration or branch `index` begins."""
-        return observer.iteration(index, names[: self.carries], inputs[: self.carries])
+        if self.is_loop:
+            return observer.iteration(index, names[: self.carries], inputs[: self.carries])
+        return observer.branch(index, names) if self.selectors else None
 
     def settings(self) -> dict[str, Any]:
         """What the text shows besides the arguments."""
@@ -104,3 +78,52 @@ class Operator(Op):
     def split(self, items: Sequence[Any]) -> Groups:
         end = self.carries + self.xs
         return Groups(items[: self.carries], items[self.carries : end], items[end:])
+
+
+class Reversal:
+    """A control-flow node, as its `backward` sees it. It lists only what needs a gradient."""
+
+    residuals: list[Var]
+    """A frame or a stack of frames; then, for second derivatives, its cotangent."""
+
+    def __init__(self, node: Node, mask: Mask, cotangents: Cotangents) -> None:
+        assert isinstance(node.op, ControlOp)
+        self.node = node
+        self.operator = operator = node.op
+        self.forward = [node]
+        """What takes the node's place in a forward that saves residuals."""
+        self.selector: Any = node.args[0] if operator.selectors else None
+        groups = operator.split(range(len(mask))), operator.split(mask)
+        self.needed = Groups(*map(list, map(compress, *groups)))
+        """The positions, among a block's inputs, of those that need a gradient."""
+        self.arguments = self.pick(node.args[operator.selectors :])
+        self.inputs = self.pick(node.blocks[-1].inputs)
+        """The arguments, as the blocks see them."""
+        found = [cotangents.get(value) for value in node.outputs]
+        self.d_carries = [found[position] for position in self.needed.carries]
+        ys = {p: d for p, d in enumerate(found) if d and p >= operator.carries}
+        self.d_ys = list(ys.values())
+        """The cotangents of the outputs that are not carries."""
+        self.given = [*self.needed.carries, *ys]
+        """The positions of the outputs whose cotangents `pull_back` takes."""
+
+    def pick(self, items: Sequence[Var | None]) -> Groups:
+        return Groups(*([items[position] for position in group] for group in self.needed))
+
+    def per_iteration(self) -> tuple[list[Var], list[Var], list[Var]]:
+        """New values for what one iteration takes of `d_carries`, `d_ys` and `residuals`."""
+        outputs, count = self.node.blocks[-1].outputs, len(self.d_carries)
+        given = cotangents_of([outputs[position] or Var("None") for position in self.given])
+        frame = Var("frame", "frame")
+        return given[:count], given[count:], [frame, frame.cotangent()][: len(self.residuals)]
+
+    def pull_back(
+        self,
+        body: Builder,
+        frames: Sequence[Var],
+        cotangents: Sequence[Var],
+        sums: Sequence[Var] = (),
+        branch: int = 0,
+    ) -> Groups:
+        """Writes one block's backward. The gradients of captures are added to `sums`, if given."""
+        raise NotImplementedError

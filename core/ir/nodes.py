@@ -1,31 +1,33 @@
-"""Graphs: typed values, the nodes that make them, and blocks of nodes.
+"""What a graph is made of: variables, the nodes that assign them, and blocks of nodes.
 
-Each value is made once. A block sees only its own inputs, so what a nested block reads from
-outside (its *captures*) comes last among its inputs, and last among the arguments of its node.
+Each variable is assigned once, so it stands for one value. A block sees only its own inputs. What a
+nested block reads from outside (its *captures*) comes last among those, and last among the
+arguments of its node.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import Site
+from ..errors import UserSite
 
+Function = Callable[..., Any]
 Mask = tuple[bool, ...]
 """One flag for each input or output: does it need a gradient?"""
 
 
-class TensorType(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     @staticmethod
-    def of(tensor: Tensor) -> "TensorType":
-        return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+    def of(tensor: Tensor) -> "TensorSpec":
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
@@ -35,25 +37,25 @@ class TensorType(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
-    type: TensorType | str
+class Var:
+    type: TensorSpec | str
     """A tensor's type, or the kind of a Python object, such as `int`, `frame` or `stack`."""
     name: str = ""
-    primal: "Value | None" = None
+    primal: "Var | None" = None
     """The value of which this is a cotangent."""
 
     @property
     def is_tensor(self) -> bool:
-        return isinstance(self.type, TensorType)
+        return isinstance(self.type, TensorSpec)
 
     @property
     def differentiable(self) -> bool:
-        return isinstance(self.type, TensorType) and (
+        return isinstance(self.type, TensorSpec) and (
             self.type.dtype.is_floating_point or self.type.dtype.is_complex
         )
 
-    def cotangent(self) -> "Value":
-        return Value(self.type, primal=self)
+    def cotangent(self) -> "Var":
+        return Var(self.type, primal=self)
 
 
 class Op:
@@ -66,7 +68,7 @@ class Op:
     """Whether it must run even if nothing reads its results."""
     returns_sequence = False
 
-    def function(self, blocks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    def function(self, blocks: Sequence[Function]) -> Function:
         """What to call with the node's arguments, given a function for each of its blocks."""
         raise NotImplementedError
 
@@ -75,59 +77,54 @@ class Op:
 class Node:
     op: Op
     args: Sequence[Any]
-    """Values and constants, and lists of them."""
-    outputs: Sequence[Value]
+    """Variables and constants, and lists of them."""
+    outputs: Sequence[Var]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     blocks: Sequence["Block"] = ()
-    site: Site | None = None
+    site: UserSite | None = None
     no_grad: bool = False
     origin: "Node | None" = None
     """The forward node that this one differentiates."""
 
     @property
-    def inputs(self) -> list[Value]:
-        found: list[Value] = []
+    def inputs(self) -> list[Var]:
+        found: list[Var] = []
         substitute([*self.args, *self.kwargs.values()], found.append)
         return found
 
-    def arguments(self, lookup: Callable[[Value], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, lookup: Callable[[Var], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with each value replaced."""
         args = substitute(self.args, lookup)
         return args, dict(zip(self.kwargs, substitute(self.kwargs.values(), lookup), strict=True))
-
-    def reading(self, lookup: Callable[[Value], Any]) -> "Node":
-        args, kwargs = self.arguments(lookup)
-        return replace(self, args=args, kwargs=kwargs)
 
 
 @dataclass(eq=False)
 class Block:
     name: str
-    inputs: Sequence[Value]
+    inputs: Sequence[Var]
     nodes: Sequence[Node]
-    outputs: Sequence[Value | None]
+    outputs: Sequence[Var | None]
     note: str = ""
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """What was derived from the block: its code, and its derivative for each mask."""
 
     def walk(self) -> Iterator[Node]:
         """Every node, at any depth, in the order of the text."""
-        pending = list(reversed(self.nodes))
-        while pending:
-            node = pending.pop()
+        for node in self.nodes:
             yield node
-            pending += [inner for block in node.blocks[::-1] for inner in block.nodes[::-1]]
+            for block in node.blocks:
+                yield from block.walk()
 
 
-def substitute(arguments: Any, lookup: Callable[[Value], Any]) -> list[Any]:
+def substitute(arguments: Any, lookup: Callable[[Var], Any]) -> list[Any]:
     def one(item: Any) -> Any:
-        return lookup(item) if isinstance(item, Value) else item
+        return lookup(item) if isinstance(item, Var) else item
 
     return [[*map(one, item)] if isinstance(item, list) else one(item) for item in arguments]
 
 
-def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value | None]) -> list[Node]:
-    """Dead-code elimination."""
+def live_nodes(nodes: Sequence[Node], outputs: Sequence[Var | None]) -> list[Node]:
+    """The nodes that the outputs depend on, and those with an effect."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs) or _has_effect(node):
@@ -137,11 +134,11 @@ def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value | None]) -> list[N
 
 
 def _has_effect(node: Node) -> bool:
-    inner = (inner for block in node.blocks for inner in block.walk())
-    return node.op.has_effect or any(each.op.has_effect for each in inner)
+    inner = (each for block in node.blocks for each in block.nodes)
+    return node.op.has_effect or any(map(_has_effect, inner))
 
 
-def free_values(block: Block) -> list[Value]:
+def free_values(block: Block) -> list[Var]:
     """What the block reads and does not define, in the order of first use."""
     defined = {None, *block.inputs, *(value for node in block.nodes for value in node.outputs)}
     read = [*(value for node in block.nodes for value in node.inputs), *block.outputs]

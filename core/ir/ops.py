@@ -11,9 +11,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..torch_private import OpOverload, aten
-from .nodes import Mask, Op, TensorType, Value
-
-Function = Callable[..., Any]
+from .nodes import Function, Mask, Op, TensorSpec, Var
 
 # Python's own bindings are a microsecond or two faster than a call by schema.
 _BINDINGS: dict[OpOverload, Function] = {
@@ -28,7 +26,7 @@ _BINDINGS: dict[OpOverload, Function] = {
     for name in names.split()
 }
 
-# A graph meets tensors with other strides than those that it was captured on.
+# A graph may be given tensors with other strides than those that it was taped on.
 _FOR_ANY_STRIDES: dict[OpOverload, Function] = {
     aten.view.default: torch.reshape,
     torch_private.UNSAFE_VIEW: torch.reshape,
@@ -71,10 +69,10 @@ class Aten(Op):
         return _FOR_ANY_STRIDES.get(self.overload) or kernel_of(self.overload)
 
     def for_any_strides(self, args: Sequence[Any]) -> Function:
-        """The function, for a node that was captured with these arguments.
+        """The function, for a node that was taped with these arguments.
 
-        An inner kernel relies on its caller's `contiguous()`, which leaves no trace if the example
-        had the layout already. So each tensor is given the example's layout.
+        PyTorch calls `contiguous()` before an inner kernel. If the taped tensor was contiguous
+        already, that ran no operator and is not in the graph. So the taped layout is restored.
         """
         kernel = self.function()
         if not self._is_kernel or self.overload in (*_FOR_ANY_STRIDES, torch_private.ITEM):
@@ -82,10 +80,10 @@ class Aten(Op):
         layouts = [
             (position, _in_layout(arg.type.strides))
             for position, arg in enumerate(args)
-            if isinstance(arg, Value) and isinstance(arg.type, TensorType)
+            if isinstance(arg, Var) and isinstance(arg.type, TensorSpec)
         ]
         if layouts and "_backward" in self.name:
-            layouts[0] = layouts[0][0], _contiguous  # formulas are captured on such cotangents
+            layouts[0] = layouts[0][0], Tensor.contiguous  # as the cotangent was when taped
 
         def run(*given: Any, **kwargs: Any) -> Any:
             laid_out = list(given)
@@ -136,26 +134,6 @@ class Scatter(Op):
         return scatter
 
 
-class StraightThrough(Op):
-    """`straight_through(old, new)` has the elements of `new` and the gradient of `old`.
-
-    That is what a write with gradients off leaves behind.
-    """
-
-    name = "straight_through"
-
-    def function(self, blocks: Sequence[Function] = ()) -> Function:
-        def straight_through(old: Tensor, new: Tensor) -> Tensor:
-            result = old.clone()
-            with torch.no_grad():
-                return result.copy_(new)
-
-        return straight_through
-
-
-STRAIGHT_THROUGH = StraightThrough()
-
-
 class Constant(Op):
     """A literal such as `torch.tensor([1.0, 2.0])`. A direct call does not keep its elements."""
 
@@ -202,12 +180,12 @@ class Pullback(Op):
 
 @dataclass(frozen=True)
 class Primitive(Op):
-    """A plain Python function, for the bookkeeping of gradients and residuals."""
+    """A plain Python function. Most keep the books of gradients and residuals."""
 
     name: str
     call: Function
     returns_sequence: bool = False
-    repeatable = False
+    repeatable: bool = False
 
     def function(self, blocks: Sequence[Function] = ()) -> Function:
         return self.call
@@ -219,15 +197,18 @@ def accumulate(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
     return total if gradient is None else total + gradient
 
 
-def _contiguous(tensor: Tensor) -> Tensor:
-    return tensor.contiguous()
-
-
 def _in_layout(strides: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
-    """Leaves a tensor with these strides as it is. Orders any other's dimensions as they do."""
+    """A function that lays a tensor out in memory in the order that these strides have."""
     order = sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
     inverse = [*map(order.index, range(len(order)))]
     return lambda x: x if x.stride() == strides else x.permute(order).contiguous().permute(inverse)
+
+
+def _straight_through(old: Tensor, new: Tensor) -> Tensor:
+    """The elements of `new` with the gradient of `old`, as a write with gradients off leaves."""
+    result = old.clone()
+    with torch.no_grad():
+        return result.copy_(new)
 
 
 def _push(stack: list[Any], frame: Any) -> list[Any]:
@@ -247,7 +228,7 @@ def _zeros_if_none(cotangent: Tensor | None, shape: list[int], **options: Any) -
     return torch.zeros(shape, **options) if cotangent is None else cotangent
 
 
-class Packed(tuple[Any, ...]):
+class PackedFrame(tuple[Any, ...]):
     """A frame: the residuals of one iteration or branch."""
 
     __slots__ = ()
@@ -257,7 +238,7 @@ class Packed(tuple[Any, ...]):
 
 @cache
 def pack(active: Mask) -> Primitive:
-    kind = type("Frame", (Packed,), {"active": active, "__slots__": ()})
+    kind = type("PackedFrame", (PackedFrame,), {"active": active, "__slots__": ()})
     return Primitive("pack", lambda *residuals: kind(residuals))
 
 
@@ -267,6 +248,7 @@ def unpack(count: int) -> Primitive:
 
 
 ACCUMULATE = Primitive("accumulate", accumulate)
+STRAIGHT_THROUGH = Primitive("straight_through", _straight_through, repeatable=True)
 ZEROS_IF_NONE = Primitive("zeros_if_none", _zeros_if_none)
 NEW_STACK = Primitive("new_stack", list)
 COPY_STACK = Primitive("copy_stack", lambda stack: stack and list(stack))

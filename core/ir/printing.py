@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .control import Operator
-from .nodes import Block, Node, Value
+from .control import ControlOp
+from .nodes import Block, Node, Var
 from .ops import Constant, Pullback
 
 _INDENT = "    "
@@ -20,12 +20,12 @@ def to_text(block: Block, forward: Block | None = None) -> str:
     return "\n".join(printer.lines)
 
 
-def forward_names(block: Block) -> dict[Value, str]:
+def forward_names(block: Block) -> dict[Var, str]:
     """A name for each value of a forward graph. A capture has the name that it has outside."""
-    names: dict[Value, str] = {}
+    names: dict[Var, str] = {}
     used: set[str] = set()
 
-    def name(values: Sequence[Value], default: str) -> None:
+    def name(values: Sequence[Var], default: str) -> None:
         for value in values:
             if value not in names:
                 names[value] = _unused(value.name, used) if value.name else _numbered(default, used)
@@ -36,7 +36,7 @@ def forward_names(block: Block) -> dict[Value, str]:
             name(node.outputs, "t")
             continue
         owner, inner = node
-        if isinstance(owner.op, Operator):
+        if isinstance(owner.op, ControlOp):
             captures = owner.op.split(inner.inputs).captures
             outer = owner.args[len(owner.args) - len(captures) :]
             names.update({a: names[b] for a, b in zip(captures, outer, strict=True)})
@@ -57,7 +57,7 @@ def _in_text_order(block: Block) -> list[Node | tuple[Node, Block]]:
     return order
 
 
-def _typed(name: str, value: Value) -> str:
+def _typed(name: str, value: Var) -> str:
     return name if value.type in ("frame", "stack") else f"{name}: {value.type}"
 
 
@@ -76,12 +76,12 @@ def _numbered(prefix: str, used: set[str], start: int = 0) -> str:
 
 
 class _Printer:
-    def __init__(self, names: dict[Value, str]) -> None:
+    def __init__(self, names: dict[Var, str]) -> None:
         self.forward = names
         self.lines: list[str] = []
 
-    def function(self, block: Block, outer: dict[Value, str], indent: str, name: str = "") -> None:
-        scope = _Scope(self.forward)
+    def function(self, block: Block, outer: dict[Var, str], indent: str, name: str = "") -> None:
+        scope = _BlockNames(self.forward)
         scope.names = {value: outer[value] for value in block.inputs if value in outer}
         scope.used.update(scope.names.values())
         for value in block.inputs:
@@ -97,14 +97,14 @@ class _Printer:
         comment = ", ".join(str(each) for each in comments if each)
         self.lines.append(f"{text}  # {comment}" if comment else text)
 
-    def node(self, node: Node, scope: "_Scope", indent: str) -> None:
+    def node(self, node: Node, scope: "_BlockNames", indent: str) -> None:
         if isinstance(node.op, Pullback):
             return self.pullback(node, scope, indent)
         arguments = []
         for block in node.blocks:
             arguments.append(_unused(block.name, scope.used))
             self.function(block, scope.names, indent, arguments[-1])
-        if isinstance(node.op, Operator):
+        if isinstance(node.op, ControlOp):
             selector, rest = node.args[: node.op.selectors], node.args[node.op.selectors :]
             groups = {k: list(group) for k, group in node.op.split(rest)._asdict().items() if group}
             arguments[:0] = map(scope.text, selector)
@@ -122,7 +122,7 @@ class _Printer:
         text = f"{indent}{targets} = {call}" if targets else indent + call
         self.line(text, node.no_grad and "no_grad", None if node.origin else node.site)
 
-    def pullback(self, node: Node, scope: "_Scope", indent: str) -> None:
+    def pullback(self, node: Node, scope: "_BlockNames", indent: str) -> None:
         """Its formula is written in place, under a heading."""
         assert node.origin
         block, origin = node.blocks[0], node.origin
@@ -133,7 +133,7 @@ class _Printer:
         for inner, output in zip(block.outputs, node.outputs, strict=True):
             known.setdefault(inner, output)
         for each in block.nodes:
-            outputs = [known.setdefault(value, Value(value.type)) for value in each.outputs]
+            outputs = [known.setdefault(value, Var(value.type)) for value in each.outputs]
             args, kwargs = each.arguments(known.__getitem__)
             self.node(Node(each.op, args, outputs, kwargs, origin=origin), scope, indent)
         for inner, output in zip(block.outputs, node.outputs, strict=True):
@@ -142,15 +142,15 @@ class _Printer:
                 self.line(f"{indent}{scope.define(output)} = {source}")
 
 
-class _Scope:
+class _BlockNames:
     """The names inside one block."""
 
-    def __init__(self, forward: dict[Value, str]) -> None:
+    def __init__(self, forward: dict[Var, str]) -> None:
         self.forward = forward
-        self.names: dict[Value, str] = {}
+        self.names: dict[Var, str] = {}
         self.used = set(forward.values())
 
-    def define(self, value: Value) -> str:
+    def define(self, value: Var) -> str:
         if value in self.forward:
             name = self.forward[value]
         elif primal := value.primal:
@@ -162,7 +162,7 @@ class _Scope:
         return name
 
     def text(self, item: Any) -> str:
-        if isinstance(item, Value):
+        if isinstance(item, Var):
             return self.names[item]
         if isinstance(item, list):
             return f"[{self.listed(item)}]"

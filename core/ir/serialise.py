@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from ..errors import CaptureError, Site
-from .control import Operator
-from .nodes import Block, Node, Op, TensorType, Value
+from ..errors import CaptureError, UserSite
+from .control import ControlOp
+from .nodes import Block, Node, Op, TensorSpec, Var
 from .ops import STRAIGHT_THROUGH, Aten, Constant, OnCopy, Scatter, aten_op, on_copy
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def to_data(block: Block) -> dict[str, Any]:
-    numbers: dict[Value, int] = {}
+    numbers: dict[Var, int] = {}
 
-    def define(value: Value) -> dict[str, Any]:
+    def define(value: Var) -> dict[str, Any]:
         numbers[value] = len(numbers)
         kind = value.type if isinstance(value.type, str) else [*map(encode, value.type)]
         return {"value": numbers[value], "name": value.name, "type": kind}
@@ -45,13 +45,13 @@ def to_data(block: Block) -> dict[str, Any]:
 
 
 def from_data(data: dict[str, Any]) -> Block:
-    values: dict[int, Value] = {}
+    values: dict[int, Var] = {}
 
-    def define(item: dict[str, Any]) -> Value:
+    def define(item: dict[str, Any]) -> Var:
         kind = _decode(item["type"], values)
         if not isinstance(kind, str):
-            kind = TensorType(tuple(kind[0]), tuple(kind[1]), kind[2], kind[3])
-        values[item["value"]] = Value(kind, item["name"])
+            kind = TensorSpec(tuple(kind[0]), tuple(kind[1]), kind[2], kind[3])
+        values[item["value"]] = Var(kind, item["name"])
         return values[item["value"]]
 
     def node(item: dict[str, Any]) -> Node:
@@ -63,7 +63,7 @@ def from_data(data: dict[str, Any]) -> Block:
             made,
             outputs=[*map(define, item["outputs"])],
             blocks=[*map(from_data, item["blocks"])],
-            site=item["site"] and Site(*item["site"]),
+            site=item["site"] and UserSite(*item["site"]),
             no_grad=item["no_grad"],
         )
 
@@ -71,8 +71,8 @@ def from_data(data: dict[str, Any]) -> Block:
     return Block(data["name"], inputs, nodes, _decode(data["outputs"], values))
 
 
-def _encode(item: Any, numbers: dict[Value, int]) -> Any:
-    if isinstance(item, Value):
+def _encode(item: Any, numbers: dict[Var, int]) -> Any:
+    if isinstance(item, Var):
         return {"value": numbers[item]}
     if isinstance(item, list | tuple):
         return [_encode(each, numbers) for each in item]
@@ -85,7 +85,7 @@ def _encode(item: Any, numbers: dict[Value, int]) -> Any:
     raise CaptureError(f"a {type(item).__name__} is not plain data")
 
 
-def _decode(item: Any, values: dict[int, Value]) -> Any:
+def _decode(item: Any, values: dict[int, Var]) -> Any:
     if isinstance(item, list):
         return [_decode(each, values) for each in item]
     if not isinstance(item, dict):
@@ -104,7 +104,7 @@ def _op_to_data(op: Op) -> dict[str, Any]:
         return {"kind": "scatter", "name": str(op.view.overload), "position": op.position}
     if op is STRAIGHT_THROUGH:
         return {"kind": op.name}
-    if isinstance(op, Operator):
+    if isinstance(op, ControlOp):
         return {"kind": "operator", "name": op.name, "settings": asdict(op)}
     if isinstance(op, Constant) and (tensor := op.tensor) is not None:
         content = [tensor.flatten().tolist(), tensor.shape, tensor.dtype, tensor.device]
@@ -119,7 +119,7 @@ def _op_from_data(data: dict[str, Any]) -> Op:
         elements, shape, dtype, device = _decode(data["tensor"], {})
         return Constant(torch.tensor(elements, dtype=dtype, device=device).reshape(shape))
     if data["kind"] == "operator":
-        classes: list[Any] = [Operator]
+        classes: list[Any] = [ControlOp]
         for each in classes:
             classes += each.__subclasses__()
         by_name = {vars(each).get("name"): each for each in classes}

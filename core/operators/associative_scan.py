@@ -1,15 +1,17 @@
 """`associative_scan`: all prefixes of `xs` in 2 log n levels. Its backward undoes the levels.
 
-    up:    pairs = combine(x[0::2], x[1::2])        until one element is left
-    down:  odd  = the prefixes of pairs             from the level above
-           even = combine(odd[:-1], x[2::2])
+# forward                                  # backward
+for k in range(levels):                    for k in range(levels):
+    x[k + 1] = up(x[k])                        d_x[k], d_y[k + 1] = d_down(d_y[k], frame)
+for k in reversed(range(levels)):          for k in reversed(range(levels)):
+    y[k] = down(x[k], y[k + 1])                d_x[k] += d_up(d_x[k + 1], frame)
 
-Each level is half the size of the one below, so the work is O(n). The backward runs each level's
-backward in the opposite order, with the same depth and work. It never divides, so zeros are exact.
+`up` combines neighbours, which halves the length, until one element is left: its own prefix. `down`
+has the prefixes at the odd places from the level above, and fills in the even ones. So the work is
+O(n), both ways. The backward never divides, so zeros are exact.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,15 +19,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..direct.calls import apply
 from ..errors import OperatorError
-from ..ir.control import Function
+from ..ir.control import Entering
+from ..ir.nodes import Function
 from ..observer import Observer
 from ..taping.handler import Batching, Body, handling
-from ..taping.pytrees import Tree, describe
+from ..taping.pytrees import Tree
 from . import slicing
-from .applying import apply
 from .branching import Branching
-from .requirements import require_callable
+from .requirements import require_bool, require_callable
 
 Leaves = Sequence[Tensor]
 
@@ -43,8 +46,7 @@ def associative_scan(
     """
     name = AssociativeScan.name
     require_callable(name, combine_fn=combine_fn)
-    if not isinstance(reverse, bool):
-        raise OperatorError(name, f"reverse must be a bool, but is {describe(reverse)}")
+    require_bool(name, "reverse", reverse)
     if combine_mode not in ("pointwise", "generic"):
         raise OperatorError(
             name, f"combine_mode must be 'pointwise' or 'generic', but is {combine_mode!r}"
@@ -58,6 +60,29 @@ def associative_scan(
     levels = partial(_prefixes, _Combiner(combine_fn, inputs), flipped(leaves))
     results = apply(AssociativeScan(), [Body(levels, combine_fn, "levels")], [])
     return inputs.build(slicing.restored(flipped(results), dim))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssociativeScan(Branching):
+    """Its one block holds the levels."""
+
+    name = "associative_scan"
+
+    def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
+        return blocks[0](*args)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanLevel(AssociativeScan):
+    """One `up` or `down`."""
+
+    index: int
+
+    name = "level"
+    is_call = False
+
+    def scope(self, observer: Observer, index: int, names: Sequence[str], inputs: Any) -> Entering:
+        return observer.iteration(self.index, [], [])
 
 
 class _Combiner:
@@ -91,7 +116,7 @@ class _Combiner:
 def _prefixes(combine: _Combiner, xs: Leaves) -> Leaves:
     def level(index: int, step: Function, *args: Leaves) -> Leaves:
         body = Body(partial(step, combine, *args), combine.source, step.__name__)
-        return apply(Level(index=index), [body], [])
+        return apply(ScanLevel(index=index), [body], [])
 
     if len(xs[0]) < 2:
         return [x.clone() for x in xs]
@@ -120,31 +145,3 @@ def _interleave(even: Tensor, odd: Tensor) -> Tensor:
     if len(even) == len(odd):
         return torch.stack([even, odd], 1).flatten(0, 1)
     return torch.cat([_interleave(even[:-1], odd), even[-1:]])
-
-
-@dataclass(frozen=True, kw_only=True)
-class AssociativeScan(Branching):
-    """Its one block holds the levels."""
-
-    name = "associative_scan"
-
-    def run(self, blocks: Sequence[Function], *args: Any) -> Sequence[Any]:
-        return blocks[0](*args)
-
-    def scope(
-        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
-    ) -> AbstractContextManager[int] | None:
-        return None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Level(AssociativeScan):
-    index: int
-
-    name = "level"
-    is_call = False
-
-    def scope(
-        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
-    ) -> AbstractContextManager[int]:
-        return observer.iteration(self.index, [], [])

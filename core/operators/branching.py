@@ -1,4 +1,4 @@
-"""What the operators that run just one of their blocks, once, have in common."""
+"""What `cond`, `switch` and `associative_scan` share: each runs one of its blocks, once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,31 +8,31 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..ir.builder import Builder, capture, cotangents_of
-from ..ir.control import Function, Operator, Reversal
-from ..ir.nodes import Value
+from ..direct.calls import apply
+from ..ir.builder import Builder, cotangents_of, with_captures
+from ..ir.control import ControlOp, Reversal
+from ..ir.nodes import Function, Var
 from ..taping.handler import Body, is_batching
 from ..taping.pytrees import NUMBERS, Results, function_name
-from .applying import apply
 from .requirements import require_callable, require_sequence
 
 
 @dataclass(frozen=True, kw_only=True)
-class Branching(Operator):
+class Branching(ControlOp):
     is_loop = False
 
     def picks(self, selector: Tensor, position: int) -> Tensor:
         """For a batch of selectors, which of them pick this block rather than an earlier one."""
         raise NotImplementedError
 
-    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
+    def backward(self, builder: Builder, call: Reversal) -> list[Var]:
         """The same operator, on the same selector, over the backward of each block."""
         branches = []
         for index, block in enumerate(call.node.blocks):
             branch = Builder(f"d_{block.name}")
-            d = call.pull_back(branch, call.tapes, call.d_ys, branch=index)
+            d = call.pull_back(branch, call.residuals, call.d_ys, branch=index)
             branches.append(branch.finish(d.captures))
-        blocks, captures = capture(*branches)
+        blocks, captures = with_captures(*branches)
         args = [call.selector, *captures] if self.selectors else captures
         return builder.emit(self, args, cotangents_of(call.arguments.captures), blocks)
 

@@ -1,5 +1,6 @@
 """`cond`: an `if`. Its backward is a `cond` on the same predicate.
 
+# forward                                  # backward
 if pred:                                   if pred:
     y, frame = f_true(x)                       d_x = df_true(d_y, frame)
 else:                                      else:
@@ -7,13 +8,13 @@ else:                                      else:
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from ..ir.control import Function
+from ..ir.control import Entering
+from ..ir.nodes import Function
 from ..observer import Observer
 from .branching import Branching, choose
 from .requirements import require_scalar
@@ -40,9 +41,7 @@ class Cond(Branching):
         return blocks[0 if pred else 1](*captures)
 
     def picks(self, selector: Tensor, position: int) -> Tensor:
-        return selector.logical_not()
+        return selector.logical_not()  # only the second block has one before it
 
-    def scope(
-        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
-    ) -> AbstractContextManager[int]:
+    def scope(self, observer: Observer, index: int, names: Sequence[str], inputs: Any) -> Entering:
         return observer.branch(index == 0, names)

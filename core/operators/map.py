@@ -1,5 +1,6 @@
 """`map`: one function on each slice of `xs`. Its backward is a `map` too.
 
+# forward                                  # backward
 for i in range(n):                         for i in range(n):
     ys[i], stack[i] = f(xs[i], w)              d_xs[i], d = df(d_ys[i], stack[i], w)
                                                d_w += d
@@ -10,14 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..ir.builder import Builder, capture, cotangents_of
-from ..ir.control import Function, Operator, Reversal
-from ..ir.nodes import Value
+from ..direct.calls import apply
+from ..ir.builder import Builder, cotangents_of, with_captures
+from ..ir.control import ControlOp, Reversal
+from ..ir.nodes import Function, Var
 from ..ir.ops import accumulate
 from ..taping.handler import Body
 from ..taping.pytrees import Results, Tree, function_name, parameter_names
 from . import slicing
-from .applying import apply
 from .requirements import require_callable
 
 
@@ -34,17 +35,14 @@ def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
         return inputs.names(*parameter_names(f, ["x"]))
 
     operator = Map(xs=len(sliced), length=len(sliced[0]))
-    results = apply(
-        operator,
-        [Body(body, f, function_name(f, "body"), parameters, args, operands_from=1)],
-        sliced,
-    )
+    bodies = [Body(body, f, function_name(f, "body"), parameters, args, operands_from=1)]
+    results = apply(operator, bodies, sliced)
     stacked = results if operator.length else slicing.empty_results("map", body, [], sliced)
     return ys.build(slicing.restored(stacked, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Map(Operator):
+class Map(ControlOp):
     length: int
     summed: int = 0
     """How many of the first results are summed over the iterations, and not stacked."""
@@ -61,14 +59,14 @@ class Map(Operator):
             ys.append(results[self.summed :])
         return [*sums, *builtins.map(slicing.stack, zip(*ys, strict=True))]
 
-    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
+    def backward(self, builder: Builder, call: Reversal) -> list[Var]:
         body = Builder("d_body")
         _, d_ys, frames = call.per_iteration()
         body.take([*d_ys, *frames])
         d = call.pull_back(body, frames, d_ys)
-        blocks, captures = capture(body.finish([*d.captures, *d.xs]))
+        blocks, captures = with_captures(body.finish([*d.captures, *d.xs]))
 
-        xs = [*call.d_ys, *call.tapes]
+        xs = [*call.d_ys, *call.residuals]
         back = Map(xs=len(xs), length=self.length, summed=len(d.captures))
         _, d_xs, d_captures = builtins.map(cotangents_of, call.arguments)
         builder.emit(back, [*xs, *captures], d_captures + d_xs, blocks)

@@ -14,6 +14,11 @@ def require_callable(operator: str, **functions: Any) -> None:
             raise OperatorError(operator, f"{label} must be callable, but is {describe(function)}")
 
 
+def require_bool(operator: str, label: str, flag: Any) -> None:
+    if not isinstance(flag, bool):
+        raise OperatorError(operator, f"{label} must be a bool, but is {describe(flag)}")
+
+
 def require_sequence(operator: str, label: str, items: Any) -> None:
     if not isinstance(items, tuple | list):
         raise OperatorError(operator, f"{label} must be a tuple or list, but is {describe(items)}")

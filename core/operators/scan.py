@@ -1,5 +1,6 @@
 """`scan`: a loop over the slices of `xs`. Its backward is a `scan` in the other direction.
 
+# forward                                  # backward
 for i in range(n):                         for i in reversed(range(n)):
     carry, ys[i], stack[i] = f(                d_carry, d_xs[i], d = df(
         carry, xs[i], w)                           d_carry, d_ys[i], stack[i], w)
@@ -12,15 +13,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..direct.calls import apply
 from ..errors import OperatorError
-from ..ir.builder import Builder, capture, cotangents_of
-from ..ir.control import Function, Operator, Reversal
-from ..ir.nodes import Value
+from ..ir.builder import Builder, cotangents_of, with_captures
+from ..ir.control import ControlOp, Reversal
+from ..ir.nodes import Function, Var
 from ..taping.handler import Body
 from ..taping.pytrees import Results, Tree, describe, function_name, parameter_names
 from . import slicing
-from .applying import apply
-from .requirements import require_callable
+from .requirements import require_bool, require_callable
 
 
 def scan(
@@ -38,8 +39,7 @@ def scan(
     slice. If `xs` is None, it runs `length` times.
     """
     require_callable("scan", combine_fn=combine_fn)
-    if not isinstance(reverse, bool):
-        raise OperatorError("scan", f"reverse must be a bool, but is {describe(reverse)}")
+    require_bool("scan", "reverse", reverse)
     if length is not None and (type(length) is not int or length < 0):
         raise OperatorError("scan", f"length must be an int of 0 or more, but is {length!r}")
     carry, inputs, ys = Tree(init, "init"), Tree(xs, "xs"), Results("scan", "an earlier y")
@@ -69,17 +69,14 @@ def scan(
         return carry.names(carry_name) + (inputs.names(x_name) if sliced else [])
 
     operator = Scan(carries=count, xs=len(sliced), length=length, reverse=reverse)
-    results = apply(
-        operator,
-        [Body(body, combine_fn, function_name(combine_fn, "body"), parameters)],
-        [*carry.leaves, *sliced],
-    )
+    bodies = [Body(body, combine_fn, function_name(combine_fn, "body"), parameters)]
+    results = apply(operator, bodies, [*carry.leaves, *sliced])
     stacked = results[count:] if length else slicing.empty_results("scan", body, results, sliced)
     return carry.build(results[:count]), ys.build(slicing.restored(stacked, dim))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scan(Operator):
+class Scan(ControlOp):
     length: int
     reverse: bool
 
@@ -96,25 +93,24 @@ class Scan(Operator):
             ys.append(results[count:])
         return [*carries, *map(slicing.stack, zip(*ys[::step], strict=True))]
 
-    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
+    def backward(self, builder: Builder, call: Reversal) -> list[Var]:
         body = Builder("d_body")
         d_carries, d_ys, frames = call.per_iteration()
         sums = cotangents_of(call.inputs.captures)
         body.take([*d_carries, *sums, *d_ys, *frames])
         d = call.pull_back(body, frames, d_carries + d_ys, sums)
-        blocks, captures = capture(body.finish([*d.carries, *d.captures, *d.xs]))
+        blocks, captures = with_captures(body.finish([*d.carries, *d.captures, *d.xs]))
 
         init = [*call.d_carries, *[None] * len(sums)]
-        xs = [*call.d_ys, *call.tapes]
+        xs = [*call.d_ys, *call.residuals]
         back = Scan(carries=len(init), xs=len(xs), length=self.length, reverse=not self.reverse)
         d_init, d_xs, d_captures = map(cotangents_of, call.arguments)
         builder.emit(back, [*init, *xs, *captures], d_init + d_captures + d_xs, blocks)
         return d_init + d_xs + d_captures
 
-    def tape_of(self, frames: list[Any]) -> Any:
+    def residuals_of(self, frames: list[Any]) -> Any:
         return frames[::-1] if self.reverse else frames
 
     def settings(self) -> dict[str, Any]:
-        return ({} if self.xs else {"length": self.length}) | (
-            {"reverse": True} if self.reverse else {}
-        )
+        shown = {} if self.xs else {"length": self.length}
+        return shown | {"reverse": True} if self.reverse else shown

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import observer, torch_private
 from ..errors import OperatorError
 from ..taping import handler
 from ..taping.pytrees import NUMBERS, Tree, describe
-from .applying import shapes_only
 
 
 def leading(operator: str, xs: Tree, dim: Any) -> tuple[list[Tensor], int]:
@@ -44,7 +44,8 @@ def restored(stacked: Sequence[Any], dim: int) -> list[Any]:
 
 
 def _cut(item: Any) -> Any:
-    """With gradients off, slicing and stacking pass none on. No block holds these two steps."""
+    """With gradients off, no gradient passes through a loop's slicing and stacking. Those are on
+    no tape, so in an outer body a `detach` must say so."""
     in_a_block = not torch.is_grad_enabled() and handler.current()
     return item.detach() if in_a_block and isinstance(item, Tensor) else item
 
@@ -62,14 +63,9 @@ def stack(column: Sequence[Any]) -> Any:
     """The reverse of `rows`, for one result. Among tensors, None becomes zeros."""
     example = next((item for item in column if isinstance(item, Tensor)), None)
     if example is None:
-        first = column[0]
-        return (
-            None
-            if first is None
-            else torch.tensor(column)
-            if isinstance(first, NUMBERS)
-            else list(column)
-        )
+        if isinstance(column[0], NUMBERS):
+            return torch.tensor(column)
+        return None if column[0] is None else list(column)
 
     def as_tensor(item: Any) -> Tensor:
         if item is None:
@@ -86,7 +82,12 @@ def empty_results(
 ) -> list[Any]:
     """The stacked results of no iterations. Their shapes come from a run on fake tensors."""
     try:
-        with shapes_only():
+        with (
+            observer.unobserved(),
+            handler.handling(None),
+            torch.no_grad(),
+            torch_private.on_fakes(),
+        ):
             results = body(*carries, *(x.new_empty(x.shape[1:]) for x in xs))[len(carries) :]
             stacked = [stack([result]) for result in results]
     except OperatorError:

@@ -1,18 +1,17 @@
 """`switch`: one of several branches. Its backward is a `switch` on the same index.
 
+# forward                                  # backward
 y, frame = f[index](x)                     d_x = df[index](d_y, frame)
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ..errors import OperatorError
-from ..ir.control import Function
-from ..observer import Observer
+from ..ir.nodes import Function
 from ..taping.pytrees import describe
 from .branching import Branching, choose
 from .requirements import require_scalar, require_sequence
@@ -44,8 +43,3 @@ class Switch(Branching):
 
     def picks(self, selector: Tensor, position: int) -> Tensor:
         return selector >= position
-
-    def scope(
-        self, observer: Observer, index: int, names: Sequence[str], inputs: Sequence[Any]
-    ) -> AbstractContextManager[int]:
-        return observer.branch(index, names)

@@ -1,5 +1,6 @@
 """`while_loop`: a loop of unknown length. Its backward is a `while_loop` that empties a stack.
 
+# forward                                  # backward
 while test(carry, w):                      while stack:
     carry, frame = f(carry, w)                 d_carry, d = df(d_carry, stack.pop(), w)
     stack.push(frame)                          d_w += d
@@ -11,16 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ir.builder import Builder, capture, cotangents_of
-from ..ir.control import Function, Operator, Reversal
-from ..ir.nodes import Block, Node, Value
+from ..direct.calls import apply
+from ..ir.builder import Builder, cotangents_of, with_captures
+from ..ir.control import ControlOp, Reversal
+from ..ir.nodes import Block, Function, Node, Var
 from ..ir.ops import COPY_STACK, NEW_STACK, NOT_EMPTY, POP, PUSH
 from ..taping.handler import Body
 from ..taping.pytrees import NUMBERS, Tree, argument_names, function_name
-from .applying import apply
 from .requirements import require_callable, require_scalar, require_sequence
-
-_LONE = (Tensor, *NUMBERS)
 
 
 def while_loop(
@@ -36,7 +35,7 @@ def while_loop(
 
     def body(*flat: Any) -> list[Any]:
         result = body_fn(*carries.build(flat))
-        result = (result,) if isinstance(result, _LONE) else result
+        result = (result,) if isinstance(result, (Tensor, *NUMBERS)) else result
         return carries.match(result, "while_loop", "body_fn's result")
 
     def parameters() -> list[str]:
@@ -50,7 +49,7 @@ def while_loop(
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhileLoop(Operator):
+class WhileLoop(ControlOp):
     name = "while_loop"
     tests = 1
 
@@ -61,11 +60,37 @@ class WhileLoop(Operator):
             carries = body(*carries, *captures)
         return carries
 
-    def saving(self, builder: Builder, node: Node, bodies: Sequence[Block]) -> Value:
-        """The stack is one more carry."""
-        empty, stack, pushed, full = (Value("stack", "stack") for _ in range(4))
+    def backward(self, builder: Builder, call: Reversal) -> list[Var]:
+        def stacks() -> list[Var]:
+            return [replace(tape) for tape in call.residuals]
 
-        def with_stack(items: Sequence[Any], stack: Value) -> list[Any]:
+        test, body = Builder("d_test"), Builder("d_body")
+        d_carries, _, frames = call.per_iteration()
+        sums = cotangents_of(call.inputs.captures)
+        test.take([*d_carries, *sums])
+        go_on = test.emit(NOT_EMPTY, test.take(stacks())[:1], [Var("bool", "go_on")])
+
+        body.take([*d_carries, *sums])
+        rests = stacks()
+        for stack, rest, frame in zip(body.take(stacks()), rests, frames, strict=True):
+            body.emit(POP, [stack], [rest, frame])
+        d = call.pull_back(body, frames, d_carries, sums)
+        blocks, captures = with_captures(
+            test.finish(go_on), body.finish([*d.carries, *d.captures, *rests])
+        )
+
+        # A retained graph's backward may run again, so it empties a copy.
+        copies = [builder.emit(COPY_STACK, [tape], [replace(tape)])[0] for tape in call.residuals]
+        init = [*call.d_carries, *[None] * len(sums), *copies]
+        gradients = cotangents_of([*call.arguments.carries, *call.arguments.captures])
+        builder.emit(WhileLoop(carries=len(init)), [*init, *captures], gradients + stacks(), blocks)
+        return gradients
+
+    def saving(self, builder: Builder, node: Node, bodies: Sequence[Block]) -> Var:
+        """The stack is one more carry."""
+        empty, stack, pushed, full = (Var("stack", "stack") for _ in range(4))
+
+        def with_stack(items: Sequence[Any], stack: Var) -> list[Any]:
             return [*items[: self.carries], stack, *items[self.carries :]]
 
         test, (body,) = node.blocks[0], bodies
@@ -80,29 +105,3 @@ class WhileLoop(Operator):
         args, results = with_stack(node.args, empty), [*node.outputs, full]
         builder.nodes.append(replace(node, op=loop, args=args, outputs=results, blocks=blocks))
         return full
-
-    def backward(self, builder: Builder, call: Reversal) -> list[Value]:
-        def stacks() -> list[Value]:
-            return [replace(tape) for tape in call.tapes]
-
-        test, body = Builder("d_test"), Builder("d_body")
-        d_carries, _, frames = call.per_iteration()
-        sums = cotangents_of(call.inputs.captures)
-        test.take([*d_carries, *sums])
-        go_on = test.emit(NOT_EMPTY, test.take(stacks())[:1], [Value("bool", "go_on")])
-
-        body.take([*d_carries, *sums])
-        rests = stacks()
-        for stack, rest, frame in zip(body.take(stacks()), rests, frames, strict=True):
-            body.emit(POP, [stack], [rest, frame])
-        d = call.pull_back(body, frames, d_carries, sums)
-        blocks, captures = capture(
-            test.finish(go_on), body.finish([*d.carries, *d.captures, *rests])
-        )
-
-        # A retained graph's backward may run again, so it empties a copy.
-        copies = [builder.emit(COPY_STACK, [tape], [replace(tape)])[0] for tape in call.tapes]
-        init = [*call.d_carries, *[None] * len(sums), *copies]
-        gradients = cotangents_of([*call.arguments.carries, *call.arguments.captures])
-        builder.emit(WhileLoop(carries=len(init)), [*init, *captures], gradients + stacks(), blocks)
-        return gradients

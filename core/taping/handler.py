@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from ..ir.control import Function, Operator
+from ..ir.control import ControlOp
+from ..ir.nodes import Function
 
 
 class Body(NamedTuple):
@@ -21,10 +22,11 @@ class Body(NamedTuple):
     operands: Sequence[Any] = ()
     """What `call` passes to `source` besides. In a graph these are captures."""
     operands_from: int = 0
+    """Where those begin among the arguments of `source`."""
 
 
 class Handler(Protocol):
-    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+    def apply(self, operator: ControlOp, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
         """Runs one call, and returns its flat results."""
         ...
 
@@ -32,7 +34,7 @@ class Handler(Protocol):
 class Batching:
     """The handler while `associative_scan` tries `vmap`, under which no operator can run."""
 
-    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+    def apply(self, operator: ControlOp, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
         raise RuntimeError(f"{operator.name} cannot be batched")
 
 

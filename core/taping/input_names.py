@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ir.control import Operator
-from ..ir.nodes import Block, Value
+from ..ir.control import ControlOp
+from ..ir.nodes import Block, Var
 from ..torch_private import tree_flatten
 from .handler import Body
 from .pytrees import argument_names
@@ -24,13 +24,13 @@ def name_inputs(block: Block, body: Body | None, tape: Tape) -> None:
             value.name = name
     unnamed = {value for value in block.inputs if not value.name}
     for node in block.nodes:
-        if isinstance(node.op, Operator):
+        if isinstance(node.op, ControlOp):
             groups = node.op.split(node.args[node.op.selectors :])
             suffixes = ["_init"] * len(groups.carries) + ["_all"] * len(groups.xs)
             for inner in reversed(node.blocks):
                 pairs = zip(node.args[node.op.selectors :], inner.inputs, strict=True)
                 for position, (outer, value) in enumerate(pairs):
-                    if isinstance(outer, Value) and outer in unnamed and value.name:
+                    if isinstance(outer, Var) and outer in unnamed and value.name:
                         outer.name = value.name + "".join(suffixes[position : position + 1])
             if node.op.selectors and node.args[0] in unnamed:
                 node.args[0].name = node.args[0].name or "selector"

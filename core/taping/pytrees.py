@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import OperatorError
-from ..ir.nodes import TensorType
+from ..ir.nodes import TensorSpec
 
 NUMBERS = (bool, int, float, complex)
 PLAIN = (*NUMBERS, str, bytes, Enum, NoneType, torch.dtype, torch.device)
@@ -77,8 +77,8 @@ class Tree:
         by_path = dict(zip(torch_private.leaf_paths(tree), leaves, strict=True))
         if by_path.keys() == set(self.paths):
             return [by_path[path] for path in self.paths]
-        ours = self.build([*map(_Text, self._texts)])
-        theirs = torch_private.tree_unflatten([_Text(describe(leaf)) for leaf in leaves], spec)
+        ours = self.build([*map(_Unquoted, self._texts)])
+        theirs = torch_private.tree_unflatten([_Unquoted(describe(leaf)) for leaf in leaves], spec)
         raise OperatorError(
             operator, f"{self.label} has the structure {ours!r}, but {label} has {theirs!r}"
         )
@@ -104,7 +104,7 @@ class Results:
         return self._first.build(leaves)
 
 
-class _Text(str):
+class _Unquoted(str):
     def __repr__(self) -> str:
         return str(self)
 
@@ -128,7 +128,7 @@ def is_differentiable(leaf: Any) -> bool:
 
 def describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
-        return str(TensorType(tuple(leaf.shape), (), leaf.dtype, leaf.device))
+        return str(TensorSpec(tuple(leaf.shape), (), leaf.dtype, leaf.device))
     if type(leaf).__module__ == "numpy":
         return f"a NumPy {type(leaf).__name__}"
     return "None" if leaf is None else f"a Python {type(leaf).__name__}"

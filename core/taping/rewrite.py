@@ -18,11 +18,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import CaptureError
-from ..ir.control import Operator
-from ..ir.nodes import Block, Mask, Node, Op, TensorType, Value, live_nodes
+from ..ir.control import ControlOp
+from ..ir.nodes import Block, Mask, Node, Op, TensorSpec, Var, live_nodes
 from ..ir.ops import PYTHON, STRAIGHT_THROUGH, Aten, Constant, Scatter, aten_op, on_copy
 from ..torch_private import aten, storage_id
-from .tape import GRAD_OFF, IN_BACKWARD, IN_CUSTOM_FUNCTION, Entry, Overload, Tape, decode, type_of
+from .tape import (
+    GRAD_OFF,
+    IN_BACKWARD,
+    IN_CUSTOM_FUNCTION,
+    Overload,
+    Tape,
+    TapeEntry,
+    decode,
+    type_of,
+)
 
 DETACH, CLONE, ALIAS = (aten_op(op.default) for op in (aten.detach, aten.clone, aten.alias))
 
@@ -30,7 +39,7 @@ DETACH, CLONE, ALIAS = (aten_op(op.default) for op in (aten.detach, aten.clone, 
 class NestedCall(NamedTuple):
     """The `op` of a tape's entry for a control-flow operator."""
 
-    operator: Operator
+    operator: ControlOp
     blocks: tuple[Block | str, ...]
     """For each body, its usual block; or its name, if it never ran."""
     needs: Mask = ()
@@ -41,60 +50,60 @@ class NestedCall(NamedTuple):
 
 
 @dataclass
-class Captured:
+class TapedBlock:
     """A block, and how it relates to the tape that it was made from."""
 
     block: Block = field(init=False)
-    slots: dict[Value, int] = field(default_factory=dict)
+    slots: dict[Var, int] = field(default_factory=dict)
     positions: dict[Node, int] = field(default_factory=dict)
     """The entry that each node stands for. Those that the rewriting adds have none."""
-    overwritten: set[Value] = field(default_factory=set)
+    overwritten: set[Var] = field(default_factory=set)
     """The values that their tensors no longer hold when the body returns."""
-    volatile: set[Value] = field(default_factory=set)
+    volatile: set[Var] = field(default_factory=set)
     """The values of the outer tensors that the body writes to, such as buffers."""
     written: list[int] = field(default_factory=list)
     """The slots of those tensors."""
     statistics: list[int] = field(default_factory=list)
     """The slots of the running statistics that batch norm updates, and leaves at their version."""
-    calls: dict[Node, tuple[NestedCall, Value]] = field(default_factory=dict)
+    calls: dict[Node, tuple[NestedCall, Var]] = field(default_factory=dict)
     """For each direct call inside, the value that holds its frames."""
 
 
 @dataclass(eq=False)
-class _Memory:
+class _SharedMemory:
     """What a tensor shares with its views."""
 
     input: int | None = None
     writes: int = 0
-    values: list[Value] = field(default_factory=list)
+    values: list[Var] = field(default_factory=list)
     seen_by_call: bool = False
 
 
 @dataclass(eq=False)
-class _Tensor:
+class _TrackedTensor:
     slot: int
-    value: Value
-    memory: _Memory
+    value: Var
+    memory: _SharedMemory
     writes: int = 0
     """How many of the memory's writes `value` reflects."""
-    base: "_Tensor | None" = None
+    base: "_TrackedTensor | None" = None
     view: Node | None = None
     position: int = 0
 
 
 def to_block(
     tape: Tape, outputs: Sequence[int | str | None], name: str, in_formula: bool = False
-) -> Captured:
+) -> TapedBlock:
     """`outputs` are from `tape.refer`. In a formula, autograd's `detach` cuts nothing."""
     rewriter = _Rewriter(tape, outputs, in_formula)
     for position, entry in enumerate(tape.entries):
-        rewriter.add(position, Entry(*entry))
+        rewriter.add(position, TapeEntry(*entry))
     if not in_formula:
         rewriter.check_memory()
     results = [rewriter.operand(output) for output in outputs]
-    captured = rewriter.captured
-    captured.block = Block(name, rewriter.inputs, live_nodes(rewriter.nodes, results), results)
-    return captured
+    taped = rewriter.taped
+    taped.block = Block(name, rewriter.inputs, live_nodes(rewriter.nodes, results), results)
+    return taped
 
 
 class _Rewriter:
@@ -107,23 +116,23 @@ class _Rewriter:
             else:
                 decode((list, (*args, *dict(kwargs).values())), lambda n: self.uses.update([n]))
         self.in_formula = in_formula
-        self.captured = Captured()
+        self.taped = TapedBlock()
         self.nodes: list[Node] = []
-        self.tensors: dict[int, _Tensor] = {}
+        self.tensors: dict[int, _TrackedTensor] = {}
         self.next_slot = tape.parameters
         self.reshaped = any(getattr(entry[0], "changes_shape", False) for entry in tape.entries)
         slots = [*range(tape.parameters), *(~n for n in range(len(tape.captures.tensors)))]
-        self.inputs = [Value(type_of(tape[slot])) for slot in slots]
+        self.inputs = [Var(type_of(tape[slot])) for slot in slots]
         for slot, value in zip(slots, self.inputs, strict=True):
-            self._track(slot, value, _Memory(input=slot))
+            self._track(slot, value, _SharedMemory(input=slot))
 
-    def operand(self, reference: int | str | None) -> Value | None:
+    def operand(self, reference: int | str | None) -> Var | None:
         if not isinstance(reference, str):
             return None if reference is None else self._read(reference)
-        self.nodes.append(Node(PYTHON, [], [Value(reference)]))
+        self.nodes.append(Node(PYTHON, [], [Var(reference)]))
         return self.nodes[-1].outputs[0]
 
-    def add(self, position: int, entry: Entry) -> None:
+    def add(self, position: int, entry: TapeEntry) -> None:
         slots = range(self.next_slot, self.next_slot + entry.results)
         self.next_slot = slots.stop
         if isinstance(entry.op, NestedCall):
@@ -131,7 +140,7 @@ class _Rewriter:
         else:
             node = self._add_aten(entry.op, entry, slots, position)
         if node is not None:
-            self.captured.positions[node] = position
+            self.taped.positions[node] = position
 
     def check_memory(self) -> None:
         """`y.data = z` runs no operator. It shows only in that `y` now has the memory of `z`."""
@@ -144,33 +153,33 @@ class _Rewriter:
                 if first is not maker:
                     raise CaptureError("it assigns to a tensor's .data", maker and maker.site)
 
-    def _add_call(self, entry: Entry, slots: range) -> Node:
+    def _add_call(self, entry: TapeEntry, slots: range) -> Node:
         call: NestedCall = entry.op
-        outputs = [Value(type_of(self.tape[slot])) for slot in slots[: len(call.gives) or None]]
+        outputs = [Var(type_of(self.tape[slot])) for slot in slots[: len(call.gives) or None]]
         args = [self.operand(reference) for reference in entry.args]
         node = Node(call.operator, args, outputs, site=entry.site)
         node.blocks = [_shown(call, index, node) for index in range(len(call.blocks))]
         self.nodes.append(node)
         for slot, value in zip(slots, outputs, strict=False):
-            self._track(slot, value, _Memory())
+            self._track(slot, value, _SharedMemory())
         # The call's results may be views of its arguments, and it may have saved either.
         for slot in (*entry.args, *slots[: len(outputs)]):
             if isinstance(slot, int):
                 self.tensors[slot].memory.seen_by_call = True
         if call.gives:
-            frames = Value("stack")
-            self.captured.calls[node] = call, frames
-            self.captured.slots[frames] = slots[-1]
+            frames = Var("stack")
+            self.taped.calls[node] = call, frames
+            self.taped.slots[frames] = slots[-1]
         return node
 
-    def _add_aten(self, op: Overload, entry: Entry, slots: range, position: int) -> Node | None:
+    def _add_aten(self, op: Overload, entry: TapeEntry, slots: range, position: int) -> Node | None:
         if entry.grad_mode == IN_CUSTOM_FUNCTION:
             raise CaptureError("it uses a custom Function or a module's backward hook", entry.site)
         if entry.grad_mode == IN_BACKWARD and not self.in_formula:
             raise CaptureError("it runs a backward pass", entry.site)
         args = [decode(item, self._read) for item in entry.args]
         kwargs = {name: decode(item, self._read) for name, item in entry.kwargs}
-        outputs = [Value(self._type(slot, position, entry)) for slot in slots]
+        outputs = [Var(self._type(slot, position, entry)) for slot in slots]
         node = Node(self._op(op, entry, position), args, outputs, kwargs, site=entry.site)
         node.no_grad = entry.grad_mode == GRAD_OFF
         if (self.in_formula and node.op in (DETACH, ALIAS)) or self._resolves_a_bit(node, slots):
@@ -178,7 +187,7 @@ class _Rewriter:
             return None
         if node.op is DETACH and self._is_factorys_result(entry.args[0]):
             tensor = self.tensors[slots[0]] = self.tensors[entry.args[0]]
-            tensor.slot = self.captured.slots[tensor.value] = slots[0]
+            tensor.slot = self.taped.slots[tensor.value] = slots[0]
             assert tensor.view
             if not _is_factory(tensor.view):
                 tensor.view.no_grad = True  # its inputs may need a gradient in a later call
@@ -189,19 +198,19 @@ class _Rewriter:
         self.nodes.append(node)
         base = self.tensors[entry.args[0]] if op.overload.is_view and entry.args else None
         for index, (slot, value) in enumerate(zip(slots, outputs, strict=True)):
-            tensor = self._track(slot, value, base.memory if base else _Memory())
+            tensor = self._track(slot, value, base.memory if base else _SharedMemory())
             tensor.base, tensor.view, tensor.position = base, node, index
         if op.is_batch_norm:
-            self.captured.volatile.update(filter(None, args[3:5]))
+            self.taped.volatile.update(filter(None, args[3:5]))
             if args[5]:
-                self.captured.statistics += (s for s in entry.args[3:5] if type(s) is int)
+                self.taped.statistics += (s for s in entry.args[3:5] if type(s) is int)
         return node
 
     def _resolves_a_bit(self, node: Node, slots: range) -> bool:
         """A lazy `conj` or `neg` is worked out by a clone, which runs beneath autograd."""
         if node.op is not CLONE or node.no_grad or self.tape[slots[0]].requires_grad:
             return False
-        source = self.tape[self.captured.slots[node.args[0]]]
+        source = self.tape[self.taped.slots[node.args[0]]]
         return source.requires_grad and (source.is_conj() or source.is_neg())
 
     def _is_factorys_result(self, slot: int) -> bool:
@@ -212,7 +221,7 @@ class _Rewriter:
         is_new = is_new and tensor.view is not None and len(tensor.view.outputs) == 1
         return is_new and self.uses[slot] == 1 and not self.tape[slot].requires_grad
 
-    def _op(self, op: Overload, entry: Entry, position: int) -> Op:
+    def _op(self, op: Overload, entry: TapeEntry, position: int) -> Op:
         name = op.overload.__name__
         if name.startswith("as_strided"):
             raise CaptureError(f"{name} depends on how its input lies in memory", entry.site)
@@ -231,7 +240,7 @@ class _Rewriter:
                 return aten_op(view)
         raise CaptureError(f"{name} writes in a way that a graph cannot hold", entry.site)
 
-    def _type(self, slot: int, position: int, entry: Entry) -> Any:
+    def _type(self, slot: int, position: int, entry: TapeEntry) -> Any:
         """The type that a result had then, even if `squeeze_` or the like has changed it since."""
         item = self.tape[slot]
         if isinstance(item, Tensor) and self.reshaped:
@@ -240,29 +249,29 @@ class _Rewriter:
                     return detail
         return type_of(item, entry.site)
 
-    def _track(self, slot: int, value: Value, memory: _Memory) -> _Tensor:
-        tensor = self.tensors[slot] = _Tensor(slot, value, memory)
+    def _track(self, slot: int, value: Var, memory: _SharedMemory) -> _TrackedTensor:
+        tensor = self.tensors[slot] = _TrackedTensor(slot, value, memory)
         self._set(tensor, value)
         return tensor
 
-    def _set(self, tensor: _Tensor, value: Value) -> None:
+    def _set(self, tensor: _TrackedTensor, value: Var) -> None:
         tensor.value, tensor.writes = value, tensor.memory.writes
         tensor.memory.values.append(value)
-        self.captured.slots[value] = tensor.slot
+        self.taped.slots[value] = tensor.slot
         if tensor.memory.input is not None and tensor.memory.writes:
-            self.captured.volatile.add(value)
+            self.taped.volatile.add(value)
 
-    def _read(self, slot: int) -> Value:
+    def _read(self, slot: int) -> Var:
         for tensor in reversed(_chain(self.tensors[slot])):
             if tensor.writes != tensor.memory.writes:
                 assert tensor.view and tensor.base
-                outputs = [Value(output.type) for output in tensor.view.outputs]
+                outputs = [Var(output.type) for output in tensor.view.outputs]
                 args = [tensor.base.value, *tensor.view.args[1:]]
                 self.nodes.append(replace(tensor.view, args=args, outputs=outputs))
                 self._set(tensor, outputs[tensor.position])
         return self.tensors[slot].value
 
-    def _write(self, op: Overload, node: Node, target: _Tensor, slot: int) -> None:
+    def _write(self, op: Overload, node: Node, target: _TrackedTensor, slot: int) -> None:
         memory, chain = target.memory, _chain(target)
         root, old = chain[-1], chain[-1].value
         if memory.seen_by_call and memory.input is None:
@@ -278,25 +287,25 @@ class _Rewriter:
 
         self._read_autograds_copy(node)
         self.nodes.append(node)
-        self.captured.overwritten.update(memory.values)
+        self.taped.overwritten.update(memory.values)
         if memory.input is not None:
-            self.captured.volatile.update(memory.values)
-            self.captured.written.append(memory.input)
+            self.taped.volatile.update(memory.values)
+            self.taped.written.append(memory.input)
         memory.values, memory.writes = [], memory.writes + 1
         self.tensors[slot] = target
         self._set(target, node.outputs[0])
         for part, base in pairwise(chain):
             assert part.view and isinstance(part.view.op, Aten)
             args = [base.value, part.value, *part.view.args[1:]]
-            op_, result = Scatter(part.view.op, part.position), Value(base.value.type)
+            op_, result = Scatter(part.view.op, part.position), Var(base.value.type)
             self.nodes.append(
                 replace(node, op=op_, args=args, kwargs=part.view.kwargs, outputs=[result])
             )
             self._set(base, result)
         if node.no_grad and memory.input is None and self.tape[root.slot].requires_grad:
-            result = Value(root.value.type)
+            result = Var(root.value.type)
             self.nodes.append(Node(STRAIGHT_THROUGH, [old, root.value], [result], site=node.site))
-            self.captured.overwritten.update(memory.values)
+            self.taped.overwritten.update(memory.values)
             memory.values, memory.writes = [], memory.writes + 1
             self._set(root, result)
 
@@ -308,9 +317,9 @@ class _Rewriter:
             node.args = [last.outputs[0], *node.args[1:]]
 
 
-def padded(block: Block, types: Sequence[TensorType | str]) -> Block:
+def padded(block: Block, types: Sequence[TensorSpec | str]) -> Block:
     """The block with inputs of all these types: it lacks the captures that were found after it."""
-    missing = [Value(kind) for kind in types[len(block.inputs) :]]
+    missing = [Var(kind) for kind in types[len(block.inputs) :]]
     return replace(block, inputs=[*block.inputs, *missing]) if missing else block
 
 
@@ -319,7 +328,7 @@ def _shown(call: NestedCall, index: int, node: Node) -> Block:
     if isinstance(block, str):
         outputs = [None] * (1 if index < operator.tests else len(node.outputs))
         block = Block(
-            block, [], [], outputs, "did not run" if operator.selectors else "not captured"
+            block, [], [], outputs, "did not run" if operator.selectors else "has no graph"
         )
     elif call.note and index >= operator.tests:
         block = replace(block, note=call.note)
@@ -331,7 +340,7 @@ def _is_factory(node: Node) -> bool:
     return not node.inputs or name.startswith("new_") or name.endswith("_like")
 
 
-def _chain(tensor: _Tensor) -> list[_Tensor]:
+def _chain(tensor: _TrackedTensor) -> list[_TrackedTensor]:
     """The tensor, what it is a view of, and so on."""
     chain = [tensor]
     while chain[-1].base:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import CaptureError, OperatorError, Site, user_site
-from ..ir.nodes import TensorType
+from ..errors import CaptureError, OperatorError, UserSite, user_site
+from ..ir.nodes import TensorSpec
 from ..ir.ops import BATCH_NORMS, kernel_of
 from ..torch_private import OpOverload, aten
 
@@ -51,7 +51,7 @@ class Overload:
         )
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     """The layout of the plain tuples on a tape."""
 
     op: Any
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...]
     grad_mode: int
     results: int
-    site: Site | None
+    site: UserSite | None
     detail: Any
     """The type before a change of shape in place, or the shapes of results that may vary."""
 
@@ -167,7 +167,7 @@ class Tape:
 _overloads: dict[int, Overload] = {}
 
 
-class Watcher(torch_private.DispatchMode):
+class TapeWriter(torch_private.DispatchMode):
     """Writes to `tape`, while there is one."""
 
     supports_higher_order_operators = True
@@ -175,7 +175,7 @@ class Watcher(torch_private.DispatchMode):
     def __init__(self, sites: bool = False, mark: Callable[[], Any] | None = None) -> None:
         super().__init__()
         self.tape: Tape | None = None
-        self.find_site: Callable[[], Site | None] | None = user_site if sites else None
+        self.find_site: Callable[[], UserSite | None] | None = user_site if sites else None
         self.before: Callable[[Overload, Sequence[Any], Tape], None] | None = None
         """Sees each call before it runs, and may refuse it."""
         self.missed = ""
@@ -213,7 +213,7 @@ class Watcher(torch_private.DispatchMode):
             return op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
         if self.before:
             self.before(op, args, tape)
-        detail = TensorType.of(args[0]) if op.changes_shape else None
+        detail = TensorSpec.of(args[0]) if op.changes_shape else None
         result = op.kernel(*args, **kwargs) if kwargs else op.kernel(*args)
 
         if type(result) is Tensor and op.is_plain:
@@ -264,7 +264,7 @@ def _encode_special(op: Overload, args: Sequence[Any], tape: Tape) -> tuple[Any,
     return tuple(encoded)
 
 
-def type_of(item: Any, site: Site | None = None) -> TensorType | str:
+def type_of(item: Any, site: UserSite | None = None) -> TensorSpec | str:
     if not isinstance(item, Tensor):
         if isinstance(item, list | tuple):
             raise CaptureError("an operator returns nested lists", site)
@@ -273,4 +273,4 @@ def type_of(item: Any, site: Site | None = None) -> TensorType | str:
         raise CaptureError("a tensor is sparse, nested or quantized", site)
     if type(item) not in (Tensor, torch.nn.Parameter) and not torch_private.is_fake(item):
         raise CaptureError(f"a tensor is of the subclass {type(item).__name__}", site)
-    return TensorType.of(item)
+    return TensorSpec.of(item)

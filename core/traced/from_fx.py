@@ -4,14 +4,15 @@ Such a graph is run node by node, with core's operators in the place of PyTorch'
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import torch_private
-from ..errors import CaptureError, OperatorError, Site, user_site
+from ..errors import CaptureError, OperatorError, UserSite, user_site
+from ..ir.nodes import Function
 from ..operators.associative_scan import associative_scan
 from ..operators.cond import cond
 from ..operators.map import map as map_slices
@@ -22,8 +23,6 @@ from ..operators.while_loop import while_loop
 from ..torch_private import aten
 from .runnable import Graph
 from .tracing import trace_function
-
-Function = Callable[..., Any]
 
 
 def trace(fn: Any, *args: Any) -> Graph:
@@ -41,12 +40,12 @@ def trace(fn: Any, *args: Any) -> Graph:
     require_callable("trace", fn=fn)
     if not isinstance(fn, fx.GraphModule):
         return trace_function(fn, args, fn)
-    sites: list[Site | None] = [None]
-    return trace_function(_Module(fn, sites), args, fn, lambda: sites[-1] or user_site())
+    sites: list[UserSite | None] = [None]
+    return trace_function(_FxModule(fn, sites), args, fn, lambda: sites[-1] or user_site())
 
 
-class _Module(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, sites: list[Site | None]) -> None:
+class _FxModule(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, sites: list[UserSite | None]) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.sites = sites
@@ -58,7 +57,7 @@ class _Module(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         places = re.findall(r'File "(.*)", line (\d+)', n.meta.get("stack_trace") or "")
-        users = [Site(file, int(line)) for file, line in places if not _is_torchs(file)]
+        users = [UserSite(file, int(line)) for file, line in places if not _is_torchs(file)]
         self.sites.append(users[-1] if users else self.sites[-1])
         try:
             return super().run_node(n)
@@ -68,7 +67,7 @@ class _Module(fx.Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if isinstance(found, fx.GraphModule):
-            found = _Module(found, self.sites)
+            found = _FxModule(found, self.sites)
             found.__name__ = target
         return found
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..autodiff.halves import joint, lift
+from ..autodiff.halves import halves, joint
 from ..errors import OperatorError
 from ..ir.nodes import Mask
 from ..observer import Residuals
@@ -19,20 +19,20 @@ class Gradient:
     """The derivative of a graph, with respect to the inputs at `wrt`."""
 
     def __init__(self, graph: Graph, mask: Mask, residuals: Residuals) -> None:
-        block, lifted = graph.block, lift(graph.block, mask, residuals)
+        block, parted = graph.block, halves(graph.block, mask, residuals)
         self._graph = replace(graph, residuals=residuals)
         self.wrt = [position for position, needed in enumerate(mask) if needed]
         self.joint = Graph(joint(block, mask, residuals), forward=block)
-        """Takes the inputs, then the output vjps. Returns the outputs, then the gradients."""
-        self.f = Graph(lifted.f, graph.captures, graph.arguments, forward=block)
+        """Takes the inputs, then the output cotangents. Gives the outputs, then the gradients."""
+        self.f = Graph(parted.f, graph.captures, graph.arguments, forward=block)
         """Takes the graph's arguments. Returns its outputs, then the temporaries for `df`."""
-        self.df = Graph(lifted.df, forward=block)
-        """Takes `[output vjps][temporary vjps][captured inputs][captured outputs]`."""
-        self.vjps = lifted.vjps
-        """The outputs of `f` whose vjps `df` takes. Any of them may be None."""
-        self.captured_inputs = lifted.captured_inputs
+        self.df = Graph(parted.df, forward=block)
+        """Takes `[output cotangents][temporary cotangents][saved inputs][saved outputs]`."""
+        self.cotangents = parted.cotangents
+        """The outputs of `f` whose cotangents `df` takes. Any of them may be None."""
+        self.saved_inputs = parted.saved_inputs
         """Positions in `f.inputs(*args)`."""
-        self.captured_outputs = lifted.captured_outputs
+        self.saved_outputs = parted.saved_outputs
         """Positions in `f(*args)`."""
 
     def __call__(self, *args: Any) -> Any:
@@ -44,7 +44,7 @@ class Gradient:
         with torch.no_grad():
             outputs = self.f(*args)
         held: list[Tensor] = []
-        map_residuals([outputs[p] for p in self.captured_outputs], Tensor, held.append)
+        map_residuals([outputs[p] for p in self.saved_outputs], Tensor, held.append)
         sizes = {torch_private.storage_id(each): each.untyped_storage().nbytes() for each in held}
         inputs = {*map(torch_private.storage_id, self.f.inputs(*args))}
         return sum(size for memory, size in sizes.items() if memory not in inputs)

@@ -1,6 +1,6 @@
 """`Graph`: a block that can be called like the function that it came from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import observer, torch_private
-from ..autodiff.halves import whole_derivative
-from ..autodiff.reverse import Derivative, Policy
-from ..autodiff.takeover import Job, take_over, without_collections
+from ..autodiff.autograd_node import NodeSpec, take_over, without_collections
+from ..autodiff.derivative import Derivative, Policy, derivative
 from ..errors import CaptureError, OperatorError
 from ..ir import serialise
 from ..ir.codegen import compiled
 from ..ir.nodes import Block, Mask
-from ..ir.ops import Aten, Packed, Pullback
+from ..ir.ops import Aten, PackedFrame, Pullback
 from ..ir.printing import to_text
 from ..observer import Residuals
 from ..taping.pytrees import PLAIN, Tree
@@ -52,16 +51,7 @@ class Graph:
 
     def operators(self) -> list[str]:
         """The name of each ATen operator in the text, at any depth."""
-        names, pending = [], list(reversed(self.block.nodes))
-        while pending:
-            node = pending.pop()
-            if isinstance(node.op, Aten):
-                names.append(node.op.name)
-            for block in reversed(
-                node.blocks[:1] if isinstance(node.op, Pullback) else node.blocks
-            ):
-                pending += reversed(block.nodes)
-        return names
+        return [*_aten_names(self.block)]
 
     def to_data(self) -> dict[str, Any]:
         """The block of a traced graph as plain data. The captures' elements are not in it."""
@@ -123,6 +113,14 @@ class Pattern:
         )
 
 
+def _aten_names(block: Block) -> Iterator[str]:
+    for node in block.nodes:
+        if isinstance(node.op, Aten):
+            yield node.op.name
+        for inner in node.blocks[:1] if isinstance(node.op, Pullback) else node.blocks:
+            yield from _aten_names(inner)
+
+
 def _is_same(leaf: Any, traced: Any) -> bool:
     same_type = type(leaf) is type(traced)
     return leaf is traced or (same_type and isinstance(leaf, PLAIN) and leaf == traced)
@@ -130,37 +128,37 @@ def _is_same(leaf: Any, traced: Any) -> bool:
 
 def _derivative(block: Block, mask: Mask, residuals: Residuals) -> Derivative | None:
     try:
-        return whole_derivative(block, mask, Policy(residuals))
+        return derivative(block, mask, Policy(residuals))
     except CaptureError:
-        return None  # an operator has no formula that we can capture, but autograd may have one
+        return None  # an operator has no formula that can be taped, but autograd may have one
 
 
-class _Place(int):
+class _SavedIndex(int):
     """Where a tensor lies among the saved ones."""
 
     __slots__ = ()
 
 
-class _Saved:
+class _SavedTensors:
     """The tensors in a graph's residuals, each once."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.active: list[int] = []
-        self._places: dict[int, _Place] = {}
+        self._places: dict[int, _SavedIndex] = {}
 
     def add(self, items: Iterable[Any], active: Iterable[bool]) -> list[Any]:
         """The items, with a place for each tensor."""
         layout = []
         for item, needed in zip(items, active, strict=False):
-            if isinstance(item, Packed):
+            if isinstance(item, PackedFrame):
                 item = self.add(item, item.active)
             elif isinstance(item, list):
                 item = [self.add(frame, frame.active) for frame in item]
             elif isinstance(item, Tensor):
                 place = self._places.get(id(item))
                 if place is None:
-                    place = self._places[id(item)] = _Place(len(self.tensors))
+                    place = self._places[id(item)] = _SavedIndex(len(self.tensors))
                     self.tensors.append(item)
                     if needed:
                         self.active.append(place)
@@ -189,30 +187,29 @@ def _run_with_df(block: Block, found: Derivative, inputs: Sequence[Any]) -> list
     with torch.no_grad(), torch_private.beneath_autograd():
         results = compiled(block.cache[found])(*inputs)
     results, residuals = results[: len(block.outputs)], results[len(block.outputs) :]
-    saved = _Saved()
+    saved = _SavedTensors()
     layout = saved.add(residuals, found.are_seeded(found.saved))
     taken = {id(results[position]): position for position in reversed(found.given)}
     for item in inputs:
         taken.pop(id(item), None)
     given = list(taken.values())
-    receivers = [position for position, each in enumerate(found.backward.outputs) if each]
+    receivers = found.receivers
 
-    def backward(cotangents: Sequence[Any], vjps: dict[int, Tensor], saved: Any) -> list[Any]:
+    def backward(cotangents: Sequence[Any], d_saved: dict[int, Tensor], saved: Any) -> list[Any]:
         by_output = dict(zip(given, cotangents, strict=True))
         seeds = [None] * len(found.seeded)
-        if vjps:
+        if d_saved:
             seeded = [layout[position] for position in found.seeded]
-            seeds = map_residuals(seeded, _Place, lambda place: vjps.pop(place, None))
-        residuals = map_residuals(layout, _Place, saved.__getitem__)
+            seeds = map_residuals(seeded, _SavedIndex, lambda place: d_saved.pop(place, None))
+        residuals = map_residuals(layout, _SavedIndex, saved.__getitem__)
         gradients = compiled(found.backward)(*map(by_output.get, found.given), *seeds, *residuals)
         return [gradients[position] for position in receivers]
 
-    job = Job(
+    spec = NodeSpec(
         [inputs[position] for position in receivers],
         [results[position] for position in given],
         saved.tensors,
         saved.active,
         backward,
     )
-    by_id = dict(zip(taken, take_over(job), strict=True))
-    return [by_id.get(id(result), result) for result in results]
+    return take_over(spec, results)

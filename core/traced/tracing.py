@@ -1,7 +1,7 @@
 """`trace`: the graph of a whole pure function, with every branch.
 
-Each body is captured the first time that it runs, and its block does the later iterations. A body
-that never runs on the example is captured on fake tensors.
+Each body is taped the first time that it runs, and its block does the later iterations. A body
+that never runs on the example is taped on fake tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,17 +17,17 @@ from .. import observer, torch_private
 from ..autodiff.activity import call_activity
 from ..autodiff.formulas import depends_on_values
 from ..direct.variants import Variant
-from ..errors import CaptureError, Site, user_site
+from ..errors import CaptureError, UserSite, user_site
 from ..ir.codegen import compiled
-from ..ir.control import Operator
-from ..ir.nodes import Block, Node, Value
+from ..ir.control import ControlOp
+from ..ir.nodes import Block, Node, Var
 from ..ir.printing import to_text
 from ..taping import handler
 from ..taping.handler import Body
 from ..taping.input_names import name_inputs
-from ..taping.pytrees import PLAIN, Tree, argument_names, describe, function_name
+from ..taping.pytrees import PLAIN, Tree, argument_names, describe, function_name, is_differentiable
 from ..taping.rewrite import NestedCall, padded, to_block
-from ..taping.tape import GRAD_ON, Captures, Entry, Overload, Tape, Watcher, type_of
+from ..taping.tape import GRAD_ON, Captures, Overload, Tape, TapeEntry, TapeWriter, type_of
 from .python_ints import IntsAreImmutable, int_tensor
 from .runnable import Graph, Pattern
 
@@ -43,7 +43,7 @@ def trace_function(
     function: Callable[..., Any],
     args: Sequence[Any],
     source: Callable[..., Any],
-    find_site: Callable[[], Site | None] = user_site,
+    find_site: Callable[[], UserSite | None] = user_site,
 ) -> Graph:
     """`source` gives the names, and `find_site` the lines."""
     arguments, leaves = Pattern(tuple(args), "the traced args"), Tree(tuple(args), "").leaves
@@ -74,50 +74,50 @@ def trace_function(
         _NoValues(tracer),
         IntsAreImmutable(),
     ):
-        block, _ = tracer.capture(
+        block, _ = tracer.block_of(
             Body(call, source, function_name(source, "forward"), names), tensors, captures
         )
     return Graph(block, captures.tensors, arguments, patterns[0])
 
 
 class _Tracer:
-    def __init__(self, find_site: Callable[[], Site | None]) -> None:
+    def __init__(self, find_site: Callable[[], UserSite | None]) -> None:
         self.find_site = find_site
-        self.watcher = self._new_watcher()
+        self.writer = self._new_writer()
         self.on_fakes = False
         self._checking = False
         self._finished: dict[int, Any] = {}
         """What the bodies that have returned took and made, by id."""
 
-    def _new_watcher(self) -> Watcher:
-        watcher = Watcher()
-        watcher.find_site, watcher.before = self.find_site, self._before
-        return watcher
+    def _new_writer(self) -> TapeWriter:
+        writer = TapeWriter()
+        writer.find_site, writer.before = self.find_site, self._before
+        return writer
 
-    def capture(
+    def block_of(
         self, body: Body, inputs: Sequence[Any], captures: Captures
     ) -> tuple[Block, list[Any]]:
         # Each input is a new leaf, so that each is told apart and every gradient is seen to flow.
         tape = Tape([_leaf(item, requires_grad=True) for item in inputs], captures)
         hooks = torch_private.hooks_registered()
-        results = self.watcher.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
-        captured = to_block(tape, [*map(tape.refer, results)], body.name)
+        results = self.writer.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
+        taped = to_block(tape, [*map(tape.refer, results)], body.name)
         if not self._finished.keys().isdisjoint(map(id, captures.tensors)):
             problem = (
                 "trace needs a pure function, but a tensor is used outside the body that made it"
             )
             raise CaptureError(f"{problem}; return it", self.find_site())
         self._finished.update((id(item), item) for item in tape.items)
-        _check_indices([Entry(*entry) for entry in tape.entries])
-        Variant(captured, tape, "save").check(tape.by_slot())
+        _check_indices([TapeEntry(*entry) for entry in tape.entries])
+        Variant(taped, tape, "save").check(tape.by_slot())
         retains = any(getattr(item, "retains_grad", False) for item in tape.items)
         if retains or hooks != torch_private.hooks_registered():
             raise CaptureError("trace cannot hold a hook or retain_grad", self.find_site())
-        name_inputs(captured.block, body, tape)
-        return captured.block, [_leaf(result, requires_grad=False) for result in results]
+        name_inputs(taped.block, body, tape)
+        return taped.block, [_leaf(result, requires_grad=False) for result in results]
 
-    def apply(self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
-        tape = self.watcher.tape
+    def apply(self, operator: ControlOp, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
+        tape = self.writer.tape
         fixed = operator.selectors and not isinstance(args[0], Tensor)
         if (
             tape is None
@@ -127,29 +127,29 @@ class _Tracer:
         ):
             return list(operator.run([body.call for body in bodies], *args))
         args, captures, site = self._tensors(args), Captures(), self.find_site()
-        blocks, results = self.watcher.watch(None, self._run, [operator, bodies, args, captures])
+        blocks, results = self.writer.watch(None, self._run, [operator, bodies, args, captures])
         operands = [*args, *captures.tensors]
         blocks = [
             padded(block, [*map(type_of, operands[operator.selectors :])]) for block in blocks
         ]
         _check_dtypes(operator, blocks, site)
-        node = Node(operator, [], [Value(type_of(result)) for result in results], blocks=blocks)
+        node = Node(operator, [], [Var(type_of(result)) for result in results], blocks=blocks)
         needs = tuple(isinstance(item, Tensor) and item.requires_grad for item in operands)
         _, active = call_activity(node, needs)
-        results = self.watcher.watch(None, lambda: [*map(_leaf, results, active)], [])
+        results = self.writer.watch(None, lambda: [*map(_leaf, results, active)], [])
         call, references = NestedCall(operator, tuple(blocks)), tuple(map(tape.refer, operands))
         tape.entries.append((call, references, (), GRAD_ON, len(results), site, None))
         tape.add_results(results)
         return results
 
     def _run(
-        self, operator: Operator, bodies: Sequence[Body], args: Sequence[Any], captures: Captures
+        self, operator: ControlOp, bodies: Sequence[Body], args: Sequence[Any], captures: Captures
     ) -> tuple[list[Block], Sequence[Any]]:
         first: dict[int, tuple[Block, list[Any]]] = {}
 
         def run_body(position: int, *inputs: Any) -> Sequence[Any]:
             if position not in first:
-                first[position] = self.capture(bodies[position], inputs, captures)
+                first[position] = self.block_of(bodies[position], inputs, captures)
                 if operator.is_loop and not (self.on_fakes or self._checking):
                     self._check_repeats(bodies[position], inputs, captures, first[position][0])
             elif not self.on_fakes:
@@ -160,13 +160,13 @@ class _Tracer:
 
         results = operator.run([partial(run_body, p) for p in range(len(bodies))], *args)
         for position in sorted({*range(len(bodies))} - first.keys()):
-            outer = self.watcher, self.on_fakes
-            self.watcher, self.on_fakes = self._new_watcher(), True
+            outer = self.writer, self.on_fakes
+            self.writer, self.on_fakes = self._new_writer(), True
             try:
                 with torch_private.on_fakes():
                     run_body(position, *args[: operator.carries])
             finally:
-                self.watcher, self.on_fakes = outer
+                self.writer, self.on_fakes = outer
         return [first[position][0] for position in range(len(bodies))], results
 
     def _check_repeats(
@@ -175,7 +175,7 @@ class _Tracer:
         """One block stands for every iteration, so a second run must give the same block."""
         self._checking = True
         try:
-            again, _ = self.capture(body, inputs, captures)
+            again, _ = self.block_of(body, inputs, captures)
         finally:
             self._checking = False
         if to_text(again) != to_text(block):
@@ -217,12 +217,11 @@ def _share_memory(tensor: Tensor, other: Any) -> bool:
 def _leaf(item: Any, requires_grad: bool) -> Any:
     if not isinstance(item, Tensor):
         return item
-    differentiable = item.is_floating_point() or item.is_complex()
     leaf = item.clone() if item.is_inference() else item.detach()
-    return leaf.requires_grad_(requires_grad and differentiable)
+    return leaf.requires_grad_(requires_grad and is_differentiable(item))
 
 
-def _check_dtypes(operator: Operator, blocks: Sequence[Block], site: Site | None) -> None:
+def _check_dtypes(operator: ControlOp, blocks: Sequence[Block], site: UserSite | None) -> None:
     """A direct call lets a Python int turn into any scalar. In a graph each value has one type."""
     bodies = blocks[operator.tests :]
     rows = [bodies[0].inputs[: operator.carries], *(body.outputs for body in bodies)]
@@ -233,7 +232,7 @@ def _check_dtypes(operator: Operator, blocks: Sequence[Block], site: Site | None
                 raise CaptureError(f"{problem}; make it a tensor", site)
 
 
-def _check_indices(entries: Sequence[Entry]) -> None:
+def _check_indices(entries: Sequence[TapeEntry]) -> None:
     """A value may leave a tensor only to be the index in `xs[i]`."""
     for entry, following in zip(entries, [*entries[1:], None], strict=False):
         if isinstance(entry.op, Overload) and entry.op.is_item:
@@ -250,7 +249,7 @@ class _NoValues(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._tracer.watcher.tape and getattr(func, "__name__", "") in _READS_VALUES:
+        if self._tracer.writer.tape and getattr(func, "__name__", "") in _READS_VALUES:
             raise CaptureError(_NO_VALUES, self._tracer.find_site())
         try:
             return func(*args, **(kwargs or {}))

@@ -94,13 +94,15 @@ def test_the_layout_of_f_and_df():
     y, again, product = outputs = gradient.f(a, b)
     assert y is again
     assert_close(product, (a * b).exp())
-    assert (gradient.vjps, gradient.captured_inputs) == ([0, 1, 2], [0, 1])
-    assert gradient.captured_outputs == [0, 2]
-    vjps = [torch.full_like(y, n) for n in (1, 2, 3)]
-    assert_close(gradient.df(*vjps, a, b, y, product), torch.autograd.grad(outputs, (a, b), vjps))
+    assert (gradient.cotangents, gradient.saved_inputs) == ([0, 1, 2], [0, 1])
+    assert gradient.saved_outputs == [0, 2]
+    cotangents = [torch.full_like(y, n) for n in (1, 2, 3)]
+    assert_close(
+        gradient.df(*cotangents, a, b, y, product), torch.autograd.grad(outputs, (a, b), cotangents)
+    )
     assert gradient.df(None, None, None, a, b, y, product) == (None, None)
-    expected = torch.autograd.grad(function(a, b), (a, b), vjps[:2])
-    assert_close(gradient.joint(a, b, *vjps[:2]), (y, y, *expected))
+    expected = torch.autograd.grad(function(a, b), (a, b), cotangents[:2])
+    assert_close(gradient.joint(a, b, *cotangents[:2]), (y, y, *expected))
 
 
 def test_df_of_a_while_loop_can_run_twice():

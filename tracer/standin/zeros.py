@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from ...core import observer
-from ...core.autodiff.takeover import Backward, Job
-from ...core.direct.terms import Outcome
+from ...core.autodiff.autograd_node import Backward, NodeSpec
+from ...core.direct.terms import CallOutcome
 from ...core.observer import Observer, ZeroReason
 from ...core.operators.scan import Scan
 from ...core.operators.while_loop import WhileLoop
@@ -44,28 +44,28 @@ class Zeros:
         self.reason = ""
         self.reads: Reads | None = None
         """None for a call that PyTorch runs as plain Python."""
-        self._outcome: Outcome | None = None
+        self._outcome: CallOutcome | None = None
         self._has_node = False
         self._observer = observer.current()
         self._first_node = hop_private.next_node_number()
 
-    def ran(self, outcome: Outcome) -> None:
+    def ran(self, outcome: CallOutcome) -> None:
         self._outcome = outcome
 
-    def amend(self, job: Job) -> Job:
+    def amend(self, spec: NodeSpec) -> NodeSpec:
         assert self._outcome
         self._has_node, operator = True, self._outcome.operator
-        inputs = [*job.inputs, *self._inputs(job.inputs)]
-        editable = list(job.outputs)
+        inputs = [*spec.inputs, *self._inputs(spec.inputs)]
+        editable = list(spec.outputs)
         if isinstance(operator, Scan):  # PyTorch's copies `init`, and flips `xs` to reverse.
             editable += self._outcome.arguments[: None if operator.reverse else operator.carries]
         memory = {storage_id(item) for item in editable if isinstance(item, Tensor)}
         with torch.no_grad():
-            spares = {p: t.clone() for p, t in enumerate(job.saved) if storage_id(t) in memory}
+            spares = {p: t.clone() for p, t in enumerate(spec.saved) if storage_id(t) in memory}
         return replace(
-            job,
+            spec,
             inputs=inputs,
-            backward=partial(_filling, job.backward, self._filler(inputs)),
+            backward=partial(_filling, spec.backward, self._filler(inputs)),
             spares=spares,
             retains=isinstance(operator, Scan | WhileLoop),
         )
@@ -132,7 +132,7 @@ class Zeros:
         return _Filler([*map(_maker_of_zeros, inputs)], reasons, self._observer, self._outcome.mark)
 
 
-def _why_unread(outcome: Outcome) -> ZeroReason:
+def _why_unread(outcome: CallOutcome) -> ZeroReason:
     loops = {operator.is_loop for operator in outcome.skipped or ()}
     return "branch" if loops == {False} else "no_trips" if loops == {True} else "no_gradient"
 

@@ -1,6 +1,6 @@
 """Turns one of core's graphs into a drawable graph. It has not run, so it has no magnitudes."""
 
-from ....core.ir.nodes import Block, TensorType, Value
+from ....core.ir.nodes import Block, TensorSpec, Var
 from ....core.ir.nodes import Node as CoreNode
 from ....core.ir.ops import Pullback
 from ....core.ir.printing import forward_names
@@ -26,11 +26,11 @@ def drawing_of(block: Block, forward: Block | None) -> Drawing:
 
 
 class _Builder:
-    def __init__(self, names: dict[Value, str]) -> None:
+    def __init__(self, names: dict[Var, str]) -> None:
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []
         self._names = names
-        self._made: dict[Value, tuple[int, int]] = {}
+        self._made: dict[Var, tuple[int, int]] = {}
 
     def add_block(self, block: Block, parent: int) -> list[tuple[Block, int]]:
         """Returns the blocks nested in it, each with its frame."""
@@ -62,19 +62,19 @@ class _Builder:
         self.nodes.append(Node(NodeKind.BOX, plain(label), parent=parent, open=True))
         return len(self.nodes) - 1
 
-    def _add(self, node: Node, reads: list[Value], makes: list[Value]) -> None:
+    def _add(self, node: Node, reads: list[Var], makes: list[Var]) -> None:
         index = len(self.nodes)
         self.edges += [Edge(*self._made[value], index, slot) for slot, value in enumerate(reads)]
         self._made.update({value: (index, outlet) for outlet, value in enumerate(makes)})
         outlets = tuple(Outlet(self._name(value), _shape(value)) for value in makes)
         self.nodes.append(node._replace(outlets=outlets))
 
-    def _name(self, value: Value) -> str:
+    def _name(self, value: Var) -> str:
         if value.primal and value not in self._names:
             return f"∇{self._name(value.primal)}"
         return plain(self._names.get(value) or value.name)
 
 
-def _shape(value: Value) -> str:
+def _shape(value: Var) -> str:
     type_ = value.type
-    return "×".join(map(str, type_.shape)) if isinstance(type_, TensorType) else ""
+    return "×".join(map(str, type_.shape)) if isinstance(type_, TensorSpec) else ""

@@ -1,8 +1,7 @@
-"""The one autograd node that runs a `df`.
+"""The one autograd node that runs a `df`, in place of eager autograd's graph.
 
-Residuals are outputs of the node too, and pass through `save_for_backward`. So autograd notices an
-edit in place, and frees them. And when `df` itself is differentiated, their cotangents come back to
-this node as the temporary vjps.
+Residuals pass through `save_for_backward`, so autograd frees them and notices an edit in place.
+They are outputs of the node too, so that their cotangents come back to it (`second_order.py`).
 """
 
 import gc
@@ -18,8 +17,8 @@ from torch import Tensor
 from .. import torch_private
 
 Backward = Callable[[Sequence[Any], dict[int, Tensor], Sequence[Any]], Sequence[Tensor | None]]
-"""Takes the outputs' cotangents, the saved tensors' vjps by position, and the saved tensors.
-Gives a gradient for each input."""
+"""Takes the cotangents of the outputs, those of the saved tensors by position, and the saved
+tensors. Gives a gradient for each input."""
 
 
 class Spoiled:
@@ -48,7 +47,7 @@ class Spoiled:
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """A long loop makes many small objects and no cycle. Searching them can cost a third more."""
+    """Pauses Python's search for cycles, which is slow among a long loop's many small objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -59,7 +58,7 @@ def without_collections() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Job:
+class NodeSpec:
     """What the node is made from. No tensor may be twice among the outputs, nor among the saved."""
 
     inputs: Sequence[Tensor]
@@ -74,21 +73,22 @@ class Job:
     """Whether the saved tensors outlive a backward pass, as with `retain_graph`."""
 
 
-def take_over(job: Job) -> Sequence[Tensor]:
-    """Aliases of the outputs, whose gradients `job.backward` takes to the inputs."""
-    results: Any = ControlFlow.apply(job, *job.inputs)
-    return results[: len(job.outputs)]
+def take_over(spec: NodeSpec, results: Sequence[Any]) -> list[Any]:
+    """The results, with each of `spec.outputs` replaced by an alias that comes from the node."""
+    aliases: Any = ControlFlow.apply(spec, *spec.inputs)
+    by_id = dict(zip(map(id, spec.outputs), aliases, strict=False))
+    return [by_id.get(id(result), result) for result in results]
 
 
 class ControlFlow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved = job.outputs, job.saved
+    def forward(ctx: Any, spec: NodeSpec, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = spec.outputs, spec.saved
         known = {id(tensor) for tensor in (*inputs, *outputs)}
-        temporaries = [position for position in job.active if id(saved[position]) not in known]
-        ctx.backward_function, ctx.outputs = job.backward, len(outputs)
-        ctx.temporaries, ctx.spares = temporaries, [*job.spares]
-        ctx.retains, ctx.retained = job.retains, None
+        temporaries = [position for position in spec.active if id(saved[position]) not in known]
+        ctx.backward_function, ctx.outputs = spec.backward, len(outputs)
+        ctx.temporaries, ctx.spares = temporaries, [*spec.spares]
+        ctx.retains, ctx.retained = spec.retains, None
         ctx.set_materialize_grads(False)
         aliases = {id(t): t.detach() for t in (*outputs, *map(saved.__getitem__, temporaries))}
         # Autograd cannot know that two of these share memory. As views, they refuse to be edited.
@@ -96,7 +96,7 @@ class ControlFlow(torch.autograd.Function):
         for output in outputs:
             if sharing[torch_private.storage_id(output)] > 1:
                 aliases[id(output)] = aliases[id(output)].view_as(output)
-        saved = [*saved, *job.spares.values()]
+        saved = [*saved, *spec.spares.values()]
         ctx.versions = [*map(torch_private.version, saved)]
         ctx.save_for_backward(*[aliases.get(id(tensor), tensor) for tensor in saved])
         return tuple(aliases.values())
@@ -104,7 +104,7 @@ class ControlFlow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         rest = zip(ctx.temporaries, cotangents[ctx.outputs :], strict=True)
-        vjps = {position: vjp for position, vjp in rest if vjp is not None}
+        d_saved = {position: d for position, d in rest if d is not None}
         is_plain = not (torch.is_grad_enabled() or torch_private.why_autograd_must_differentiate())
         with (
             without_collections(),
@@ -116,7 +116,7 @@ class ControlFlow(torch.autograd.Function):
                 spare = saved.pop()
                 if isinstance(saved[position], Spoiled):
                     saved[position] = spare
-            return None, *ctx.backward_function(cotangents[: ctx.outputs], vjps, saved)
+            return None, *ctx.backward_function(cotangents[: ctx.outputs], d_saved, saved)
 
 
 def _saved(ctx: Any) -> list[Tensor | Spoiled]:
