@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 
 from .. import tap_private
 
-Edge = tuple[Any, int]
+NodeInput = tuple[Any, int]
 
 
 def control_flow_operators() -> list[FunctionType]:
@@ -114,7 +114,9 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def edges_behind(roots: Iterable[Edge], first_node: int, through_functions: bool) -> set[Edge]:
+def edges_behind(
+    roots: Iterable[NodeInput], first_node: int, through_functions: bool
+) -> set[NodeInput]:
     """The edges that `roots` lead to, through the nodes that were made since `first_node`."""
     edges = list(roots)
     seen: set[Any] = {None}

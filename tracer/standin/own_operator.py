@@ -25,10 +25,10 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 
 @dataclass
-class _Call:
+class _OwnCall:
     recorded: bool
     substitute: Callable[[Any], Any] | None
-    only_lift: Callable[[Sequence[Any]], None] | None
+    only_inputs: Callable[[Sequence[Any]], None] | None
     modes: list[Any] = field(default_factory=list)
 
 
@@ -44,15 +44,18 @@ def running() -> bool:
 def as_without_gradwalk(
     recorded: bool = False,
     substitute: Callable[[Any], Any] | None = None,
-    only_lift: Callable[[Sequence[Any]], None] | None = None,
+    only_inputs: Callable[[Sequence[Any]], None] | None = None,
 ) -> Iterator[None]:
     """Inside, the operators compile as they always do.
 
     If `recorded`, the compiled graph runs under the dispatch modes, at the user's lines.
     `substitute` replaces each input of that graph: operands, closures and parameters alike.
-    `only_lift` is given those inputs, and then the graph does not run.
+    `only_inputs` is given those inputs, and then the graph does not run.
     """
-    previous, _thread.call = getattr(_thread, "call", None), _Call(recorded, substitute, only_lift)
+    previous, _thread.call = (
+        getattr(_thread, "call", None),
+        _OwnCall(recorded, substitute, only_inputs),
+    )
     try:
         with hop_private.operator_compilation_wrapped(_compilation):
             yield
@@ -66,7 +69,7 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
         with own as backend:
             yield backend
         return
-    call: _Call = _thread.call
+    call: _OwnCall = _thread.call
     with (
         torch_private.dispatch_modes_removed() as call.modes,
         torch.compiler.set_stance("default"),
@@ -79,7 +82,7 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
             with hop_private.static_shapes():
                 yield _substituting_backend
         else:
-            yield _lifting_backend if call.only_lift else backend
+            yield _dry_backend if call.only_inputs else backend
 
 
 # Dynamo caches what a backend returns, so these read the current call only when they run.
@@ -87,11 +90,11 @@ def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..
     return lambda *args: graph.forward(*map(_thread.call.substitute, args))
 
 
-def _lifting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+def _dry_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
     count = len(tree_flatten(graph.graph.output_node().args)[0])
 
     def run(*args: Any) -> list[torch.Tensor]:
-        _thread.call.only_lift(args)
+        _thread.call.only_inputs(args)
         return [torch.empty(0)] * count
 
     return run

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from ...core.taping.handler import is_batching
 from .. import torch_private
 from . import hop_private, own_operator
-from .lifting import Lifter
-from .operators import call_as_pytorch
+from .dry_run import DryRunner
+from .manners import call_as_pytorch
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -86,7 +86,7 @@ class _StandIn(threading.local):
         self._recorder = recorder
         self._verifier = verifier
         self._in_core = False
-        self._lifter = Lifter()
+        self._runner = DryRunner()
 
     def __call__(
         self, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -106,7 +106,7 @@ class _StandIn(threading.local):
         def ours(*args: Any, **kwargs: Any) -> Any:
             outer, self._in_core = self._in_core, True
             try:
-                return call_as_pytorch(original, self._lifter, *args, **kwargs)
+                return call_as_pytorch(original, self._runner, *args, **kwargs)
             finally:
                 self._in_core = outer
 

@@ -27,7 +27,7 @@ class Arrival:
     """An entry for each input that the pass reached: its whole gradient, if it creates a graph."""
 
 
-class Listener:
+class CotangentWatch:
     """Calls `arrived` at the end of each pass that gives one of the outputs a gradient."""
 
     def __init__(

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Outcome = Literal["agrees", "wrong", "flat", "undecided"]
+Judgement = Literal["agrees", "wrong", "flat", "undecided"]
 
 # Large steps serve a forward that rounds to a lower precision inside.
 _STEPS = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -35,8 +35,8 @@ class Slopes:
     """The norm of cotangent × forward(point), from which the rounding error follows."""
     generator: torch.Generator
 
-    def judge(self, claim: Tensor, allowed: float = _TOLERANCE) -> tuple[Outcome, float]:
-        """The outcome, and the step size that decided it."""
+    def judge(self, claim: Tensor, allowed: float = _TOLERANCE) -> tuple[Judgement, float]:
+        """The judgement, and the step size that decided it."""
         scale = scale_of(self.point)
         relative = self._judge(widened(claim), scale, allowed)
         if relative[0] != "agrees" or scale.min() == scale.max():
@@ -45,7 +45,7 @@ class Slopes:
         even = self._judge(widened(claim), (scale > 0) * scale.median(), allowed)
         return even if even[0] == "wrong" else relative
 
-    def _judge(self, claim: Tensor, scale: Tensor, allowed: float) -> tuple[Outcome, float]:
+    def _judge(self, claim: Tensor, scale: Tensor, allowed: float) -> tuple[Judgement, float]:
         directions = [self._direction(scale) for _ in range(_DIRECTIONS)]
         claimed = torch.tensor([dot(claim, d) for d in directions], dtype=torch.float64)
         typical = float((claim * scale).norm())

@@ -12,10 +12,10 @@ from ..standin import own_operator
 from . import operator_results
 from .comparison import Mismatch, mismatches
 from .errors import RefusalError, UnverifiableError
-from .names import names_of
 from .random_state import RandomState
-from .replicas import Call, Pair, Replica, refusing, replicate, rounding_of
+from .replicas import Replica, ReplicaPair, ScriptCall, refusing, replicate, rounding_of
 from .result import Result, unverified
+from .tensor_names import names_of
 
 
 @dataclass
@@ -34,12 +34,12 @@ class _Order:
     """The call itself, or one of its backwards, whose outputs are then the gradients."""
 
     number: int
-    pairs: list[Pair]
+    pairs: list[ReplicaPair]
     names: list[str]
 
 
 class Examination:
-    def __init__(self, call: Call, outputs: int) -> None:
+    def __init__(self, call: ScriptCall, outputs: int) -> None:
         self._call, self._outputs = call, outputs
         self._orders: list[_Order] = []
         self._eps = 0.0
@@ -91,7 +91,7 @@ class Examination:
         self._orders.append(_Order(1, pairs, names))
         return Opening(result, self._spurious_gradient(pairs[0], names), [*map(id, inputs)])
 
-    def _spurious_gradient(self, pair: Pair, names: list[str]) -> Result | None:
+    def _spurious_gradient(self, pair: ReplicaPair, names: list[str]) -> Result | None:
         """PyTorch may differentiate an output that is a constant, as after a loop with no trips.
         No cotangent will reach that output under gradwalk, so it gets ones."""
         ones = {
@@ -131,7 +131,7 @@ class Examination:
         return None if self._other_draws else operator_results.agreement(name, order.number)
 
     def _differing(
-        self, derived: list[Pair], cotangents: dict[int, Tensor], reached: Collection[int]
+        self, derived: list[ReplicaPair], cotangents: dict[int, Tensor], reached: Collection[int]
     ) -> list[Mismatch]:
         if not all(bool(cotangent.isfinite().all()) for cotangent in cotangents.values()):
             raise UnverifiableError("the gradient that reached it was not finite")
@@ -151,14 +151,14 @@ class Examination:
         return [] if at_tie else found
 
 
-def _differentiated(pair: Pair, cotangents: dict[int, Tensor], again: bool) -> Pair:
+def _differentiated(pair: ReplicaPair, cotangents: dict[int, Tensor], again: bool) -> ReplicaPair:
     """The replicas of the call's backward: their outputs are the gradients."""
     seeds = [[cotangent] for cotangent in cotangents.values() if cotangent.requires_grad]
 
     def backward(replica: Replica) -> Replica:
         return Replica(replica.gradients(cotangents, again), [*replica.inputs, *seeds])
 
-    return Pair(backward(pair.ours), refusing(lambda: backward(pair.theirs)))
+    return ReplicaPair(backward(pair.ours), refusing(lambda: backward(pair.theirs)))
 
 
 def _require_a_working_operator() -> None:

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from . import sandbox, scratch_files, wording
+from . import evidence, sandbox, scratch_files
 from .errors import NoSafeWayError, UnverifiableError
 
 Subject = TypeVar("Subject")
@@ -104,21 +104,21 @@ def in_a_further_fork(run: Callable[[], Answer]) -> Answer:
         try:
             sandbox.die_with_parent()
             with open(writing, "wb") as stream:
-                stream.write(_outcome_of(run))
+                stream.write(_pickled_answer(run))
         finally:
             os._exit(0)
     os.close(writing)
     with open(reading, "rb") as stream:
-        outcome = stream.read()
+        answer = stream.read()
     os.waitpid(child, 0)
-    return pickle.loads(outcome).result()
+    return pickle.loads(answer).result()
 
 
 class _RaisedInForkError(Exception):
     """The script's code raised, perhaps only because the fork is confined."""
 
 
-class _Outcome(NamedTuple):
+class _AnswerOrError(NamedTuple):
     answer: Any
     error: Exception | None = None
 
@@ -128,14 +128,14 @@ class _Outcome(NamedTuple):
         return self.answer
 
 
-def _outcome_of(run: Callable[[], Any]) -> bytes:
+def _pickled_answer(run: Callable[[], Any]) -> bytes:
     try:
-        return pickle.dumps(_Outcome(run()))
+        return pickle.dumps(_AnswerOrError(run()))
     except UnverifiableError as error:
-        return pickle.dumps(_Outcome(None, error))
+        return pickle.dumps(_AnswerOrError(None, error))
     except BaseException as error:
         # The error itself may not pickle.
-        return pickle.dumps(_Outcome(None, _RaisedInForkError(wording.cause(error))))
+        return pickle.dumps(_AnswerOrError(None, _RaisedInForkError(evidence.cause(error))))
 
 
 def _serve(subject: Any, connection: socket.socket) -> NoReturn:
@@ -145,7 +145,9 @@ def _serve(subject: Any, connection: socket.socket) -> NoReturn:
         questions = connection.makefile("rb")
         prepare = cache(partial(_prepare, connection))
         while questions.peek():
-            connection.sendall(_outcome_of(lambda: prepare() or pickle.load(questions)(subject)))
+            connection.sendall(
+                _pickled_answer(lambda: prepare() or pickle.load(questions)(subject))
+            )
     finally:
         os._exit(0)
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from . import autograd_private, wording
+from . import autograd_private, evidence
 from .autograd_private import tensors_in
 from .differences import (
     FLOAT64_TOLERANCE,
-    Outcome,
+    Judgement,
     Slopes,
     dot,
     noise_like,
@@ -33,9 +33,9 @@ _SEED = 0x5EED_D1FF
 """Not one that a script would choose: a cotangent equal to its `randn` input hides faults."""
 
 
-Run = tuple[list[Tensor], dict[int, Tensor | None]]
+Evaluation = tuple[list[Tensor], dict[int, Tensor | None]]
 """A Function's outputs and, given cotangents, the gradient that backward claims for each input."""
-Runner = Callable[[Callable[[], Run]], Run]
+Runner = Callable[[Callable[[], Evaluation]], Evaluation]
 
 
 @dataclass
@@ -47,18 +47,18 @@ class FunctionCall:
         cls, args, tensors = self.cls, self.args, tensors_in(self.args)
         states = AllRandomStates(tensor.device for tensor in tensors)
 
-        def from_the_same_draws(run: Callable[[], Run]) -> Run:
+        def from_the_same_draws(run: Callable[[], Evaluation]) -> Evaluation:
             return runner(lambda: states.restore() or run())
 
         exact = all(t.dtype == torch.float64 for t in tensors if t.requires_grad)
         try:
             doubles = autograd_private.map_tensors(_in_double, args)
-            return _verify(_Call(cls, doubles, from_the_same_draws, exact))
+            return _verify(_FunctionAtPoint(cls, doubles, from_the_same_draws, exact))
         except UnverifiableError:
             raise
         except Exception:
             # It may hold weights of its own, or call a kernel, in only the script's precision.
-            return _verify(_Call(cls, args, from_the_same_draws))
+            return _verify(_FunctionAtPoint(cls, args, from_the_same_draws))
 
     def verify_if_stateless(self) -> Result | None:
         """None if one run may have changed the next, as by using up an iterator."""
@@ -76,25 +76,25 @@ def _in_double(tensor: Tensor) -> Tensor:
     return widened(tensor).requires_grad_(tensor.requires_grad)
 
 
-def _verify(call: "_Call") -> Result:
+def _verify(call: "_FunctionAtPoint") -> Result:
     checks = call.check(call.differentiable)
-    if undecided := [check.index for check in checks if check.outcome == "undecided"]:
+    if undecided := [check.index for check in checks if check.judgement == "undecided"]:
         checks = [check for check in checks if check.index not in undecided]
         checks += call.nearby().check(undecided)
-    if stairs := [check.index for check in checks if check.outcome == "flat"]:
+    if stairs := [check.index for check in checks if check.judgement == "flat"]:
         # A cast to 16 bits makes stairs of any forward. It may refuse to run without its casts.
         with suppress(Exception):
             smooth = call.without_rounding().check(stairs)
-            checks = [c for c in smooth if c.outcome == "wrong" and not c.is_identity] or checks
+            checks = [c for c in smooth if c.judgement == "wrong" and not c.is_identity] or checks
     name = call.cls.__name__
     checks.sort(key=lambda check: check.is_identity)
-    by_outcome = {check.outcome: check for check in reversed(checks)}
-    if flat := by_outcome.get("flat"):
+    by_judgement = {check.judgement: check for check in reversed(checks)}
+    if flat := by_judgement.get("flat"):
         message = (
             f"{name} is flat in {flat.name} but passes a gradient: a straight-through estimator"
         )
         return Result("straight_through", message)
-    if (wrong := by_outcome.get("wrong")) and wrong.is_identity:
+    if (wrong := by_judgement.get("wrong")) and wrong.is_identity:
         message = f"{name} returns {wrong.name} unchanged and only alters its gradient"
         return Result("straight_through", message)
     if wrong:
@@ -104,7 +104,7 @@ def _verify(call: "_Call") -> Result:
             wrong.remedy,
             wrong.evidence,
         )
-    if check := by_outcome.get("undecided"):
+    if check := by_judgement.get("undecided"):
         raise UnverifiableError(f"it has no steady, finite slope in {check.name} near this input")
     return Result("verified", f"{name}.backward agrees with finite differences")
 
@@ -113,7 +113,7 @@ def _verify(call: "_Call") -> Result:
 class _Check:
     index: int
     name: str
-    outcome: Outcome
+    judgement: Judgement
     is_identity: bool = False
     remedy: str = ""
     evidence: list[list[str]] = field(default_factory=list)
@@ -137,7 +137,7 @@ class _Guard(torch_private.QuietDispatchMode):
         return func(*args, **kwargs)
 
 
-class _Call:
+class _FunctionAtPoint:
     """A Function at one point. Every run starts from the same state, so it draws the same."""
 
     def __init__(
@@ -156,14 +156,14 @@ class _Call:
         self._outputs: list[Tensor] = []
         self._cotangents: dict[int, Tensor] = {}
 
-    def nearby(self) -> "_Call":
+    def nearby(self) -> "_FunctionAtPoint":
         args = list(self._args)
         for i in self.differentiable:
             args[i] = nudged(args[i].detach(), self._generator).requires_grad_()
-        return _Call(self.cls, tuple(args), self._runner, self._exact)
+        return _FunctionAtPoint(self.cls, tuple(args), self._runner, self._exact)
 
-    def without_rounding(self) -> "_Call":
-        call = _Call(self.cls, self._args, self._runner)
+    def without_rounding(self) -> "_FunctionAtPoint":
+        call = _FunctionAtPoint(self.cls, self._args, self._runner)
         call._rounds = False
         return call
 
@@ -180,7 +180,7 @@ class _Call:
             raise UnverifiableError("its forward gives other results each time that it runs")
         claims = self._run({}, self._cotangents)[1]
         checks = [self._check(i, claims[i]) for i in indices if self._args[i].numel()]
-        if any(check.outcome != "agrees" for check in checks):
+        if any(check.judgement != "agrees" for check in checks):
             outputs, again = self._run({}, self._cotangents)
             if not all(map(_same, [*self._outputs, *claims.values()], [*outputs, *again.values()])):
                 raise UnverifiableError("it gives other results each time that it runs")
@@ -191,12 +191,12 @@ class _Call:
         size = sum(float(self._weighted(s, self._outputs[s]).norm()) for s in self._cotangents)
         slopes = Slopes(lambda x: self._change({index: x}), point, size, self._generator)
         claimed = torch.zeros_like(point) if claim is None else claim
-        outcome, step = slopes.judge(claimed)
-        if outcome == "agrees" and self._exact:
+        judgement, step = slopes.judge(claimed)
+        if judgement == "agrees" and self._exact:
             closer = slopes.judge(claimed, FLOAT64_TOLERANCE)
-            outcome, step = closer if closer[0] == "wrong" else (outcome, step)
-        check = _Check(index, self._name(index), outcome)
-        if outcome == "wrong":
+            judgement, step = closer if closer[0] == "wrong" else (judgement, step)
+        check = _Check(index, self._name(index), judgement)
+        if judgement == "wrong":
             check.is_identity = any(self._returns(index, slot) for slot in self._cotangents)
             check.evidence = self._evidence(check.name, claim, slopes, step)
             check.remedy = self._remedy(index, claim, slopes)
@@ -220,24 +220,24 @@ class _Call:
         if point.is_complex():
             return []
         measure = partial(slopes.partial_derivative, step=step)
-        rows = [["cotangent", wording.elements(v)] for v in self._cotangents.values()]
+        rows = [["cotangent", evidence.elements(v)] for v in self._cotangents.values()]
         if point.numel() <= _MOST_PROBES:
             measured = torch.tensor([measure(i) for i in range(point.numel())]).view(point.shape)
             return [
-                [name, wording.elements(point)],
+                [name, evidence.elements(point)],
                 *rows,
-                ["backward gives", wording.elements(claim)],
-                ["finite differences", wording.elements(measured)],
+                ["backward gives", evidence.elements(claim)],
+                ["finite differences", evidence.elements(measured)],
             ]
         claimed = widened(torch.zeros_like(point) if claim is None else claim)
         index = self._worst_element(claimed, slopes, step)
         return [
-            [f"{name}{wording.position(point, index)}", wording.elements(point.flatten()[index])],
+            [f"{name}{evidence.position(point, index)}", evidence.elements(point.flatten()[index])],
             [
                 "backward gives",
-                wording.elements(claim if claim is None else claim.flatten()[index]),
+                evidence.elements(claim if claim is None else claim.flatten()[index]),
             ],
-            ["finite differences", wording.elements(torch.tensor(measure(index)))],
+            ["finite differences", evidence.elements(torch.tensor(measure(index)))],
         ]
 
     def _worst_element(self, claimed: Tensor, slopes: Slopes, step: float) -> int:
@@ -293,8 +293,10 @@ class _Call:
         cotangent = widened(self._cotangents[slot])
         return torch.where(cotangent == 0, 0, cotangent.conj() * widened(values))
 
-    def _run(self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None) -> Run:
-        def run() -> Run:
+    def _run(
+        self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None
+    ) -> Evaluation:
+        def run() -> Evaluation:
             given = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
             args: list[Any] = autograd_private.map_tensors(_copy, given)
             leaves = {i: args[i].requires_grad_() for i in self.differentiable}

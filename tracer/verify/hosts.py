@@ -11,7 +11,7 @@ import torch
 from ...core.observer import observing
 from ...core.taping.handler import handling
 from .. import torch_private
-from . import autograd_private, wording
+from . import autograd_private, evidence
 from .errors import NoSafeWayError, UnverifiableError
 from .forks import Answer, Fork, Subject
 from .random_state import AllRandomStates
@@ -41,7 +41,7 @@ class LiveHost(Generic[Subject]):
         except UnverifiableError:
             raise
         except Exception as error:
-            raise UnverifiableError(wording.cause(error)) from None
+            raise UnverifiableError(evidence.cause(error)) from None
 
     def answer(self, question: Callable[[Subject], Answer]) -> Answer:
         with (

@@ -3,7 +3,7 @@
 import torch
 
 from ..store import Phase
-from . import wording
+from . import evidence
 from .comparison import Mismatch
 from .result import Result
 
@@ -28,14 +28,14 @@ def agreement(operator: str, order: int) -> Result:
 def mismatch(
     operator: str, order: int, differing: list[Mismatch], labels: list[str], redraws: bool = False
 ) -> Result:
-    evidence = []
+    rows = []
     for slot, element, ours, theirs, _ in differing[:_MOST_SHOWN]:
-        evidence.append([f"{labels[slot]}, right", wording.elements(ours, element)])
-        evidence.append([f"{labels[slot]}, PyTorch's", wording.elements(theirs, element)])
+        rows.append([f"{labels[slot]}, right", evidence.elements(ours, element)])
+        rows.append([f"{labels[slot]}, PyTorch's", evidence.elements(theirs, element)])
     if order > 1:
-        evidence.append(["shown", "only the share that flows back through the earlier gradient"])
+        rows.append(["shown", "only the share that flows back through the earlier gradient"])
     if redraws:
-        evidence.append(["cause", "its backward draws new random numbers"])
+        rows.append(["cause", "its backward draws new random numbers"])
         remedy = "Draw the random numbers outside the operator and pass them in"
     elif order == 1 and any(found.nonfinite for found in differing):
         remedy = "Detach, inside the body, the outputs that the loss does not use"
@@ -46,14 +46,14 @@ def mismatch(
         f"PyTorch's own {operator} gives a wrong {quantity(order)} here, "
         "so the script is wrong when it runs without gradwalk",
         _or_replace(operator, remedy),
-        evidence,
+        rows,
         "backward" if order else "forward",
     )
 
 
 def refusal(operator: str, error: BaseException, phase: Phase) -> Result:
     what = "this call" if phase == "forward" else "to differentiate this call"
-    cause = wording.cause(error)
+    cause = evidence.cause(error)
     remedy = next((remedy for clue, remedy in _REFUSAL_REMEDIES.items() if clue in cause), "")
     return Result(
         "torch_refusal",

@@ -16,7 +16,7 @@ from .random_state import AllRandomStates, RandomState
 from .twins import OnTwins, Twins
 
 
-class Call(NamedTuple):
+class ScriptCall(NamedTuple):
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     args: tuple[Any, ...]
@@ -66,13 +66,13 @@ class Replica:
         return [sum(part[1:], part[0]) if part else None for part in parts]
 
 
-class Pair(NamedTuple):
+class ReplicaPair(NamedTuple):
     ours: Replica
     theirs: Replica
 
 
 class Replicated(NamedTuple):
-    pair: Pair
+    pair: ReplicaPair
     inputs: list[Tensor]
     """The script's tensors that the call reads and that need a gradient."""
     is_random: bool
@@ -82,7 +82,7 @@ def output_leaves(outputs: Any) -> list[Any]:
     return [leaf for leaf in autograd_private.flatten(outputs) if leaf is not None]
 
 
-def replicate(call: Call, shaken_inputs: list[Tensor] | None = None) -> Replicated:
+def replicate(call: ScriptCall, shaken_inputs: list[Tensor] | None = None) -> Replicated:
     """Given the inputs that an earlier replica found, it runs on shaken twins of them."""
     their_twins, our_twins = Twins(shaken_inputs is not None), Twins(shaken_inputs is not None)
     states = AllRandomStates(call.random_state.devices)
@@ -103,11 +103,11 @@ def replicate(call: Call, shaken_inputs: list[Tensor] | None = None) -> Replicat
         return Replica(leaves, [[twins.of(tensor), tensor] for tensor in inputs])
 
     return Replicated(
-        Pair(replica(ours, our_twins), replica(theirs, their_twins)), inputs, is_random
+        ReplicaPair(replica(ours, our_twins), replica(theirs, their_twins)), inputs, is_random
     )
 
 
-def _run_theirs(call: Call, twins: Twins) -> Any:
+def _run_theirs(call: ScriptCall, twins: Twins) -> Any:
     # Dynamo gets the script's own tensors where it can, to see which of them alias a closure.
     args, kwargs = call.args, call.kwargs
     if call.rearranges:
@@ -139,7 +139,7 @@ def _was_denied(error: BaseException | None) -> bool:
     )
 
 
-def rounding_of(call: Call, replicated: Replicated) -> float:
+def rounding_of(call: ScriptCall, replicated: Replicated) -> float:
     """The machine epsilon of the coarsest format that the call computes in."""
     tensors = tensors_in((call.args, call.kwargs, replicated.pair.ours.outputs))
     tensors += replicated.inputs

@@ -33,7 +33,7 @@ _SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE = 1, 4
 _MAP_FIXED = 0x10
 
 
-class _Condition(ctypes.Structure):
+class _ArgumentTest(ctypes.Structure):
     _fields_ = (
         ("argument", ctypes.c_uint),
         ("comparison", ctypes.c_int),
@@ -101,16 +101,16 @@ def _filter_system_calls() -> None:
     seccomp = _libraries()[1]
     rules = ctypes.c_void_p(seccomp.seccomp_init(_FAIL_WITH | errno.EACCES))
 
-    def allow(name: str, *conditions: _Condition) -> None:
+    def allow(name: str, *conditions: _ArgumentTest) -> None:
         # This fails, harmlessly, for a call that the processor or the library does not have.
         number = seccomp.seccomp_syscall_resolve_name(name.encode())
-        array = (_Condition * len(conditions))(*conditions)
+        array = (_ArgumentTest * len(conditions))(*conditions)
         seccomp.seccomp_rule_add_array(rules, _ALLOW, number, len(conditions), array)
 
     for name in _ALLOWED_CALLS.split():
         allow(name)
     for name, position in _FLAGS_ARGUMENT.items():
-        allow(name, _Condition(position, _MASKED_EQUAL, _WRITING_FLAGS, 0))
+        allow(name, _ArgumentTest(position, _MASKED_EQUAL, _WRITING_FLAGS, 0))
     _require_success(seccomp.seccomp_load(rules))
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..store import Verdict
-from .cotangents import Arrival, Listener
+from .cotangents import Arrival, CotangentWatch
 from .errors import NoSafeWayError, UnverifiableError
 from .examination import Examination, Opening
 from .hosts import ForkedHost, Host, LiveHost, unseen
-from .replicas import Call, output_leaves
+from .replicas import ScriptCall, output_leaves
 from .result import Result, unverified
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ class Trial:
     """Keeps `verdict` up to date until it is finished. Its host lives while gradients may come."""
 
     def __init__(
-        self, recorder: "Recorder", call: Call, outputs: Any, verdict: Verdict, insists: bool
+        self, recorder: "Recorder", call: ScriptCall, outputs: Any, verdict: Verdict, insists: bool
     ) -> None:
         self.verdict = verdict
         self.is_final = False
         """Whether trying the same situation again would be of no use."""
         self._recorder, self._name = recorder, call.name
         self._passes, self._passes_before, self._stages = 0, recorder.passes_done, 0
-        self._listeners: list[Listener] = []
+        self._watches: list[CotangentWatch] = []
         self._host: Host[Examination] | None = None
         self._if_trained: Result | None = None
         outputs, tensors = output_leaves(outputs), _living_tensors()
@@ -53,7 +53,7 @@ class Trial:
         return undecided and self._recorder.passes_done > self._passes_before
 
     def close_if_idle(self) -> None:
-        if not any(listener.can_hear for listener in self._listeners):
+        if not any(watch.can_hear for watch in self._watches):
             self._close()
 
     def finish(self) -> None:
@@ -63,7 +63,7 @@ class Trial:
             self._if_trained.write_to(self.verdict)
         self._close()
 
-    def _open(self, call: Call, outputs: int, insists: bool) -> Opening:
+    def _open(self, call: ScriptCall, outputs: int, insists: bool) -> Opening:
         if call.compiles:
             # As PyTorch's own operator would. Otherwise each fork would take seconds over it.
             with unseen(self._recorder):
@@ -90,11 +90,11 @@ class Trial:
             if self._passes >= _MOST_PASSES:
                 self._close()
             elif not arrival.create_graph:
-                listener.close()
+                watch.close()
                 self.close_if_idle()
 
-        listener = Listener(self._recorder, outputs, inputs, arrived)
-        self._listeners.append(listener)
+        watch = CotangentWatch(self._recorder, outputs, inputs, arrived)
+        self._watches.append(watch)
 
     def _compare(self, stage: int, inputs: list[Tensor | None], arrival: Arrival) -> None:
         assert self._host is not None
@@ -137,9 +137,9 @@ class Trial:
             self._close()
 
     def _close(self) -> None:
-        for listener in self._listeners:
-            listener.close()
-        self._listeners.clear()
+        for watch in self._watches:
+            watch.close()
+        self._watches.clear()
         if self._host:
             self._host.close()
         self._host = None

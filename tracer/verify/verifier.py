@@ -17,7 +17,7 @@ from .errors import NoSafeWayError, UnverifiableError
 from .functions import FunctionCall
 from .hosts import ForkedHost, LiveHost, unseen
 from .random_state import RandomState
-from .replicas import Call
+from .replicas import ScriptCall
 from .result import Result, unverified
 from .situations import SituationObserver
 from .trial import Trial
@@ -85,7 +85,7 @@ class Verifier:
             return ours(*args, **kwargs)
         verdict = self._new_verdict(theirs.__name__)
         with unseen(self._recorder):
-            call = Call(ours, theirs, args, kwargs, RandomState(_devices((args, kwargs))))
+            call = ScriptCall(ours, theirs, args, kwargs, RandomState(_devices((args, kwargs))))
         watcher: Any = SituationObserver(current)
         self._in_operator = True
         try:

@@ -16,15 +16,15 @@ from ...core.taping import handler
 from ...core.torch_private import tree_flatten, tree_unflatten
 from .. import torch_private
 from . import hop_private, own_operator
-from .carries import Carries
-from .lifting import Lifted, Lifter, code_of
-from .zeros import Reads, Zeros
+from .containers import Carries
+from .dry_run import DryRun, DryRunner, code_of
+from .filling import Reads, Zeros
 
 Function = Callable[..., Any]
 
 
-def call_as_pytorch(original: FunctionType, lifter: Lifter, /, *args: Any, **kwargs: Any) -> Any:
-    call = _Call(original, lifter)
+def call_as_pytorch(original: FunctionType, runner: DryRunner, /, *args: Any, **kwargs: Any) -> Any:
+    call = _Manners(original, runner)
     run = getattr(call, original.__name__)
     with offering(call.zeros) if call.is_outermost else nullcontext():
         try:
@@ -45,12 +45,12 @@ def call_as_pytorch(original: FunctionType, lifter: Lifter, /, *args: Any, **kwa
         raise
 
 
-class _Call:
+class _Manners:
     """Only an outermost call has a node of its own, so only that one fills in zeros."""
 
-    def __init__(self, original: FunctionType, lifter: Lifter) -> None:
-        self._original, self._lifter = original, lifter
-        self._lift = partial(lifter.lift, original)
+    def __init__(self, original: FunctionType, runner: DryRunner) -> None:
+        self._original, self._runner = original, runner
+        self._dry_run = partial(runner.run, original)
         self.is_outermost = handler.current() is None
         self.zeros = Zeros()
 
@@ -61,7 +61,7 @@ class _Call:
             core.cond(pred, branches[0], branches[1], operands)
             return returned.pop()
         sources = true_fn, false_fn, operands
-        self._compiles(Reads(sources, lambda: self._lift(_detached(pred), *sources)))
+        self._compiles(Reads(sources, lambda: self._dry_run(_detached(pred), *sources)))
         return self.zeros.finish(core.cond(pred, true_fn, false_fn, operands))
 
     def switch(self, index: Any, branches: Any, operands: Any = ()) -> Any:
@@ -70,12 +70,14 @@ class _Call:
             returned: list[Any] = []
             core.switch(index, [self._plain(branch, returned) for branch in branches], operands)
             return returned.pop()
-        self._compiles(Reads((branches, operands), lambda: self._lift(index, branches, operands)))
+        self._compiles(
+            Reads((branches, operands), lambda: self._dry_run(index, branches, operands))
+        )
         return self.zeros.finish(core.switch(index, branches, operands))
 
     def while_loop(self, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
-        lift = cache(lambda: self._lift(cond_fn, body_fn, carried_inputs))
-        self._compiles(Reads((cond_fn, body_fn), lift))
+        dry_run = cache(lambda: self._dry_run(cond_fn, body_fn, carried_inputs))
+        self._compiles(Reads((cond_fn, body_fn), dry_run))
         is_sequence = isinstance(carried_inputs, tuple | list)
         carries = Carries(tuple(carried_inputs) if is_sequence else ())
         body = _standing_for(body_fn, lambda *args: carries.as_given(body_fn(*args)))
@@ -83,13 +85,13 @@ class _Call:
         finals, _ = tree_flatten(result)
         key, no_trips = (code_of(body_fn), len(finals)), carries.returned is None
         if carries.returned is not None:
-            self._lifter.results[key] = carries.returned
-        elif lifted := lift():
-            leaves, carries.returned = tree_flatten(lifted.result)
+            self._runner.results[key] = carries.returned
+        elif dry := dry_run():
+            leaves, carries.returned = tree_flatten(dry.result)
             if all(a is b for a, b in zip(leaves, finals, strict=True)):
-                return lifted.result  # The test is always false, so PyTorch skips the operator.
+                return dry.result  # The test is always false, so PyTorch skips the operator.
         else:
-            carries.returned = self._lifter.results.get(key)
+            carries.returned = self._runner.results.get(key)
         result = self.zeros.finish(carries.as_returned(result), copy=no_trips)
         return _map_tensors(lambda t: t.contiguous() if t.requires_grad else t, result)
 
@@ -115,17 +117,17 @@ class _Call:
             # PyTorch's ys are contiguous, and a stack of channels-last tensors is not.
             return carries.as_given(result[0]), _map_tensors(Tensor.contiguous, result[1])
 
-        def lift() -> Lifted | None:
+        def dry_run() -> DryRun | None:
             options = {} if length is None else {"length": length}
-            return self._lift(combine_fn, init, _map_tensors(_detached, xs), dim=dim, **options)
+            return self._dry_run(combine_fn, init, _map_tensors(_detached, xs), dim=dim, **options)
 
-        self._compiles(Reads([combine_fn], lift))
+        self._compiles(Reads([combine_fn], dry_run))
         carry, ys = run(_standing_for(combine_fn, body))
         return self.zeros.finish((carries.as_returned(carry), ys))
 
     def map(self, f: Any, xs: Any, *args: Any) -> Any:
         leaves, spec = tree_flatten(args)
-        self._compiles(Reads((f, args), lambda: self._lift(f, xs, *args), leaves))
+        self._compiles(Reads((f, args), lambda: self._dry_run(f, xs, *args), leaves))
         body = _standing_for(f, lambda x, *_: f(x, *tree_unflatten(leaves, spec)))
         return self.zeros.finish(core.map(body, xs, *args))
 

@@ -23,7 +23,7 @@ from ...core.operators.while_loop import WhileLoop
 from ...core.taping.pytrees import is_differentiable
 from ...core.torch_private import storage_id, tree_flatten, tree_unflatten, without_torch_function
 from . import hop_private
-from .lifting import Lifted
+from .dry_run import DryRun
 from .reach import may_reach_others
 
 
@@ -32,7 +32,7 @@ class Reads(NamedTuple):
 
     sources: Sequence[Any]
     """The bodies, and the operands that count only if a body reads them."""
-    lift: Callable[[], Lifted | None]
+    dry_run: Callable[[], DryRun | None]
     arguments: Sequence[Any] = ()
     """Those that count anyway, besides the carries and `xs`."""
 
@@ -112,8 +112,8 @@ class Zeros:
         found = self._seen()
         with without_torch_function():
             in_doubt = may_reach_others(self.reads.sources, found)
-        if in_doubt and (lifted := self.reads.lift()):
-            found |= {id(tensor): tensor for tensor in lifted.inputs}
+        if in_doubt and (dry := self.reads.dry_run()):
+            found |= {id(tensor): tensor for tensor in dry.inputs}
         for tensor in besides:
             found.pop(id(tensor), None)
         return [t for t in found.values() if t.requires_grad and t.layout is torch.strided]

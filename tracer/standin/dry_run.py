@@ -18,24 +18,24 @@ from .. import torch_private
 from . import hop_private, own_operator
 
 _ONE_AT_A_TIME = threading.RLock()
-"""Lifting changes settings that all threads share."""
+"""A dry run changes settings that all threads share."""
 
 
-class Lifted(NamedTuple):
+class DryRun(NamedTuple):
     inputs: list[Tensor]
     """The tensors that the operator takes: arguments, and what any body reads."""
     result: Any
     """With placeholders for the tensors that it would compute."""
 
 
-class Lifter:
+class DryRunner:
     def __init__(self) -> None:
         self._refused: set[Hashable] = set()
         """Dynamo would trace these calls again each time, which takes a tenth of a second."""
         self.results: dict[Hashable, TreeSpec] = {}
         """What the body of each `while_loop` returned last, for where PyTorch refuses it."""
 
-    def lift(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Lifted | None:
+    def run(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> DryRun | None:
         """None if PyTorch refuses the call."""
         callers = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
         key = callers, *(code_of(arg) for arg in args if callable(arg))
@@ -50,7 +50,7 @@ class Lifter:
                 torch_private.dispatch_modes_removed(),
                 hop_private.keeping_distribution_checks(),
                 hop_private.ignoring_prints(),
-                own_operator.as_without_gradwalk(only_lift=inputs.extend),
+                own_operator.as_without_gradwalk(only_inputs=inputs.extend),
             ):
                 result = operator(*args, **kwargs)
         except Exception:
@@ -58,7 +58,7 @@ class Lifter:
             return None
         finally:
             random.setstate(state)
-        return Lifted([item for item in inputs if isinstance(item, Tensor)], result)
+        return DryRun([item for item in inputs if isinstance(item, Tensor)], result)
 
 
 def code_of(function: Any) -> Hashable:

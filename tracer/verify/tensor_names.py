@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from . import autograd_private
-from .replicas import Call
+from .replicas import ScriptCall
 from .result import argument_names
 
 _MOST_OBJECTS = 20_000
 _LIBRARIES = sys.stdlib_module_names | {"gradwalk", "numpy", "torch"}
 
 
-def names_of(inputs: list[Tensor], call: Call) -> list[str]:
+def names_of(inputs: list[Tensor], call: ScriptCall) -> list[str]:
     """The user's name for each input if there is one, or else the operator's."""
     arguments = dict(zip(argument_names(call.theirs, len(call.args)), call.args, strict=True))
     arguments |= call.kwargs
