@@ -10,7 +10,7 @@ import socket
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -19,6 +19,7 @@ import torch
 
 from . import evidence, sandbox, scratch_files
 from .errors import NoSafeWayError, UnverifiableError
+from .other_threads import fork_while_they_rest
 
 Subject = TypeVar("Subject")
 Answer = TypeVar("Answer")
@@ -36,8 +37,10 @@ class Fork(Generic[Subject]):
             raise NoSafeWayError("that takes Linux with libseccomp")
         self._parent = os.getpid()
         try:
-            self._socket, theirs = socket.socketpair()
-            self._child = os.fork()
+            with ExitStack() as on_failure:
+                self._socket, theirs = map(on_failure.enter_context, socket.socketpair())
+                self._child = fork_while_they_rest()
+                on_failure.pop_all()
         except OSError as error:
             raise NoSafeWayError(f"the process could not be copied ({error.strerror})") from None
         if not self._child:

@@ -10,6 +10,7 @@ import pytest
 
 from gradwalk.tracer.verify import forks, sandbox
 from support import record_source
+from support.processes import run, script
 
 FUNCTION = """
 import random, sys
@@ -270,3 +271,37 @@ def test_threads_go_on_and_no_child_is_left(tmp_path):
         timeout=300,
     )
     assert finished.stdout == "['verified', 'verified']\n", finished.stderr
+
+
+def test_a_thread_in_numpys_matmul_does_not_hang_the_fork(tmp_path):
+    source = """
+        import sys, threading, numpy as np, torch
+        from gradwalk.tracer import record
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+            backward = staticmethod(lambda ctx, g: g * 2)
+        def multiply():
+            while not done.is_set():
+                square @ square
+        done, square, interval = threading.Event(), np.ones((200, 200)), sys.getswitchinterval()
+        threading.Thread(target=multiply).start()
+        with record(verify="auto") as recording:
+            for _ in range(8):
+                Double.apply(torch.ones(2, requires_grad=True))
+        done.set()
+        print(sys.getswitchinterval() == interval, len(recording.run.verdicts) > 0)
+        """
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "2"}
+    finished = run(sys.executable, script(source, tmp_path / "blas.py"), env=environment)
+    assert finished.stdout == "True True\n"
+
+
+def test_beside_a_thread_that_stays_in_native_code_a_call_is_unverified():
+    start = (
+        "import ctypes, threading, time; libc = ctypes.CDLL(None); lock = ctypes.c_int(); "
+        "libc.pthread_spin_init(held := ctypes.byref(lock), 0); libc.pthread_spin_lock(held); "
+        "threading.Thread(target=libc.pthread_spin_lock, args=[held]).start(); time.sleep(0.1)"
+    )
+    verdict, _ = square(start, "", "libc.pthread_spin_unlock(held)")
+    assert verdict.kind == "unverified"
+    assert "another thread" in verdict.message
