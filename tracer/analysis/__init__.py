@@ -1,6 +1,6 @@
 """Finds the faults in a recording, and explains its values."""
 
-from .checks import check
+from .diagnosis import check
 from .explain.chain import why
 from .finding import Finding, Link, Place
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
-from ..text.plain import plain
+from ...tracer.plain import plain
 
 
 class UsageError(Exception):

@@ -4,10 +4,10 @@ import math
 import re
 from functools import lru_cache
 
+from ...tracer.plain import plain
 from ...tracer.query.names import short_op
 from ...tracer.recording import Recording
 from ...tracer.store import TensorType
-from .plain import plain
 
 _FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}

@@ -8,8 +8,8 @@ import numpy as np
 from ...query.names import short_op, value_name
 from ...store import NONE, Event, Phase, Port, Role, Site, StepFlag, Store, ValueFlag, Within
 from .alignment import Match, align
+from .backwards import GradientGap, Partners, first_operator_gap, leaf_gaps
 from .distance import Comparer, Gap, default_rtol
-from .passes import GradientGap, Partners, first_operator_gap, leaf_gaps
 
 ATOL = 1e-7
 

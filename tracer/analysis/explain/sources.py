@@ -11,7 +11,7 @@ from ...store import Event
 from ..finding import Element
 from . import families
 from .call import Call, Tensor
-from .moves import MOVES, broadcast
+from .rearranging import MOVES, broadcast
 
 Region = tuple[int | slice, ...]
 _ALL = slice(0, None)

@@ -13,8 +13,8 @@ from ..explain.sources import Source
 from ..finding import Finding
 from ..flow import Flow, has
 from .births import Cause, cause_of, overflow_remedy, reads_huge
-from .check import element_rows
 from .symptoms import Scaler
+from .trails import element_rows
 
 _SATURATING = {"tanh", "sigmoid", "atan", "erf"}
 _NORMALISING = {"native_layer_norm", "native_group_norm", "native_batch_norm"}

@@ -25,8 +25,8 @@ from ..finding import Finding
 from ..flow import Flow, has
 from .escapes import PythonFlow
 from .influence import descendants, influencing, starts_afresh, tracked_rows
+from .reasons import TO_PYTHON, Cut, cut_finding, graphless_finding
 from .starving import awaited, in_optimizer, starving_leaves
-from .wording import TO_PYTHON, Cut, cut_finding, graphless_finding
 
 _NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
 _HOLDS_A_NUMBER = re.compile(r'(?<!"tensor": )\b\d')

@@ -4,13 +4,13 @@ from weakref import WeakKeyDictionary
 
 from ..store import NONE, Store, Verdict
 from .blame import context
-from .cut.check import find_cuts
+from .cut.cuts import find_cuts
 from .finding import Finding, Severity
 from .flow import Flow
-from .growth.check import find_growth
-from .nonfinite.check import find_nonfinite
+from .growth.trends import find_growth
 from .nonfinite.overflow import find_silent_overflows
 from .nonfinite.symptoms import raised_over
+from .nonfinite.trails import find_nonfinite
 from .notes import find_dropped_nonfinite, find_stop, find_undecided
 from .raised.failures import find_exception
 from .raised.freed import find_freed_graphs
