@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from ...tracer.analysis import Finding
-from ...tracer.query.names import value_name
+from ...tracer.query import result_name, value_name
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Event, Role, Scope, ScopeKind, Site, Step, StepFlag, Value
 from ..cursor.caching import per_recording
-from ..cursor.scanning import scopes_around
-from ..graph.facts import Facts
 from ..text.words import number, operator_label
 from .widgets.lines import Span
 
@@ -42,16 +40,7 @@ def operator_name(recording: Recording, step: int) -> str:
 @per_recording(1024)
 def name_at(recording: Recording, step: int, value: int) -> str:
     """A value's name as the graph has it at a step, where it may be a carry or a gradient."""
-    facts, scope = Facts(recording), int(recording.tables.steps.scope[step])
-    for row in scopes_around(recording, step, ScopeKind.ITERATION)[-1:]:
-        carries = recording.ports(recording.scope(row).original, Role.CARRY)
-        facts.carries = {port.value: port.name for port in carries}
-    for role in (Role.RECEIVED, Role.HANDED):
-        for gradient, primal in facts.gradients(scope, role):
-            if gradient == value and primal != NONE:
-                return f"∇{facts.name(primal)}"
-    name = value_name(recording, value)
-    return name if name.startswith("∇") else facts.name(value)
+    return value_name(recording, value, step)
 
 
 def step_label(recording: Recording, step: Step) -> str:
@@ -98,10 +87,8 @@ def branch_name(recording: Recording, branch: Scope) -> str:
 
 def _backward_label(recording: Recording, scope: Scope) -> str:
     if scope.origin != NONE:
-        facts = Facts(recording)
-        return " · ".join(
-            filter(None, [f"∇{facts.label(scope.origin)}", facts.result_name(scope.origin)])
-        )
+        made = result_name(recording, scope.origin)
+        return " · ".join(filter(None, [f"∇{operator_name(recording, scope.origin)}", made]))
     leaves = [port.primal for port in recording.ports(scope.id, Role.HANDED)]
     if scope.name.endswith("AccumulateGrad") and leaves and leaves[0] != NONE:
         return f"{value_name(recording, leaves[0])}.grad"

@@ -67,14 +67,14 @@ async def test_the_joint_demo_shows_all_of_f_and_df():
 async def test_no_index_is_built_on_the_ui_thread(monkeypatch):
     threads = []
 
-    class Watched(recording_module._Index):
+    class Watched(recording_module.Index):
         def __init__(self, column):
             threads.append(threading.current_thread())
             super().__init__(column)
 
     made = record_source(DOUBLING)
     fresh = type(made)(made.tables, made.texts, made.blobs, made.run)
-    monkeypatch.setattr(recording_module, "_Index", Watched)
+    monkeypatch.setattr(recording_module, "Index", Watched)
     monkeypatch.setattr(background, "QUICK_STEPS", 0)
     async with opened(fresh, at=5) as user:
         await user.press(*"smsvvgG" + "6" * 6)

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
-from ...graph import Drawing, Opened, View, draw, scope_for
-from ...graph.places import choose_pass, mirror
+from ...graph import Drawing, Opened, View, draw
 from .paint import Scene
 
 
@@ -30,11 +30,11 @@ class Request(NamedTuple):
         if self._replace(step=earlier.step, scope=earlier.scope) != earlier:
             return False
         scope = self._scope()
-        if self.recording.tables.scopes.original[scope] != drawing.scope:
+        if self.recording.scope(scope).original != drawing.scope:
             return False
         if self.step == earlier.step:
             return True
-        if choose_pass(self.recording, scope, self.step) != drawing.pass_:
+        if query.pass_for(self.recording, self.step, scope) != drawing.pass_:
             return False
         span = drawing.span_at(self.shown_step(drawing))
         return span is None or span.settled
@@ -43,7 +43,10 @@ class Request(NamedTuple):
         """The step, or its mirror if only that is drawn."""
         if drawing.span_at(self.step) or not 0 <= self.step < len(self.recording):
             return self.step
-        return mirror(self.recording, self.step, drawing.pass_)
+        return query.mirror(self.recording, self.step, drawing.pass_)
 
     def _scope(self) -> int:
-        return self.scope if self.scope != NONE else scope_for(self.recording, self.step)
+        """The one that was asked for, or else the iteration around the step, or else the run."""
+        if self.scope != NONE:
+            return self.scope
+        return max(query.iteration_at(self.recording, self.step), 0)

@@ -8,7 +8,6 @@ from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Column, ScopeFlag, ScopeKind
 from ...cursor.scanning import enclosing, has_text
-from ...graph.places import is_backward, pass_around
 
 
 class Series(NamedTuple):
@@ -39,8 +38,8 @@ def loop_chart(recording: Recording, loop: int) -> Chart:
             series.append(
                 Series(f"‖∇{carry.name}‖", np.where(present, norms, 0).astype(float), present)
             )
-    visits = recording.visits(loop).tolist()
-    passes = {pass_around(recording, row) for row in visits if is_backward(recording, row)}
+    visits = map(recording.scope, recording.visits(loop).tolist())
+    passes = {query.pass_of(recording, visit.id) for visit in visits if visit.phase == "backward"}
     note = f"In the first of {len(passes)} passes through it:" if series and len(passes) > 1 else ""
     return Chart(np.arange(trips), series, _branches(recording, rows, trips), note)
 
