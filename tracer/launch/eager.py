@@ -12,7 +12,10 @@ import torch
 from . import dynamo_private
 from .dynamo_private import Callback
 
-NOTICE = "torch.compile ran eagerly, so that every operator is recorded; rounding may differ"
+NOTICE = (
+    "torch.compile ran eagerly, so that every operator is recorded; "
+    "rounding and random draws may differ"
+)
 
 
 @contextmanager

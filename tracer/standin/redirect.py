@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 NOTICE = (
     "PyTorch's control-flow operators ran through gradwalk, with the plain Python loop's "
-    "gradients; `gradwalk check` compares these with PyTorch's own"
+    "gradients; verification compares these with PyTorch's own"
 )
 
 # It runs with the globals of PyTorch's module. Dynamo must find PyTorch's own code behind it.

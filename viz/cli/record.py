@@ -16,6 +16,7 @@ from ...tracer.store.file.destination import SUFFIX, require_writable, starts_as
 from .console import UsageError, say_to
 from .target import (
     add_target,
+    departures_of,
     is_saved,
     nothing_recorded,
     options_of,
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
+        type=_file_name,
         metavar="FILE",
         help=f"where to save (default: the script's name with {SUFFIX}); "
         "under torchrun, each rank adds .rankN to the name",
@@ -53,7 +55,12 @@ def run(args: argparse.Namespace) -> int:
     file.prepare()
 
     def keep(recording: "Recording") -> None:
-        for remark in remarks_on(recording, options):
+        from ...tracer.store.blank import is_blank  # It imports NumPy.
+
+        remarks = remarks_on(recording, options) + departures_of(recording)
+        if is_blank(recording) and not remarks:
+            remarks = [nothing_recorded(recording)]
+        for remark in remarks:
             file.say(remark)
         file.save(recording)
 
@@ -86,11 +93,9 @@ class _File:
         from ..text.words import byte_size, count
 
         try:
-            if is_blank(recording):
-                self.say(nothing_recorded(recording))
-                if starts_as_recording(self._path):
-                    self.say(f"kept the earlier recording in {self._shown}")
-                    return
+            if is_blank(recording) and starts_as_recording(self._path):
+                self.say(f"kept the earlier recording in {self._shown}")
+                return
             recording.save(self._path)
         except OSError as error:
             self.failed = True
@@ -109,6 +114,13 @@ class _File:
 
     def _problem(self, error: OSError) -> str:
         return f"cannot write {self._shown}: {error.strerror}"
+
+
+def _file_name(text: str) -> str:
+    """`Path` would make a file of `runs/`. And "" is what a shell makes of an unset variable."""
+    if not os.path.basename(text):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in a file's name")
+    return text
 
 
 def _default_name(target: list[str]) -> str:

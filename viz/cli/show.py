@@ -5,8 +5,8 @@ import argparse
 from ..text.outline import outline_data
 from ..text.outline_text import outline_text
 from ..text.words import plain
-from .console import print_json
-from .target import add_target, open_target
+from .console import print_json, say
+from .target import add_target, departures_of, open_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recording = open_target(args)
+    for departure in departures_of(recording):
+        say(departure)
     if args.graph:
         from ..text.outline_graphs import graphs_as_text
 

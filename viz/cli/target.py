@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SMALLEST_MEMORY = 1 << 16
+_UNDER_PYTHON = {"torch_mismatch": "gives other numbers", "torch_refusal": "raises"}
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -136,6 +137,16 @@ def remarks_on(recording: "Recording", options: Options) -> list[str]:
     if recording.run.ending.kind == "stopped":
         remarks += [f"stopped: {recording.run.ending.message}"]
     return remarks
+
+
+def departures_of(recording: "Recording") -> list[str]:
+    """Where plain Python's run would differ, for the commands that list no findings."""
+    lines = [
+        f"{site.file}:{site.line}: {verdict.message}" if (site := verdict.site) else verdict.message
+        for verdict in recording.run.verdicts
+        if verdict.kind in ("torch_mismatch", "torch_refusal")
+    ]
+    return list(dict.fromkeys(lines))
 
 
 def nothing_recorded(recording: "Recording") -> str:

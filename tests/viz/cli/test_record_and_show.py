@@ -131,7 +131,15 @@ def test_a_module_is_saved_under_its_name_with_only_the_passes_asked_for(gradwal
 
 
 def test_passes_beyond_the_run_are_pointed_out(gradwalk):
-    assert "ended before training step 2" in gradwalk("record", "loops.py", "--passes", "2:")[2]
+    err = gradwalk("record", "loops.py", "--passes", "2:")[2]
+    assert "ended before training step 2" in err
+    assert "ran no tensor operation" not in err
+
+
+def test_record_and_show_say_where_plain_python_would_be_wrong(gradwalk):
+    said = "while_loop_constant_init.py:17: PyTorch's own while_loop gives a wrong gradient"
+    assert said in gradwalk("record", CASES / "while_loop_constant_init.py", "-o", "w", "-q")[2]
+    assert said in gradwalk("show", "w")[2]
 
 
 def test_a_notice_goes_to_stderr_and_is_no_part_of_the_scripts_output(gradwalk):
@@ -170,6 +178,8 @@ def test_stop_on_says_why_and_fails(gradwalk):
         ("show loops.py --include absent", "no module named 'absent'"),
         ("loops.py", "terminal"),
         ("record loops.py -o .", "it is a folder"),
+        ("record loops.py -o runs/", "'runs/' does not end in a file's name"),
+        ("record loops.py --output=", "'' does not end in a file's name"),
         ("record loops.py -o loops.py", "loops.py: it exists and is not a recording"),
         ("record loops.py -o bad.gradwalk", "bad.gradwalk: it exists and is not a recording"),
         ("record loops.py -o idle.py/run.gradwalk", "cannot write idle.py/run.gradwalk"),
