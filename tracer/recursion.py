@@ -32,7 +32,7 @@ def room_for_our_frames() -> Iterator[None]:
         _extra = None
 
 
-class ExtraFrame:
+class _ExtraFrame:
     """Stands inside a wrapper that a script can recurse through, and makes room for its frame."""
 
     __slots__ = ("_deepest", "_depth")
@@ -51,6 +51,9 @@ class ExtraFrame:
         if not self._depth and self._deepest > 1:
             _widen(1 - self._deepest)
             self._deepest = 1
+
+
+extra_frame = _ExtraFrame()
 
 
 def _widen(frames: int) -> None:

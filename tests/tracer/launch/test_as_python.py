@@ -230,6 +230,25 @@ def test_the_recursion_limit_and_warnings_ignore_our_frames():
     assert (python.stderr.count("UserWarning: std()"), python.returncode) == (2, 1)
 
 
+def test_recursion_through_modules_and_functions_goes_as_deep_as_under_python():
+    source = """
+        import threading, torch
+
+        class Tree(torch.nn.Module):
+            def forward(self, x, n):
+                return self(x + 1, n - 1) if n else x
+
+        class Nested(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x, n: Nested.apply(x, n - 1) + 1 if n else x + 1)
+
+        x = torch.ones(())
+        print(Tree()(x, 240), Nested.apply(x, 320))
+        threading.Thread(target=lambda: print(Tree()(x, 240))).start()
+    """
+    python = as_python(script(source), "--no-verify")
+    assert python.stdout == "tensor(241.) tensor(322.)\ntensor(241.)\n"
+
+
 def test_a_function_that_is_sent_with_its_code_runs_where_there_is_no_gradwalk():
     source = """
         import marshal, subprocess, sys

@@ -14,7 +14,7 @@ from operator import not_
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, NoneType
 from typing import Any, NamedTuple, Self
 
-from ...recursion import ExtraFrame
+from ...recursion import extra_frame
 from ...store import Site
 from .elements import Step
 from .syntax import PROBES, has_probes
@@ -198,16 +198,13 @@ def delegated(iterable: Any, *loops: Loop) -> Any:
     return _delegating(iter(iterable), loops)
 
 
-_delegations = ExtraFrame()
-
-
 def _delegating(inner: Any, loops: tuple[Loop, ...]) -> Generator[Any, Any, Any]:
     """`yield from inner`, as PEP 380 spells it out."""
     move: Callable[[Any], Any] = next
     argument: Any = inner
     while True:
         try:
-            with _delegations:
+            with extra_frame:
                 # A list, so that this frame has let go of the item when the caller gets it.
                 box = [move(argument)]
         except StopIteration as stop:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ... import tap_private, torch_private
 from ...patches import patch
+from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
 from ...torch_private import FunctionMeta, FunctionNode
 from ..journal.scopes import Frame
@@ -73,7 +74,8 @@ class Functions(Watcher):
         self._add_ports(scopes.row(), Role.ARGUMENT, inputs)
         self._running.append(node)
         try:
-            result = forward(*args, **kwargs)
+            with extra_frame:
+                result = forward(*args, **kwargs)
         except BaseException as error:
             scopes.leave(frame, error)
             raise

@@ -141,10 +141,10 @@ class Exits(Watcher):
 
     def _starting(self, start: Method) -> Method:
         @wraps(start)
-        def note_thread(*args: threading.Thread) -> None:
-            if args[0].name != _OUR_THREAD:
+        def note_thread(*args: threading.Thread, **kwargs: threading.Thread) -> None:
+            if any(thread.name != _OUR_THREAD for thread in (*args, *kwargs.values())):
                 self._tracker.expect_threads()
-            start(*args)
+            start(*args, **kwargs)
 
         return note_thread
 

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ... import torch_private
 from ...patches import patch
+from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
 from ..journal.scopes import Frame
 from ..state.gate import unoverridden
@@ -38,13 +39,17 @@ class Modules(Watcher):
 
         @wraps(call)
         def call_in_scope(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not gate.records():
+            if is_dynamo_compiling():
                 return call(module, *args, **kwargs)
+            if not gate.records():
+                with extra_frame:
+                    return call(module, *args, **kwargs)
             frame, landing = self._enter(module, args, kwargs), stacks.landing
             if self._scopes.backward is None:
                 stacks.landing = sys._getframe(), frame.stack
             try:
-                result = call(module, *args, **kwargs)
+                with extra_frame:
+                    result = call(module, *args, **kwargs)
             except BaseException as error:
                 self._scopes.leave(frame, error)
                 raise
