@@ -8,9 +8,9 @@ from .operators.map import map
 from .operators.scan import scan
 from .operators.switch import switch
 from .operators.while_loop import while_loop
-from .traced.from_fx import trace
 from .traced.gradient import Gradient, differentiate
 from .traced.runnable import Graph
+from .traced.tracing import trace
 
 __all__ = [
     "CaptureError",

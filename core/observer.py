@@ -14,7 +14,6 @@ integer by which the observer knows one of its steps or scopes; core only hands 
     observer.carry_gradients(iteration, [dx])
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -22,6 +21,8 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 from torch.autograd.graph import Node
+
+from .per_thread import PerThread
 
 Residuals = Literal["save", "recompute"]
 ZeroReason = Literal["branch", "no_trips", "no_gradient", "in_case"]
@@ -104,22 +105,9 @@ class Observer(Protocol):
         ...
 
 
-_installed = threading.local()
-
-
-def current() -> Observer | None:
-    """This thread's observer. A backward may run on another thread: keep the forward's."""
-    return getattr(_installed, "observer", None)
-
-
-@contextmanager
-def observing(observer: Observer | None) -> Iterator[None]:
-    previous = current()
-    _installed.observer = observer
-    try:
-        yield
-    finally:
-        _installed.observer = previous
+_installed = PerThread[Observer]()
+# A backward may run on another thread, so it keeps the observer of its forward.
+current, observing = _installed.get, _installed.set_to
 
 
 @contextmanager

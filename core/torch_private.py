@@ -80,7 +80,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def hooks_registered() -> int:
-    """Grows with each hook. A write in place leaves a hook on a node that no tensor shows."""
+    """Grows with each hook. Asking tensors would miss one that was hooked and then written to."""
     return RemovableHandle.next_id
 
 

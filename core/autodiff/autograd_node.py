@@ -33,11 +33,7 @@ class Spoiled:
     def __getattr__(self, name: str) -> NoReturn:
         self.fail()
 
-    def __bool__(self) -> NoReturn:
-        self.fail()
-
-    def __index__(self) -> NoReturn:
-        self.fail()
+    __bool__ = __index__ = fail
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,7 +87,8 @@ class ControlFlow(torch.autograd.Function):
         ctx.retains, ctx.retained = spec.retains, None
         ctx.set_materialize_grads(False)
         aliases = {id(t): t.detach() for t in (*outputs, *map(saved.__getitem__, temporaries))}
-        # Autograd cannot know that two of these share memory. As views, they refuse to be edited.
+        # Autograd would miss that an edit of one output changes another in the same memory. It
+        # refuses to edit a view that a Function returns, so such outputs are made views.
         sharing = Counter(map(torch_private.storage_id, (*inputs, *outputs)))
         for output in outputs:
             if sharing[torch_private.storage_id(output)] > 1:

@@ -1,7 +1,7 @@
 """A direct call of an operator. The bodies run for real, once, while eager autograd records too.
 
 If every run was taped cleanly, core's `df` takes over the results and eager's graph is dropped.
-If not, eager's results are returned as they are. Either way nothing runs twice.
+If not, the call is *handed back*: eager's results are returned as they are. Nothing runs twice.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from ..observer import CallReport, Residuals
 from ..observer import current as current_observer
 from ..taping import handler
 from ..taping.handler import Body
-from ..taping.pytrees import function_name
+from ..taping.pytrees import function_name, requires_grad
 from ..taping.rewrite import NestedCall
 from ..taping.tape import GRAD_ON, WRITE_IN_A_TEST, Captures, Overload, Tape, TapeWriter, input_key
 from .handover import Handover
@@ -50,12 +50,12 @@ class OutermostCall:
     def __init__(self, reason: str, terms: Terms | None) -> None:
         self.observer = observer = current_observer()
         self.reason = reason
-        """Why autograd keeps the call. Once there is one, nothing more is taped."""
+        """Why the call is handed back. Once there is one, nothing more is taped."""
         self.policy: Residuals = observer.residuals if observer else "save"
         self.writer = TapeWriter(sites=bool(observer), mark=observer.mark if observer else None)
         self.handover = Handover(observer)
         self.mark: Any = None
-        """Of the innermost open call."""
+        """The observer's mark for the innermost running call."""
         self.skipped: dict[ControlOp, None] = {}
         """The calls that left a body unrun."""
         self.saw_all = True
@@ -91,7 +91,7 @@ class OutermostCall:
         """A call inside a body: one entry on that body's tape."""
         observer, tape = self.observer if operator.is_call else None, self.writer.tape
         with observer.call(operator.name) if observer else nullcontext(self.mark) as mark:
-            # A loop's test is not taped. Under vmap, the outer body takes the operators.
+            # There is no tape in a loop's test. Under vmap, the operators go on the outer tape.
             taping = tape is not None and not torch_private.is_transforming()
             call, before = _DirectCall(self, operator, bodies, mark, taping), self.handover.bytes
             with self._running(call):
@@ -169,8 +169,7 @@ class _DirectCall:
     def _run_test(self, *inputs: Any) -> Any:
         """The test has no backward. It is taped once, for the text of the graph."""
         outermost, body = self._outermost, self._bodies[0]
-        known = (*inputs, *self.captures.tensors)
-        active = [item for item in known if getattr(item, "requires_grad", False)]
+        active = [*filter(requires_grad, (*inputs, *self.captures.tensors))]
         versions = [*map(torch_private.version, active)]
         if self._iterations or outermost.reason or not (outermost.observer and self._taping):
             results = body.call(*inputs)
@@ -204,7 +203,7 @@ class _DirectCall:
         if outermost.reason:
             return results
         try:
-            # What a nested call wrote to is not on this tape, so nothing here can be run again.
+            # A nested call's writes are not on this tape, so recomputing could miss them.
             policy = outermost.policy if outermost.handover.writes == writes else "save"
             variant = variant_of(tape, results, body, policy)
             if variant not in runs:
@@ -237,7 +236,7 @@ class _DirectCall:
             max(reversed(runs), key=runs.__getitem__).block if runs else body.name
             for body, runs in zip(self._bodies, self._runs, strict=True)
         )
-        gives = tuple(isinstance(result, Tensor) and result.requires_grad for result in results)
+        gives = tuple(map(requires_grad, results))
         needs = self._needs(len(operands) - self.operator.selectors, gives)
         differ = len({variant.outline for variant in self._runs[-1]}) > 1
         note = "iterations differ; this is the most frequent" if differ else ""
@@ -254,7 +253,8 @@ class _DirectCall:
         tape.items.append(self.operator.residuals_of(self._frames))
 
     def _needs(self, count: int, gives: Mask) -> Mask:
-        """The inputs to which a run of a body hands a gradient, and the carries that get one."""
+        """Which inputs of the blocks need a gradient: those to which any variant hands one, and
+        the carries whose last value requires one."""
         carries = self.operator.carries
         needs = [*gives[:carries], *[False] * (count - carries)]
         for runs in self._runs[self.operator.tests :]:

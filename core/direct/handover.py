@@ -32,10 +32,11 @@ class Handover:
         self.bytes = 0
         """The memory that the residuals hold so far. It is counted only for an observer."""
         self.writes = 0
+        """How often the bodies have written to outer tensors."""
         self._items: list[Any] = [None]  # the first place is for the `ReplayContext`
-        self._places: dict[int, int] = {id(None): 0}
-        self._versions: dict[int, int] = {}
-        self._sizes: dict[int, int] = {}
+        self._places: dict[int, int] = {id(None): 0}  # by the id of the item
+        self._versions: dict[int, int] = {}  # by place, for each tensor
+        self._sizes: dict[int, int] = {}  # this and the next three go by storage
         self._written: set[int] = set()
         self._statistics: set[int] = set()
         self._reread: set[int] = set()

@@ -1,21 +1,21 @@
-"""How a caller gives one call other terms than the plain loop's, as PyTorch's stand-ins do."""
+"""How a caller changes the autograd node of one direct call. The recorder does so when it stands
+in for PyTorch's own operators, which give zeros where the plain loop gives no gradient."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..autodiff.autograd_node import NodeSpec
 from ..ir.control import ControlOp
+from ..per_thread import PerThread
 
 
 class CallOutcome(NamedTuple):
     """What core saw of a call that has run."""
 
     mark: Any
-    """The observer's, for the call."""
+    """The observer's mark for the call."""
     operator: ControlOp
     arguments: Sequence[Any]
     """The selector, or the carries and `xs`, flat."""
@@ -27,29 +27,21 @@ class CallOutcome(NamedTuple):
 
 class Terms(Protocol):
     reason: str
-    """Why autograd must keep the call, if it must."""
+    """Why the call must be handed back to autograd, or nothing."""
 
     def ran(self, outcome: CallOutcome) -> None: ...
 
     def amend(self, spec: NodeSpec) -> NodeSpec:
-        """The node that takes over the results, if there is to be one. Every floating result is
-        among its outputs. Inputs may be added at the end."""
+        """May change the node before it is made, and add inputs at the end. With terms, every
+        floating result is among its outputs, whether or not it requires a gradient."""
         ...
 
 
-_thread = threading.local()
-
-
-@contextmanager
-def offering(terms: Terms) -> Iterator[None]:
-    """The terms hold for the next outermost call."""
-    _thread.terms = terms
-    try:
-        yield
-    finally:
-        _thread.terms = None
+_offered = PerThread[Terms]()
+offering = _offered.set_to
+"""Inside it, the terms hold for the next outermost call."""
 
 
 def take_terms() -> Terms | None:
-    terms, _thread.terms = getattr(_thread, "terms", None), None
+    terms, _offered.value = _offered.value, None
     return terms

@@ -1,6 +1,6 @@
-"""The blocks of direct calls. Iterations with equal tapes share one *variant*.
+"""The blocks of direct calls. Iterations with equal tapes share one *variant* of the body.
 
-Most loops have two: the first iteration's carry often needs no gradient, and the others' do.
+Most loops have two, because the first iteration's carry often needs no gradient and the others' do.
 """
 
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from ..ir.ops import Pullback
 from ..observer import Residuals
 from ..taping.handler import Body
 from ..taping.input_names import name_inputs
+from ..taping.pytrees import requires_grad
 from ..taping.rewrite import CLONE, TapedBlock, to_block
 from ..taping.tape import Tape
 from .replay import CONTEXT, Replay
@@ -38,10 +39,10 @@ class Variant:
         self.taped = taped
         self.block = block = taped.block
         self.residuals: Residuals = residuals
-        self.mask = tuple(_requires_grad(tape[taped.slots[value]]) for value in block.inputs)
+        self.mask = tuple(requires_grad(tape[taped.slots[value]]) for value in block.inputs)
         known = {node: call.gives for node, (call, _) in taped.calls.items()}
         self.active = active_values(block, self.mask, known)
-        # A view that is taken with gradients off still says that it requires one.
+        # `check` skips views taken with gradients off: they claim to require one, but get none.
         views = (node for node in block.nodes if node.no_grad and _is_view(node))
         unseen = taped.overwritten.union(*(node.outputs for node in views))
         values = [*(value for node in block.nodes for value in node.outputs), *block.inputs]
@@ -117,10 +118,6 @@ def variant_of(tape: Tape, results: Sequence[Any], body: Body | None, policy: Re
         name_inputs(taped.block, body, tape)
         variant = _variants[key] = Variant(taped, tape, policy)
     return variant
-
-
-def _requires_grad(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.requires_grad
 
 
 def _is_view(node: Node) -> bool:

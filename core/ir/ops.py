@@ -29,6 +29,7 @@ _BINDINGS: dict[OpOverload, Function] = {
 # A graph may be given tensors with other strides than those that it was taped on.
 _FOR_ANY_STRIDES: dict[OpOverload, Function] = {
     aten.view.default: torch.reshape,
+    torch_private.ITEM: Tensor.item,
     torch_private.UNSAFE_VIEW: torch.reshape,
     torch_private.RESHAPE_ALIAS: lambda x, shape, _strides: x.reshape(shape),
     aten.view_as_real.default: lambda x: torch.view_as_real(x.resolve_conj()),
@@ -64,8 +65,6 @@ class Aten(Op):
         )
 
     def function(self, blocks: Sequence[Function] = ()) -> Function:
-        if self.overload is torch_private.ITEM:
-            return Tensor.item
         return _FOR_ANY_STRIDES.get(self.overload) or kernel_of(self.overload)
 
     def for_any_strides(self, args: Sequence[Any]) -> Function:
@@ -75,7 +74,7 @@ class Aten(Op):
         already, that ran no operator and is not in the graph. So the taped layout is restored.
         """
         kernel = self.function()
-        if not self._is_kernel or self.overload in (*_FOR_ANY_STRIDES, torch_private.ITEM):
+        if not self._is_kernel or self.overload in _FOR_ANY_STRIDES:
             return kernel
         layouts = [
             (position, _in_layout(arg.type.strides))
@@ -151,8 +150,8 @@ class Constant(Op):
 class Pullback(Op):
     """The backward of one ATen node. It takes the cotangents, then what its formula reads.
 
-    It has a block, the formula, for each set of cotangents that may be present, the full set
-    first. With none present it is skipped: zeros are never pushed through a formula.
+    Any cotangent may be None when it runs, so it has a block for each pattern of present ones, the
+    full pattern first. With none present it is skipped: zeros could turn an inf into a NaN.
     """
 
     name = "pullback"
@@ -256,4 +255,4 @@ PUSH = Primitive("push", _push)
 POP = Primitive("pop", _pop, returns_sequence=True)
 NOT_EMPTY = Primitive("not_empty", bool)
 PYTHON = Primitive("python", lambda: None)
-"""Stands, in the graph of a direct call, for a result that Python computed without tensors."""
+"""In the graph of a direct call, it stands for a result that Python computed without tensors."""

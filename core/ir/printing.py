@@ -30,31 +30,21 @@ def forward_names(block: Block) -> dict[Var, str]:
             if value not in names:
                 names[value] = _unused(value.name, used) if value.name else _numbered(default, used)
 
-    name(block.inputs, "x")
-    for node in _in_text_order(block):
-        if isinstance(node, Node):
+    def visit(block: Block) -> None:
+        name(block.inputs, "x")
+        for node in block.nodes:
+            if isinstance(node.op, ControlOp):
+                for inner in node.blocks:
+                    captures = node.op.split(inner.inputs).captures
+                    same = [*zip(reversed(captures), reversed(node.args), strict=False)]
+                    if node.op.tests and inner is not node.blocks[0]:
+                        same += zip(inner.inputs, node.blocks[0].inputs, strict=True)
+                    names.update({a: names[b] for a, b in same})
+                    visit(inner)
             name(node.outputs, "t")
-            continue
-        owner, inner = node
-        if isinstance(owner.op, ControlOp):
-            captures = owner.op.split(inner.inputs).captures
-            outer = owner.args[len(owner.args) - len(captures) :]
-            names.update({a: names[b] for a, b in zip(captures, outer, strict=True)})
-            if owner.op.tests and inner is not owner.blocks[0]:
-                same = zip(inner.inputs, owner.blocks[0].inputs, strict=True)
-                names.update({a: names[b] for a, b in same})
-            name(inner.inputs, "x")
+
+    visit(block)
     return names
-
-
-def _in_text_order(block: Block) -> list[Node | tuple[Node, Block]]:
-    """Each node, after its blocks and their nodes."""
-    order: list[Node | tuple[Node, Block]] = []
-    for node in block.nodes:
-        for inner in node.blocks:
-            order += [(node, inner), *_in_text_order(inner)]
-        order.append(node)
-    return order
 
 
 def _typed(name: str, value: Var) -> str:

@@ -22,7 +22,7 @@ class Branching(ControlOp):
     is_loop = False
 
     def picks(self, selector: Tensor, position: int) -> Tensor:
-        """For a batch of selectors, which of them pick this block rather than an earlier one."""
+        """For a batch of selectors, which of them pick this block or a later one."""
         raise NotImplementedError
 
     def backward(self, builder: Builder, call: Reversal) -> list[Var]:

@@ -41,7 +41,7 @@ class Cond(Branching):
         return blocks[0 if pred else 1](*captures)
 
     def picks(self, selector: Tensor, position: int) -> Tensor:
-        return selector.logical_not()  # only the second block has one before it
+        return selector.logical_not()  # it is asked only about `false_fn`
 
     def scope(self, observer: Observer, index: int, names: Sequence[str], inputs: Any) -> Entering:
         return observer.branch(index == 0, names)

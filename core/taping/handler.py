@@ -1,12 +1,11 @@
 """Who handles the operators that this thread calls: a trace, an outer direct call, or nobody."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..ir.control import ControlOp
 from ..ir.nodes import Function
+from ..per_thread import PerThread
 
 
 class Body(NamedTuple):
@@ -38,22 +37,10 @@ class Batching:
         raise RuntimeError(f"{operator.name} cannot be batched")
 
 
-_thread = threading.local()
-
-
-def current() -> Handler | None:
-    return getattr(_thread, "handler", None)
+_handler = PerThread[Handler]()
+current, handling = _handler.get, _handler.set_to
 
 
 def is_batching() -> bool:
     """Whether the innermost `vmap` is core's own, and not the user's."""
     return isinstance(current(), Batching)
-
-
-@contextmanager
-def handling(handler: Handler | None) -> Iterator[None]:
-    previous, _thread.handler = current(), handler
-    try:
-        yield
-    finally:
-        _thread.handler = previous

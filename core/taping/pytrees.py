@@ -122,6 +122,10 @@ def _both_scalars(one: Any, other: Any) -> bool:
     )
 
 
+def requires_grad(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
 def is_differentiable(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 

@@ -64,7 +64,7 @@ class TapedBlock:
     written: list[int] = field(default_factory=list)
     """The slots of those tensors."""
     statistics: list[int] = field(default_factory=list)
-    """The slots of the running statistics that batch norm updates, and leaves at their version."""
+    """The slots of batch norm's running statistics. Their version counters miss its writes."""
     calls: dict[Node, tuple[NestedCall, Var]] = field(default_factory=dict)
     """For each direct call inside, the value that holds its frames."""
 
@@ -74,6 +74,7 @@ class _SharedMemory:
     """What a tensor shares with its views."""
 
     input: int | None = None
+    """The slot of the block's input that owns it."""
     writes: int = 0
     values: list[Var] = field(default_factory=list)
     seen_by_call: bool = False
@@ -94,7 +95,8 @@ class _TrackedTensor:
 def to_block(
     tape: Tape, outputs: Sequence[int | str | None], name: str, in_formula: bool = False
 ) -> TapedBlock:
-    """`outputs` are from `tape.refer`. In a formula, autograd's `detach` cuts nothing."""
+    """`outputs` are from `tape.refer`. In a formula each `detach` is dropped: autograd runs those
+    to unpack saved tensors, which keep their history."""
     rewriter = _Rewriter(tape, outputs, in_formula)
     for position, entry in enumerate(tape.entries):
         rewriter.add(position, TapeEntry(*entry))
@@ -147,7 +149,7 @@ class _Rewriter:
         makers: dict[int, Node | None] = {}
         for tensor in self.tensors.values():
             maker, is_input = tensor.view, tensor.memory.input is not None
-            is_own = maker and not (maker.op is ALIAS or "unsafe" in maker.op.name)  # these alias
+            is_own = maker and not (maker.op is ALIAS or "unsafe" in maker.op.name)
             if tensor.value.is_tensor and not tensor.base and (is_own or is_input):
                 first = makers.setdefault(storage_id(self.tape[tensor.slot]), maker)
                 if first is not maker:
@@ -207,7 +209,8 @@ class _Rewriter:
         return node
 
     def _resolves_a_bit(self, node: Node, slots: range) -> bool:
-        """A lazy `conj` or `neg` is worked out by a clone, which runs beneath autograd."""
+        """Whether this is the clone by which PyTorch works out a lazy `conj` or `neg`. Autograd
+        does not see it, so the graph leaves it out too."""
         if node.op is not CLONE or node.no_grad or self.tape[slots[0]].requires_grad:
             return False
         source = self.tape[self.taped.slots[node.args[0]]]
@@ -310,7 +313,8 @@ class _Rewriter:
             self._set(root, result)
 
     def _read_autograds_copy(self, node: Node) -> None:
-        """Where the backward needs the value that is overwritten, autograd has just cloned it."""
+        """If a write's backward needs the old value, autograd clones that just before. The node
+        then reads the clone, which lives on."""
         last = next((each for each in reversed(self.nodes) if each.op is not DETACH), None)
         is_copy = last and last.op is CLONE and last.args[0] is node.args[0] and not last.kwargs
         if last and is_copy and last.no_grad == node.no_grad:

@@ -86,7 +86,7 @@ def decode(item: Any, lookup: Callable[[int], Any]) -> Any:
 
 
 def input_key(item: Any) -> Any:
-    """All that decides which operators run on an input, and what their results look like."""
+    """What must be equal in two runs' inputs for the runs to share a block."""
     if not isinstance(item, Tensor):
         return type(item)
     if item.layout is not torch.strided or item.is_nested:
@@ -134,6 +134,7 @@ class Tape:
         return self.items[slot] if slot >= 0 else self.captures.tensors[~slot]
 
     def by_slot(self) -> list[Any]:
+        """A list that any slot can index, negative ones too."""
         return self.items + self.captures.tensors[::-1]
 
     def encode(self, item: Any) -> Any:
@@ -157,7 +158,7 @@ class Tape:
             self.items.append(result)
 
     def index_slot(self, index: int) -> int | None:
-        """Where an index came from, so that `xs[i]` is one node for every `i`."""
+        """The slot that a Python index came from, so that `xs[i]` tapes the same for every `i`."""
         last = self.entries[-1][0] if self.entries else None
         if isinstance(last, Overload) and last.is_item and self.items[-1] == index:
             return len(self.items) - 1
@@ -179,7 +180,7 @@ class TapeWriter(torch_private.DispatchMode):
         self.before: Callable[[Overload, Sequence[Any], Tape], None] | None = None
         """Sees each call before it runs, and may refuse it."""
         self.missed = ""
-        """What happened that no tape shows."""
+        """What the body did that a tape cannot show. The call is then handed back."""
         self._mark = mark
         self._backward_pass = torch_private.backward_pass_id()
         self._installed = False
@@ -203,7 +204,7 @@ class TapeWriter(torch_private.DispatchMode):
         op, tape = _overloads.get(id(func)), self.tape
         if op is None:
             if not isinstance(func, OpOverload):
-                # Dynamo steps aside under a mode, so its closures would lose their gradients.
+                # Under a mode Dynamo does not look for its captures, so they would get no gradient.
                 problem = "PyTorch's own operator cannot run in a body; use gradwalk.core's"
                 raise OperatorError(func.name(), problem)
             op = _overloads[id(func)] = Overload(func)
@@ -251,7 +252,7 @@ def _listed(result: Any) -> Sequence[Any]:
 
 
 def _off_for_what() -> int:
-    """Only a custom Function and inference mode turn forward-mode differentiation off too."""
+    """Forward mode is off too, which only inference mode and a custom Function's forward do."""
     return GRAD_OFF if torch.is_inference_mode_enabled() else IN_CUSTOM_FUNCTION
 
 

@@ -1,7 +1,5 @@
-"""`trace` for functions, and for the graphs that `make_fx` and `torch.export` make.
-
-Such a graph is run node by node, with core's operators in the place of PyTorch's.
-"""
+"""Runs a graph of `make_fx` or `torch.export` node by node, so that `trace` can tape it. Core's
+operators take the place of PyTorch's."""
 
 import re
 from collections.abc import Sequence
@@ -11,40 +9,18 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private
-from ..errors import CaptureError, OperatorError, UserSite, user_site
+from ..errors import CaptureError, UserSite
 from ..ir.nodes import Function
 from ..operators.associative_scan import associative_scan
 from ..operators.cond import cond
 from ..operators.map import map as map_slices
-from ..operators.requirements import require_callable
 from ..operators.scan import scan
 from ..operators.switch import switch
 from ..operators.while_loop import while_loop
 from ..torch_private import aten
-from .runnable import Graph
-from .tracing import trace_function
 
 
-def trace(fn: Any, *args: Any) -> Graph:
-    """The graph of `fn(*args)`, for arguments of the same structure, shapes and dtypes.
-
-    `fn` is a pure function, a module, a `torch.fx.GraphModule` or an `ExportedProgram`. The last
-    needs no `args` if it has kept its example inputs.
-    """
-    if isinstance(fn, torch.export.ExportedProgram):
-        if not args and fn.example_inputs:
-            args, keywords = fn.example_inputs
-            if keywords:
-                raise OperatorError("trace", "fn was exported with keyword arguments")
-        fn = fn.module()
-    require_callable("trace", fn=fn)
-    if not isinstance(fn, fx.GraphModule):
-        return trace_function(fn, args, fn)
-    sites: list[UserSite | None] = [None]
-    return trace_function(_FxModule(fn, sites), args, fn, lambda: sites[-1] or user_site())
-
-
-class _FxModule(fx.Interpreter):
+class FxRunner(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, sites: list[UserSite | None]) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -67,7 +43,7 @@ class _FxModule(fx.Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if isinstance(found, fx.GraphModule):
-            found = _FxModule(found, self.sites)
+            found = FxRunner(found, self.sites)
             found.__name__ = target
         return found
 
@@ -90,16 +66,14 @@ def _is_torchs(file: str) -> bool:
     return file.startswith((*torch.__path__, "<eval_with_key>"))
 
 
-def _with(function: Function, extra: Sequence[Any]) -> Function:
-    def call(*args: Any) -> Any:
-        return function(*args, *extra)
-
-    call.__name__ = function.__name__
-    return call
+def _named(body: Function, step: Function) -> Function:
+    step.__name__ = body.__name__
+    return step
 
 
 def _while_loop(test: Function, body: Function, carries: Any, extra: Sequence[Any]) -> Any:
-    return while_loop(_with(test, extra), _with(body, extra), tuple(carries))
+    cond_fn = _named(test, lambda *args: test(*args, *extra))
+    return while_loop(cond_fn, _named(body, lambda *args: body(*args, *extra)), tuple(carries))
 
 
 def _scan(body: Function, init: Any, xs: Any, extra: Sequence[Any]) -> list[Any]:
@@ -107,17 +81,12 @@ def _scan(body: Function, init: Any, xs: Any, extra: Sequence[Any]) -> list[Any]
         results = tuple(body(*carry, *x, *extra))
         return results[: len(init)], results[len(init) :]
 
-    step.__name__ = body.__name__
-    carries, ys = scan(step, tuple(init), tuple(xs))
+    carries, ys = scan(_named(body, step), tuple(init), tuple(xs))
     return [*carries, *ys]
 
 
 def _map(body: Function, xs: Any, extra: Sequence[Any]) -> Any:
-    def step(x: Any) -> Any:
-        return body(*x, *extra)
-
-    step.__name__ = body.__name__
-    return map_slices(step, tuple(xs))
+    return map_slices(_named(body, lambda x: body(*x, *extra)), tuple(xs))
 
 
 def _associative_scan(body: Function, xs: Any, extra: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """`Graph`: a block that can be called like the function that it came from."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
@@ -14,11 +15,11 @@ from ..autodiff.derivative import Derivative, Policy, derivative
 from ..errors import CaptureError, OperatorError
 from ..ir import serialise
 from ..ir.codegen import compiled
-from ..ir.nodes import Block, Mask
+from ..ir.nodes import Block
 from ..ir.ops import Aten, PackedFrame, Pullback
 from ..ir.printing import to_text
 from ..observer import Residuals
-from ..taping.pytrees import PLAIN, Tree
+from ..taping.pytrees import PLAIN, Tree, requires_grad
 
 
 @dataclass(eq=False, repr=False)
@@ -72,15 +73,16 @@ class Graph:
         return import_module("gradwalk.viz.pictures.output.notebook").graph_svg(self)
 
     def _run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        mask = tuple(isinstance(item, Tensor) and item.requires_grad for item in inputs)
-        # A recorder follows eager autograd's nodes, and needs nothing more from a fixed graph.
-        ours = not (
+        mask = tuple(map(requires_grad, inputs))
+        # A recorder can follow eager autograd's own nodes, so it is shown those.
+        eager = (
             self.forward or observer.current() or torch_private.why_autograd_must_differentiate()
         )
-        needed = ours and any(mask) and torch.is_grad_enabled()
-        if needed and (found := _derivative(self.block, mask, self.residuals)):
-            return _run_with_df(self.block, found, inputs)
-        return compiled(self.block)(*inputs)
+        found = None
+        if any(mask) and torch.is_grad_enabled() and not eager:
+            with suppress(CaptureError):  # autograd may have a formula that cannot be taped
+                found = derivative(self.block, mask, Policy(self.residuals))
+        return _run_with_df(self.block, found, inputs) if found else compiled(self.block)(*inputs)
 
 
 class Pattern:
@@ -126,13 +128,6 @@ def _is_same(leaf: Any, traced: Any) -> bool:
     return leaf is traced or (same_type and isinstance(leaf, PLAIN) and leaf == traced)
 
 
-def _derivative(block: Block, mask: Mask, residuals: Residuals) -> Derivative | None:
-    try:
-        return derivative(block, mask, Policy(residuals))
-    except CaptureError:
-        return None  # an operator has no formula that can be taped, but autograd may have one
-
-
 class _SavedIndex(int):
     """Where a tensor lies among the saved ones."""
 
@@ -169,14 +164,11 @@ class _SavedTensors:
 
 def map_residuals(items: Any, kind: type, change: Callable[[Any], Any]) -> list[Any]:
     """Changes the items of one kind, also inside frames and stacks."""
-    return [
-        change(item)
-        if isinstance(item, kind)
-        else map_residuals(item, kind, change)
-        if isinstance(item, (list, tuple))
-        else item
-        for item in items
-    ]
+
+    def inside(item: Any) -> Any:
+        return map_residuals(item, kind, change) if isinstance(item, (list, tuple)) else item
+
+    return [change(item) if isinstance(item, kind) else inside(item) for item in items]
 
 
 @without_collections()

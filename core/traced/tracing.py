@@ -10,24 +10,34 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from .. import observer, torch_private
 from ..autodiff.activity import call_activity
 from ..autodiff.formulas import depends_on_values
 from ..direct.variants import Variant
-from ..errors import CaptureError, UserSite, user_site
+from ..errors import CaptureError, OperatorError, UserSite, user_site
 from ..ir.codegen import compiled
 from ..ir.control import ControlOp
 from ..ir.nodes import Block, Node, Var
 from ..ir.printing import to_text
+from ..operators.requirements import require_callable
 from ..taping import handler
 from ..taping.handler import Body
 from ..taping.input_names import name_inputs
-from ..taping.pytrees import PLAIN, Tree, argument_names, describe, function_name, is_differentiable
+from ..taping.pytrees import (
+    PLAIN,
+    Tree,
+    argument_names,
+    describe,
+    function_name,
+    is_differentiable,
+    requires_grad,
+)
 from ..taping.rewrite import NestedCall, padded, to_block
 from ..taping.tape import GRAD_ON, Captures, Overload, Tape, TapeEntry, TapeWriter, type_of
+from .from_fx import FxRunner
 from .python_ints import IntsAreImmutable, int_tensor
 from .runnable import Graph, Pattern
 
@@ -39,13 +49,25 @@ _NO_VALUES = (
 )
 
 
-def trace_function(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    source: Callable[..., Any],
-    find_site: Callable[[], UserSite | None] = user_site,
-) -> Graph:
-    """`source` gives the names, and `find_site` the lines."""
+def trace(fn: Any, *args: Any) -> Graph:
+    """The graph of `fn(*args)`, for arguments of the same structure, shapes and dtypes.
+
+    `fn` is a pure function, a module, a `torch.fx.GraphModule` or an `ExportedProgram`. The last
+    needs no `args` if it has kept its example inputs.
+    """
+    if isinstance(fn, torch.export.ExportedProgram):
+        if not args and fn.example_inputs:
+            args, keywords = fn.example_inputs
+            if keywords:
+                raise OperatorError("trace", "fn was exported with keyword arguments")
+        fn = fn.module()
+    require_callable("trace", fn=fn)
+    sites: list[UserSite | None] = [None]
+    function = FxRunner(fn, sites) if isinstance(fn, fx.GraphModule) else fn
+
+    def find_site() -> UserSite | None:
+        return sites[-1] or user_site()
+
     arguments, leaves = Pattern(tuple(args), "the traced args"), Tree(tuple(args), "").leaves
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     patterns: list[Pattern] = []
@@ -60,7 +82,7 @@ def trace_function(
         return patterns[0].tensors(result)
 
     def names() -> list[str]:
-        pairs = zip(argument_names(source, args), leaves, strict=True)
+        pairs = zip(argument_names(fn, args), leaves, strict=True)
         return [name for name, leaf in pairs if isinstance(leaf, Tensor)]
 
     tracer, captures = _Tracer(find_site), Captures()
@@ -75,7 +97,7 @@ def trace_function(
         IntsAreImmutable(),
     ):
         block, _ = tracer.block_of(
-            Body(call, source, function_name(source, "forward"), names), tensors, captures
+            Body(call, fn, function_name(fn, "forward"), names), tensors, captures
         )
     return Graph(block, captures.tensors, arguments, patterns[0])
 
@@ -97,8 +119,8 @@ class _Tracer:
     def block_of(
         self, body: Body, inputs: Sequence[Any], captures: Captures
     ) -> tuple[Block, list[Any]]:
-        # Each input is a new leaf, so that each is told apart and every gradient is seen to flow.
-        tape = Tape([_leaf(item, requires_grad=True) for item in inputs], captures)
+        # New leaves tell apart inputs that are one tensor, and show where gradients can flow.
+        tape = Tape([_leaf(item, active=True) for item in inputs], captures)
         hooks = torch_private.hooks_registered()
         results = self.writer.watch(tape, lambda: self._tensors(body.call(*tape.items[:])), [])
         taped = to_block(tape, [*map(tape.refer, results)], body.name)
@@ -114,7 +136,7 @@ class _Tracer:
         if retains or hooks != torch_private.hooks_registered():
             raise CaptureError("trace cannot hold a hook or retain_grad", self.find_site())
         name_inputs(taped.block, body, tape)
-        return taped.block, [_leaf(result, requires_grad=False) for result in results]
+        return taped.block, [_leaf(result, active=False) for result in results]
 
     def apply(self, operator: ControlOp, bodies: Sequence[Body], args: Sequence[Any]) -> list[Any]:
         tape = self.writer.tape
@@ -134,7 +156,7 @@ class _Tracer:
         ]
         _check_dtypes(operator, blocks, site)
         node = Node(operator, [], [Var(type_of(result)) for result in results], blocks=blocks)
-        needs = tuple(isinstance(item, Tensor) and item.requires_grad for item in operands)
+        needs = tuple(map(requires_grad, operands))
         _, active = call_activity(node, needs)
         results = self.writer.watch(None, lambda: [*map(_leaf, results, active)], [])
         call, references = NestedCall(operator, tuple(blocks)), tuple(map(tape.refer, operands))
@@ -214,11 +236,11 @@ def _share_memory(tensor: Tensor, other: Any) -> bool:
     return isinstance(other, Tensor) and storage(tensor) == storage(other)
 
 
-def _leaf(item: Any, requires_grad: bool) -> Any:
+def _leaf(item: Any, active: bool) -> Any:
     if not isinstance(item, Tensor):
         return item
     leaf = item.clone() if item.is_inference() else item.detach()
-    return leaf.requires_grad_(requires_grad and is_differentiable(item))
+    return leaf.requires_grad_(active and is_differentiable(item))
 
 
 def _check_dtypes(operator: ControlOp, blocks: Sequence[Block], site: UserSite | None) -> None:
@@ -233,7 +255,7 @@ def _check_dtypes(operator: ControlOp, blocks: Sequence[Block], site: UserSite |
 
 
 def _check_indices(entries: Sequence[TapeEntry]) -> None:
-    """A value may leave a tensor only to be the index in `xs[i]`."""
+    """A tensor may become a Python number only to be the index in `xs[i]`."""
     for entry, following in zip(entries, [*entries[1:], None], strict=False):
         if isinstance(entry.op, Overload) and entry.op.is_item:
             position = following and getattr(following.op, "index_position", None)
