@@ -1,7 +1,7 @@
 """Graphs with nested blocks, their differentiator, and the control-flow operators."""
 
 from .autodiff.rules import rule
-from .errors import CaptureError, OperatorError
+from .exceptions import CaptureError, OperatorError
 from .operators.associative_scan import associative_scan
 from .operators.cond import cond
 from .operators.map import map

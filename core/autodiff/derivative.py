@@ -20,6 +20,7 @@ from .second_order import with_residuals_as_outputs
 class Policy(NamedTuple):
     residuals: Residuals
     second_order: bool = True
+    """Whether the backward takes cotangents for its residuals too."""
 
 
 @dataclass(eq=False)
@@ -66,9 +67,9 @@ def derive(
     outputs: Mask | None = None,
     second_order: bool = True,
 ) -> Derivative:
-    given = {
-        p: v for p, v in enumerate(block.outputs) if v in active and (not outputs or outputs[p])
-    }
+    """Walks the block, and makes what the backward reads of the forward its inputs."""
+    outputs = outputs or (True,) * len(block.outputs)
+    given = {p: value for p, value in enumerate(block.outputs) if outputs[p] and value in active}
     calls: dict[Node, Reversal] = {}
 
     def reverse_call(node: Node, cotangents: Cotangents) -> Reversal:
@@ -80,14 +81,20 @@ def derive(
         return recomputing(backward, repeatable)
 
     backward, seeded = with_residuals_as_outputs(walk, active) if second_order else (walk([]), [])
+    cotangents = backward.inputs[: len(given)]
     seeds = dict(zip(seeded, backward.inputs[len(given) :], strict=True))
-    seeds |= {call.residuals[0]: d for call in calls.values() for d in call.residuals[1:]}
+    needed = dict.fromkeys([*free_values(backward), *seeded])
+    for call in calls.values():
+        frames, *d_frames = call.residuals
+        needed[frames] = None
+        for seed in d_frames:  # it is an input of the backward, and no value of the forward
+            seeds[frames] = seed
+            needed.pop(seed, None)
+
     forward = [each for n in block.nodes for each in (calls[n].forward if n in calls else [n])]
     in_order = [*block.inputs, *(value for node in forward for value in node.outputs)]
-    read = free_values(backward)
-    needed = {*read, *seeded, *(call.residuals[0] for call in calls.values())} - {*seeds.values()}
-    saved = [value for value in dict.fromkeys([*in_order, *read]) if value in needed]
-    inputs = [*backward.inputs[: len(given)], *filter(None, map(seeds.get, saved)), *saved]
+    saved = [value for value in dict.fromkeys([*in_order, *needed]) if value in needed]
+    inputs = [*cotangents, *(seeds[value] for value in saved if value in seeds), *saved]
     positions = [position for position, value in enumerate(saved) if value in seeds]
     return Derivative(forward, saved, [*given], positions, replace(backward, inputs=inputs))
 

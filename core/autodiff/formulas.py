@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import observer, torch_private
-from ..errors import CaptureError
+from ..exceptions import CaptureError
 from ..ir.builder import Builder
 from ..ir.nodes import Block, Mask, Node, TensorSpec, Var, free_values
 from ..ir.ops import ZEROS_IF_NONE, Aten, Pullback

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import NamedTuple
 
-from ..errors import CaptureError
+from ..exceptions import CaptureError
 from ..ir.builder import Builder, cotangents_of, with_captures
 from ..ir.nodes import Block, Function, Mask, Op
 from ..ir.printing import to_text

@@ -8,9 +8,8 @@ from ..ir.nodes import Block, Node, Var, free_values, live_nodes
 
 def recomputing(backward: Block, repeatable: Sequence[Node]) -> Block:
     """Begins the backward with those forward nodes that it needs. It then reads their inputs."""
-    return replace(
-        backward, nodes=[*live_nodes(repeatable, free_values(backward)), *backward.nodes]
-    )
+    again = live_nodes(repeatable, free_values(backward))
+    return replace(backward, nodes=[*again, *backward.nodes])
 
 
 def repeatable_nodes(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import CaptureError, user_site
+from ..exceptions import CaptureError, user_site
 from ..ir.control import ControlOp
 from ..ir.nodes import Mask
 from ..observer import CallReport, Residuals
@@ -91,9 +91,9 @@ class OutermostCall:
         """A call inside a body: one entry on that body's tape."""
         observer, tape = self.observer if operator.is_call else None, self.writer.tape
         with observer.call(operator.name) if observer else nullcontext(self.mark) as mark:
+            call, before = _DirectCall(self, operator, bodies, mark), self.handover.bytes
             # There is no tape in a loop's test. Under vmap, the operators go on the outer tape.
-            taping = tape is not None and not torch_private.is_transforming()
-            call, before = _DirectCall(self, operator, bodies, mark, taping), self.handover.bytes
+            taping = call.taping = tape is not None and not torch_private.is_transforming()
             with self._running(call):
                 results = self.writer.watch(None if taping else tape, call.run, args)
             if tape and taping and not self.reason:
@@ -135,18 +135,13 @@ class _DirectCall:
     """One call, outermost or not. It runs the operator, and tapes each run of a body."""
 
     def __init__(
-        self,
-        outermost: OutermostCall,
-        operator: ControlOp,
-        bodies: Sequence[Body],
-        mark: Any,
-        taping: bool = True,
+        self, outermost: OutermostCall, operator: ControlOp, bodies: Sequence[Body], mark: Any
     ) -> None:
         self.operator = operator
         self.mark = mark
         self._outermost = outermost
         self._bodies = bodies
-        self._taping = taping
+        self.taping = True
         self.captures = Captures()
         self._frames: list[DirectFrame] = []
         self._runs: list[Counter[Variant]] = [Counter() for _ in bodies]
@@ -171,7 +166,7 @@ class _DirectCall:
         outermost, body = self._outermost, self._bodies[0]
         active = [*filter(requires_grad, (*inputs, *self.captures.tensors))]
         versions = [*map(torch_private.version, active)]
-        if self._iterations or outermost.reason or not (outermost.observer and self._taping):
+        if self._iterations or outermost.reason or not (outermost.observer and self.taping):
             results = body.call(*inputs)
         else:
             tape = Tape(inputs, self.captures)
@@ -194,7 +189,7 @@ class _DirectCall:
 
     def _tape(self, position: int, inputs: Sequence[Any], scope: Any) -> Any:
         outermost, body, runs = self._outermost, self._bodies[position], self._runs[position]
-        if outermost.reason or not self._taping:
+        if outermost.reason or not self.taping:
             outermost.saw_all = False
             return body.call(*inputs)
         tape, writes = Tape(inputs, self.captures), outermost.handover.writes

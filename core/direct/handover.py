@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..autodiff.autograd_node import NodeSpec, take_over, without_collections
-from ..errors import CaptureError
+from ..exceptions import CaptureError
 from ..observer import Observer
 from ..taping.pytrees import is_differentiable
 from ..taping.tape import Tape

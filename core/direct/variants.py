@@ -17,7 +17,7 @@ from ..autodiff.derivative import Derivative, derive
 from ..autodiff.halves import CallGraphs
 from ..autodiff.recomputation import repeatable_nodes
 from ..autodiff.rules import rules_in_force
-from ..errors import CaptureError
+from ..exceptions import CaptureError
 from ..ir.builder import Builder, cotangents_of
 from ..ir.control import Cotangents, Groups, Reversal
 from ..ir.nodes import Node, Var

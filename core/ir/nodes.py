@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import UserSite
+from ..exceptions import UserSite
 
 Function = Callable[..., Any]
 Mask = tuple[bool, ...]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import CaptureError, UserSite
+from ..exceptions import CaptureError, UserSite
 from .control import ControlOp
 from .nodes import Block, Node, Op, TensorSpec, Var
 from .ops import STRAIGHT_THROUGH, Aten, Constant, OnCopy, Scatter, aten_op, on_copy

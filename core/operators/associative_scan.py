@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..direct.calls import apply
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..ir.control import Entering
 from ..ir.nodes import Function
 from ..observer import Observer

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..taping.pytrees import describe
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ..direct.calls import apply
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..ir.builder import Builder, cotangents_of, with_captures
 from ..ir.control import ControlOp, Reversal
 from ..ir.nodes import Function, Var

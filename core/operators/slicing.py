@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import observer, torch_private
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..taping import handler
 from ..taping.pytrees import NUMBERS, Tree, describe
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..ir.nodes import Function
 from ..taping.pytrees import describe
 from .branching import Branching, choose

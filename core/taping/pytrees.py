@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..ir.nodes import TensorSpec
 
 NUMBERS = (bool, int, float, complex)

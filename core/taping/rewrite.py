@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..errors import CaptureError
+from ..exceptions import CaptureError
 from ..ir.control import ControlOp
 from ..ir.nodes import Block, Mask, Node, Op, TensorSpec, Var, live_nodes
 from ..ir.ops import PYTHON, STRAIGHT_THROUGH, Aten, Constant, Scatter, aten_op, on_copy

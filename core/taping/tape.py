@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import CaptureError, OperatorError, UserSite, user_site
+from ..exceptions import CaptureError, OperatorError, UserSite, user_site
 from ..ir.nodes import TensorSpec
 from ..ir.ops import BATCH_NORMS, kernel_of
 from ..torch_private import OpOverload, aten

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private
-from ..errors import CaptureError, UserSite
+from ..exceptions import CaptureError, UserSite
 from ..ir.nodes import Function
 from ..operators.associative_scan import associative_scan
 from ..operators.cond import cond

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..autodiff.halves import halves, joint
-from ..errors import OperatorError
+from ..exceptions import OperatorError
 from ..ir.nodes import Mask
 from ..observer import Residuals
 from .runnable import Graph, map_residuals

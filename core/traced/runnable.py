@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import observer, torch_private
 from ..autodiff.autograd_node import NodeSpec, take_over, without_collections
 from ..autodiff.derivative import Derivative, Policy, derivative
-from ..errors import CaptureError, OperatorError
+from ..exceptions import CaptureError, OperatorError
 from ..ir import serialise
 from ..ir.codegen import compiled
 from ..ir.nodes import Block

@@ -17,7 +17,7 @@ from .. import observer, torch_private
 from ..autodiff.activity import call_activity
 from ..autodiff.formulas import depends_on_values
 from ..direct.variants import Variant
-from ..errors import CaptureError, OperatorError, UserSite, user_site
+from ..exceptions import CaptureError, OperatorError, UserSite, user_site
 from ..ir.codegen import compiled
 from ..ir.control import ControlOp
 from ..ir.nodes import Block, Node, Var

@@ -71,3 +71,12 @@ def test_a_backward_frees_the_residuals(traced):
         gc.enable()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_a_residual_that_only_the_second_derivative_reads_takes_a_cotangent():
+    """The first reads the singular vectors, and the second the values. The third shows it."""
+
+    def program(ops, xs):
+        return ops.map(lambda x: torch.linalg.svd(x).S, xs)
+
+    check(program, random(2, 3, 3), order=3)

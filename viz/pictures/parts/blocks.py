@@ -13,7 +13,7 @@ _UNMEASURED = Quantity(NONE, None)
 
 def drawing_of(block: Block, forward: Block | None) -> Drawing:
     """`forward` is the block that this one was derived from, which names the values."""
-    builder = _Builder(forward_names(forward or block))
+    builder = _BlockDrawer(forward_names(forward or block))
     pending = [(block, NONE)]
     for inner, parent in pending:
         pending += builder.add_block(inner, parent)
@@ -25,7 +25,7 @@ def drawing_of(block: Block, forward: Block | None) -> Drawing:
     )
 
 
-class _Builder:
+class _BlockDrawer:
     def __init__(self, names: dict[Var, str]) -> None:
         self.nodes: list[Node] = []
         self.edges: list[Edge] = []
