@@ -69,6 +69,11 @@ class Observer(Protocol):
         the body: `h`, `state[0]`, `state['c']`."""
         ...
 
+    def level(self, length: int, taken: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        """The iteration that is about to end is a level of an `associative_scan` over `length`
+        elements."""
+        ...
+
     def branch(self, taken: bool | int, names: Sequence[str]) -> AbstractContextManager[int]:
         """The branch that runs, with the function names of all the branches in argument order."""
         ...

@@ -23,7 +23,7 @@ from ..direct.calls import apply
 from ..exceptions import OperatorError
 from ..ir.control import Entering
 from ..ir.nodes import Function
-from ..observer import Observer
+from ..observer import Observer, current
 from ..taping.handler import Batching, Body, handling
 from ..taping.pytrees import Tree
 from . import slicing
@@ -115,10 +115,15 @@ class _Combiner:
 
 def _prefixes(combine: _Combiner, xs: Leaves) -> Leaves:
     def level(index: int, step: Function, *args: Leaves) -> Leaves:
-        body = Body(partial(step, combine, *args), combine.source, step.__name__)
-        return apply(ScanLevel(index=index), [body], [])
+        def run() -> Leaves:
+            made = step(combine, *args)
+            if observer := current():
+                observer.level(length, [leaf for leaves in args for leaf in leaves], made)
+            return made
 
-    if len(xs[0]) < 2:
+        return apply(ScanLevel(index=index), [Body(run, combine.source, step.__name__)], [])
+
+    if (length := len(xs[0])) < 2:
         return [x.clone() for x in xs]
     below: list[Leaves] = []
     while len(xs[0]) > 1:

@@ -85,6 +85,9 @@ class Spy:
     def iteration(self, index, names, carries):
         return self._scope("iteration", index, *names)
 
+    def level(self, length, taken, made):
+        self.events.append(("level", length, [*map(len, taken)], [*map(len, made)]))
+
     def branch(self, taken, names):
         return self._scope("branch", taken, *names)
 

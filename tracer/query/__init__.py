@@ -31,7 +31,9 @@ from .gradients import (
     pair_of,
     primal_at,
     primal_of,
+    share,
 )
+from .levels import Level, levels
 from .lookup import Sighting, Wanted, nearest_names, resolve, sightings
 from .model import Module, Parameter, ParameterState, distance_moved, modules, parameters, results
 from .names import (

@@ -8,7 +8,7 @@ import numpy as np
 from ..store import NONE, Column, OperandFlag, Port, Role, ScopeFlag, ScopeKind, StepFlag, Store
 from ..store.rows import LEAF_NODE
 from .cache import cached
-from .dataflow import norm_of_sum, operands
+from .dataflow import norm_of_sum, operands, sum_of
 from .passes import pass_for, passes_around
 from .scanning import has, has_text, port_rows
 from .structure import enclosing
@@ -28,6 +28,9 @@ class Gradient(NamedTuple):
 
     def norm(self, recording: Store) -> float | None:
         return norm_of_sum(recording, self.parts)
+
+    def array(self, recording: Store) -> Column | None:
+        return sum_of(recording, self.parts)
 
 
 class Pair(NamedTuple):
@@ -59,6 +62,14 @@ def gradient(recording: Store, value: int, pass_: int) -> Gradient | None:
     """In one pass, with the passes that it holds."""
     ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
     return _whole(recording, pass_, ports)
+
+
+def share(recording: Store, value: int, scope: int, pass_: int) -> Gradient | None:
+    """The part of a value's gradient that came back through one scope, in one pass."""
+    visits = [v for v in recording.visits(scope)[1:].tolist() if pass_ in recording.path(v)]
+    ports = shares_by_nodes(recording, [p for v in visits for p in recording.gradients(value, v)])
+    parts = tuple(port.value for port in ports)
+    return Gradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
 
 
 def _whole(recording: Store, pass_: int, ports: list[Port]) -> Gradient | None:

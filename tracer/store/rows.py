@@ -142,6 +142,8 @@ class OperatorCall(NamedTuple):
     """The function names of all branches, in argument order: cond's true branch is first."""
     graphs: int = -1
     """An index into `Store.run.graphs`."""
+    length: int = 0
+    """Of an `associative_scan` that ran a level: how many elements it scans."""
 
 
 class Carry(NamedTuple):

@@ -132,9 +132,11 @@ class Role(IntEnum):
     """`value` enters a forward iteration of a control-flow operator as the carry `name`."""
     ARGUMENT = 3
     """`value` is a tensor argument of a custom Function, or of a module as `name`; or a parameter
-    of an optimizer. Only an optimizer's first step lists them."""
+    of an optimizer. Only an optimizer's first step lists them. A level of an `associative_scan`
+    takes elements, and on the way down the prefixes from the level above too."""
     RESULT = 4
-    """`value` is a tensor that a custom Function or a module returned, under the key `name`."""
+    """`value` is a tensor that a custom Function, a module or a level of an `associative_scan`
+    returned, under the key `name`."""
     SAVED = 5
     """A custom Function saved `value` for its backward, or a checkpoint in the scope keeps it."""
     NAMED = 6

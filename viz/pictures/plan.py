@@ -14,7 +14,6 @@ from ...tracer.recording import Recording
 from ...tracer.store import NONE, Scope, ScopeFlag, ScopeKind
 from .errors import ExportError
 from .faults import Faults
-from .figures.levels import scanned_length
 from .selection import Selection
 
 _BODY_VIEWS = ("forward", "joint", "f-df")
@@ -118,7 +117,7 @@ class _Planner:
         first_pass = passes[0] if passes else NONE
         if selection.wants("overview"):
             yield Picture(folder / "overview", "overview", loop.id, first_pass)
-        if selection.wants("tree") and scanned_length(self._recording, loop.id):
+        if selection.wants("tree") and query.levels(self._recording, loop.id):
             yield Picture(folder / "tree", "tree", loop.id, first_pass)
         one_each = bool(selection.views and selection.iterations)
         if iterations and not one_each:

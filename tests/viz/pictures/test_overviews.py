@@ -4,11 +4,11 @@ import math
 
 import pytest
 
+from gradwalk.tracer import query
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz import export
-from gradwalk.viz.pictures.figures.level_sizes import sizes_of
-from gradwalk.viz.pictures.figures.levels import levels_of
 from gradwalk.viz.pictures.figures.timeline import MOST_POINTS, sampled
+from gradwalk.viz.pictures.figures.tree import sizes_of
 from support import record_case, record_source
 from support.graphs import rows
 from support.pictures import card, texts
@@ -82,15 +82,6 @@ def test_sampling_keeps_the_ends_the_extremes_and_the_faults():
     assert len(kept) <= MOST_POINTS + 3 and {0, 777, 40_001, 40_002, 99_999} <= kept.keys()
 
 
-@pytest.mark.parametrize("length", range(1, 40))
-def test_the_levels_compute_every_prefix(length):
-    prefixes = [[element] for element in range(length)]
-    for level in levels_of(length):
-        for target in level.targets:
-            prefixes[target] = prefixes[target - level.span] + prefixes[target]
-    assert prefixes == [list(range(end + 1)) for end in range(length)]
-
-
 @pytest.mark.parametrize(("length", "dim"), [(2, 0), (11, 1), (70, 0)])
 def test_the_tree_has_the_pairs_that_really_ran(tmp_path, length, dim):
     recording = record_source(f"""
@@ -119,8 +110,8 @@ def test_the_tree_has_the_sizes_of_the_plain_loop(tmp_path, length):
         (sums.sum() + 100 * xs.sum()).backward()
     """)
     (loop,), (pass_,) = rows(recording, ScopeKind.LOOP), rows(recording, ScopeKind.PASS)
-    levels, count = levels_of(length), min(length, 16)
-    values, gradients = (sizes_of(recording, loop, levels, count, p) for p in (-1, pass_))
+    levels, count = query.levels(recording, loop), min(length, 16)
+    values, gradients = (sizes_of(recording, loop, count, p) for p in (-1, pass_))
     assert values.inputs == {i: (i, 2) for i in range(count)}
     assert gradients.inputs == {i: (length - i, None) for i in range(count)}
     assert gradients.results == dict.fromkeys(range(count), (1, None))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....core.observer import CallReport, Residuals, ZeroReason
 from ...store import NONE, Event, OperatorCall, Role, Run, ScopeKind, Zero
+from ...torch_private import unwrapped
 from ..aten.dispatch import Dispatch
 from ..backward.engine import Passes
 from ..backward.mirror import Inflow
@@ -28,6 +29,7 @@ class Mark(int):
     link: Link
     branches: Sequence[str] = ()
     trips = 0
+    length = 0
 
 
 def _mark(id_: int, link: Link) -> Mark:
@@ -95,6 +97,17 @@ class ControlFlow(Watcher):
                     self._scopes.add_port(frame.row, Role.CARRY, slot, value, name=text)
             yield mark
 
+    @unoverridden
+    def level(self, length: int, taken: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        if not (self._gate.records() and self._calls):
+            return
+        self._calls[-1].length = length
+        # Under vmap, the rows of a recorded value are no longer the scan's elements.
+        if all(unwrapped(tensor).shape == tensor.shape for tensor in (*taken, *made)):
+            for role, tensors in ((Role.ARGUMENT, taken), (Role.RESULT, made)):
+                for slot, tensor in enumerate(tensors):
+                    self._scopes.add_port(self._scopes.row(), role, slot, self._value(tensor))
+
     @contextmanager
     def branch(self, taken: bool | int, names: Sequence[str]) -> Iterator[int]:
         if not (self._gate.records() and self._calls):
@@ -120,6 +133,7 @@ class ControlFlow(Watcher):
             report.residual_bytes,
             tuple(call.branches),
             self._store(report.graphs),
+            call.length,
         )
         frame = call.link.frame
         frame.detail = self._journal.texts[json.dumps(detail._asdict())]

@@ -1,9 +1,13 @@
 """Works out what a file of format 1 does not hold, as well as its steps and scopes allow."""
 
+import json
+from itertools import takewhile
+
 import numpy as np
 
+from ..rows import Step
 from ..store import Store
-from ..tables import NONE, Column, ScopeKind, StepFlag
+from ..tables import NONE, Column, Ports, Role, ScopeKind, StepFlag
 
 ABSENT = frozenset(f"training_steps/{name}.npy" for name in ("first", "stop", "updates"))
 
@@ -11,6 +15,7 @@ ABSENT = frozenset(f"training_steps/{name}.npy" for name in ("first", "stop", "u
 def migrate(recording: Store) -> None:
     _bound_training_steps(recording)
     _count_updates(recording)
+    _list_levels(recording)
 
 
 def _bound_training_steps(recording: Store) -> None:
@@ -62,6 +67,68 @@ def _count_updates(recording: Store) -> None:
     scopes.index[rows] = np.where(scopes.stop[rows] <= known_until, numbers, NONE)
     ended = scopes.stop[rows[is_outermost]].searchsorted(scopes.first[table.scope], "right")
     table.updates[:] = np.where(whole, ended, NONE)
+
+
+def _list_levels(recording: Store) -> None:
+    """Gives each `associative_scan` its length, and its levels their ports."""
+    scopes, added = recording.tables.scopes, []
+    names = [id_ for id_, text in enumerate(recording.texts) if text == "associative_scan"]
+    scopes.detail = scopes.detail.copy()
+    for loop in np.flatnonzero(np.isin(scopes.name, names)).tolist():
+        call = recording.operator_call(loop) if scopes.original[loop] == loop else None
+        rows = recording.iterations(loop).tolist() if call else []
+        levels = [[*map(recording.step, range(scopes.first[r], scopes.stop[r]))] for r in rows]
+        if call and (length := _scanned_length(recording, levels)):
+            scopes.detail[loop] = len(recording.texts)
+            recording.texts.append(json.dumps(call._replace(length=length)._asdict()))
+            for row, both in zip(rows, _taken_and_made(levels), strict=True):
+                for role, values in zip((Role.ARGUMENT, Role.RESULT), both, strict=True):
+                    added += [(row, role, *port, NONE, NONE) for port in enumerate(values)]
+    if added:
+        ports = recording.tables.ports
+        columns = [
+            np.append(getattr(ports, spec.name), np.array(cells, spec.dtype))
+            for spec, cells in zip(Ports.columns(), zip(*added, strict=True), strict=True)
+        ]
+        order = np.argsort(columns[0], kind="stable")
+        recording.tables.ports = Ports(*(column[order] for column in columns))
+
+
+def _scanned_length(recording: Store, levels: list[list[Step]]) -> int:
+    """0 unless the first level slices the elements, and the last joins as many again."""
+    if len(levels) < 2 or not (elements := _sliced(levels[0])) or not levels[-1]:
+        return 0
+    shape = recording.type(elements[0]).shape[:1]
+    joined = [recording.type(output.value).shape[:1] for output in levels[-1][-1].outputs]
+    is_whole = shape and joined == [shape] and len(levels) == 2 * (shape[0].bit_length() - 1)
+    return shape[0] if is_whole else 0
+
+
+def _taken_and_made(levels: list[list[Step]]) -> list[tuple[list[int], list[int]]]:
+    height = len(levels) // 2
+    sliced = [_sliced(steps) for steps in levels[:height]]
+    width = len(sliced[0])
+    # Nothing slices the top level's one pair: the next level stacks it beside the first element.
+    stacks = (step for step in levels[height] if step.op == "aten.stack.default")
+    made = [*sliced[1:], [last.value for step in stacks for last in step.inputs[-1:]][-width:]]
+    for steps in levels[height:]:
+        # A level on the way down makes the last values that it does not read itself.
+        read = {operand.value for step in steps for operand in step.inputs}
+        made.append(
+            [o.value for step in steps for o in step.outputs if o.value not in read][-width:]
+        )
+    down = [xs + odds for xs, odds in zip(reversed(sliced), made[height - 1 :], strict=False)]
+    return list(zip(sliced + down, made, strict=True))
+
+
+def _sliced(steps: list[Step]) -> list[int]:
+    """What enters a level on the way up, which begins by taking the even rows of each tensor."""
+
+    def takes_evens(step: Step) -> bool:
+        is_slice = step.op == "aten.slice.Tensor" and bool(step.inputs)
+        return is_slice and not step.arguments.get("dim") and not step.arguments.get("start")
+
+    return [step.inputs[0].value for step in takewhile(takes_evens, steps)]
 
 
 def _between(steps: Column, first: int, stop: int) -> Column:

@@ -1,9 +1,13 @@
 """The tree of an `associative_scan`: which elements each level combines, and the way back."""
 
 import math
+from typing import NamedTuple
 
+import numpy as np
+
+from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE
+from ....tracer.store import NONE, Column
 from ...text.words import number
 from ..faults import Faults
 from ..graphviz.diagram import Style
@@ -15,29 +19,39 @@ from ..parts.heading import Heading
 from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
 from ..plan import Picture
 from ..theme import Theme
-from .level_sizes import Size, Sizes, sizes_of
-from .levels import Level, levels_of, scanned_length
 
 _MOST_ELEMENTS = 16
 _LABELS = 150
 _PITCH, _ROW = 58, 62
 _LINE = 11
 _RADIUS = 9
+_MOST_TENSORS = 2
+
+Size = tuple[float | None, ...]
+"""For each of an element's first tensors: a scalar's own value, or else its norm. It is None where
+there is no gradient, or the elements were not kept."""
+
+
+class Sizes(NamedTuple):
+    """Each maps an element's position to its size."""
+
+    inputs: dict[int, Size]
+    joints: list[dict[int, Size]]
+    """What each level's combinations give."""
+    results: dict[int, Size]
 
 
 def tree(
     recording: Recording, picture: Picture, title: Heading, faults: Faults, theme: Theme
 ) -> Sheet:
-    length = scanned_length(recording, picture.scope)
-    levels = levels_of(length)
+    levels = query.levels(recording, picture.scope)
+    length = levels[0].targets.stop
     shown = min(length, _MOST_ELEMENTS)
-    rows = recording.iterations(picture.scope).tolist()
-    faulty = {recording.scope(row).index for row in rows if row in faults}
     sheet = Sheet(theme)
     top = heading.HEIGHT + 66
     for index, level in enumerate(levels):
         y = top + _ROW * (index + 1)
-        color, mark = (theme.fault.line, " ✗") if index in faulty else (theme.text, "")
+        color, mark = (theme.fault.line, " ✗") if level.iteration in faults else (theme.text, "")
         sheet.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
         pairs = f"{len(level.targets):,} {'pair' if len(level.targets) == 1 else 'pairs'}"
         sheet.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
@@ -50,9 +64,7 @@ def tree(
     for backward in (False, True)[: 1 + (picture.pass_ != NONE)]:
         name = "backward ↑" if backward else "forward ↓"
         sheet.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
-        sizes = sizes_of(
-            recording, picture.scope, levels, shown, picture.pass_ if backward else NONE
-        )
+        sizes = sizes_of(recording, picture.scope, shown, picture.pass_ if backward else NONE)
         columns = [left + _PITCH * i for i in range(shown)]
         _paint_network(sheet, levels, sizes, columns, top, backward)
         left += _PITCH * shown + 36
@@ -70,12 +82,50 @@ def tree(
     return sheet
 
 
+def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> Sizes:
+    """Of the first elements. With a pass, of their gradients: for the inputs, the scan's share."""
+
+    def read(values: list[int], rows: dict[int, int], is_input: bool = False) -> dict[int, Size]:
+        arrays = [elements(value, is_input) for value in values[:_MOST_TENSORS]]
+        return {
+            position: tuple(None if array is None else _size(array[row]) for array in arrays)
+            for position, row in rows.items()
+        }
+
+    def elements(value: int, is_input: bool) -> Column | None:
+        if pass_ == NONE:
+            return recording.array(value)
+        if is_input:
+            gradient = query.share(recording, value, loop, pass_)
+        else:
+            gradient = query.gradient(recording, value, pass_)
+        return gradient.array(recording) if gradient else None
+
+    levels, every = query.levels(recording, loop), {row: row for row in range(shown)}
+    joints = [
+        read(level.made, {at: level.row_of(at) for at in level.targets[:shown] if at < shown})
+        for level in levels
+    ]
+    return Sizes(read(levels[0].taken, every, True), joints, read(levels[-1].made, every))
+
+
+def _size(tensor: Column) -> float:
+    if tensor.size == 1 and not np.iscomplexobj(tensor):
+        return float(tensor.item())
+    return float(np.hypot.reduce(np.abs(tensor).astype(float).ravel(), initial=0))
+
+
 def _joint(theme: Theme, backward: bool) -> Style:
     return {**styles.operator(theme, backward), "shape": "circle" if backward else "square"}
 
 
 def _paint_network(
-    sheet: Sheet, levels: list[Level], sizes: Sizes, columns: list[int], top: float, backward: bool
+    sheet: Sheet,
+    levels: list[query.Level],
+    sizes: Sizes,
+    columns: list[int],
+    top: float,
+    backward: bool,
 ) -> None:
     def connect(above: Point, below: Point, style: Style) -> None:
         start, end = (below, above) if backward else (above, below)
