@@ -11,12 +11,12 @@ from ...core.observer import observing
 from ..store import Run, ScopeKind, Site, Store, Verdict, Within
 from .aten.dispatch import Dispatch
 from .backward.engine import Passes
-from .journal.assembly import Assembly
+from .journal.assembly import TableAssembly
 from .journal.printed import Printed
 from .options import Options
 from .state.budget import Budget
 from .state.state import State
-from .watchers.control_flow import ControlFlow
+from .watchers.control_flow import CoreObserver
 from .watchers.custom_functions import Functions, OnFunction
 from .watchers.exits import Exits
 from .watchers.modules import Modules
@@ -64,7 +64,7 @@ class Recorder:
             state.links,
         )
         state.gate.while_recording.append(modules.install)
-        self._observer = ControlFlow(state, options.residuals, run, self._dispatch, passes)
+        self._observer = CoreObserver(state, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(state, modules)
 
     def __enter__(self) -> "Recorder":
@@ -92,7 +92,7 @@ class Recorder:
                 self._run.ending.step = self._state.scopes.raised(error)
             self._state.scopes.leave(self._state.scopes.root, error)
             self._state.vault.give_all_back()
-            self._state.tracker.let_go()
+            self._state.ledger.let_go()
 
     def finish(self) -> Store:
         run, vault = self._run, self._state.vault
@@ -102,7 +102,7 @@ class Recorder:
         )
         summaries = self._state.training.columns()
         blobs = sorted(vault.blobs)
-        assembly = Assembly(self._state.journal, blobs)
+        assembly = TableAssembly(self._state.journal, blobs)
         run.ending.step = assembly.step(run.ending.step)
         for verdict in run.verdicts:
             verdict.step = assembly.step(verdict.step)
@@ -163,9 +163,9 @@ class Recorder:
                 self.on_notice(text)
 
     def here(self) -> Here:
-        frames = reversed(self._state.scopes.current.lineage())
-        iterations = [frame for frame in frames if frame.kind == ScopeKind.ITERATION and frame.site]
-        within = [Within(frame.site.file, frame.site.line, frame.index) for frame in iterations]
+        scopes = reversed(self._state.scopes.current.lineage())
+        iterations = [scope for scope in scopes if scope.kind == ScopeKind.ITERATION and scope.site]
+        within = [Within(scope.site.file, scope.site.line, scope.index) for scope in iterations]
         return Here(self._state.stacks.site(sys._getframe(1)), within, self.steps_recorded)
 
     def add_verdict(self, verdict: Verdict) -> None:
@@ -177,7 +177,7 @@ class Recorder:
         self._state.vault.layouts.of.cache_clear()
         for operator in self._dispatch.operators.values():
             operator.forget_texts()
-        return {frame.stack for frame in self._state.scopes.current.lineage()}
+        return {scope.stack for scope in self._state.scopes.current.lineage()}
 
     @staticmethod
     def _after_fork() -> None:

@@ -27,7 +27,7 @@ LONG_WAYS = {
     "made_by_engine": lambda self, tensor, step: self.viewed(tensor, step).value,
     "cut": lambda self, parts, step, *_: [self.viewed(part, step).value for part in parts],
     "reshaped": lambda self, tensor, step, *_: self.viewed(tensor, step).value,
-    "updated": lambda self, t, step: self.written(t, step, self.label(t), False, True),
+    "updated": lambda self, t, step: self.written(t, step, self._ledger.label(t), False, True),
 }
 
 

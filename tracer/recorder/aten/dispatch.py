@@ -1,6 +1,8 @@
 """Makes a step of every ATen call. This is the hot path."""
 
 from contextlib import ExitStack
+from itertools import count, repeat
+from operator import attrgetter
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
@@ -13,32 +15,31 @@ from ...patches import patch
 from ...store import NONE, OperandFlag, StepFlag
 from ...tap_private import is_beneath_python
 from ...torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
-from ..journal.scopes import Frame
+from ..journal.pending import PendingStep
 from ..state.gate import untraced
-from ..state.links import Link
-from ..state.state import State, Watcher
-from .schema import Operator, tensors_in
+from ..state.links import NodeLink
+from ..state.state import RunWatcher, State
+from ..tensors import unseen
+from .schema import AtenOperator, tensors_in
 from .writes import Writes
 
-_OUTPUT = OperandFlag.OUTPUT.value
 _WRITTEN = OperandFlag.WRITTEN.value
-_BACKWARD = StepFlag.BACKWARD.value
 _GRAD_ENABLED = StepFlag.GRAD_ENABLED.value
 _FAILED = StepFlag.FAILED.value
+_VALUE = attrgetter("value")
 
 
-class Dispatch(Watcher):
+class Dispatch(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self.operators: dict[int, Operator] = {}
+        self.operators: dict[int, AtenOperator] = {}
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = NONE
         """Autograd's, after the last step that ran with gradients on."""
         self._depth = 2
         """How far out the operator's caller is."""
-        self._steps, self._operands = state.journal.steps, state.journal.operands.hot
-        self._last: tuple[int, Frame, int, list[int]] = (NONE, state.scopes.root, NONE, [])
-        """The last step, its frame and stack, and its rows of `Operands`."""
+        self._last = PendingStep(NONE, NONE, (NONE, NONE, 0), ())
+        self._last_scope = state.scopes.root
 
     def install(self, undo: ExitStack) -> None:
         tap_private.prepare()
@@ -57,125 +58,108 @@ class Dispatch(Watcher):
         ):
             return self._pass_through(operator, args, kwargs)
         caller = _getframe(self._depth)
-        tracker, steps, scopes = self._tracker, self._steps, self._scopes
+        journal, scopes, ledger = self._journal, self._scopes, self._ledger
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and _is_autograds_own(args[0], caller):
             result = operator.call(*args)
-            tracker.alias(result, args[0])
+            ledger.alias(result, args[0])
             return result
         if self._links.waiting is not None:
-            self._links.settle_in_handler()
-        if steps.count >= self._journal.due:
-            self._journal.tidy()
-        place = scopes.backward if caller.f_code is ENGINE_CODE else None
-        stack, origin, flags = place or scopes.place(caller)
+            self._links.settle_in_tap()
+        if journal.steps.count >= journal.due:
+            journal.tidy()
+        by_engine = scopes.backward if caller.f_code is ENGINE_CODE else None
+        place = by_engine or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
         if not tensors and operator.is_on_constants(args):
             return self._pass_through(operator, args, kwargs)
 
-        rows: list[int] = []
-        needing, which = tracker.read_inputs(tensors, operator.uses, args, kwargs, rows)
-        step, writes = steps.count, None
-        if not operator.plain or tracker.copies_unwritten:
-            if operator.updates:
-                tracker.before_write(args[0])
-            else:
-                writes = Writes(tracker, operator, args, kwargs)
+        inputs, requiring = self._inputs.read_all(tensors, operator.uses, args, kwargs)
+        step, writes = PendingStep(operator.text, arguments, place, inputs, requiring), None
+        if operator.updates:
+            ledger.before_write(args[0])
+        elif not operator.plain or self._inputs.copies_unwritten:
+            writes = Writes(self._state, operator, args, kwargs)
         if grad_enabled := is_grad_enabled():
-            flags |= _GRAD_ENABLED
+            step.flags |= _GRAD_ENABLED
 
         try:
             result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
-            self._add_failed(operator, arguments, (stack, origin, flags), rows, error)
+            step.flags |= _FAILED
+            step.write(journal, scopes.row())
+            scopes.failed_at(step.id, error)
             raise
 
-        outputs = result
-        if operator.makes_one and type(result) is Tensor and writes is None:
-            if place and operator.allocates and not grad_enabled:
-                rows += (step, tracker.made_by_engine(result, step), _OUTPUT)
+        made, id_, outputs, written = self._outputs, journal.steps.count, result, None
+        if writes is not None:
+            outputs, written = writes.outputs(result), writes.positions(tensors)
+            step.outputs = list(map(writes.value_of, count(), outputs, repeat(id_)))
+        elif operator.makes_one and type(result) is Tensor:
+            if by_engine and operator.allocates and not grad_enabled:
+                step.outputs = (made.made_by_engine(result, id_),)
             else:
-                rows += (step, tracker.made(result, step).value, _OUTPUT)
+                step.outputs = (made.made(result, id_).value,)
         elif operator.reshapes:
-            value = tracker.reshaped(result, step, args[0], operator.layouts[arguments])
-            rows += (step, value, _OUTPUT)
+            step.outputs = (made.reshaped(result, id_, args[0], operator.layouts[arguments]),)
         elif operator.updates:
-            rows[2] |= _WRITTEN
-            rows += (step, tracker.updated(outputs := args[0], step).value, _OUTPUT)
-        elif writes is not None:
-            outputs = writes.finish(step, tensors, result, rows)
+            outputs, written = args[0], (0,)
+            step.outputs = (made.updated(outputs, id_).value,)
         elif operator.cuts:
             outputs = tensors_in(result)
-            for value in tracker.cut(outputs, step, args[0], operator.layouts[arguments]):
-                rows += (step, value, _OUTPUT)
+            step.outputs = made.cut(outputs, id_, args[0], operator.layouts[arguments])
         else:
-            for tensor in (outputs := tensors_in(result)):
-                rows += (step, tracker.made(tensor, step).value, _OUTPUT)
-        frame = scopes.current
-        if (row := frame.row) == NONE:
-            row = scopes.row()
-        steps.count = step + 1
-        steps.hot += (operator.text, arguments, stack, row, origin, flags | operator.flags)
-        self._operands += rows
-        self._last = (step, frame, stack, rows)
-
+            outputs = tensors_in(result)
+            step.outputs = list(map(_VALUE, map(made.made, outputs, repeat(id_))))
+        self._last_scope = scope = scopes.current
+        self._last = step
+        step.flags |= operator.flags
+        step.write(journal, scopes.row() if scope.row == NONE else scope.row)
+        if written:
+            step.flag_operands(written, _WRITTEN)
         if grad_enabled:
-            before, self._sequence_number = self._sequence_number, next_sequence_number()
-            number = NONE if self._sequence_number == before else self._sequence_number - 1
-            # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
-            if needing or (tracker.saw_complex and not torch_private.in_func_grad()):
-                values = (
-                    tuple(rows[3 * len(tensors) + 1 :: 3]) if type(outputs) is list else (rows[-2],)
-                )
-                through = writes.in_place if writes else args[0] if operator.updates else None
-                call = (operator.text, arguments, which, rows, len(self._operands) - len(rows))
-                link = (step, frame, stack, needing, values)
-                self._links.wait(link, outputs, through, call, number != NONE)
-                if self._training.next_start == NONE and needing:
-                    self._training.next_start = step
-            elif number != NONE and _has_wrappers(caller):
-                self._links.attach_by_number(number, self.last_link())
+            target = writes.in_place if writes else args[0] if operator.updates else None
+            self._expect_node(step, outputs, target, caller)
         return result
 
-    def _add_failed(
-        self,
-        operator: Operator,
-        arguments: int,
-        place: tuple[int, int, int],
-        rows: list[int],
-        error: Exception,
+    def _expect_node(
+        self, step: PendingStep, outputs: Any, target: Tensor | None, caller: FrameType
     ) -> None:
-        (stack, origin, flags), row, steps = place, self._scopes.row(), self._steps
-        steps.count += 1
-        steps.hot += (operator.text, arguments, stack, row, origin, flags | _FAILED)
-        self._operands += rows
-        self._scopes.failed_at(steps.count - 1, error)
+        """`target` is the tensor that the step changed in place."""
+        before, self._sequence_number = self._sequence_number, next_sequence_number()
+        made_node = self._sequence_number != before
+        # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
+        if step.requiring or (self._ledger.saw_complex and not torch_private.in_func_grad()):
+            self._links.wait(step, self._last_scope, outputs, target, made_node)
+            if self._training.next_start == NONE and step.requiring:
+                self._training.next_start = step.id
+        elif made_node and _has_wrappers(caller):
+            self._links.attach_by_number(self._sequence_number - 1, step, self._last_scope)
 
     def evade_tracing(self) -> None:
         tap_private.listen(untraced(self._handle))
         self._depth = 3
 
-    def last_link(self) -> Link:
+    def last_link(self) -> NodeLink:
         """With all of the step's inputs."""
-        step, frame, stack, rows = self._last
-        inputs = sum(not flags & _OUTPUT for flags in rows[2::3])
-        return Link(step, frame, stack, rows[1::3][:inputs], rows[1::3][inputs:])
+        step = self._last
+        return NodeLink(step.id, self._last_scope, step.stack, step.inputs, step.outputs)
 
-    def _learn(self, func: Any) -> Operator:
-        operator = self.operators[id(func)] = Operator(func, self._journal.texts)
+    def _learn(self, func: Any) -> AtenOperator:
+        operator = self.operators[id(func)] = AtenOperator(func, self._journal.texts)
         return operator
 
-    def _pass_through(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _pass_through(self, operator: AtenOperator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.is_on_constants(args):
             args = operator.with_constant_tensors(args)
         if operator.writes:
             for tensor in operator.written(args, kwargs):
-                self._tracker.written_unseen(tensor)
+                unseen.before_hidden_write(self._ledger, tensor)
         elif operator.moves:
-            self._tracker.let_go()
+            self._ledger.let_go()
         result = operator.call(*args, **kwargs)
         if operator.is_detach and self._gate.is_owner() and type(result) is Tensor:
-            self._tracker.alias(result, args[0])
+            self._ledger.alias(result, args[0])
         return result
 
 

@@ -15,7 +15,7 @@ from ...store import NONE, StepFlag
 from ...torch_private import fastest_call, rank_in, schema_of, takes_numbers_for_tensors
 from ..journal.journal import Texts
 from ..tensors.uses import Keywords, Uses
-from ..vault.layouts import Layout
+from ..vault.layouts import TensorLayout
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _UNMARKED_WRITES = {
@@ -61,7 +61,7 @@ _CONSTANT_DTYPES = {
 }
 
 
-class Operator:
+class AtenOperator:
     __slots__ = (
         "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
         "call", "cuts", "flags", "ignored", "in_place", "is_detach",
@@ -102,7 +102,7 @@ class Operator:
         aliases = any(a.alias_info and not a.alias_info.is_write for a in arguments)
         views = (aliases or name in _UNMARKED_VIEWS or self.moves) and not self.is_literal
         self.flags = StepFlag.VIEW.value * views
-        self.layouts: defaultdict[int, dict[Layout, Any]] = defaultdict(dict)
+        self.layouts: defaultdict[int, dict[TensorLayout, Any]] = defaultdict(dict)
         """If it reshapes or cuts: by the text of its arguments, what it makes of each layout."""
         only_shape = name.endswith("_like") or name.startswith("new_")
         self.plain = not (

@@ -5,67 +5,60 @@ from typing import Any
 
 from torch import Tensor
 
-from ...store import OperandFlag
 from ...torch_private import is_plain
-from ..tensors.tracker import Tracker
+from ..state.state import State
+from ..tensors import unseen
 from ..tensors.unused import Origin
 from ..tensors.uses import Keywords
-from .schema import Operator, tensors_in
-
-_OUTPUT = OperandFlag.OUTPUT.value
-_WRITTEN = OperandFlag.WRITTEN.value
+from .schema import AtenOperator, tensors_in
 
 
 class Writes:
     """Make it between reading the inputs and calling the operator."""
 
-    def __init__(self, tracker: Tracker, operator: Operator, args: Any, kwargs: Keywords) -> None:
-        self._tracker, self._operator = tracker, operator
-        self._copies_unwritten, tracker.copies_unwritten = tracker.copies_unwritten, False
-        self.targets = operator.written(args, kwargs)
-        self.in_place = self.targets[0] if operator.in_place and len(self.targets) == 1 else None
-        self._old = {id(tensor): tracker.label(tensor) for tensor in self.targets}
-        for tensor in self.targets if operator.writes else ():
-            tracker.before_write(tensor)
+    def __init__(self, state: State, operator: AtenOperator, args: Any, kwargs: Keywords) -> None:
+        self._ledger, self._outputs, self._operator = state.ledger, state.outputs, operator
+        self._copies_unwritten, state.inputs.copies_unwritten = state.inputs.copies_unwritten, False
+        self._targets = targets = operator.written(args, kwargs)
+        self.in_place = targets[0] if operator.in_place and len(targets) == 1 else None
+        self._old = {id(tensor): state.ledger.label(tensor) for tensor in targets}
+        for tensor in targets if operator.writes else ():
+            state.ledger.before_write(tensor)
 
-    def finish(
-        self, step: int, inputs: Sequence[Tensor], result: Any, rows: list[int]
-    ) -> list[Tensor]:
-        """Adds the outputs to the inputs' rows of `Operands`, and gives them."""
-        tracker, operator, unmarked = self._tracker, self._operator, set(self._old)
-        for position, tensor in enumerate(inputs):
-            if id(tensor) in unmarked:
-                unmarked.remove(id(tensor))
-                rows[3 * position + 2] |= _WRITTEN
+    def positions(self, inputs: Sequence[Tensor]) -> list[int]:
+        """Where each written tensor first stands among the inputs."""
+        firsts = {id(inputs[at]): at for at in reversed(range(len(inputs)))}
+        return [firsts[target] for target in self._old if target in firsts]
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        """What the operator returned, and then what else it wrote to."""
         outputs = tensors_in(result)
         returned = set(map(id, outputs))
-        outputs += [tensor for tensor in self.targets if id(tensor) not in returned]
-        for slot, tensor in enumerate(outputs):
-            before = self._old.get(id(tensor))
-            if slot in operator.uses.scratch:
-                entry = tracker.made_unread(tensor, step, Origin.SCRATCH)
-            elif self._copies_unwritten and before is not None:
-                entry = tracker.written_from_unwritten(tensor, step, before)
-            elif operator.unfilled or self._copies_unwritten:
-                entry = tracker.made_unread(tensor, step, Origin.EMPTY)
-            elif operator.pending and before is None:
-                entry = tracker.made_unread(tensor, step, None)
-            elif operator.moves or (operator.is_literal and _is_lent(tensor)):
-                entry = tracker.brought(tensor, step)
-            elif before is None:
-                entry = tracker.made(tensor, step)
-            else:
-                entry = tracker.written(
-                    tensor, step, before, operator.overwrites, not operator.pending
-                )
-            if operator.pending:
-                tracker.share(tensor, entry.value)
-            if before is not None and (operator.moves or operator.unfilled):
-                tracker.version_bumped(tensor)
-            if before is not None and entry.name != before.name:
-                tracker.rename(entry, before.name)
-            rows += (step, entry.value, _OUTPUT)
-        return outputs
+        return outputs + [tensor for tensor in self._targets if id(tensor) not in returned]
+
+    def value_of(self, slot: int, tensor: Tensor, step: int) -> int:
+        outputs, operator, before = self._outputs, self._operator, self._old.get(id(tensor))
+        if slot in operator.uses.scratch:
+            held = outputs.made_unread(tensor, step, Origin.SCRATCH)
+        elif self._copies_unwritten and before is not None:
+            held = outputs.written_from_unwritten(tensor, step, before)
+        elif operator.unfilled or self._copies_unwritten:
+            held = outputs.made_unread(tensor, step, Origin.EMPTY)
+        elif operator.pending and before is None:
+            held = outputs.made_unread(tensor, step, None)
+        elif operator.moves or (operator.is_literal and _is_lent(tensor)):
+            held = outputs.brought(tensor, step)
+        elif before is None:
+            held = outputs.made(tensor, step)
+        else:
+            held = outputs.written(tensor, step, before, operator.overwrites, not operator.pending)
+        if operator.pending:
+            unseen.share(self._ledger, tensor, held.value)
+        if before is not None and (operator.moves or operator.unfilled):
+            unseen.version_bumped(self._ledger, tensor)
+        if before is not None and held.name != before.name:
+            self._ledger.rename(held, before.name)
+        return held.value
 
 
 def _is_lent(tensor: Tensor) -> bool:

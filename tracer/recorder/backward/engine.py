@@ -12,14 +12,14 @@ from torch import Tensor
 from ... import torch_private
 from ...patches import patch
 from ...store import NONE, Role, ScopeFlag, ScopeKind
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
-from ..state.state import State, Watcher
+from ..state.state import RunWatcher, State
 from .mirror import Gradients, Mirror
 from .node_hooks import NodeHooks
 
 
-class Passes(Watcher):
+class Passes(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._count = self._depth = 0
@@ -48,15 +48,15 @@ class Passes(Watcher):
                 leaves = self._leaves_of(outputs) if trains and training.stops else leaves
             else:
                 name = self._journal.texts["backward" if accumulates else "grad"]
-                frame = Frame(ScopeKind.PASS.value, name, index=number)
-                frame.flags = ScopeFlag.BACKWARD.value
-                frame.flags |= ScopeFlag.CREATE_GRAPH.value * bool(create_graph)
-                frame.flags |= ScopeFlag.RETAIN_GRAPH.value * bool(retain_graph)
+                scope = LiveScope(ScopeKind.PASS.value, name, index=number)
+                scope.flags = ScopeFlag.BACKWARD.value
+                scope.flags |= ScopeFlag.CREATE_GRAPH.value * bool(create_graph)
+                scope.flags |= ScopeFlag.RETAIN_GRAPH.value * bool(retain_graph)
                 run = partial(engine, outputs, *args, **kwargs)
                 result, leaves = self._record(
-                    frame, run, outputs, seeds, () if accumulates else inputs
+                    scope, run, outputs, seeds, () if accumulates else inputs
                 )
-                row = frame.row
+                row = scope.row
         finally:
             self._depth -= 1
         if trains and (row != NONE or training.stops):
@@ -68,20 +68,20 @@ class Passes(Watcher):
         return result
 
     def _record(
-        self, frame: Frame, run: Callable[[], Any], outputs: Any, seeds: Gradients, inputs: Any
+        self, scope: LiveScope, run: Callable[[], Any], outputs: Any, seeds: Gradients, inputs: Any
     ) -> tuple[Any, dict[int, Tensor]]:
         """The engine's result, and the leaves that it reached."""
         scopes, outer, state = self._scopes, self._hooks, (self.mirror, self._scopes.backward)
-        frame.stack = scopes.place(sys._getframe())[0]
-        frame.forward = scopes.current.forward or scopes.current
+        scope.stack = scopes.place(sys._getframe())[0]
+        scope.forward = scopes.current.forward or scopes.current
         losses = [self._value(output) for output in outputs]
         values = [self._value(seed) for seed in seeds]
-        scopes.enter(frame)
+        scopes.enter(scope)
         scopes.row()
         for slot, (seed, loss) in enumerate(zip(values, losses, strict=False)):
             if seed != NONE:
-                scopes.add_port(frame.row, Role.RECEIVED, slot, seed, loss)
-        mirror = self.mirror = Mirror(self._journal, self._tracker, scopes, frame)
+                scopes.add_port(scope.row, Role.RECEIVED, slot, seed, loss)
+        mirror = self.mirror = Mirror(self._state, scope)
         hooks = NodeHooks(self._state, mirror)
         self._hooks, undo = hooks, ExitStack()
         try:
@@ -91,13 +91,13 @@ class Passes(Watcher):
             with _on_this_thread():
                 result = run()
             mirror.close()
-            self._hand_over(frame, inputs, result or ())
-            scopes.leave(frame)
+            self._hand_over(scope, inputs, result or ())
+            scopes.leave(scope)
         except BaseException as error:
             scopes.raised(
                 error, mirror.received if hooks.running else [v for v in losses if v != NONE]
             )
-            scopes.leave(frame, error)
+            scopes.leave(scope, error)
             raise
         finally:
             undo.close()
@@ -110,16 +110,16 @@ class Passes(Watcher):
         return result, hooks.leaves
 
     @unoverridden
-    def _hand_over(self, frame: Frame, inputs: Any, gradients: Gradients) -> None:
+    def _hand_over(self, scope: LiveScope, inputs: Any, gradients: Gradients) -> None:
         for slot, (primal, gradient) in enumerate(zip(inputs, gradients, strict=False)):
             if gradient is not None:
-                asked = self._tracker.last_value(primal) if isinstance(primal, Tensor) else NONE
+                asked = self._ledger.last_value(primal) if isinstance(primal, Tensor) else NONE
                 value = self._value(gradient)
-                self._scopes.add_port(frame.row, Role.HANDED, slot, value, asked)
+                self._scopes.add_port(scope.row, Role.HANDED, slot, value, asked)
 
     @unoverridden
     def _value(self, tensor: Any) -> int:
-        return self._tracker.read(tensor).value if isinstance(tensor, Tensor) else NONE
+        return self._inputs.read(tensor).value if isinstance(tensor, Tensor) else NONE
 
     def _leaves_of(self, outputs: Any) -> dict[int, Tensor]:
         waiting, seen = [_node_of(output) for output in outputs], set()

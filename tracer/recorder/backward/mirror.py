@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ...store import NONE, Event, Role, ScopeKind, StepFlag
 from ...torch_private import is_batched, is_plain, unobserved, unwrapped
-from ..journal.journal import Journal
-from ..journal.scopes import Frame, Scopes
-from ..state.links import AnyLink
-from ..tensors.storages import Entry, Temporary
-from ..tensors.tracker import Tracker
+from ..journal.scopes import LiveScope
+from ..state.links import NodeLink
+from ..state.state import RunWatcher, State
+from ..tensors.held import Held
+from ..tensors.storages import Temporary
 
 Gradients = Sequence[Tensor | None]
-Share = tuple[Entry | Temporary, Tensor]
+Share = tuple[Held | Temporary, Tensor]
 
 _OPERATOR = ScopeKind.OPERATOR.value
 _ITERATION = ScopeKind.ITERATION.value
@@ -38,14 +38,14 @@ class Inflow:
         return max(self.stop, *self.arrivals, *(self.declared or ()), NONE)
 
 
-class Mirror:
-    def __init__(self, journal: Journal, tracker: Tracker, scopes: Scopes, pass_: Frame) -> None:
-        self._journal, self._tracker, self._scopes, self._pass = journal, tracker, scopes, pass_
-        self._steps, self._ports = journal.steps, journal.ports.hot
-        self._around = {frame.forward or frame for frame in pass_.lineage()}
-        self._open: list[Frame] = []
-        self._target: Frame | None = None
-        self._shares: list[tuple[Frame, dict[int, list[Share]]]] = []
+class Mirror(RunWatcher):
+    def __init__(self, state: State, pass_: LiveScope) -> None:
+        super().__init__(state)
+        self._pass, self._steps, self._ports = pass_, state.journal.steps, state.journal.ports.hot
+        self._around = {scope.forward or scope for scope in pass_.lineage()}
+        self._open: list[LiveScope] = []
+        self._target: LiveScope | None = None
+        self._shares: list[tuple[LiveScope, dict[int, list[Share]]]] = []
         """For each open iteration, the gradients handed to its carries so far."""
         self._newest_carry = NONE
         """No later value is a carry of an open iteration."""
@@ -54,10 +54,10 @@ class Mirror:
         self._first_step = 0
         self._outside_call: int | None = None
         """While core runs a call's backward, how many of `_shares` are around the call."""
-        scopes.backward = (pass_.stack, NONE, _BETWEEN_NODES)
+        self._scopes.backward = (pass_.stack, NONE, _BETWEEN_NODES)
 
-    def go_to(self, target: Frame) -> Frame:
-        """Makes the backward of a forward frame the current scope."""
+    def go_to(self, target: LiveScope) -> LiveScope:
+        """Makes the backward of a forward scope the current scope."""
         if target is not self._target:
             self._target = target
             path = self._path_to(target)
@@ -69,17 +69,17 @@ class Mirror:
                 shared += 1
             self._close_to(shared)
             for forward in path[shared:]:
-                frame = self._scopes.enter(forward.again())
-                frame.forward = forward
-                self._open.append(frame)
-                if frame.inflow is not None:
-                    self._shares.append((frame, {}))
+                scope = self._scopes.enter(forward.again())
+                scope.forward = forward
+                self._open.append(scope)
+                if scope.inflow is not None:
+                    self._shares.append((scope, {}))
             self._newest_carry = NONE
             for iteration, _ in self._shares:
                 self._newest_carry = max(self._newest_carry, iteration.inflow.newest())
         return self._scopes.current
 
-    def go_between_nodes(self, target: Frame) -> None:
+    def go_between_nodes(self, target: LiveScope) -> None:
         self.go_to(target)
         self._scopes.backward = (target.stack, NONE, _BETWEEN_NODES)
 
@@ -87,22 +87,22 @@ class Mirror:
         self._close_to(0)
 
     def enter_node(
-        self, link: AnyLink | None, name: int, cotangents: Gradients, outputs: Sequence[int] = ()
-    ) -> Frame:
+        self, link: NodeLink | None, name: int, cotangents: Gradients, outputs: Sequence[int] = ()
+    ) -> LiveScope:
         """`link` is None for a node whose forward is unknown, which stays in the open scopes."""
         scopes = self._scopes
         if link is None:
             stack, origin = (scopes.backward or (NONE,))[0], NONE
         else:
-            origin, forward, stack, _, outputs = link
-            if forward is not self._target:
-                self.go_to(forward)
+            origin, stack, outputs = link.step, link.stack, link.outputs
+            if link.scope is not self._target:
+                self.go_to(link.scope)
         if link is None or origin != NONE:
-            frame = scopes.enter_operator(name, stack, origin, self._pass.forward)
-            row = frame.row
+            scope = scopes.enter_operator(name, stack, origin, self._pass.forward)
+            row = scope.row
         else:
             self._outside_call = len(self._shares)
-            frame, row = scopes.current, scopes.row()
+            scope, row = scopes.current, scopes.row()
         scopes.backward = (stack, origin, _IN_NODE)
         self._first_step = self._steps.count
         self.received = received = []
@@ -110,19 +110,19 @@ class Mirror:
         for cotangent in cotangents:
             if cotangent is not None:
                 if type(known := cotangent.__weakref__) is not Temporary:  # pyright: ignore
-                    known = self._tracker.read(cotangent)
+                    known = self._inputs.read(cotangent)
                 received.append(value := known.value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
                 self._ports += (row, _RECEIVED, slot, value, primal, NONE)
             slot += 1  # noqa: SIM113 - `enumerate` costs more than these short loops
-        return frame
+        return scope
 
     def leave_node(
-        self, frame: Frame, gradients: Gradients, primals: Sequence[int], shares: bool = True
+        self, scope: LiveScope, gradients: Gradients, primals: Sequence[int], shares: bool = True
     ) -> None:
         """With `shares`, the gradients count towards those of the open iterations' carries."""
         scopes = self._scopes
-        if not (is_operator := frame.kind == _OPERATOR):
+        if not (is_operator := scope.kind == _OPERATOR):
             self._outside_call = None
         if self._steps.count == self._first_step:
             scopes.add_event(Event.PASS_ON, self.received, (), None, scopes.backward)
@@ -130,27 +130,27 @@ class Mirror:
         for gradient in gradients:
             if gradient is not None:
                 if type(known := gradient.__weakref__) is not Temporary:  # pyright: ignore
-                    known = self._tracker.read(gradient)
+                    known = self._inputs.read(gradient)
                 primal = primals[slot]
-                self._ports += (frame.row, _HANDED, slot, known.value, primal, NONE)
+                self._ports += (scope.row, _HANDED, slot, known.value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:
                     self._collect(primal, (known, gradient))
             slot += 1  # noqa: SIM113
         if is_operator:
-            scopes.leave_operator(frame)
-        scopes.backward = (frame.stack, NONE, _BETWEEN_NODES)
+            scopes.leave_operator(scope)
+        scopes.backward = (scope.stack, NONE, _BETWEEN_NODES)
 
-    def _path_to(self, target: Frame) -> list[Frame]:
-        path: list[Frame] = []
-        frame: Frame | None = target
-        while frame is not None:
-            frame = frame.forward or frame
-            if frame in self._around:
+    def _path_to(self, target: LiveScope) -> list[LiveScope]:
+        path: list[LiveScope] = []
+        scope: LiveScope | None = target
+        while scope is not None:
+            scope = scope.forward or scope
+            if scope in self._around:
                 break
-            path.append(frame)
-            frame = frame.parent
-        if frame is not None and path and path[-1].kind == _ITERATION:
-            path.append(frame)  # An earlier iteration of a loop that is still running.
+            path.append(scope)
+            scope = scope.parent
+        if scope is not None and path and path[-1].kind == _ITERATION:
+            path.append(scope)  # An earlier iteration of a loop that is still running.
         return path[::-1]
 
     def _collect(self, primal: int, share: Share) -> None:
@@ -167,31 +167,31 @@ class Mirror:
                 parts = shares[primal]
                 # Until now autograd held the first share itself, and a hook may have written to it.
                 if len(parts) == 1 and type(parts[0][0]) is not Temporary:
-                    parts[0] = self._tracker.read(parts[0][1]), parts[0][1]
+                    parts[0] = self._inputs.read(parts[0][1]), parts[0][1]
                 parts.append(share)
 
     def _close_to(self, depth: int) -> None:
         while len(self._open) > depth:
-            frame = self._open.pop()
-            if frame.inflow is not None:
-                self._hand_carries(frame, self._shares.pop()[1])
-            self._scopes.leave(frame)
+            scope = self._open.pop()
+            if scope.inflow is not None:
+                self._hand_carries(scope, self._shares.pop()[1])
+            self._scopes.leave(scope)
 
-    def _hand_carries(self, frame: Frame, shares: dict[int, list[Share]]) -> None:
+    def _hand_carries(self, scope: LiveScope, shares: dict[int, list[Share]]) -> None:
         """Autograd adds these shares to others, so their own sum is nowhere in the run."""
-        declared = frame.inflow.declared
+        declared = scope.inflow.declared
         for number, (primal, parts) in enumerate(shares.items()):
             value = parts[0][0].value if len(parts) == 1 else self._sum(parts)
             if value != NONE:
                 slot = declared.index(primal) if declared else number
-                self._ports += (frame.row, _HANDED, slot, value, primal, NONE)
+                self._ports += (scope.row, _HANDED, slot, value, primal, NONE)
 
     def _sum(self, parts: list[Share]) -> int:
-        if (value := self._tracker.summed([entry for entry, _ in parts])) != NONE:
+        if (value := self._outputs.summed([held for held, _ in parts])) != NONE:
             return value
         tensors = [unwrapped(tensor) for _, tensor in parts]
         if any(not is_plain(t) or is_batched(t) or t.shape != tensors[0].shape for t in tensors):
             return NONE
         with unobserved():
             total = sum(tensors[2:], tensors[0] + tensors[1])
-        return self._tracker.made(total, NONE).value
+        return self._outputs.made(total, NONE).value

@@ -10,16 +10,16 @@ from torch import Tensor
 from ...patches import patch
 from ...store import NONE, ScopeKind
 from ...torch_private import HOOK_ENTRY, AccumulateGrad, past_overrides, running_node
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden, untraced
-from ..state.links import AnyLink, Edges
-from ..state.state import State, Watcher
+from ..state.links import Edges, NodeLink
+from ..state.state import RunWatcher, State
 from .mirror import Gradients, Mirror
 
 _OPERATOR = ScopeKind.OPERATOR.value
 
 
-class Table(dict[Any, Any]):
+class HookTable(dict[Any, Any]):
     """A node's hooks. PyTorch's handles refer to it weakly, should the script add one."""
 
     __slots__ = ("__weakref__",)
@@ -38,18 +38,18 @@ class _LateHook:
         return self._hook(gradients, cotangents)
 
 
-class NodeHooks(Watcher):
+class NodeHooks(RunWatcher):
     """A node is hooked when the first node before it has run, and let go when it has run itself."""
 
     def __init__(self, state: State, mirror: Mirror) -> None:
         super().__init__(state)
         self._mirror = mirror
-        self._hooked: dict[Any, tuple[Table, Table]] = {}
+        self._hooked: dict[Any, tuple[HookTable, HookTable]] = {}
         hooks = self._before, self._after
         self._enter, self._leave = map(untraced, hooks) if state.gate.evades_tracing else hooks
         """Bound once, so that they can be told from the script's hooks."""
-        self.running: Frame | None = None
-        self._link: AnyLink | None = None
+        self.running: LiveScope | None = None
+        self._link: NodeLink | None = None
         """Of the node that is running."""
         self.leaves: dict[int, Tensor] = {}
         self.suspended = False
@@ -58,12 +58,12 @@ class NodeHooks(Watcher):
     def install(self, undo: ExitStack, roots: Sequence[Any]) -> None:
         register, enter, leave = getattr(*HOOK_ENTRY), self._enter, self._leave
 
-        def register_cheaply(table: Table | None, hook: Any) -> tuple[Table, Any]:
+        def register_cheaply(table: HookTable | None, hook: Any) -> tuple[HookTable, Any]:
             """PyTorch's handles cost more than the hooks' own work."""
             if hook is not enter and hook is not leave:
                 return register(table, _LateHook(hook) if self._is_late(table) else hook)
             if table is None:
-                table = Table()
+                table = HookTable()
             table[self] = hook
             return table, table
 
@@ -71,7 +71,7 @@ class NodeHooks(Watcher):
         undo.callback(self._remove)
         self._hook([(root, 0) for root in roots])
 
-    def _is_late(self, table: Table | None) -> bool:
+    def _is_late(self, table: HookTable | None) -> bool:
         """Whether these hooks come after the running node, which started with only ours."""
         tables = self._hooked.get(running_node()) if self.running else None
         if tables is None or table is not tables[1]:
@@ -115,30 +115,30 @@ class NodeHooks(Watcher):
             return
         edges = self._links.edges(node)
         self._hook(edges)
-        if (frame := self.running) is None:
+        if (scope := self.running) is None:
             return
         before, after = self._hooked.pop(node)
         del before[self], after[self]
-        if frame.kind != _OPERATOR and frame.forward is not None:
-            self._mirror.go_to(frame.forward)
-        self._mirror.leave_node(frame, gradients, self._primals(self._link, edges))
+        if scope.kind != _OPERATOR and scope.forward is not None:
+            self._mirror.go_to(scope.forward)
+        self._mirror.leave_node(scope, gradients, self._primals(self._link, edges))
         self.running = None
 
     def _leave_leaf(self, node: Any, cotangents: Gradients) -> None:
-        if (frame := self.running) is None:
+        if (scope := self.running) is None:
             return
         before, after = self._hooked.pop(node)
         del before[self], after[self]
         leaf = self.leaves[id(node.variable)] = node.variable
         with past_overrides():
             total = None if cotangents[0] is None else leaf.grad
-        self._mirror.leave_node(frame, [total], [self._leaf_value(leaf)], shares=False)
+        self._mirror.leave_node(scope, [total], [self._leaf_value(leaf)], shares=False)
         self.running = None
 
-    def _primals(self, link: AnyLink | None, edges: Edges) -> Sequence[int]:
+    def _primals(self, link: NodeLink | None, edges: Edges) -> Sequence[int]:
         """The value to which each of a node's gradients belongs."""
         if link is not None:
-            inputs = link[3]
+            inputs = link.inputs
             if len(inputs) == len(edges):
                 return inputs
             primals, taken = [], 0
@@ -151,12 +151,12 @@ class NodeHooks(Watcher):
 
     def _output_of(self, node: Any, slot: int) -> int:
         if type(node) is AccumulateGrad:
-            return self._tracker.last_value(node.variable)
+            return self._ledger.last_value(node.variable)
         link = None if node is None else self._links.of(node)
-        return link[4][slot] if link and slot < len(link[4]) else NONE
+        return link.outputs[slot] if link and slot < len(link.outputs) else NONE
 
     @unoverridden
     def _leaf_value(self, leaf: Tensor) -> int:
-        entry = self._tracker.peek(leaf) or self._tracker.read(leaf)
-        self._tracker.note_requires_grad(entry, leaf)
-        return entry.value
+        held = self._ledger.peek(leaf) or self._inputs.read(leaf)
+        self._ledger.note_requires_grad(held, leaf)
+        return held.value

@@ -7,11 +7,11 @@ import numpy as np
 
 from ...store.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
 from .heap import trim_heap
-from .journal import Gap, Journal
+from .journal import DroppedSteps, Journal
 from .log import Log, among
 
 
-class Assembly:
+class TableAssembly:
     """Empties the journal page by page, so that the run is never held twice."""
 
     def __init__(self, journal: Journal, blobs: list[int]) -> None:
@@ -61,7 +61,7 @@ class Assembly:
         # A key of a wider dtype would make NumPy convert all the ids.
         return np.array([serial], np.int32 if serial < 1 << 31 else np.int64)
 
-    def _mark(self, gap: Gap) -> None:
+    def _mark(self, gap: DroppedSteps) -> None:
         """Makes the gap's first step say what is missing, in the deepest scope around it all."""
         journal, around = self._journal, 0
         for page in journal.scopes.pages:

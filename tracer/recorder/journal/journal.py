@@ -32,7 +32,7 @@ class Texts(dict[str, int]):
             self.nbytes -= len(text) + _TEXT_OVERHEAD
 
 
-class Gap(NamedTuple):
+class DroppedSteps(NamedTuple):
     """Steps that were dropped. The first stays, to become the `Event.DROPPED`."""
 
     first: int
@@ -49,7 +49,7 @@ class Journal:
         self.scopes = Log(Scopes)
         self.ports = Log(Ports)
         self.texts = Texts()
-        self.gaps: list[Gap] = []
+        self.gaps: list[DroppedSteps] = []
         self.due = 0
         """The step at which the recorder next tidies up."""
         self.tidy: Callable[[], None] = self.flush
@@ -66,8 +66,8 @@ class Journal:
         for log in self.logs:
             log.flush()
 
-    def add_gap(self, new: Gap) -> None:
-        merged: list[Gap] = []
+    def add_gap(self, new: DroppedSteps) -> None:
+        merged: list[DroppedSteps] = []
         for gap in sorted([*self.gaps, new]):
             last = merged[-1] if merged else None
             if last and (gap.first < last.stop or (gap.first, gap.reason) == last[1:]):

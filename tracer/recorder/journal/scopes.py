@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from ...store import NONE, Event, OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, tables
+from ...store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag, tables
 from ...torch_private import ENGINE_CODE, is_control_signal
 from .journal import Journal
+from .pending import PendingStep, Placement
 from .stacks import Stacks
 
-_OUTPUT = OperandFlag.OUTPUT.value
 _BACKWARD = StepFlag.BACKWARD.value
 _OPERATOR = ScopeKind.OPERATOR.value
 _IN_PASS = ScopeFlag.BACKWARD.value
@@ -19,7 +19,7 @@ _STOP = [column.name for column in tables.Scopes.columns()].index("stop")
 _RECOMPUTED = StepFlag.RECOMPUTED.value
 
 
-class Frame:
+class LiveScope:
     """A scope that is open, or that an autograd node remembers. It gets a row with its first step,
     so a Python loop that touches no tensor leaves no trace."""
 
@@ -32,32 +32,32 @@ class Frame:
         self, kind: int, name: int = NONE, stack: int = NONE, index: int = NONE, detail: int = NONE
     ) -> None:
         self.kind, self.name, self.stack, self.index, self.detail = kind, name, stack, index, detail
-        self.parent: Frame | None = None
+        self.parent: LiveScope | None = None
         self.row = self.original = self.origin = NONE
         self.flags = 0
-        self.forward: Frame | None = None
-        """For a frame of a backward pass, the forward frame that it stands for or lies in."""
+        self.forward: LiveScope | None = None
+        """For a scope of a backward pass, the forward scope that it stands for or lies in."""
         self.inflow: Any = None
         """For an iteration of a Python loop, its `Inflow`."""
         self.site: Any = None
         """For an iteration, its loop's `Site`."""
 
-    def again(self) -> "Frame":
+    def again(self) -> "LiveScope":
         """Another visit to the same scope."""
-        frame = Frame(self.kind, self.name, self.stack, self.index, self.detail)
-        frame.original, frame.inflow, frame.site = self.original, self.inflow, self.site
-        return frame
+        scope = LiveScope(self.kind, self.name, self.stack, self.index, self.detail)
+        scope.original, scope.inflow, scope.site = self.original, self.inflow, self.site
+        return scope
 
-    def lineage(self) -> "list[Frame]":
-        """This frame and its ancestors, innermost first."""
-        frames, frame = [], self
-        while frame is not None:
-            frames.append(frame)
-            frame = frame.parent
-        return frames
+    def lineage(self) -> "list[LiveScope]":
+        """This scope and its ancestors, innermost first."""
+        scopes, scope = [], self
+        while scope is not None:
+            scopes.append(scope)
+            scope = scope.parent
+        return scopes
 
 
-class _NodeFrame(Frame):
+class _NodeScope(LiveScope):
     """The scope of a backward node. There are many, so it stores only what differs among them."""
 
     __slots__ = ()
@@ -66,53 +66,55 @@ class _NodeFrame(Frame):
     name = detail = index = origin = original = NONE
 
 
-class Scopes:
+class ScopeStack:
     def __init__(self, journal: Journal, stacks: Stacks) -> None:
         self._journal, self._stacks = journal, stacks
         self._steps, self._rows = journal.steps, journal.scopes
-        self.root = self.current = Frame(ScopeKind.RUN.value)
+        self.root = self.current = LiveScope(ScopeKind.RUN.value)
         self.row()
-        self.backward: tuple[int, int, int] | None = None
+        self.backward: Placement | None = None
         """Inside a backward pass: the stack, origin and flags of the steps that autograd runs."""
         self._failure: tuple[int, str, int] | None = None
 
-    def enter(self, frame: Frame) -> Frame:
-        frame.parent = self.current
+    def enter(self, scope: LiveScope) -> LiveScope:
+        scope.parent = self.current
         if self.backward:
-            frame.flags |= _IN_PASS
-        self.current = frame
-        return frame
+            scope.flags |= _IN_PASS
+        self.current = scope
+        return scope
 
-    def enter_operator(self, name: int, stack: int, origin: int, forward: Frame | None) -> Frame:
+    def enter_operator(
+        self, name: int, stack: int, origin: int, forward: LiveScope | None
+    ) -> LiveScope:
         """The scope of a backward node, with its row. `forward` is where the pass was called."""
         parent, rows = self.current, self._rows
         around = self.row() if parent.row == NONE else parent.row
-        self.current = frame = _NodeFrame()  # pyright: ignore[reportCallIssue]
-        frame.parent = parent
-        frame.forward = parent.forward or forward
-        frame.stack = stack
-        frame.row = row = rows.count
+        self.current = scope = _NodeScope()  # pyright: ignore[reportCallIssue]
+        scope.parent = parent
+        scope.forward = parent.forward or forward
+        scope.stack = stack
+        scope.row = row = rows.count
         rows.count = row + 1
         rows.hot += (
             _OPERATOR, around, self._steps.count, NONE, name, NONE, NONE, stack, row, origin,
             _IN_PASS,
         )  # fmt: skip
-        return frame
+        return scope
 
-    def leave_operator(self, frame: Frame) -> None:
+    def leave_operator(self, scope: LiveScope) -> None:
         rows = self._rows
-        if frame is self.current and (at := frame.row - rows.base) >= 0:
+        if scope is self.current and (at := scope.row - rows.base) >= 0:
             rows.hot[at * rows.width + _STOP] = self._steps.count
-            self.current = frame.parent or frame
+            self.current = scope.parent or scope
         else:
-            self.leave(frame)
+            self.leave(scope)
 
-    def leave(self, frame: Frame, error: BaseException | None = None) -> None:
-        """Closes a frame, with any that were left open inside it."""
-        if frame is not self.current and frame not in self.current.lineage():
+    def leave(self, scope: LiveScope, error: BaseException | None = None) -> None:
+        """Closes a scope, with any that were left open inside it."""
+        if scope is not self.current and scope not in self.current.lineage():
             return
         # A pure-Python helper that raises is no scope of the recording, and must not become one.
-        failed = error is not None and self._is_recorded(frame) and self.raised(error) != NONE
+        failed = error is not None and self._is_recorded(scope) and self.raised(error) != NONE
         while True:
             closing = self.current
             if closing.row != NONE:
@@ -120,21 +122,21 @@ class Scopes:
                 if failed:
                     self._rows.set(closing.row, "flags", closing.flags | ScopeFlag.FAILED.value)
             self.current = closing.parent or closing
-            if closing is frame:
+            if closing is scope:
                 return
 
     def row(self) -> int:
         """The current scope's row, made now if it has none."""
-        frame = self.current
-        if frame.row == NONE:
-            if frame.parent is not None and frame.parent.row == NONE:
-                for ancestor in reversed(frame.parent.lineage()):
+        scope = self.current
+        if scope.row == NONE:
+            if scope.parent is not None and scope.parent.row == NONE:
+                for ancestor in reversed(scope.parent.lineage()):
                     if ancestor.row == NONE:
                         self._add_row(ancestor)
-            self._add_row(frame)
-        return frame.row
+            self._add_row(scope)
+        return scope.row
 
-    def place(self, caller: FrameType | None) -> tuple[int, int, int]:
+    def place(self, caller: FrameType | None) -> Placement:
         """The stack, origin and flags of a step that this Python frame runs."""
         backward = self.backward
         if backward is None:
@@ -152,23 +154,16 @@ class Scopes:
         inputs: Sequence[int] = (),
         outputs: Sequence[int] = (),
         arguments: dict[str, Any] | None = None,
-        place: tuple[int, int, int] | None = None,
-        input_flags: int = 0,
+        place: Placement | None = None,
+        requiring: tuple[int, ...] = (),
     ) -> int:
         """Adds a step that did not come through the dispatcher."""
-        stack, origin, flags = place or self.place(sys._getframe())
-        texts, steps = self._journal.texts, self._steps
+        texts, place = self._journal.texts, place or self.place(sys._getframe())
         text = texts[json.dumps(arguments)] if arguments else NONE
-        row = (texts[op], text, stack, self.row(), origin, flags)
-        step = steps.count
-        steps.count = step + 1
-        steps.hot += row
-        operands = self._journal.operands.hot
-        for value in inputs:
-            operands += (step, value, input_flags)
-        for value in outputs:
-            operands += (step, value, _OUTPUT)
-        return step
+        step = PendingStep(texts[op], text, place, inputs, requiring)
+        step.outputs = outputs
+        step.write(self._journal, self.row())
+        return step.id
 
     def add_port(
         self, row: int, role: Role, slot: int, value: int, primal: int = NONE, name: int = NONE
@@ -195,20 +190,20 @@ class Scopes:
         self.failed_at(step, error)
         return step
 
-    def _is_recorded(self, frame: Frame) -> bool:
-        return frame.row != NONE or frame.kind not in (ScopeKind.LOOP, ScopeKind.ITERATION)
+    def _is_recorded(self, scope: LiveScope) -> bool:
+        return scope.row != NONE or scope.kind not in (ScopeKind.LOOP, ScopeKind.ITERATION)
 
-    def _add_row(self, frame: Frame) -> None:
-        rows, parent = self._rows, frame.parent
+    def _add_row(self, scope: LiveScope) -> None:
+        rows, parent = self._rows, scope.parent
         row = rows.count
-        if frame.original == NONE:
-            frame.original = row
+        if scope.original == NONE:
+            scope.original = row
         rows.count = row + 1
         rows.hot += (
-            frame.kind, NONE if parent is None else parent.row, self._steps.count, NONE, frame.name,
-            frame.detail, frame.index, frame.stack, frame.original, frame.origin, frame.flags,
+            scope.kind, NONE if parent is None else parent.row, self._steps.count, NONE, scope.name,
+            scope.detail, scope.index, scope.stack, scope.original, scope.origin, scope.flags,
         )  # fmt: skip
-        frame.row = row
+        scope.row = row
 
 
 def _message(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ...signals import signals_deferred
 from ..journal.heap import trim_heap
-from ..journal.journal import Gap
+from ..journal.journal import DroppedSteps
 from ..journal.printed import Printed
 from .state import State
 
@@ -32,7 +32,7 @@ class Budget:
         forget_texts: Callable[[], set[int]],
     ) -> None:
         self._memory, self._printed, self._journal = memory, printed, state.journal
-        self._vault, self._tracker, self._training = state.vault, state.tracker, state.training
+        self._vault, self._ledger, self._training = state.vault, state.ledger, state.training
         self._notice, self._forget_texts = notice, forget_texts
         self._interval = max(min(memory // 16 // _UNFLUSHED_STEP_BYTES, _MOST_STEPS_UNFLUSHED), 32)
         self._evicted_since_trim = 0
@@ -80,7 +80,7 @@ class Budget:
         for id_ in doomed:
             self._evicted_since_trim += vault.blobs[id_].nbytes
             vault.evict(id_)
-        self._tracker.doubt()
+        self._ledger.doubt()
         self._notice(
             "over --memory: the oldest values lost their elements, and kept their statistics"
         )
@@ -96,7 +96,7 @@ class Budget:
         if wanted * journal.nbytes / kept > slack / 2:
             self._cut_longest_stretch(wanted)
         journal.drop_gaps(self._forget_texts())
-        self._tracker.doubt()
+        self._ledger.doubt()
         self._notice(
             "over --memory: steps were dropped; every training step kept its loss and gradient norm"
         )
@@ -115,7 +115,7 @@ class Budget:
                     high = min(
                         high, max(bisect_left(starts, starts[low] + wanted - dropped), low + 1)
                     )
-                    self._journal.add_gap(Gap(starts[low], starts[high], "memory"))
+                    self._journal.add_gap(DroppedSteps(starts[low], starts[high], "memory"))
                     dropped += starts[high] - starts[low]
         return dropped
 
@@ -124,7 +124,7 @@ class Budget:
         length = min(wanted, len(stretch) * 3 // 4)
         first = stretch.start or (len(stretch) - length) // 2
         if length > 1:
-            self._journal.add_gap(Gap(first, first + length, "memory"))
+            self._journal.add_gap(DroppedSteps(first, first + length, "memory"))
 
     def _stretches(self) -> list[range]:
         """The runs of steps between the gaps."""

@@ -7,24 +7,21 @@ from typing import Any
 from ...patches import patch
 from ...store import OperandFlag
 from ...torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
-from ..tensors.tracker import Tracker
-
-Call = tuple[int, int, int, list[int], int]
-"""The texts of a step's operator and arguments, which of its inputs require a gradient, its rows of
-`Operands`, and where they begin in the journal."""
+from ..journal.pending import PendingStep
+from ..tensors.ledger import Ledger
 
 _SAVED = OperandFlag.SAVED.value
 _MOST_CALLS = 1 << 12
 
 
-class Saved:
+class SavedOperands:
     """Asking a node is slow. What it saves follows from its type, the operator, the arguments and
     which of them require a gradient, so it is asked once for each such call."""
 
-    def __init__(self, operands: list[int], tracker: Tracker) -> None:
-        self._operands, self._tracker = operands, tracker
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._known: dict[tuple[Any, ...], list[int]] = {}
-        """Where the saved values' flags are in a call's rows of `Operands`."""
+        """The positions of the saved operands, for each kind of call."""
         self._learns = True
 
     def install(self, undo: ExitStack) -> None:
@@ -39,16 +36,14 @@ class Saved:
         self._learns = not has_saving_hooks()
         patch(undo, *SAVING_HOOKS_ENTRY, push_hooks)
 
-    def mark(self, node: Any, call: Call, is_only_node: bool) -> None:
-        op, arguments, which, rows, first = call
-        kind = (type(node), op, arguments, which, len(rows))
-        if (cells := self._known.get(kind)) is None:
-            values = rows[1::3]
-            saved = set(map(self._tracker.last_value, saved_tensors(node)))
-            cells = [3 * at + 2 for at, value in enumerate(values) if value in saved]
+    def mark(self, node: Any, step: PendingStep, is_only_node: bool) -> None:
+        kind = (type(node), step.op, step.arguments, step.requiring, len(step.outputs))
+        if (positions := self._known.get(kind)) is None:
+            values = [*step.inputs, *step.outputs]
+            saved = set(map(self._ledger.last_value, saved_tensors(node)))
+            positions = [at for at, value in enumerate(values) if value in saved]
             is_clear = is_only_node and len(set(values)) == len(values)
-            can_learn = self._learns and not self._tracker.saw_complex
+            can_learn = self._learns and not self._ledger.saw_complex
             if can_learn and is_clear and len(self._known) < _MOST_CALLS:
-                self._known[kind] = cells
-        for cell in cells:
-            self._operands[first + cell] |= _SAVED
+                self._known[kind] = positions
+        step.flag_operands(positions, _SAVED)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from ..journal.journal import Journal
-from ..journal.scopes import Scopes
+from ..journal.scopes import ScopeStack
 from ..journal.stacks import Stacks
 from ..options import Options
-from ..tensors.tracker import Tracker
+from ..tensors.inputs import Inputs
+from ..tensors.ledger import Ledger
+from ..tensors.outputs import Outputs
 from ..vault.vault import Vault
 from .gate import Gate
 from .links import Links
@@ -18,24 +20,28 @@ class State:
         self.gate = Gate()
         self.journal = journal = Journal()
         self.stacks = Stacks(journal.texts, owns)
-        self.scopes = Scopes(journal, self.stacks)
+        self.scopes = ScopeStack(journal, self.stacks)
         self.vault = Vault(journal, options.memory)
-        self.tracker = Tracker(journal, self.vault, self.scopes)
-        self.links = Links(journal, self.tracker, self.gate)
-        self.training = Training(options, journal, self.vault, self.tracker, self.scopes, self.gate)
+        self.ledger = ledger = Ledger(journal, self.vault)
+        self.inputs = Inputs(journal, self.vault, ledger, self.scopes)
+        self.outputs = Outputs(journal, self.vault, ledger)
+        self.links = Links(ledger, self.gate)
+        self.training = Training(
+            options, journal, self.vault, ledger, self.inputs, self.scopes, self.gate
+        )
 
 
-class Watcher:
+class RunWatcher:
     """Has each part at hand, since the hot paths cannot afford the second lookup."""
 
     def __init__(self, state: State) -> None:
-        super().__init__()
         self._state, self._gate, self._journal = state, state.gate, state.journal
-        self._stacks, self._scopes, self._tracker = state.stacks, state.scopes, state.tracker
+        self._ledger, self._inputs, self._outputs = state.ledger, state.inputs, state.outputs
+        self._stacks, self._scopes = state.stacks, state.scopes
         self._links, self._training = state.links, state.training
 
     def _catch_up(self) -> None:
-        """Between steps. Links change rows that tidying would move, so they go first."""
+        """Tidies up if that is due. The last step must get its flags before its rows are moved."""
         if self._journal.steps.count >= self._journal.due:
             self._links.settle()
             self._journal.tidy()

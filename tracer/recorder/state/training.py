@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ...store import NONE, Column, Event
 from ...torch_private import is_plain, unobserved, unwrapped
-from ..journal.journal import Gap, Journal
-from ..journal.scopes import Scopes
+from ..journal.journal import DroppedSteps, Journal
+from ..journal.scopes import ScopeStack
 from ..options import Options, StopRun
-from ..tensors.tracker import Tracker
+from ..tensors.inputs import Inputs
+from ..tensors.ledger import Ledger
 from ..vault.vault import Vault
 from .gate import Gate, unoverridden
 
@@ -33,12 +34,13 @@ class Training:
         options: Options,
         journal: Journal,
         vault: Vault,
-        tracker: Tracker,
-        scopes: Scopes,
+        ledger: Ledger,
+        inputs: Inputs,
+        scopes: ScopeStack,
         gate: Gate,
     ) -> None:
         self._options, self._journal, self._vault = options, journal, vault
-        self._tracker, self._scopes, self._gate = tracker, scopes, gate
+        self._ledger, self._inputs, self._scopes, self._gate = ledger, inputs, scopes, gate
         self.stops = options.stop_on is not None
         self.number = 0
         self.passes_done = 0
@@ -80,7 +82,7 @@ class Training:
         if not self._wanted(self.number):
             self._pause(start)
         elif self._gap_start != NONE:
-            self._journal.add_gap(Gap(self._gap_start, start, "passes"))
+            self._journal.add_gap(DroppedSteps(self._gap_start, start, "passes"))
             self._gap_start = NONE
 
     def before_pass(self) -> None:
@@ -97,7 +99,7 @@ class Training:
         """`scope` is NONE outside `passes`."""
         scale = self.scale
         if scope != NONE:
-            contents = [self._tracker.read(gradient).kept[0] for gradient in gradients]
+            contents = [self._inputs.read(gradient).kept[0] for gradient in gradients]
             cells = [
                 (self._unsummed, (len(self._numbers), contents, scale)),
                 (self._numbers, self.number),
@@ -121,7 +123,7 @@ class Training:
         self.passes_done, self.next_start, self.scale = self.number + 1, NONE, None
         self._pass_end = self._journal.contents.count
         if self._gate.paused and self._wanted(self.number + 1):
-            self._tracker.forget()
+            self._ledger.forget()
             self._gate.pause(False)
 
     def sum_up(self) -> None:
@@ -144,7 +146,7 @@ class Training:
 
     def columns(self) -> dict[str, Column]:
         if self._gap_start != NONE and not self._gate.paused and self.next_start != NONE:
-            self._journal.add_gap(Gap(self._gap_start, self.next_start, "passes"))
+            self._journal.add_gap(DroppedSteps(self._gap_start, self.next_start, "passes"))
         names = ("number", "scope", "loss", "gradient_norm", "first", "stop", "updates")
         columns = (
             self._numbers, self._scopes_of, self._losses, self._norms, self.starts, self._stops,
@@ -162,10 +164,10 @@ class Training:
 
     def _pause(self, start: int) -> None:
         self._scopes.add_event(Event.DROPPED)
-        self._journal.add_gap(Gap(start, self._now, "passes"))
+        self._journal.add_gap(DroppedSteps(start, self._now, "passes"))
         self._gap_start = start
         self._vault.give_all_back()
-        self._tracker.let_go()
+        self._ledger.let_go()
         self._gate.pause(True)
 
 

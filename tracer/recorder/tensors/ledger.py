@@ -2,8 +2,10 @@
 
 Ids of tensors are reused, and a tensor's own attributes go into its copies and pickles. So what is
 known hangs on the storage, and on a `Handle` for as long as a tensor is known to stay where it is.
+Version counters miss writes through `.data`, so the ledger has a clock that ticks at each write.
 """
 
+from itertools import count
 from operator import attrgetter
 from typing import Any
 from weakref import getweakrefs
@@ -12,30 +14,21 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...store import NONE
+from ...store import NONE, ValueFlag
 from ...torch_private import (
     impl_address,
     is_jit_tracing,
+    is_leaf,
     is_plain,
     jit_tracing_suspended,
     past_overrides,
     unwrapped,
 )
 from ..journal.journal import Journal
-from ..vault.layouts import Geometry, Layout
+from ..vault.layouts import Geometry, TensorLayout
 from ..vault.vault import Kept, Vault
-from .storages import (
-    NEVER,
-    DroppedHandle,
-    DroppedTemporary,
-    Entry,
-    Handle,
-    Memory,
-    Temporary,
-    checksum_of,
-    new_entry,
-    new_memory,
-)
+from .held import NEVER, Held
+from .storages import DroppedHandle, DroppedTemporary, Handle, Memory, Temporary, checksum_of
 from .unused import Origin, Unused
 
 ATTRIBUTE = "_gradwalk"
@@ -50,29 +43,71 @@ class Ledger:
         self._release = self._handles.discard
         self._temporaries: set[Temporary] = set()
         self._release_temporary = self._temporaries.discard
-        self._owner = object()
-        self._storages = self._storages_forgotten = 0
-        self._clock = self._doubted = self._forgotten = 0
+        self.owner = object()
+        """Tells this recording's `Memory` from one that an earlier recording left on a storage."""
+        self.storage_ids = count(1)
+        self._storages_forgotten = 0
+        self.clock = self.doubted = self.forgotten = 0
+        """The clock now, at the last `doubt`, and at the last `forget`."""
         self._opaque = WeakIdKeyDictionary()
         """Tensors with no storage of their own, such as sparse ones."""
         self.saw_complex = False
+        """From then on a view may be conjugated or negated, which its geometry does not show."""
 
-    def label(self, tensor: Tensor) -> Entry:
+    def label(self, tensor: Tensor) -> Held:
         """Where the tensor's name is kept, whether or not it has a value yet."""
         if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
-            return handle.entry
+            return handle.held
         tensor = unwrapped(tensor)
-        memory, geometry = self._locate(tensor)
-        entry = self._find(tensor, memory, geometry)
-        return entry or self._file_without_handle(tensor, memory, new_entry(geometry))
+        memory, geometry = self.locate(tensor)
+        held = self.find(tensor, memory, geometry)
+        return held or self._file_without_handle(tensor, memory, Held(geometry))
 
-    def rename(self, entry: Entry, name: int, flags: int = 0) -> None:
-        entry.name = name
-        entry.flags |= flags
-        if entry.value != NONE:
-            self._values.set(entry.value, "name", name)
+    def rename(self, held: Held, name: int, flags: int = 0) -> None:
+        held.name = name
+        held.flags |= flags
+        if held.value != NONE:
+            self._values.set(held.value, "name", name)
             if flags:
-                self._values.set(entry.value, "flags", entry.flags)
+                self._values.set(held.value, "flags", held.flags)
+
+    def peek(self, tensor: Tensor) -> Held | None:
+        """The value that the tensor held when it was last seen."""
+        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
+            return handle.held
+        tensor = unwrapped(tensor)
+        held = self.find(tensor, *self.locate(tensor))
+        return held if held and held.value != NONE and held.seen >= self.forgotten else None
+
+    def last_value(self, tensor: Tensor) -> int:
+        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
+            return handle.held.value
+        held = self.peek(tensor)
+        return held.value if held else NONE
+
+    def note_requires_grad(self, held: Held, tensor: Tensor) -> None:
+        """Flags a leaf, the first time that its value is seen to require a gradient."""
+        if not held.requires_grad and tensor.requires_grad:
+            held.requires_grad = True
+            if is_leaf(tensor):
+                self.rename(held, held.name, ValueFlag.LEAF.value)
+
+    def alias(self, tensor: Tensor, source: Tensor) -> None:
+        """The tensor is no new value, only another handle on the source's."""
+        if type(handle := source.__weakref__) is Handle:  # pyright: ignore
+            self.file(tensor, handle.memory, handle.held)
+            return
+        memory, geometry = self.locate(source)
+        if held := self.find(source, memory, geometry):
+            self._file_without_handle(tensor, memory, held)
+
+    def before_write(self, tensor: Tensor) -> Memory | None:
+        handle = tensor.__weakref__  # pyright: ignore
+        memory = handle.memory if type(handle) is Handle else self.locate(unwrapped(tensor))[0]
+        if memory is not None and memory.blob != NONE:
+            self._vault.give_back(memory.blob)
+            memory.blob = NONE
+        return memory
 
     def let_go(self, *moving: Tensor) -> None:
         """Drops the weak references to tensors: each must be found by its storage again.
@@ -84,112 +119,105 @@ class Ledger:
             for handle in list(self._handles):
                 handle.__class__ = DroppedHandle
                 if (tensor := handle()) is not None:
-                    handle.memory.tensors[impl_address(tensor)] = handle.entry
+                    handle.memory.tensors[impl_address(tensor)] = handle.held
         self._handles.clear()
 
     def doubt(self) -> None:
-        """Rows or elements were dropped: each tensor's next use must check for its own."""
+        """Rows or elements were dropped, so each tensor's next use checks that its own are left."""
         self.let_go()
-        self._doubted = self._clock = self._clock + 1
+        self.doubted = self.clock = self.clock + 1
 
     def forget(self) -> None:
         """The script ran unwatched, so only names still hold."""
         self.doubt()
-        self._forgotten, self._storages_forgotten = self._clock, self._storages
+        self.forgotten, self._storages_forgotten = self.clock, next(self.storage_ids)
 
-    def _locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
-        """A `fresh` tensor is one that a step has filled, unless its storage is known already."""
+    def locate(self, tensor: Tensor, fresh: bool = False) -> tuple[Memory | None, Any]:
+        """The tensor's storage and geometry. `fresh` says that a step has just filled it."""
         if is_jit_tracing():
             with jit_tracing_suspended():
-                return self._locate(tensor, fresh)
-        if self._temporaries:
-            self._adopt_temporaries()
+                return self.locate(tensor, fresh)
+        storage = memory = geometry = None
         try:
-            if not (type(tensor) is Tensor or is_plain(tensor)):
-                return None, None
-            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
-            offset, storage = tensor.storage_offset(), tensor.untyped_storage()
+            if type(tensor) is Tensor or is_plain(tensor):
+                layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
+                offset, storage = tensor.storage_offset(), tensor.untyped_storage()
+                geometry: Any = (offset, layout) if offset else layout.at_start
+                memory = getattr(storage, ATTRIBUTE, None)
         except RuntimeError:
-            return None, None
-        geometry: Any = (offset, layout) if offset else layout.at_start
-        memory = getattr(storage, ATTRIBUTE, None)
-        if memory is None or memory.owner is not self._owner:
-            self._storages += 1
-            setattr(storage, ATTRIBUTE, memory := new_memory(self._owner, self._storages, tensor))
+            pass
+        if memory is None or memory.owner is not self.owner:
+            if self._temporaries:  # The tensor may lie in, or wrap, the storage of one of them.
+                self._adopt_temporaries()
+                return self.locate(tensor, fresh)
+            if storage is None:
+                return None, None
+            memory = Memory(self.owner, next(self.storage_ids), tensor)
+            setattr(storage, ATTRIBUTE, memory)
             memory.unused = Unused(Origin.OUTSIDE)
             if fresh:
                 memory.note_use(tensor, geometry)
             if not storage.resizable() and tensor.is_cpu:
                 memory.shared = True
-                memory.promised = NONE
-            if layout.dtype.is_complex or (not fresh and tensor.is_neg()):
+            if geometry[1].dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
-        elif memory.id <= self._storages_forgotten and memory.written < self._forgotten:
-            memory.written = self._forgotten
+        elif memory.id <= self._storages_forgotten and memory.written < self.forgotten:
+            memory.written = self.forgotten
             memory.changed_unseen()
         return memory, geometry
 
-    def _find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Entry | None:
+    def find(self, tensor: Tensor, memory: Memory | None, geometry: Any) -> Held | None:
         if memory is None:
             return self._opaque.get(tensor)
         handle = _handle_of(tensor)
-        entry = memory.tensors.get(impl_address(tensor))
+        held = memory.tensors.get(impl_address(tensor))
         if handle is not None and handle.memory is memory:
-            entry = handle.entry
-        if entry is None or entry.geometry != geometry:
-            entry = None if has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
-            if entry is not None:
-                self._file_without_handle(tensor, memory, entry)
-        return entry
+            held = handle.held
+        if held is None or held.geometry != geometry:
+            held = None if has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
+            if held is not None:
+                self._file_without_handle(tensor, memory, held)
+        return held
 
-    def _file(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
-        """The entry must have a value, and be as sure as the last `doubt` demands."""
+    def file(self, tensor: Tensor, memory: Memory | None, held: Held) -> Held:
+        """Gives the tensor a handle. `held` must have been checked since the last `doubt`."""
         if memory is None:
-            return self._file_without_handle(tensor, memory, entry)
+            return self._file_without_handle(tensor, memory, held)
         handle = _handle_of(tensor) or Handle(tensor, self._release)
-        handle.entry = entry
+        handle.held = held
         handle.memory = memory
         self._handles.add(handle)
-        return entry
+        return held
 
-    def _file_without_handle(self, tensor: Tensor, memory: Memory | None, entry: Entry) -> Entry:
+    def _file_without_handle(self, tensor: Tensor, memory: Memory | None, held: Held) -> Held:
         if handle := _handle_of(tensor):
             self._release(handle)
             handle.__class__ = DroppedHandle
         if memory is None:
-            self._opaque[tensor] = entry
+            self._opaque[tensor] = held
         else:
-            memory.tensors[impl_address(tensor)] = entry
-        return entry
+            memory.tensors[impl_address(tensor)] = held
+        return held
 
-    def _add_ordinary(
+    def add_ordinary(
         self, tensor: Tensor, memory: Memory, geometry: Geometry, kept: Kept, step: int
-    ) -> Entry:
-        """`_add` for a tensor that is measured, has no name or lazy sign, and shares no memory."""
-        values, entry = self._values, Entry()
-        entry.value = value = values.count
-        values.count = value + 1
+    ) -> Held:
+        """`add` for a tensor that is measured, has no name or lazy sign, and shares no memory."""
+        values = self._values
+        held = Held(geometry, NONE, 0, values.count, kept, True, self.clock, self.clock)
+        values.count += 1
         values.hot += (step, kept[0], NONE, memory.id, 0)
-        entry.geometry = geometry
-        entry.kept = kept
-        entry.seen = entry.valid = self._clock
-        entry.measured = True
-        entry.checksum = None
-        entry.flags = 0
-        entry.name = NONE
-        entry.aliases = ()
-        entry.requires_grad = False
-        memory.by_geometry.setdefault(geometry, entry)
+        memory.by_geometry.setdefault(geometry, held)
         if (handle := tensor.__weakref__) is None:  # pyright: ignore
             self._handles.add(handle := Handle(tensor, self._release))
         elif type(handle) is not Handle:
-            return self._file(tensor, memory, entry)
-        handle.entry = entry
+            return self.file(tensor, memory, held)
+        handle.held = held
         handle.memory = memory
-        return entry
+        return held
 
-    def _add_temporary(
-        self, tensor: Tensor, storage: int, layout: Layout, kept: Kept, step: int
+    def add_temporary(
+        self, tensor: Tensor, storage: int, layout: TensorLayout, kept: Kept, step: int
     ) -> int:
         values, temporary = self._values, Temporary(tensor, self._release_temporary)
         temporary.value = value = values.count
@@ -211,65 +239,64 @@ class Ledger:
         self._temporaries.clear()
         with past_overrides():
             for tensor, value, kept, storage in living:
-                memory, geometry = self._locate(tensor, fresh=True)
+                memory, geometry = self.locate(tensor, fresh=True)
                 assert memory is not None
-                entry = new_entry(geometry)
-                entry.value, entry.kept, entry.measured, memory.id = value, kept, True, storage
-                entry.seen = entry.valid = self._clock
-                memory.by_geometry.setdefault(geometry, entry)
-                self._file(tensor, memory, entry)
+                held = Held(geometry, NONE, 0, value, kept, True, self.clock, self.clock)
+                memory.id = storage
+                memory.by_geometry.setdefault(geometry, held)
+                self.file(tensor, memory, held)
 
-    def _add(self, tensor: Tensor, memory: Memory | None, entry: Entry, step: int) -> Entry:
-        """Makes a value of an entry."""
-        entry.seen = self._clock
+    def add(self, tensor: Tensor, memory: Memory | None, held: Held, step: int) -> Held:
+        """Gives `held` a new value, and files it under the tensor."""
+        held.seen = self.clock
         if memory is None:
-            storage = self._storages = self._storages + 1
+            storage = next(self.storage_ids)
         else:
             storage = memory.id
-            if entry.measured and not memory.shared:
-                entry.valid = self._clock
+            if held.measured and not memory.shared:
+                held.valid = self.clock
             # The elements of a conjugated view are not those that its geometry shows.
             if not (self.saw_complex and has_lazy_sign(tensor)):
-                memory.by_geometry.setdefault(entry.geometry, entry)
+                memory.by_geometry.setdefault(held.geometry, held)
         values = self._values
-        entry.value = value = values.count
+        held.value = value = values.count
         values.count = value + 1
-        values.hot += (step, entry.kept[0], entry.name, storage, entry.flags)
-        return self._file(tensor, memory, entry)
+        values.hot += (step, held.kept[0], held.name, storage, held.flags)
+        return self.file(tensor, memory, held)
 
-    def _measure(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
+    def measure(self, held: Held, tensor: Tensor, memory: Memory) -> None:
         # First, so that a change during the copying shows at the next read.
-        entry.checksum = checksum_of(tensor, entry.geometry) if memory.shared else None
-        entry.measured, entry.source = True, None
-        twin = memory.by_geometry.get(entry.geometry)
+        held.checksum = checksum_of(tensor, held.geometry) if memory.shared else None
+        held.measured, held.source = True, None
+        twin = memory.by_geometry.get(held.geometry)
         if self.saw_complex and has_lazy_sign(tensor):
-            entry.kept = self._vault.keep_copy(tensor)
-        elif twin is not None and memory.written <= twin.valid >= self._doubted:
-            entry.kept = twin.kept
+            held.kept = self._vault.keep_copy(tensor)
+        elif twin is not None and memory.written <= twin.valid >= self.doubted:
+            held.kept = twin.kept
         else:
-            entry.kept = self._vault.keep(tensor, entry.geometry, memory)
-            if twin is not None and twin is not entry and twin.valid != NEVER:
-                del memory.by_geometry[entry.geometry]
+            held.kept = self._vault.keep(tensor, held.geometry, memory)
+            if twin is not None and twin is not held and twin.valid != NEVER:
+                del memory.by_geometry[held.geometry]
 
-    def _leave_unmeasured(self, entry: Entry, tensor: Tensor, memory: Memory) -> None:
-        """Until a step computes with it."""
-        entry.kept = self._vault.describe(tensor)
+    def leave_unmeasured(self, held: Held, tensor: Tensor, memory: Memory) -> None:
+        """Keeps only its type, until a step computes with it."""
+        held.kept = self._vault.describe(tensor)
         if memory.unused:
-            entry.flags |= memory.unused.origin.value
+            held.flags |= memory.unused.origin.value
         if memory.shared and memory.promised == NONE:
-            entry.checksum = checksum_of(tensor, entry.geometry)
+            held.checksum = checksum_of(tensor, held.geometry)
 
-    def _keep_opaque(self, tensor: Tensor) -> Kept:
+    def keep_opaque(self, tensor: Tensor) -> Kept:
         sparse = is_plain(tensor) and tensor.layout != torch.strided
         return self._vault.keep_copy(tensor) if sparse else self._vault.describe(tensor)
 
-    def _note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
-        self._clock += 1
-        memory.note_write(self._clock, value, place, self._doubted)
+    def note_write(self, memory: Memory, value: int, place: Geometry | None) -> None:
+        self.clock += 1
+        memory.note_write(self.clock, value, place, self.doubted)
 
 
 def _handle_of(tensor: Tensor) -> Handle | None:
-    """Also where a weak reference of the script's comes first."""
+    """Finds it even if the script has a weak reference of its own, which then comes first."""
     first = tensor.__weakref__  # pyright: ignore
     if first is None or type(first) is Handle:
         return first

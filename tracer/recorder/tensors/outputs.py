@@ -7,16 +7,22 @@ back on those two.
 from torch import Tensor, UntypedStorage
 
 from ...store import NONE
-from ...torch_private import unwrapped
-from ..vault.layouts import ADDRESS_SPACE, Geometry, Layout
+from ..journal.journal import Journal
+from ..vault.layouts import ADDRESS_SPACE, Geometry, TensorLayout
+from ..vault.vault import Vault
+from .held import Held
 from .ledger import ATTRIBUTE, Ledger
-from .storages import Entry, Handle, Memory, Temporary, is_whole, new_entry, new_memory
+from .storages import Handle, Memory, Temporary, is_whole
 from .unused import UNUSED_FLAGS, Origin, Unused
 
 _MOST_GEOMETRIES = 1 << 10
 
 
-class Outputs(Ledger):
+class Outputs:
+    def __init__(self, journal: Journal, vault: Vault, ledger: Ledger) -> None:
+        self._values, self._vault, self._ledger = journal.values, vault, ledger
+        self._layout_of = vault.layouts.of
+
     def made_by_engine(self, tensor: Tensor, step: int) -> int:
         """`made` for a gradient that is sure to have a storage of its own."""
         try:
@@ -26,13 +32,14 @@ class Outputs(Ledger):
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step).value
-        if not address or self.saw_complex:
+        if not address or self._ledger.saw_complex:
             return self.viewed(tensor, step).value
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
-        self._storages += 1
-        return self._add_temporary(tensor, self._storages, layout, kept, step)
+        return self._ledger.add_temporary(
+            tensor, next(self._ledger.storage_ids), layout, kept, step
+        )
 
-    def made(self, tensor: Tensor, step: int) -> Entry:
+    def made(self, tensor: Tensor, step: int) -> Held:
         """A new value for an output. Most are small, and fill a new storage on the CPU."""
         if type(tensor) is not Tensor:
             return self.viewed(tensor, step)
@@ -42,42 +49,47 @@ class Outputs(Ledger):
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step)
-        if not address or self.saw_complex or not _is_new(storage, layout):
+        if not address or self._ledger.saw_complex or not _is_new(storage, layout):
             return self.viewed(tensor, step)
-        self._storages += 1
-        memory = storage._gradwalk = new_memory(self._owner, self._storages, tensor)  # pyright: ignore
+        ledger = self._ledger
+        memory = storage._gradwalk = Memory(ledger.owner, next(ledger.storage_ids), tensor)  # pyright: ignore
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
-        return self._add_ordinary(tensor, memory, layout.at_start, kept, step)
+        return ledger.add_ordinary(tensor, memory, layout.at_start, kept, step)
 
-    def viewed(self, tensor: Tensor, step: int) -> Entry:
+    def viewed(self, tensor: Tensor, step: int) -> Held:
         """A new value for any output, whether or not other tensors lie in its storage."""
-        memory, geometry = self._locate(tensor, fresh=True)
-        entry = new_entry(geometry)
+        memory, geometry = self._ledger.locate(tensor, fresh=True)
+        held = Held(geometry)
         if memory is None:
-            entry.kept = self._keep_opaque(tensor)
+            held.kept = self._ledger.keep_opaque(tensor)
         elif (unused := memory.unused) and (memory.shared or memory.has_unused(tensor, geometry)):
-            self._leave_unmeasured(entry, tensor, memory)
-            entry.source = unused.last_passed
+            self._ledger.leave_unmeasured(held, tensor, memory)
+            held.source = unused.last_passed
         else:
             if len(memory.by_geometry) > _MOST_GEOMETRIES:
                 memory.by_geometry.clear()
-            self._measure(entry, tensor, memory)
-        return self._add(tensor, memory, entry, step)
+            self._ledger.measure(held, tensor, memory)
+        return self._ledger.add(tensor, memory, held, step)
 
-    def brought(self, tensor: Tensor, step: int) -> Entry:
+    def brought(self, tensor: Tensor, step: int) -> Held:
         """For an output whose memory the step only took over, as `from_numpy` and `set_` do."""
-        self._locate(tensor)
+        self._ledger.locate(tensor)
         return self.viewed(tensor, step)
 
     def cut(
-        self, parts: list[Tensor], step: int, source: Tensor, places: dict[Layout, list[Geometry]]
+        self,
+        parts: list[Tensor],
+        step: int,
+        source: Tensor,
+        places: dict[TensorLayout, list[Geometry]],
     ) -> list[int]:
-        """For parts of `source`, which was just read and whose copy they may share. `places`
-        remembers where this call has found them in other sources."""
+        """For slices of `source`, which was just read. They can share its copy in the vault.
+        `places` caches where the same call puts the slices, by the layout of its source."""
         handle = source.__weakref__  # pyright: ignore
-        if type(handle) is not Handle or self.saw_complex:
+        if type(handle) is not Handle or self._ledger.saw_complex:
             return [self.viewed(part, step).value for part in parts]
-        old, memory, values = handle.entry, handle.memory, []
+        ledger = self._ledger
+        old, memory, values = handle.held, handle.memory, []
         offset, whole = old.geometry
         found = places.get(whole) or self._learn_places(places, old.geometry, parts)
         for at, (start, layout) in enumerate(found):
@@ -87,25 +99,25 @@ class Outputs(Ledger):
                 and geometry not in memory.by_geometry
                 and (kept := self._vault.part_of(old.kept, whole, start, layout))
             ):
-                values.append(self._add_ordinary(parts[at], memory, geometry, kept, step).value)
+                values.append(ledger.add_ordinary(parts[at], memory, geometry, kept, step).value)
             else:
                 values.append(self.viewed(parts[at], step).value)
         return values
 
     def reshaped(
-        self, tensor: Tensor, step: int, source: Tensor, layouts: dict[Layout, Layout]
+        self, tensor: Tensor, step: int, source: Tensor, layouts: dict[TensorLayout, TensorLayout]
     ) -> int:
         """For a view that has all of the elements of `source`, which was just read. `layouts`
-        remembers what this call has made of other sources."""
+        caches the layout that the same call gives, by the layout of its source."""
         handle = source.__weakref__  # pyright: ignore
         if type(handle) is Temporary:
             before = handle.geometry[1]
             layout = layouts.get(before) or self._learn_layout(layouts, before, tensor)
             kept = self._vault.reshape(handle.kept, layout)
-            return self._add_temporary(tensor, handle.storage, layout, kept, step)
-        if type(handle) is not Handle or self.saw_complex:
+            return self._ledger.add_temporary(tensor, handle.storage, layout, kept, step)
+        if type(handle) is not Handle or self._ledger.saw_complex:
             return self.viewed(tensor, step).value
-        old, memory = handle.entry, handle.memory
+        old, memory, ledger = handle.held, handle.memory, self._ledger
         if memory.written > old.valid or old.kept[2] == NONE:
             return self.viewed(tensor, step).value
         offset, before = old.geometry
@@ -114,83 +126,75 @@ class Outputs(Ledger):
         twin = memory.by_geometry.get(geometry)
         if twin is None:
             kept = self._vault.reshape(old.kept, layout)
-        elif memory.written <= twin.valid >= self._doubted:
+        elif memory.written <= twin.valid >= ledger.doubted:
             kept = twin.kept
         else:
             return self.viewed(tensor, step).value
-        return self._add_ordinary(tensor, memory, geometry, kept, step).value
+        return ledger.add_ordinary(tensor, memory, geometry, kept, step).value
 
-    def summed(self, entries: list[Entry | Temporary]) -> int:
+    def summed(self, terms: list[Held | Temporary]) -> int:
         """A value that no tensor holds, or NONE where the vault cannot add these."""
-        geometry = entries[0].geometry
+        geometry = terms[0].geometry
         if geometry is None or any(
-            e.geometry is None or e.geometry[1] is not geometry[1] for e in entries
+            e.geometry is None or e.geometry[1] is not geometry[1] for e in terms
         ):
             return NONE
-        if (kept := self._vault.add_up([entry.kept for entry in entries], geometry[1])) is None:
+        if (kept := self._vault.add_up([held.kept for held in terms], geometry[1])) is None:
             return NONE
-        values, self._storages = self._values, self._storages + 1
+        values = self._values
         values.count += 1
-        values.hot += (NONE, kept[0], NONE, self._storages, 0)
+        values.hot += (NONE, kept[0], NONE, next(self._ledger.storage_ids), 0)
         return values.count - 1
 
-    def made_unread(self, tensor: Tensor, step: int, origin: Origin | None) -> Entry:
-        """An output that is not there yet. That of a collective still running has no `origin`."""
-        memory, geometry = self._locate(tensor, fresh=True)
-        entry = new_entry(geometry, flags=origin.value if origin else 0)
-        entry.kept = self._vault.describe(tensor)
+    def made_unread(self, tensor: Tensor, step: int, origin: Origin | None) -> Held:
+        """An output whose elements are not filled in. With no `origin`, a collective will do it."""
+        memory, geometry = self._ledger.locate(tensor, fresh=True)
+        held = Held(geometry, flags=origin.value if origin else 0)
+        held.kept = self._vault.describe(tensor)
         if memory is not None and origin:
             memory.unused = Unused(origin)
-        return self._add(tensor, memory, entry, step)
+        return self._ledger.add(tensor, memory, held, step)
 
-    def before_write(self, tensor: Tensor) -> Memory | None:
+    def updated(self, tensor: Tensor, step: int) -> Held:
+        """`written` for an elementwise operator in place, such as `add_`, that has read it."""
         handle = tensor.__weakref__  # pyright: ignore
-        memory = handle.memory if type(handle) is Handle else self._locate(unwrapped(tensor))[0]
-        if memory is not None and memory.blob != NONE:
-            self._vault.give_back(memory.blob)
-            memory.blob = NONE
-        return memory
-
-    def updated(self, tensor: Tensor, step: int) -> Entry:
-        """`written` for a tensor that was just read and computed with, and lies where it did."""
-        handle = tensor.__weakref__  # pyright: ignore
-        if type(handle) is not Handle or self.saw_complex:
-            return self.written(tensor, step, self.label(tensor), False, True)
-        old, memory = handle.entry, handle.memory
+        if type(handle) is not Handle or self._ledger.saw_complex:
+            return self.written(tensor, step, self._ledger.label(tensor), False, True)
+        old, memory, ledger = handle.held, handle.memory, self._ledger
         if memory.written > old.valid:
             return self.written(tensor, step, old, False, True)
         geometry = old.geometry
-        self._note_write(memory, self._values.count, _place_of(tensor, geometry))
+        ledger.note_write(memory, self._values.count, _place_of(tensor, geometry))
         kept = self._vault.keep(tensor, geometry, memory)
-        entry = self._add_ordinary(tensor, memory, geometry, kept, step)
+        held = ledger.add_ordinary(tensor, memory, geometry, kept, step)
         if old.name != NONE or old.flags:
-            self.rename(entry, old.name, old.flags & ~UNUSED_FLAGS)
-        return entry
+            ledger.rename(held, old.name, old.flags & ~UNUSED_FLAGS)
+        return held
 
-    def written(self, tensor: Tensor, step: int, old: Entry, filled: bool, ready: bool) -> Entry:
+    def written(self, tensor: Tensor, step: int, old: Held, filled: bool, ready: bool) -> Held:
         """A new value for a tensor that was written to: wholly if `filled`."""
-        memory, geometry = self._locate(tensor)
-        entry = new_entry(geometry, old.name, old.flags & ~UNUSED_FLAGS)
+        memory, geometry = self._ledger.locate(tensor)
+        held = Held(geometry, old.name, old.flags & ~UNUSED_FLAGS)
         if memory is None:
-            entry.kept = self._keep_opaque(tensor)
-            return self._add(tensor, memory, entry, step)
-        self._note_write(memory, self._values.count, _place_of(tensor, geometry))
+            held.kept = self._ledger.keep_opaque(tensor)
+            return self._ledger.add(tensor, memory, held, step)
+        self._ledger.note_write(memory, self._values.count, _place_of(tensor, geometry))
         if filled:
             memory.note_use(tensor, geometry)
         if ready and (filled or old.measured or not memory.has_unused(tensor, geometry)):
-            self._measure(entry, tensor, memory)
+            self._ledger.measure(held, tensor, memory)
         else:
-            self._leave_unmeasured(entry, tensor, memory)
-        return self._add(tensor, memory, entry, step)
+            self._ledger.leave_unmeasured(held, tensor, memory)
+        return self._ledger.add(tensor, memory, held, step)
 
-    def written_from_unwritten(self, tensor: Tensor, step: int, old: Entry) -> Entry:
+    def written_from_unwritten(self, tensor: Tensor, step: int, old: Held) -> Held:
         """`written`, with elements that nothing may have filled."""
-        if memory := self._locate(tensor)[0]:
+        if memory := self._ledger.locate(tensor)[0]:
             memory.unused = Unused(Origin.EMPTY)
         return self.written(tensor, step, old, False, False)
 
     def _learn_places(
-        self, places: dict[Layout, list[Geometry]], whole: Geometry, parts: list[Tensor]
+        self, places: dict[TensorLayout, list[Geometry]], whole: Geometry, parts: list[Tensor]
     ) -> list[Geometry]:
         found = [
             (
@@ -203,14 +207,16 @@ class Outputs(Ledger):
             places[whole[1]] = found
         return found
 
-    def _learn_layout(self, layouts: dict[Layout, Layout], before: Layout, view: Tensor) -> Layout:
+    def _learn_layout(
+        self, layouts: dict[TensorLayout, TensorLayout], before: TensorLayout, view: Tensor
+    ) -> TensorLayout:
         if len(layouts) > _MOST_GEOMETRIES:
             layouts.clear()
         layout = layouts[before] = self._layout_of(view.shape, view.stride(), view.dtype)
         return layout
 
 
-def _is_new(storage: UntypedStorage, layout: Layout) -> bool:
+def _is_new(storage: UntypedStorage, layout: TensorLayout) -> bool:
     """Whether it is PyTorch's own, was never seen, and holds nothing but one tensor."""
     fits = storage.nbytes() == layout.span
     return fits and not hasattr(storage, ATTRIBUTE) and storage.resizable()

@@ -5,16 +5,14 @@ that has one of them is neither kept nor measured.
 """
 
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...store import ValueFlag
 from ..vault.layouts import Geometry
-
-if TYPE_CHECKING:
-    from .storages import Entry
+from .held import Held
 
 UNUSED_FLAGS = (ValueFlag.UNREAD | ValueFlag.UNINITIALISED).value
 _MOST_ELEMENTS = 1 << 26
@@ -37,7 +35,7 @@ class Unused:
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
-        self.last_passed: Entry | None = None
+        self.last_passed: Held | None = None
         """The last value that a step took without its elements, as a view takes its source."""
         self._used: NDArray[np.bool_] | None = None
         self._item_size = 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .layouts import Layout
+from .layouts import TensorLayout
 
 _FIRST_SIZE = 1 << 16
 _LARGE_PAGE = 1 << 21
@@ -25,7 +25,7 @@ class Arena:
         self.filled = self.room = 0
         self.copies: list[Any] = []
         """A content, its layout and where it starts; then the next."""
-        self.sums: list[tuple[Layout, int, list[int]]] = []
+        self.sums: list[tuple[TensorLayout, int, list[int]]] = []
         """A layout, where a copy starts, and where the terms start that are still to be added."""
 
     def take(self) -> tuple[NDArray[np.uint8], list[Any]]:
@@ -52,7 +52,9 @@ class Arena:
         self.copies, self.sums, self.filled = [], [], 0
 
 
-def by_layout(copies: list[Any]) -> Iterator[tuple[Layout, NDArray[np.int64], NDArray[np.int64]]]:
+def by_layout(
+    copies: list[Any],
+) -> Iterator[tuple[TensorLayout, NDArray[np.int64], NDArray[np.int64]]]:
     """Each layout, with its contents and where they start."""
     layouts = copies[1::3]
     numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}

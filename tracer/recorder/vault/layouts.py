@@ -28,8 +28,8 @@ _SAMPLES = 1 << 8
 _MOST_LAYOUTS = 1 << 12
 
 
-class Layout:
-    """A shape, strides and a dtype, and what follows from them. Take it from `Layouts`."""
+class TensorLayout:
+    """A shape, strides and a dtype, and what follows from them. Take it from `TensorLayouts`."""
 
     __slots__ = (
         "__weakref__",
@@ -102,24 +102,24 @@ class Layout:
         return tensors, self.size // math.prod(tensors.shape[1:])
 
 
-Geometry = tuple[int, Layout]
+Geometry = tuple[int, TensorLayout]
 """A storage offset and a layout."""
 
 
-class Layouts:
+class TensorLayouts:
     """`of(shape, strides, dtype)` is one object for as long as anything holds it, so geometries are
     quick to compare and to hash."""
 
     def __init__(self) -> None:
-        alive: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+        alive: WeakValueDictionary[Any, TensorLayout] = WeakValueDictionary()
 
         @lru_cache(_MOST_LAYOUTS)
-        def of(*key: Any) -> Layout:
-            return alive.get(key) or alive.setdefault(key, Layout(*key))
+        def of(*key: Any) -> TensorLayout:
+            return alive.get(key) or alive.setdefault(key, TensorLayout(*key))
 
         self.of = of
 
-    def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return self.of(shape, strides, dtype)
 

@@ -23,8 +23,8 @@ from .layouts import (
     ADDRESS_SPACE,
     SMALL,
     Geometry,
-    Layout,
-    Layouts,
+    TensorLayout,
+    TensorLayouts,
     address_of,
     bytes_of,
     fingerprint,
@@ -58,7 +58,7 @@ class Vault:
         self._journal, self._contents, self._texts = journal, journal.contents, journal.texts
         self._largest_blob = memory // 4
         self._arena = Arena(min(_ARENA_BYTES, memory // 128))
-        self.layouts = Layouts()
+        self.layouts = TensorLayouts()
         self.blobs: dict[int, Blob] = {}
         """Their ids rise with time."""
         self.nbytes = self.allowance = 0
@@ -74,7 +74,7 @@ class Vault:
         """A content, its layout, and the content whose row it copies; then the next."""
 
     def keep(self, tensor: Tensor, geometry: Geometry, memory: Any) -> Kept:
-        """Takes a dense tensor as it is now. `memory` is the tracker's record of its storage."""
+        """Takes a dense tensor as it is now. `memory` is the ledger's record of its storage."""
         offset, layout = geometry
         if not (layout.item_size and tensor.is_cpu):
             return self.keep_copy(tensor)
@@ -133,7 +133,7 @@ class Vault:
         self._set_type(content, tensor)
         return content, NONE, NONE, NONE
 
-    def reshape(self, kept: Kept, layout: Layout) -> Kept:
+    def reshape(self, kept: Kept, layout: TensorLayout) -> Kept:
         """The same elements from the same first one, in another shape."""
         contents = self._contents
         content = contents.count
@@ -141,7 +141,9 @@ class Vault:
         self._reshaped += (content, layout, kept[2])
         return content, kept[1], kept[2], kept[3]
 
-    def part_of(self, kept: Kept, whole: Layout, offset: int, layout: Layout) -> Kept | None:
+    def part_of(
+        self, kept: Kept, whole: TensorLayout, offset: int, layout: TensorLayout
+    ) -> Kept | None:
         """A view, `offset` elements into a span that is still in the arena."""
         start = offset * layout.item_size
         if kept[1] != self._rest_blob or kept[3] == NONE:
@@ -153,7 +155,7 @@ class Vault:
         self._arena.copies += (content, layout, kept[3] + start)
         return content, kept[1], content, kept[3] + start
 
-    def add_up(self, terms: list[Kept], layout: Layout) -> Kept | None:
+    def add_up(self, terms: list[Kept], layout: TensorLayout) -> Kept | None:
         """The sum of tensors of one layout, if they are all still in the arena."""
         arena = self._arena
         if not (layout.dense and layout.name in _ADDED_ALIKE):
@@ -219,7 +221,7 @@ class Vault:
         self._contents.count = content + 1
         return content
 
-    def _keep_compact(self, layout: Layout, span: memoryview) -> Kept:
+    def _keep_compact(self, layout: TensorLayout, span: memoryview) -> Kept:
         """Copies the elements of a span in row-major order, without the gaps between them."""
         compact = self.layouts.row_major(layout.shape, layout.dtype)
         if not compact.span:
@@ -234,12 +236,12 @@ class Vault:
         blob = self._add_blob(data, len(data), self._contents.count)
         return self._add_large(compact, compact.text(), data, blob, 0), blob, NONE, NONE
 
-    def _keep_empty(self, layout: Layout) -> Kept:
+    def _keep_empty(self, layout: TensorLayout) -> Kept:
         content, type_ = self._next_content(), self._texts[layout.text()]
         self._measured.append((content, (type_, self._rest_blob, 0, *OF_NOTHING)))
         return content, self._rest_blob, content, NONE
 
-    def copy(self, layout: Layout, data: bytes | memoryview) -> Kept:
+    def copy(self, layout: TensorLayout, data: bytes | memoryview) -> Kept:
         """Takes a small span as it lies."""
         arena = self._arena
         start = arena.filled
@@ -255,7 +257,7 @@ class Vault:
         arena.copies += (content, layout, start)
         return content, self._rest_blob, content, start
 
-    def _add_large(self, layout: Layout, text: str, data: Any, blob: int, start: int) -> int:
+    def _add_large(self, layout: TensorLayout, text: str, data: Any, blob: int, start: int) -> int:
         content, span = self._next_content(), memoryview(data)[start : start + layout.span]
         type_ = self._texts[text]
         if layout.dense and (statistics := measure_ordinary(span, layout.name)):
@@ -309,7 +311,7 @@ class Vault:
 
 
 def _rows(
-    layout: Layout, type_: int, data: Any, blob: int, starts: NDArray[np.int64]
+    layout: TensorLayout, type_: int, data: Any, blob: int, starts: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """Rows of `Contents` for the tensors that start at these bytes of `data`."""
     tensors, repeats = layout.everywhere(data)

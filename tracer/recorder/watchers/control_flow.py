@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +15,10 @@ from ...torch_private import unwrapped
 from ..aten.dispatch import Dispatch
 from ..backward.engine import Passes
 from ..backward.mirror import Inflow
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
-from ..state.links import Link
-from ..state.state import State, Watcher
+from ..state.links import NodeLink
+from ..state.state import RunWatcher, State
 from ..tensors.uses import Use
 
 _CONDITIONALS = ("cond", "switch")
@@ -26,19 +27,19 @@ _CONDITIONALS = ("cond", "switch")
 class Mark(int):
     """A step or a scope, with what its backward will need. It lives as long as core's graph."""
 
-    link: Link
+    link: NodeLink
     branches: Sequence[str] = ()
     trips = 0
     length = 0
 
 
-def _mark(id_: int, link: Link) -> Mark:
+def _mark(id_: int, link: NodeLink) -> Mark:
     mark = Mark(id_)
     mark.link = link
     return mark
 
 
-class ControlFlow(Watcher):
+class CoreObserver(RunWatcher):
     def __init__(
         self, state: State, residuals: Residuals, run: Run, dispatch: Dispatch, passes: Passes
     ) -> None:
@@ -62,20 +63,20 @@ class ControlFlow(Watcher):
         if not self._gate.records():
             yield NONE
             return
-        scope = ScopeKind.CONDITIONAL if kind in _CONDITIONALS else ScopeKind.LOOP
+        shape = ScopeKind.CONDITIONAL if kind in _CONDITIONALS else ScopeKind.LOOP
         caller = sys._getframe()
-        frame = Frame(scope.value, self._journal.texts[kind], self._scopes.place(caller)[0])
-        frame.site = self._stacks.site(caller)
+        scope = LiveScope(shape.value, self._journal.texts[kind], self._scopes.place(caller)[0])
+        scope.site = self._stacks.site(caller)
         del caller
-        with self._inside(frame) as mark:
+        with self._inside(scope) as mark:
             self._calls.append(mark)
             try:
                 yield mark
             finally:
                 self._calls.pop()
-                if scope == ScopeKind.LOOP:
-                    frame.index = mark.trips
-                    self._journal.scopes.set(frame.row, "index", mark.trips)
+                if shape == ScopeKind.LOOP:
+                    scope.index = mark.trips
+                    self._journal.scopes.set(scope.row, "index", mark.trips)
 
     @contextmanager
     def iteration(
@@ -86,15 +87,15 @@ class ControlFlow(Watcher):
             return
         call = self._calls[-1]
         call.trips = index + 1
-        frame = Frame(ScopeKind.ITERATION.value, NONE, call.link.stack, index)
-        frame.site = call.link.frame.site
+        scope = LiveScope(ScopeKind.ITERATION.value, NONE, call.link.stack, index)
+        scope.site = call.link.scope.site
         values = [self._value(carry) for carry in carries]
-        frame.inflow = Inflow(0, 0, declared=values)
-        with self._inside(frame, values) as mark:
+        scope.inflow = Inflow(0, 0, declared=values)
+        with self._inside(scope, values) as mark:
             for slot, (name, value) in enumerate(zip(names, values, strict=False)):
                 if value != NONE:
                     text = self._journal.texts[name]
-                    self._scopes.add_port(frame.row, Role.CARRY, slot, value, name=text)
+                    self._scopes.add_port(scope.row, Role.CARRY, slot, value, name=text)
             yield mark
 
     @unoverridden
@@ -116,10 +117,10 @@ class ControlFlow(Watcher):
         call = self._calls[-1]
         call.branches = names
         name = names[int(not taken) if isinstance(taken, bool) else taken]
-        frame = Frame(
+        scope = LiveScope(
             ScopeKind.BRANCH.value, self._journal.texts[name], call.link.stack, int(taken)
         )
-        with self._inside(frame) as mark:
+        with self._inside(scope) as mark:
             yield mark
 
     @unoverridden
@@ -135,30 +136,30 @@ class ControlFlow(Watcher):
             self._store(report.graphs),
             call.length,
         )
-        frame = call.link.frame
-        frame.detail = self._journal.texts[json.dumps(detail._asdict())]
-        self._journal.scopes.set(call, "detail", frame.detail)
+        scope = call.link.scope
+        scope.detail = self._journal.texts[json.dumps(detail._asdict())]
+        self._journal.scopes.set(call, "detail", scope.detail)
         if report.node is not None:
             self.adopt(call, report.node, report.inputs)
 
     @unoverridden
     def adopt(self, call: int, node: Any, inputs: Sequence[Tensor]) -> None:
         if isinstance(call, Mark):
-            values = [self._tracker.last_value(t) for t in inputs if t.requires_grad]
-            self._links.attach(node, call.link._replace(inputs=values))
+            values = [self._ledger.last_value(t) for t in inputs if t.requires_grad]
+            self._links.attach(node, replace(call.link, inputs=values))
 
     @unoverridden
     def filled(self, call: int, zeros: Tensor, reason: ZeroReason) -> None:
         if mirror := self._mirror():
             if isinstance(call, Mark):
-                mirror.go_between_nodes(call.link.frame)
-            value = self._tracker.made(zeros, self._journal.steps.count).value
+                mirror.go_between_nodes(call.link.scope)
+            value = self._outputs.made(zeros, self._journal.steps.count).value
             arguments = {"reason": Zero(reason)}
             self._scopes.add_event(Event.ZEROS, (), [value], arguments, self._scopes.backward)
 
     def rewind_to(self, scope: int) -> None:
         if (mirror := self._mirror()) and isinstance(scope, Mark):
-            mirror.go_between_nodes(scope.link.frame)
+            mirror.go_between_nodes(scope.link.scope)
 
     @contextmanager
     def node(self, step: int, cotangents: Sequence[Tensor | None]) -> Iterator[list[Tensor | None]]:
@@ -166,14 +167,14 @@ class ControlFlow(Watcher):
         if not ((mirror := self._mirror()) and isinstance(step, Mark)):
             yield gradients
             return
-        frame = mirror.enter_node(step.link, NONE, cotangents)
+        scope = mirror.enter_node(step.link, NONE, cotangents)
         yield gradients
         primals = [*step.link.inputs, *[NONE] * len(gradients)]
-        mirror.leave_node(frame, gradients, primals)
+        mirror.leave_node(scope, gradients, primals)
 
     def carry_gradients(self, iteration: int, gradients: Sequence[Tensor | None]) -> None:
         if (mirror := self._mirror()) and isinstance(iteration, Mark):
-            mirror.go_between_nodes(iteration.link.frame)
+            mirror.go_between_nodes(iteration.link.scope)
             pairs = zip(gradients, iteration.link.inputs, strict=False)
             for slot, (gradient, primal) in enumerate(pairs):
                 if gradient is not None:
@@ -185,20 +186,20 @@ class ControlFlow(Watcher):
 
     @unoverridden
     def _value(self, item: object) -> int:
-        return self._tracker.read(item, Use.HANDS_OVER).value if isinstance(item, Tensor) else NONE
+        return self._inputs.read(item, Use.HANDS_OVER).value if isinstance(item, Tensor) else NONE
 
     @contextmanager
-    def _inside(self, frame: Frame, inputs: Sequence[int] = ()) -> Iterator[Mark]:
+    def _inside(self, scope: LiveScope, inputs: Sequence[int] = ()) -> Iterator[Mark]:
         scopes = self._scopes
         self._links.settle()
-        scopes.enter(frame)
+        scopes.enter(scope)
         try:
-            yield _mark(scopes.row(), Link(NONE, frame, frame.stack, inputs, ()))
+            yield _mark(scopes.row(), NodeLink(NONE, scope, scope.stack, inputs, ()))
         except BaseException as error:
-            scopes.leave(frame, error)
+            scopes.leave(scope, error)
             raise
         self._links.settle()
-        scopes.leave(frame)
+        scopes.leave(scope)
 
     def _store(self, graphs: Callable[[], dict[str, str]] | None) -> int:
         if graphs is None:

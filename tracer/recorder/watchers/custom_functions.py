@@ -18,10 +18,11 @@ from ...patches import patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
 from ...torch_private import FunctionMeta, FunctionNode
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
-from ..state.links import Link
-from ..state.state import State, Watcher
+from ..state.links import NodeLink
+from ..state.state import RunWatcher, State
+from ..tensors import unseen
 from ..tensors.uses import Use
 
 OnFunction = Callable[[type, tuple[Any, ...]], None]
@@ -29,11 +30,11 @@ OnFunction = Callable[[type, tuple[Any, ...]], None]
 _PLUMBING = ("gradwalk.", "torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 
 
-class Functions(Watcher):
+class Functions(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self.on_function: OnFunction | None = None
-        self._without_node: Link | None = None
+        self._without_node: NodeLink | None = None
         """The call that has just returned, if its class leaves the context to `setup_context`."""
         self._running: list[Any] = []
 
@@ -70,24 +71,24 @@ class Functions(Watcher):
         scopes, stack = self._scopes, self._scopes.place(sys._getframe())[0]
         inputs = self._read((*given, *kwargs.values()))
         name = self._journal.texts[cls.__name__]
-        frame = scopes.enter(Frame(ScopeKind.FUNCTION.value, name, stack))
+        scope = scopes.enter(LiveScope(ScopeKind.FUNCTION.value, name, stack))
         self._add_ports(scopes.row(), Role.ARGUMENT, inputs)
         self._running.append(node)
         try:
             with extra_frame:
                 result = forward(*args, **kwargs)
         except BaseException as error:
-            scopes.leave(frame, error)
+            scopes.leave(scope, error)
             raise
         finally:
             self._running.pop()
         outputs = self._read(result if isinstance(result, tuple) else (result,))
-        self._add_ports(frame.row, Role.RESULT, outputs)
-        scopes.leave(frame)
+        self._add_ports(scope.row, Role.RESULT, outputs)
+        scopes.leave(scope)
         pairs = zip((*given, *kwargs.values()), inputs, strict=True)
         with torch_private.past_overrides():
             needing = [value for tensor, value in pairs if value != NONE and tensor.requires_grad]
-        link = Link(NONE, frame, stack, needing, outputs)
+        link = NodeLink(NONE, scope, stack, needing, outputs)
         if node is None:
             self._without_node = link
         else:
@@ -102,20 +103,20 @@ class Functions(Watcher):
         return result
 
     @unoverridden
-    def _attach(self, node: Any, link: Link) -> None:
+    def _attach(self, node: Any, link: NodeLink) -> None:
         self._links.attach(node, link)
         for tensor in node.dirty_tensors or ():
-            self._tracker.version_bumped(tensor)
-        self._add_ports(link.frame.row, Role.SAVED, self._read(node.to_save or ()))
+            unseen.version_bumped(self._ledger, tensor)
+        self._add_ports(link.scope.row, Role.SAVED, self._read(node.to_save or ()))
 
     @unoverridden
     def _read(self, items: Any) -> list[int]:
         values = []
         for item in items:
-            entry = self._tracker.read(item, Use.HANDS_OVER) if isinstance(item, Tensor) else None
-            if entry:
-                self._tracker.note_requires_grad(entry, item)
-            values.append(entry.value if entry else NONE)
+            held = self._inputs.read(item, Use.HANDS_OVER) if isinstance(item, Tensor) else None
+            if held:
+                self._ledger.note_requires_grad(held, item)
+            values.append(held.value if held else NONE)
         return values
 
     def _add_ports(self, row: int, role: Role, values: list[int]) -> None:

@@ -14,10 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from ... import tap_private, torch_private
 from ...patches import WrappedAttribute, WrappedMethod, patch
-from ...store import NONE, Event, OperandFlag, StepFlag, ValueFlag
+from ...store import NONE, Event, StepFlag, ValueFlag
 from ...torch_private import is_plain, is_tracing, past_overrides
-from ..state.state import Watcher
-from ..tensors.storages import Entry
+from ..state.state import RunWatcher
+from ..tensors import unseen
+from ..tensors.held import Held
 from ..tensors.uses import Use
 from . import constructors
 
@@ -27,7 +28,7 @@ _DETACH = "aten.detach.default"
 Method = Callable[..., Any]
 
 
-class Exits(Watcher):
+class Exits(RunWatcher):
     def install(self, undo: ExitStack) -> None:
         wrappers = {
             "numpy": partial(self._leave, Event.NUMPY),
@@ -45,7 +46,7 @@ class Exits(Watcher):
             patch(undo, owner, name, self._gate.hidden()(getattr(owner, name)))
         patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
-            self._tracker.expect_threads()
+            self._inputs.expect_threads()
         patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
 
     def _is_watching(self) -> bool:
@@ -58,7 +59,7 @@ class Exits(Watcher):
 
     def _let_go(self, *tensors: Tensor) -> None:
         self._before_move()
-        self._tracker.let_go(*tensors)
+        self._ledger.let_go(*tensors)
 
     def _adopted(self, data: Tensor, instance: Tensor) -> None:
         """`Parameter(h)` cuts the gradient to `h`."""
@@ -77,12 +78,12 @@ class Exits(Watcher):
                 use = Use.COMPUTES if event == Event.TOLIST else Use.NOTHING
                 self._add_step(event, self._read(tensor, use))
             if event == Event.NUMPY and tensor.is_cpu:
-                self._tracker.share(tensor)
+                unseen.share(self._ledger, tensor)
         return result
 
     def _write(self, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with past_overrides():
-            self._tracker.written_unseen(tensor)
+            unseen.before_hidden_write(self._ledger, tensor)
         return method(tensor, *args, **kwargs)
 
     def _detach_in_place(self, detach: Method, tensor: Tensor) -> Any:
@@ -93,7 +94,7 @@ class Exits(Watcher):
         result = detach(tensor)
         if source[1]:
             with past_overrides():
-                self._tracker.rename(self._add_step(_DETACH, source, tensor), source[0].name)
+                self._ledger.rename(self._add_step(_DETACH, source, tensor), source[0].name)
         return result
 
     def _get_data(self, get: Method, tensor: Tensor) -> Any:
@@ -112,21 +113,19 @@ class Exits(Watcher):
         self._before_move()
         if not self._gate.follows() or not _are_real((tensor, new)):
             set_data(tensor, new)
-            return self._tracker.let_go(tensor)
+            return self._ledger.let_go(tensor)
         with past_overrides():
-            old = self._tracker.label(tensor)
+            old = self._ledger.label(tensor)
             cuts = self._is_watching() and new.requires_grad and new is not tensor
             source = self._read(new) if cuts else None
         set_data(tensor, new)  # In inference mode this is itself a step, which makes handles.
-        self._tracker.let_go(tensor)
+        self._ledger.let_go(tensor)
         with past_overrides():
-            self._tracker.moved(tensor)
-            entry = (
-                self._add_step(_DETACH, source, tensor) if source else self._tracker.label(tensor)
-            )
-            if old.name not in (NONE, entry.name):
+            unseen.moved(self._ledger, tensor)
+            held = self._add_step(_DETACH, source, tensor) if source else self._ledger.label(tensor)
+            if old.name not in (NONE, held.name):
                 kind = old.flags & (ValueFlag.PARAMETER | ValueFlag.BUFFER).value
-                self._tracker.rename(entry, old.name, kind)
+                self._ledger.rename(held, old.name, kind)
 
     def _scaling(self, scale: Method) -> Method:
         @wraps(scale)
@@ -143,29 +142,29 @@ class Exits(Watcher):
         @wraps(start)
         def note_thread(*args: threading.Thread, **kwargs: threading.Thread) -> None:
             if any(thread.name != _OUR_THREAD for thread in (*args, *kwargs.values())):
-                self._tracker.expect_threads()
+                self._inputs.expect_threads()
             start(*args, **kwargs)
 
         return note_thread
 
-    def _read(self, tensor: Tensor, use: Use = Use.NOTHING) -> tuple[Entry, bool]:
+    def _read(self, tensor: Tensor, use: Use = Use.NOTHING) -> tuple[Held, bool]:
         self._links.settle()
         self._catch_up()
-        entry = self._tracker.read(tensor, use)
-        self._tracker.note_requires_grad(entry, tensor)
-        return entry, tensor.requires_grad
+        held = self._inputs.read(tensor, use)
+        self._ledger.note_requires_grad(held, tensor)
+        return held, tensor.requires_grad
 
-    def _add_step(self, op: str, source: tuple[Entry, bool], result: Tensor | None = None) -> Entry:
-        """Gives the result's entry, or the source's if there is none."""
+    def _add_step(self, op: str, source: tuple[Held, bool], result: Tensor | None = None) -> Held:
+        """Gives what the result holds, or the source if there is no result."""
         stack, origin, flags = self._scopes.place(sys._getframe())
         flags |= StepFlag.GRAD_ENABLED.value * torch.is_grad_enabled()
         flags |= StepFlag.VIEW.value * (op == _DETACH)
-        entry, needs = source[0], OperandFlag.REQUIRES_GRAD.value * source[1]
-        made = [] if result is None else [self._tracker.made(result, self._journal.steps.count)]
+        held, needs = source[0], (0,) if source[1] else ()
+        made = [] if result is None else [self._outputs.made(result, self._journal.steps.count)]
         arguments = {"self": {"tensor": 0}} if op == _DETACH else None
         outputs = [output.value for output in made]
-        self._scopes.add_event(op, [entry.value], outputs, arguments, (stack, origin, flags), needs)
-        return made[0] if made else entry
+        self._scopes.add_event(op, [held.value], outputs, arguments, (stack, origin, flags), needs)
+        return made[0] if made else held
 
 
 def _are_real(items: tuple[Any, ...]) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from ...store import ValueFlag
 from ...torch_private import child_modules, is_initialised, is_leaf, own_tensors
 from ..journal.journal import Texts
-from ..tensors.tracker import Tracker
+from ..tensors.ledger import Ledger
 
 _PARAMETER = ValueFlag.PARAMETER.value
 _KINDS = (_PARAMETER, _PARAMETER | ValueFlag.BUFFER.value)
@@ -48,8 +48,8 @@ class Known:
 
 
 class ModuleNames:
-    def __init__(self, texts: Texts, tracker: Tracker) -> None:
-        self._texts, self._tracker = texts, tracker
+    def __init__(self, texts: Texts, ledger: Ledger) -> None:
+        self._texts, self._ledger = texts, ledger
         self._known: dict[int, Known] = {}
         """By the module's id, until it dies. A weak dictionary takes ten times as long."""
         self._models: deque[weakref.ref[Module]] = deque(maxlen=_MOST_MODELS)
@@ -76,17 +76,17 @@ class ModuleNames:
 
     def name_tensors(self, known: Known) -> None:
         """Needed at each outermost call, since `.to()` and loading give tensors new storages."""
-        tracker, texts = self._tracker, self._texts
+        ledger, texts = self._ledger, self._texts
         named = set()
         for prefix, table, flags in known.tables:
             for key, tensor in table.items():
                 if isinstance(tensor, Tensor) and id(tensor) not in named and not is_lazy(tensor):
                     named.add(id(tensor))
-                    entry, name = tracker.label(tensor), texts[prefix + key]
+                    held, name = ledger.label(tensor), texts[prefix + key]
                     # `functional_call` lends a module tensors that have their own history.
-                    is_new = entry.name != name or not entry.flags & _PARAMETER
+                    is_new = held.name != name or not held.flags & _PARAMETER
                     if is_new and (is_leaf(tensor) or not tensor.requires_grad):
-                        tracker.rename(entry, name, flags)
+                        ledger.rename(held, name, flags)
 
     def _tell_apart(self, model: Module, known: Known) -> None:
         """Two models that both have a `0.weight` get their variables' names in front."""

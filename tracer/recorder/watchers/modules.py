@@ -16,9 +16,9 @@ from ... import torch_private
 from ...patches import patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
-from ..state.state import State, Watcher
+from ..state.state import RunWatcher, State
 from ..tensors.uses import Use
 from .module_names import ModuleNames
 
@@ -26,10 +26,10 @@ _MODULE = ScopeKind.MODULE.value
 _MOST_PARTS = 16
 
 
-class Modules(Watcher):
+class Modules(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self.names = ModuleNames(state.journal.texts, state.tracker)
+        self.names = ModuleNames(state.journal.texts, state.ledger)
         self._running: list[Module] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -44,19 +44,19 @@ class Modules(Watcher):
             if not gate.records():
                 with extra_frame:
                     return call(module, *args, **kwargs)
-            frame, landing = self._enter(module, args, kwargs), stacks.landing
+            scope, landing = self._enter(module, args, kwargs), stacks.landing
             if self._scopes.backward is None:
-                stacks.landing = sys._getframe(), frame.stack
+                stacks.landing = sys._getframe(), scope.stack
             try:
                 with extra_frame:
                     result = call(module, *args, **kwargs)
             except BaseException as error:
-                self._scopes.leave(frame, error)
+                self._scopes.leave(scope, error)
                 raise
             finally:
                 stacks.landing = landing
                 self._running.pop()
-            self._leave(frame, result)
+            self._leave(scope, result)
             return result
 
         patch(undo, owner, name, call_in_scope)
@@ -71,29 +71,29 @@ class Modules(Watcher):
         patch(undo, *torch_private.CHECKPOINT_INPUTS_ENTRY, keep_inputs)
 
     @unoverridden
-    def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
+    def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LiveScope:
         running = self._running
         known = self.names.of(module, running[0] if running else None)
         if not running:
             self.names.name_tensors(known)
         stack = self._scopes.place(sys._getframe(3))[0]
         running.append(module)
-        frame = self._scopes.enter(Frame(_MODULE, known.name, stack, detail=known.kind))
+        scope = self._scopes.enter(LiveScope(_MODULE, known.name, stack, detail=known.kind))
         named = [*zip(known.argument_names, args, strict=False), *kwargs.items()]
         self._add_ports(Role.ARGUMENT, [t for name, item in named for t in _tensors_in(item, name)])
-        return frame
+        return scope
 
-    def _leave(self, frame: Frame, result: Any) -> None:
-        if self._scopes.current is frame:
+    def _leave(self, scope: LiveScope, result: Any) -> None:
+        if self._scopes.current is scope:
             self._add_ports(Role.RESULT, _tensors_in(result, ""))
-        self._scopes.leave(frame)
+        self._scopes.leave(scope)
 
     @unoverridden
     def _add_ports(self, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
         scopes, texts = self._scopes, self._journal.texts
         for slot, (name, tensor) in enumerate(tensors):
             if not is_lazy(tensor):
-                value = self._tracker.read(tensor, Use.NOTHING).value
+                value = self._inputs.read(tensor, Use.NOTHING).value
                 text = texts[name] if name else NONE
                 scopes.add_port(scopes.row(), role, slot, value, NONE, text)
 

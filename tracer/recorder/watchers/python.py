@@ -13,9 +13,9 @@ from torch.nn.parameter import is_lazy
 from ...store import NONE, Binding, Role, ScopeKind, Site
 from ...torch_private import is_leaf, is_tracing, past_overrides
 from ..backward.mirror import Inflow
-from ..journal.scopes import Frame
-from ..state.state import State, Watcher
-from ..tensors.storages import Entry
+from ..journal.scopes import LiveScope
+from ..state.state import RunWatcher, State
+from ..tensors.held import Held
 from .modules import Modules
 
 _LOOP, _ITERATION = ScopeKind.LOOP.value, ScopeKind.ITERATION.value
@@ -26,57 +26,57 @@ _MOST_ELEMENTS = 128
 _DEEPEST = 2
 
 
-class Loop:
+class RunningLoop:
     __slots__ = (
         "first_value",
-        "frame",
         "iteration",
         "passes_done",
         "ran",
+        "scope",
         "site",
         "spare",
         "trips",
     )
 
-    def __init__(self, frame: Frame, site: Site, first_value: int, passes_done: int) -> None:
-        self.frame, self.site, self.first_value = frame, site, first_value
+    def __init__(self, scope: LiveScope, site: Site, first_value: int, passes_done: int) -> None:
+        self.scope, self.site, self.first_value = scope, site, first_value
         self.passes_done = passes_done
         self.trips = 0
         self.ran = False
         """Whether an iteration has run an operator."""
-        self.iteration: Frame | None = None
-        self.spare: Frame | None = None
+        self.iteration: LiveScope | None = None
+        self.spare: LiveScope | None = None
         """An iteration that ran no operator, to be used again."""
 
 
-class PythonEvents(Watcher):
+class PythonEvents(RunWatcher):
     def __init__(self, state: State, modules: Modules) -> None:
         super().__init__(state)
         self._modules = modules
         self._elements: defaultdict[str, set[str]] = defaultdict(set)
-        self._items: defaultdict[Frame, dict[int, tuple[int, Entry]]] = defaultdict(dict)
+        self._items: defaultdict[LiveScope, dict[int, tuple[int, Held]]] = defaultdict(dict)
         """By name, what an iteration bound before it had a row, with its number at that time."""
 
-    def enter_loop(self, kind: str, site: Site, trips: int = 0) -> Loop | None:
+    def enter_loop(self, kind: str, site: Site, trips: int = 0) -> RunningLoop | None:
         """`trips` iterations have run already, if the loop began before the recording."""
         if not self._gate.follows():
             return None
-        frame = Frame(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
+        scope = LiveScope(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
         values, passes = self._journal.values.count, self._training.passes_done
-        loop = Loop(self._scopes.enter(frame), site, values, passes)
+        loop = RunningLoop(self._scopes.enter(scope), site, values, passes)
         loop.trips = trips
         return loop
 
-    def begin_iteration(self, loop: Loop | None) -> None:
+    def begin_iteration(self, loop: RunningLoop | None) -> None:
         # The hot path of plain Python.
         if loop is None or get_ident() != self._gate.following:
             return
-        training, values, frame = self._training, self._journal.values.count, loop.iteration
-        if frame is not None:
-            idle = frame.original == NONE and training.passes_done == loop.passes_done
-            if idle and frame is self._scopes.current:
+        training, values, scope = self._training, self._journal.values.count, loop.iteration
+        if scope is not None:
+            idle = scope.original == NONE and training.passes_done == loop.passes_done
+            if idle and scope is self._scopes.current:
                 # An iteration that left no trace is renumbered.
-                frame.index, frame.inflow.stop = loop.trips, values
+                scope.index, scope.inflow.stop = loop.trips, values
                 loop.trips += 1
                 return
             self.end_iteration(loop)
@@ -84,49 +84,49 @@ class PythonEvents(Watcher):
             training.begin_next(self._journal.steps.count)
         loop.passes_done = training.passes_done
         self._catch_up()
-        frame = loop.spare
-        if frame is None:
-            frame = Frame(_ITERATION, NONE, loop.frame.stack)
-            frame.site = loop.site
+        scope = loop.spare
+        if scope is None:
+            scope = LiveScope(_ITERATION, NONE, loop.scope.stack)
+            scope.site = loop.site
             # Anything from before the loop may be the first iteration's carry.
-            frame.inflow = Inflow(loop.first_value if loop.ran else 0, 0)
-        frame.index, frame.inflow.stop = loop.trips, values
+            scope.inflow = Inflow(loop.first_value if loop.ran else 0, 0)
+        scope.index, scope.inflow.stop = loop.trips, values
         loop.trips += 1
-        loop.iteration, loop.spare = self._scopes.enter(frame), None
+        loop.iteration, loop.spare = self._scopes.enter(scope), None
 
-    def end_iteration(self, loop: Loop | None) -> None:
-        if loop is None or (frame := loop.iteration) is None or get_ident() != self._gate.following:
+    def end_iteration(self, loop: RunningLoop | None) -> None:
+        if loop is None or (scope := loop.iteration) is None or get_ident() != self._gate.following:
             return
         loop.iteration = None
-        self._add_items(frame)
-        if frame.original == NONE and frame is self._scopes.current:
-            self._scopes.current, loop.spare = frame.parent or frame, frame
+        self._add_items(scope)
+        if scope.original == NONE and scope is self._scopes.current:
+            self._scopes.current, loop.spare = scope.parent or scope, scope
         else:
-            self._scopes.leave(frame)
+            self._scopes.leave(scope)
             loop.ran = True
 
-    def leave_loop(self, loop: Loop | None, error: BaseException | None = None) -> None:
+    def leave_loop(self, loop: RunningLoop | None, error: BaseException | None = None) -> None:
         if loop is not None and self._gate.follows():
             if loop.iteration is not None:
                 self._add_items(loop.iteration)
-            self._scopes.leave(loop.frame, error)
+            self._scopes.leave(loop.scope, error)
             self._count_trips(loop)
 
-    def suspend(self, loop: Loop | None) -> None:
+    def suspend(self, loop: RunningLoop | None) -> None:
         if loop is None or not self._gate.follows():
             return
-        frame, scopes = loop.frame, self._scopes
-        if frame.original == NONE and scopes.current is loop.iteration:
-            scopes.current = frame.parent or frame
+        scope, scopes = loop.scope, self._scopes
+        if scope.original == NONE and scopes.current is loop.iteration:
+            scopes.current = scope.parent or scope
         else:
             self.leave_loop(loop)
 
-    def resume(self, loop: Loop | None) -> None:
+    def resume(self, loop: RunningLoop | None) -> None:
         if loop is not None and self._gate.follows():
-            used = loop.frame.original != NONE
-            loop.frame = self._scopes.enter(loop.frame.again() if used else loop.frame)
-            if (frame := loop.iteration) is not None:
-                loop.iteration = self._scopes.enter(frame.again() if used else frame)
+            used = loop.scope.original != NONE
+            loop.scope = self._scopes.enter(loop.scope.again() if used else loop.scope)
+            if (scope := loop.iteration) is not None:
+                loop.iteration = self._scopes.enter(scope.again() if used else scope)
 
     def assigned(self, name: str, obj: Any, binding: int = Binding.ASSIGNED.value) -> None:
         if type(obj) not in _PLAIN and self._gate.follows():
@@ -154,17 +154,17 @@ class PythonEvents(Watcher):
         with past_overrides():
             self._name(element if element in known else written, obj, _DEEPEST, _STORED)
 
-    def _add_items(self, iteration: Frame) -> None:
-        for name, (number, entry) in self._items.pop(iteration, {}).items():
-            if NONE not in (iteration.row, entry.value) and number == iteration.index:
+    def _add_items(self, iteration: LiveScope) -> None:
+        for name, (number, held) in self._items.pop(iteration, {}).items():
+            if NONE not in (iteration.row, held.value) and number == iteration.index:
                 self._scopes.add_port(
-                    iteration.row, Role.NAMED, Binding.ITEM, entry.value, name=name
+                    iteration.row, Role.NAMED, Binding.ITEM, held.value, name=name
                 )
 
-    def _count_trips(self, loop: Loop) -> None:
-        loop.frame.index = loop.trips
-        if loop.frame.original != NONE:
-            self._journal.scopes.set(loop.frame.original, "index", loop.trips)
+    def _count_trips(self, loop: RunningLoop) -> None:
+        loop.scope.index = loop.trips
+        if loop.scope.original != NONE:
+            self._journal.scopes.set(loop.scope.original, "index", loop.trips)
 
     def _name(self, name: str, obj: Any, depth: int, binding: int) -> None:
         # By type, since `isinstance` would run the `__class__` of a proxy or a mock.
@@ -187,20 +187,20 @@ class PythonEvents(Watcher):
     def _name_tensor(self, name: str, tensor: Tensor, binding: int) -> None:
         if self._gate.paused and not (tensor.requires_grad and is_leaf(tensor)):
             return
-        entry, text = self._tracker.label(tensor), self._journal.texts[name]
-        self._tracker.note_requires_grad(entry, tensor)
+        held, text = self._ledger.label(tensor), self._journal.texts[name]
+        self._ledger.note_requires_grad(held, tensor)
         current = self._scopes.current
         if current.row == NONE and current.kind == _ITERATION and binding == Binding.ASSIGNED:
-            self._items[current][text] = current.index, entry
-        if entry.name == NONE:
-            self._tracker.rename(entry, text)
-        elif entry.value != NONE and not self._gate.paused:
+            self._items[current][text] = current.index, held
+        if held.name == NONE:
+            self._ledger.rename(held, text)
+        elif held.value != NONE and not self._gate.paused:
             alias = text, binding
-            if text == entry.name or alias in entry.aliases or len(entry.aliases) == _MOST_ITEMS:
+            if text == held.name or alias in held.aliases or len(held.aliases) == _MOST_ITEMS:
                 return
-            entry.aliases += (alias,)
-            row = next(frame.row for frame in self._scopes.current.lineage() if frame.row != NONE)
-            self._scopes.add_port(row, Role.NAMED, binding, entry.value, name=text)
+            held.aliases += (alias,)
+            row = next(scope.row for scope in self._scopes.current.lineage() if scope.row != NONE)
+            self._scopes.add_port(row, Role.NAMED, binding, held.value, name=text)
 
 
 def _fields_of(obj: Any) -> Iterable[tuple[str, Any]]:

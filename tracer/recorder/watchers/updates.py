@@ -13,17 +13,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...patches import patch
 from ...store import Role, ScopeKind
-from ..journal.scopes import Frame
+from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
-from ..state.state import State, Watcher
+from ..state.state import RunWatcher, State
 
 
-class Updates(Watcher):
+class Updates(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._listed = WeakIdKeyDictionary()
         """The optimizers whose parameters have been listed."""
-        self._running: list[Frame | None] = []
+        self._running: list[LiveScope | None] = []
         """An optimizer may wrap another. One that is not recorded has no scope."""
 
     def install(self, undo: ExitStack) -> None:
@@ -44,21 +44,21 @@ class Updates(Watcher):
             self._running.append(self._enter(optimizer) if self._gate.records() else None)
 
     @unoverridden
-    def _enter(self, optimizer: Any) -> Frame:
+    def _enter(self, optimizer: Any) -> LiveScope:
         scopes, name = self._scopes, self._journal.texts[type(optimizer).__name__]
         stack, number = scopes.place(sys._getframe())[0], self._training.updates_done
-        frame = scopes.enter(Frame(ScopeKind.OPTIMIZER.value, name, stack, number))
+        scope = scopes.enter(LiveScope(ScopeKind.OPTIMIZER.value, name, stack, number))
         if optimizer not in self._listed:
             self._listed[optimizer] = True
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             for slot, parameter in enumerate(p for p in parameters if not is_lazy(p)):
-                entry = self._tracker.peek(parameter) or self._tracker.read(parameter)
-                scopes.add_port(scopes.row(), Role.ARGUMENT, slot, entry.value)
-        return frame
+                held = self._ledger.peek(parameter) or self._inputs.read(parameter)
+                scopes.add_port(scopes.row(), Role.ARGUMENT, slot, held.value)
+        return scope
 
     def _after(self, error: BaseException | None) -> None:
         if self._gate.follows() and self._running:
-            if frame := self._running.pop():
-                self._scopes.leave(frame, error)
+            if scope := self._running.pop():
+                self._scopes.leave(scope, error)
             if not self._running:
                 self._training.updated()
