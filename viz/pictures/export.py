@@ -7,15 +7,15 @@ from pathlib import Path, PurePosixPath
 
 from ...tracer.recording import Recording
 from ..text.words import count
+from .choosing.catalogue import Picture, plan
+from .choosing.finding_index import FindingIndex
+from .choosing.selection import LIMIT, Selection, parse_iterations
 from .disclosure.policy import SOURCES, Disclosure
 from .errors import ExportError
-from .faults import Faults
 from .figures.compose import figure_of
+from .output.encoder import FigureEncoder, Painted
 from .output.folder import Folder
 from .output.page import page
-from .output.painter import Painted, Painter
-from .plan import Picture, plan
-from .selection import LIMIT, Selection, parse_iterations
 from .theme import THEMES
 
 FORMATS = ("svg", "png", "pdf", "dot", "html")
@@ -63,16 +63,16 @@ def export(
     target = Folder(folder)
     target.require_writable()
     shown = Disclosure(recording, source)
-    faults = Faults(shown.recording, shown.findings)
-    pictures, notes = plan(shown.recording, selection, faults)
+    flagged = FindingIndex(shown.recording, shown.findings)
+    pictures, notes = plan(shown.recording, selection, flagged)
     names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
     target.require_free(names)
 
     result = Exported(notes=notes)
-    painter = Painter("svg" if format == "html" else format, layout_seconds)
-    figures = ((p, figure_of(shown, p, faults, THEMES[theme], depth)) for p in pictures)
+    encoder = FigureEncoder("svg" if format == "html" else format, layout_seconds)
+    figures = ((p, figure_of(shown, p, flagged, THEMES[theme], depth)) for p in pictures)
     embedded: list[Painted] = []
-    for done, one in enumerate(painter.paint(figures), 1):
+    for done, one in enumerate(encoder.paint(figures), 1):
         if format == "html" and one.format == "svg":
             embedded.append(one)
         else:
@@ -80,11 +80,11 @@ def export(
         if progress:
             progress(done, len(pictures))
     result.notes += [
-        f"{cause}, so DOT is written instead: {advice}" for cause, advice in painter.problems
+        f"{cause}, so DOT is written instead: {advice}" for cause, advice in encoder.problems
     ]
-    result.complete = not painter.problems
+    result.complete = not encoder.problems
     if format == "html":
-        html = page(shown, embedded, faults, THEMES[theme], result.notes)
+        html = page(shown, embedded, flagged, THEMES[theme], result.notes)
         result.files.append(target.write(_PAGE, html.encode()))
     if old := target.leftovers(result.files):
         result.notes.append(f"left {count(len(old), 'picture')} of an earlier export, as {old[0]}")

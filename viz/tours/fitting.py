@@ -7,10 +7,10 @@ import numpy as np
 
 from ...tracer.recording import Recording
 from ..text.words import plain
-from ..ui.tour import Stop, Tour
-from .file import PLACEHOLDER, Place, TourError, WrittenStop, read_tour
+from .locating import is_named, step_at
 from .numbers import number_at
-from .places import is_named, step_at
+from .tour import Stop, Tour
+from .written import PLACEHOLDER, Locator, TourError, WrittenStop, read_tour
 
 
 def load_tour(path: str | os.PathLike[str], recording: Recording) -> Tour:
@@ -24,7 +24,7 @@ def load_tour(path: str | os.PathLike[str], recording: Recording) -> Tour:
     return Tour(plain(written.title), tuple(stops))
 
 
-def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Place]) -> Stop:
+def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Locator]) -> Stop:
     def replacement(match: re.Match[str]) -> str:
         name, aspect = match.groups()
         if name is None:
@@ -52,8 +52,8 @@ def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Place]) 
     )
 
 
-def _variable(recording: Recording, name: str, stop: WrittenStop) -> Place:
+def _variable(recording: Recording, name: str, stop: WrittenStop) -> Locator:
     """A name that `numbers` lacks is a variable of the stop's iteration, or one made only once."""
     values = recording.tables.values
     is_unique = is_named(recording, np.arange(len(values)), name).sum() == 1
-    return Place(name=name, iteration=() if is_unique else stop.at.iteration, pass_=stop.at.pass_)
+    return Locator(name=name, iteration=() if is_unique else stop.at.iteration, pass_=stop.at.pass_)

@@ -6,13 +6,13 @@ from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Role, ScopeKind
 from ..text.words import byte_size, number
-from .file import Place, TourError
-from .places import backward_of, describe, forward_step, is_in_pass, is_named, loop_at
+from .locating import backward_of, describe, forward_step, is_in_pass, is_named, loop_at
+from .written import Locator, TourError
 
 _MOST_LISTED = 8
 
 
-def number_at(recording: Recording, place: Place, aspect: str | None) -> str:
+def number_at(recording: Recording, place: Locator, aspect: str | None) -> str:
     if aspect in ("iterations", "residual_bytes"):
         return _of_loop(recording, place, aspect)
     if aspect == "backward_steps":
@@ -28,7 +28,7 @@ def number_at(recording: Recording, place: Place, aspect: str | None) -> str:
     return _written(recording, _gradient(recording, value, place) if aspect else value)
 
 
-def _of_loop(recording: Recording, place: Place, aspect: str) -> str:
+def _of_loop(recording: Recording, place: Locator, aspect: str) -> str:
     if not place.loop:
         raise TourError(f".{aspect} needs a number with a `loop`")
     loop = loop_at(recording, place, place.iteration)
@@ -40,7 +40,7 @@ def _of_loop(recording: Recording, place: Place, aspect: str) -> str:
     return byte_size(call.residual_bytes)
 
 
-def _carry(recording: Recording, place: Place, gradient: bool) -> int:
+def _carry(recording: Recording, place: Locator, gradient: bool) -> int:
     *outer, iteration = place.iteration
     carries = query.carries(recording, loop_at(recording, place, tuple(outer)))
     for carry in carries:
@@ -49,7 +49,7 @@ def _carry(recording: Recording, place: Place, gradient: bool) -> int:
     raise TourError(f"no carry fits {describe(place)}")
 
 
-def _operand(recording: Recording, place: Place, operand: int, gradient: bool) -> int:
+def _operand(recording: Recording, place: Locator, operand: int, gradient: bool) -> int:
     """A tensor argument, or the share of its gradient that this one step hands to it."""
     step = recording.step(forward_step(recording, place))
     if not 0 <= operand < len(step.inputs):
@@ -64,7 +64,7 @@ def _operand(recording: Recording, place: Place, operand: int, gradient: bool) -
     return shares[earlier] if earlier < len(shares) else NONE
 
 
-def _result(recording: Recording, place: Place) -> int:
+def _result(recording: Recording, place: Locator) -> int:
     """What a step makes; or a value of that name that no recorded step made, as a parameter."""
     values = recording.tables.values
     if place.name and not (place.line or place.op):
@@ -78,7 +78,7 @@ def _result(recording: Recording, place: Place) -> int:
     raise TourError(f"the step at {describe(place)} makes no tensor")
 
 
-def _gradient(recording: Recording, value: int, place: Place) -> int:
+def _gradient(recording: Recording, value: int, place: Locator) -> int:
     kinds = recording.tables.scopes.kind
     for port in recording.gradients(value):
         is_whole = port.role == Role.RECEIVED and kinds[port.scope] != ScopeKind.ITERATION

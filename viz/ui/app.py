@@ -9,6 +9,7 @@ from textual.binding import BindingType
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
 from ..cursor import Position, Stuck
+from ..tours.tour import Tour
 from .background import build_indexes, in_thread, is_short
 from .help import HelpScreen, Palette
 from .keys import bindings
@@ -16,7 +17,6 @@ from .moving import Moving
 from .probes.faults import analyse
 from .theme import DARK, LIGHT
 from .tools import Tools
-from .tour import Tour
 from .workbench import VIEWS
 
 _CAUSES_OF_A_RAISE = ("exception", "inplace", "freed_graph")

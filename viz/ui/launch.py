@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from ...tracer.recording import Recording
-from .tour import Tour
+from ..tours.tour import Tour
 
 
 class NoTerminalError(RuntimeError):

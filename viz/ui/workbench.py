@@ -15,6 +15,7 @@ from ...tracer.store import NONE
 from ..cursor import Position
 from ..graph import View
 from ..text.words import count
+from ..tours.tour import Tour
 from . import frame
 from .canvas import GraphCanvas
 from .panes.breakpoints import BreakpointsPane
@@ -34,7 +35,6 @@ from .panes.values import ValuesPane
 from .probes.faults import Faults
 from .session import Session
 from .theme import DARK, THEMES
-from .tour import Tour
 from .widgets.bars import Bar, Button, Buttons
 from .widgets.deck import Deck
 from .widgets.lines import Line

@@ -7,8 +7,8 @@ import pytest
 from gradwalk.tracer import query
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz import export
-from gradwalk.viz.pictures.figures.timeline import MOST_POINTS, sampled
 from gradwalk.viz.pictures.figures.tree import sizes_of
+from gradwalk.viz.pictures.parts.curves import MOST_POINTS, sampled
 from support import record_case, record_source
 from support.graphs import rows
 from support.pictures import card, texts

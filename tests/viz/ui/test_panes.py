@@ -1,8 +1,8 @@
 import pytest
 
+from gradwalk.viz.tours.tour import Stop, Tour
 from gradwalk.viz.ui import background
 from gradwalk.viz.ui.keys import ALL_COMMANDS
-from gradwalk.viz.ui.tour import Stop, Tour
 from support import record_case, record_source
 from support.graphs import LSTM, TRAINING, recorded, step_of
 from support.ui import DOUBLING, LARGE, SMALL, opened, piloted

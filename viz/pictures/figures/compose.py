@@ -7,18 +7,18 @@ from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...graph import Drawing, Opened, View, draw
+from ..choosing.catalogue import Picture
+from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
-from ..faults import Faults
-from ..graphviz.layout import Layouts
+from ..graphviz.layout import Placer
 from ..graphviz.sheet import Sheet
+from ..parts.curves import carry_series, training_series
 from ..parts.excerpt import lines_of
 from ..parts.heading import heading_of
 from ..parts.legend import entries_for
-from ..plan import Picture
 from ..theme import Theme
 from .graph import GraphFigure, arrange
 from .overview import carry_overview, training_overview
-from .timeline import carry_series, training_series
 from .tree import tree
 
 Figure = GraphFigure | Sheet
@@ -27,21 +27,25 @@ _DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "ove
 
 
 def figure_of(
-    shown: Disclosure, picture: Picture, faults: Faults, theme: Theme, depth: int | None = None
+    shown: Disclosure,
+    picture: Picture,
+    flagged: FindingIndex,
+    theme: Theme,
+    depth: int | None = None,
 ) -> Figure:
     recording = shown.recording
-    findings = faults.within(picture.scope, picture.pass_)
+    findings = flagged.within(picture.scope, picture.pass_)
     if picture.view == "forward":
         findings = [finding for finding in findings if finding.phase == "forward"]
     if picture.view == "tree":
         title = heading_of(recording, picture, findings)
-        return tree(recording, picture, title, faults, theme)
+        return tree(recording, picture, title, flagged, theme)
     if picture.view == "overview":
-        title = heading_of(recording, picture._replace(pass_=NONE), faults.within(picture.scope))
+        title = heading_of(recording, picture._replace(pass_=NONE), flagged.within(picture.scope))
         # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
         is_first = query.passes_through(recording, picture.scope)[:1] == [picture.pass_]
         if is_first and (series := carry_series(recording, picture.scope)):
-            return carry_overview(recording, picture.scope, series, title, faults, theme)
+            return carry_overview(recording, picture.scope, series, title, flagged, theme)
         if series := training_series(recording, picture.scope):
             return training_overview(series, title, theme)
         depth = 0
@@ -62,9 +66,9 @@ def figure_of(
     )
 
 
-def placed(figure: Figure, layouts: Layouts, bitmap: bool = False) -> str:
+def placed(figure: Figure, placer: Placer, bitmap: bool = False) -> str:
     """DOT in which everything has its position."""
-    return (figure if isinstance(figure, Sheet) else figure.sheet(layouts)).source(bitmap)
+    return (figure if isinstance(figure, Sheet) else figure.sheet(placer)).source(bitmap)
 
 
 def loose(figure: Figure) -> str:

@@ -7,11 +7,11 @@ from graphviz import Digraph
 
 from ...graph import Drawing
 from ..graphviz.diagram import Card, Diagram, new_graph
-from ..graphviz.layout import Layouts, Point, Rectangle
+from ..graphviz.layout import Placer, Point, Rectangle
 from ..graphviz.markup import Text, cell, table
 from ..graphviz.sheet import MARGIN, Sheet
 from ..parts import heading, styles
-from ..parts.excerpt import Line, paint_excerpt
+from ..parts.excerpt import CodeLine, paint_excerpt
 from ..parts.heading import Heading
 from ..parts.legend import Entry, legend_rows, paint_legend
 from ..parts.residuals import Residual, column_height, paint_residuals, residuals_of
@@ -25,7 +25,7 @@ _MOST_WIRED = 8
 """With more residuals than this their wires would hide the graphs, so readers name them."""
 
 
-class Block(NamedTuple):
+class Panel(NamedTuple):
     diagram: Diagram
     title: str = ""
 
@@ -35,21 +35,21 @@ class GraphFigure:
     heading: Heading
     legend: list[Entry]
     theme: Theme
-    blocks: list[Block]
+    panels: list[Panel]
     residuals: list[Residual] = field(default_factory=list)
-    code: list[Line] = field(default_factory=list)
+    code: list[CodeLine] = field(default_factory=list)
 
     def loose(self) -> str:
         """DOT with no positions: it needs no Graphviz to write, and can be edited."""
         lines = self.heading.lines(self.theme, 600)
         title = table([cell(line, 1, line.height, "left") for line in lines])
         graph = new_graph(bgcolor=self.theme.paper, label=f"<{title}>", labelloc="t", labeljust="l")
-        for index, block in enumerate(self.blocks):
-            label = f"<{self._title(block.title).markup()}>"
+        for index, panel in enumerate(self.panels):
+            label = f"<{self._title(panel.title).markup()}>"
             style = {"label": label, **styles.frame(self.theme.forward.line)}
-            part = Digraph(f"cluster_{index}", graph_attr=style) if block.title else graph
-            block.diagram.write(part)
-            if block.title:
+            part = Digraph(f"cluster_{index}", graph_attr=style) if panel.title else graph
+            panel.diagram.write(part)
+            if panel.title:
                 graph.subgraph(part)
         for card, maker, readers in self.residuals:
             graph.node(card.id, **card.attributes())
@@ -59,31 +59,31 @@ class GraphFigure:
         graph.node("legend", f"<{legend}>", shape="none")
         return graph.source
 
-    def sheet(self, layouts: Layouts) -> Sheet:
+    def sheet(self, placer: Placer) -> Sheet:
         sheet = Sheet(self.theme)
-        placed = [layouts.of(block.diagram) for block in self.blocks]
+        placed = [placer.of(panel.diagram) for panel in self.panels]
         height = max(column_height(self.residuals), *(layout.height for layout in placed))
         areas: list[dict[str, Rectangle]] = []
         left, gap = float(MARGIN), None
-        for index, (block, layout) in enumerate(zip(self.blocks, placed, strict=True)):
+        for index, (panel, layout) in enumerate(zip(self.panels, placed, strict=True)):
             if index == 1 and self.residuals:
                 between = max(card.width for card, _, _ in self.residuals) + 2 * _GAP
                 gap = Rectangle(left - _GAP / 2, heading.HEIGHT + _TITLE, between, height)
                 left += between - _GAP / 2
             corner, width = (left, float(heading.HEIGHT)), layout.width
-            if block.title:
-                title = self._title(block.title)
+            if panel.title:
+                title = self._title(panel.title)
                 width = max(width, title.width) + 2 * _PADDING
                 area = Rectangle(*corner, width, height + _TITLE + _PADDING)
-                ink = self.theme.gradient if block.diagram.upward else self.theme.forward
+                ink = self.theme.gradient if panel.diagram.upward else self.theme.forward
                 sheet.frame(area, styles.frame(ink.line), title)
                 spare = (width - layout.width, height - layout.height)
                 corner = (left + spare[0] / 2, heading.HEIGHT + _TITLE + spare[1] / 2)
-            sheet.diagram(block.diagram, layout, corner)
+            sheet.diagram(panel.diagram, layout, corner)
             areas.append(
-                {c.id: _area(c, layout.centres[c.id], corner) for c in block.diagram.cards}
+                {c.id: _area(c, layout.centres[c.id], corner) for c in panel.diagram.cards}
             )
-            left += width + (_GAP / 2 if block.title else _GAP)
+            left += width + (_GAP / 2 if panel.title else _GAP)
         if gap:
             above = (gap.left + gap.width / 2, heading.HEIGHT + 13)
             sheet.text(self._title("residuals"), above, "center")
@@ -102,16 +102,16 @@ def _area(card: Card, centre: Point, corner: Point) -> Rectangle:
     return Rectangle(left, top, card.width, card.height)
 
 
-def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Block], list[Residual]]:
+def arrange(drawing: Drawing, view: str, theme: Theme) -> tuple[list[Panel], list[Residual]]:
     if drawing.structure.view != "joint":
-        return [Block(diagram_of(drawing, theme))], []
+        return [Panel(diagram_of(drawing, theme))], []
     forward = diagram_of(drawing, theme, backward=False)
     if view != "f-df":
         reverse = diagram_of(drawing, theme, backward=True)
-        return [Block(forward, "forward ↓"), Block(reverse, "reverse block ↑")], []
+        return [Panel(forward, "forward ↓"), Panel(reverse, "reverse block ↑")], []
     residuals = residuals_of(drawing, theme)
     wired = len(residuals) <= _MOST_WIRED
     df = diagram_of(drawing, theme, True, saved_tags=not wired)
     if not wired:
         residuals = [Residual(residual.card, "", []) for residual in residuals]
-    return [Block(forward, "f ↓"), Block(df, "df ↑")], residuals
+    return [Panel(forward, "f ↓"), Panel(df, "df ↑")], residuals

@@ -6,17 +6,17 @@ from itertools import pairwise
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...text.words import number
-from ..faults import Faults
+from ..choosing.finding_index import FindingIndex
 from ..graphviz.diagram import Card, Row
 from ..graphviz.layout import Rectangle
 from ..graphviz.markup import Text, shortened
 from ..graphviz.sheet import MARGIN, Sheet
 from ..parts import heading, styles
 from ..parts.chart import paint_chart, series_entries
+from ..parts.curves import Curve, branches_taken
 from ..parts.heading import Heading
 from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
 from ..theme import Theme
-from .timeline import Series, branches_taken
 
 _MOST_BOXES = 12
 _BOX, _LINK, _LANE = 46, 54, 30
@@ -26,9 +26,9 @@ _CHART = 230
 def carry_overview(
     recording: Recording,
     loop: int,
-    every: list[Series],
+    every: list[Curve],
     title: Heading,
-    faults: Faults,
+    flagged: FindingIndex,
     theme: Theme,
 ) -> Sheet:
     series = every[: len(theme.series)]
@@ -36,7 +36,7 @@ def carry_overview(
     numbers = recording.tables.scopes.index[rows]
     iterations = dict(zip(numbers.tolist(), rows.tolist(), strict=True))
     trips = len(series[0].norms)
-    faulty = [number for number, row in iterations.items() if row in faults]
+    faulty = [number for number, row in iterations.items() if row in flagged]
     stretches = _stretches(trips, faulty)
 
     sheet = Sheet(theme)
@@ -58,7 +58,7 @@ def carry_overview(
     for index, stretch in enumerate(stretches):
         x = chart.left + pitch * (index + 0.5)
         row = iterations.get(stretch[0], NONE) if len(stretch) == 1 else NONE
-        _paint_box(sheet, stretch, row in faults, (x, top + height / 2), height)
+        _paint_box(sheet, stretch, row in flagged, (x, top + height / 2), height)
         taken = branches_taken(recording, row) if row != NONE else []
         for line, name in enumerate(taken[:3]):
             words = Text(f"✓ {shortened(name, 14)}", theme.text, 10)
@@ -81,7 +81,7 @@ def carry_overview(
     return sheet
 
 
-def training_overview(series: list[Series], title: Heading, theme: Theme) -> Sheet:
+def training_overview(series: list[Curve], title: Heading, theme: Theme) -> Sheet:
     """No gradient crosses the iterations of a training loop, so it has only the chart."""
     sheet = Sheet(theme)
     chart = Rectangle(MARGIN + 56, heading.HEIGHT + 34, 600, 280)
@@ -118,7 +118,7 @@ def _paint_box(
 
 
 def _paint_links(
-    sheet: Sheet, series: list[Series], iteration: int, span: tuple[float, float], top: float
+    sheet: Sheet, series: list[Curve], iteration: int, span: tuple[float, float], top: float
 ) -> None:
     """What passes between an iteration and the one before."""
     theme, (start, end) = sheet.theme, span

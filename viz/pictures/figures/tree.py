@@ -9,7 +9,8 @@ from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Column
 from ...text.words import number
-from ..faults import Faults
+from ..choosing.catalogue import Picture
+from ..choosing.finding_index import FindingIndex
 from ..graphviz.diagram import Style
 from ..graphviz.layout import Point
 from ..graphviz.markup import Text
@@ -17,7 +18,6 @@ from ..graphviz.sheet import MARGIN, Sheet
 from ..parts import heading, styles
 from ..parts.heading import Heading
 from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
-from ..plan import Picture
 from ..theme import Theme
 
 _MOST_ELEMENTS = 16
@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
 
 def tree(
-    recording: Recording, picture: Picture, title: Heading, faults: Faults, theme: Theme
+    recording: Recording, picture: Picture, title: Heading, flagged: FindingIndex, theme: Theme
 ) -> Sheet:
     levels = query.levels(recording, picture.scope)
     length = levels[0].targets.stop
@@ -51,7 +51,7 @@ def tree(
     top = heading.HEIGHT + 66
     for index, level in enumerate(levels):
         y = top + _ROW * (index + 1)
-        color, mark = (theme.fault.line, " ✗") if level.iteration in faults else (theme.text, "")
+        color, mark = (theme.fault.line, " ✗") if level.iteration in flagged else (theme.text, "")
         sheet.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
         pairs = f"{len(level.targets):,} {'pair' if len(level.targets) == 1 else 'pairs'}"
         sheet.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))

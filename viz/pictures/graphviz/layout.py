@@ -28,7 +28,7 @@ class Route(NamedTuple):
     tip: Point | None = None
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     width: float
     height: float
     centres: dict[str, Point]
@@ -37,12 +37,12 @@ class Layout(NamedTuple):
     """By the wire's index."""
 
 
-class Layouts:
+class Placer:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._known: dict[str, Layout | RenderError] = {}
+        self._known: dict[str, Placement | RenderError] = {}
 
-    def of(self, diagram: Diagram) -> Layout:
+    def of(self, diagram: Diagram) -> Placement:
         """A shape that failed fails again at once, so a slow one costs its time limit only once."""
         graph = new_graph()
         diagram.write(graph, blank=True)
@@ -57,7 +57,7 @@ class Layouts:
             raise known
         return known
 
-    def _lay_out(self, graph: Digraph) -> Layout:
+    def _lay_out(self, graph: Digraph) -> Placement:
         layout = _read(json.loads(self._renderer.lay_out(graph.source)))
         if layout.width < max(_WIDE * layout.height, 600):
             return layout
@@ -66,14 +66,14 @@ class Layouts:
         return _read(json.loads(self._renderer.lay_out(graph.source)))
 
 
-def _read(graph: dict[str, Any]) -> Layout:
+def _read(graph: dict[str, Any]) -> Placement:
     left, bottom, right, top = map(float, graph["bb"].split(","))
 
     def point(text: str) -> Point:
         x, y = text.split(",")[-2:]
         return float(x) - left, top - float(y)
 
-    layout = Layout(right - left, top - bottom, {}, {}, {})
+    layout = Placement(right - left, top - bottom, {}, {}, {})
     for item in graph.get("objects", []):
         if "pos" in item:
             layout.centres[item["name"]] = point(item["pos"])

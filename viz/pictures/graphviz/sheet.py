@@ -9,7 +9,7 @@ from graphviz import Digraph
 
 from ..theme import FONT, Theme
 from .diagram import Card, Diagram, Style, box
-from .layout import Layout, Point, Rectangle, Route
+from .layout import Placement, Point, Rectangle, Route
 from .markup import Text, cell, table
 
 MARGIN = 24
@@ -91,7 +91,7 @@ class Sheet:
             controls += [(tip[0], last[1]), (tip[0], last[1]), neck]
         self._spline(Route(controls, tip), style)
 
-    def diagram(self, diagram: Diagram, layout: Layout, corner: Point) -> None:
+    def diagram(self, diagram: Diagram, layout: Placement, corner: Point) -> None:
         def moved(point: Point) -> Point:
             return point[0] + corner[0], point[1] + corner[1]
 

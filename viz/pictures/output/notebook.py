@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
+from ..choosing.catalogue import Picture
+from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
-from ..faults import Faults
 from ..figures.compose import Figure, figure_of
-from ..figures.graph import Block, GraphFigure
+from ..figures.graph import GraphFigure, Panel
 from ..parts.heading import Heading
 from ..parts.legend import entries_for
 from ..parts.wiring import diagram_of
-from ..plan import Picture
 from ..theme import LIGHT
-from .painter import Painter
+from .encoder import FigureEncoder
 
 if TYPE_CHECKING:
     from ....core import Graph
@@ -33,11 +33,11 @@ def recording_svg(recording: Recording) -> str | None:
     if not len(recording):
         return None
     shown = Disclosure(recording)
-    faults = Faults(shown.recording, shown.findings)
-    passes = [faults.pass_of(finding) for finding in faults.within(0)[:1]]
+    flagged = FindingIndex(shown.recording, shown.findings)
+    passes = [flagged.pass_of(finding) for finding in flagged.within(0)[:1]]
     pass_ = next(iter(passes + query.passes_through(recording, 0)), NONE)
     picture = Picture(_NAME, "forward" if pass_ == NONE else "backward", 0, pass_)
-    return _svg(figure_of(shown, picture, faults, LIGHT))
+    return _svg(figure_of(shown, picture, flagged, LIGHT))
 
 
 def graph_svg(graph: "Graph") -> str | None:
@@ -46,13 +46,13 @@ def graph_svg(graph: "Graph") -> str | None:
     drawing = drawing_of(graph.block, graph.forward)
     title = Heading(f"Graph of {graph.block.name}", graph.block.note)
     legend = entries_for(drawing, LIGHT, measured=False)
-    return _svg(GraphFigure(title, legend, LIGHT, [Block(diagram_of(drawing, LIGHT))]))
+    return _svg(GraphFigure(title, legend, LIGHT, [Panel(diagram_of(drawing, LIGHT))]))
 
 
 def _svg(figure: Figure) -> str | None:
-    painter = Painter("svg", _LAYOUT_SECONDS)
-    (painted,) = painter.paint([(Picture(_NAME, "", 0), figure)])
-    if painter.problems:
-        warnings.warn(f"gradwalk: {painter.problems[0].cause}", stacklevel=1)
+    encoder = FigureEncoder("svg", _LAYOUT_SECONDS)
+    (painted,) = encoder.paint([(Picture(_NAME, "", 0), figure)])
+    if encoder.problems:
+        warnings.warn(f"gradwalk: {encoder.problems[0].cause}", stacklevel=1)
         return None
     return painted.svg

@@ -12,21 +12,25 @@ from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...text.words import count, number, plain, source_lines
+from ..choosing.finding_index import FindingIndex, place_of
 from ..disclosure.policy import Disclosure
-from ..faults import Faults, place_of
 from ..figures.graph import GraphFigure
-from ..figures.timeline import Series, carry_series, sampled, training_series
+from ..parts.curves import Curve, carry_series, sampled, training_series
 from ..parts.heading import run_name
 from ..theme import Theme
-from .painter import Painted
+from .encoder import Painted
 
 
 def page(
-    shown: Disclosure, pictures: list[Painted], faults: Faults, theme: Theme, notes: list[str]
+    shown: Disclosure,
+    pictures: list[Painted],
+    flagged: FindingIndex,
+    theme: Theme,
+    notes: list[str],
 ) -> str:
     recording = shown.recording
     entries = [_picture(recording, one) for one in pictures]
-    findings = [_finding(shown, finding, pictures, faults) for finding in shown.findings]
+    findings = [_finding(shown, finding, pictures, flagged) for finding in shown.findings]
     wanted = {file for entry in entries for file, _, _ in entry["lines"]}
     wanted |= {finding["site"][0] for finding in findings if finding["site"]}
     data = {
@@ -118,18 +122,18 @@ def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
     ]
 
 
-def _by_iteration(recording: Recording, loop: int) -> list[Series]:
+def _by_iteration(recording: Recording, loop: int) -> list[Curve]:
     """The training steps of a loop in which each iteration is one."""
     series = training_series(recording, loop)
     return [one for one in series if len(one.norms) == recording.scope(loop).index]
 
 
 def _finding(
-    shown: Disclosure, finding: Finding, pictures: list[Painted], faults: Faults
+    shown: Disclosure, finding: Finding, pictures: list[Painted], flagged: FindingIndex
 ) -> dict[str, Any]:
     def fit(index: int) -> tuple[bool, bool, int]:
         picture = pictures[index].picture
-        is_there = finding in faults.within(picture.scope, picture.pass_)
+        is_there = finding in flagged.within(picture.scope, picture.pass_)
         wanted = "overview" if finding.kind in ("vanishing", "exploding") else finding.phase
         is_graph = picture.view == wanted or (picture.view == "backward" and wanted == "forward")
         return is_there, is_there and is_graph, picture.scope

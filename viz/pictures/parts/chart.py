@@ -4,11 +4,11 @@ import math
 from itertools import groupby
 
 from ...text.words import number
-from ..figures.timeline import Series, sampled
 from ..graphviz.layout import Point, Rectangle
 from ..graphviz.markup import Text, shortened
 from ..graphviz.sheet import Sheet
 from ..theme import Theme
+from .curves import Curve, sampled
 from .legend import Entry
 
 _MARKERS = ("circle", "square", "diamond", "triangle")
@@ -17,13 +17,13 @@ _BAND = 22
 """The height of the rows above and below the scale, for what a logarithm cannot place."""
 
 
-def series_entries(series: list[Series], theme: Theme) -> list[Entry]:
+def series_entries(series: list[Curve], theme: Theme) -> list[Entry]:
     return [
         Entry(shortened(one.name, 24), _marker(theme, index)) for index, one in enumerate(series)
     ]
 
 
-def paint_chart(sheet: Sheet, series: list[Series], area: Rectangle) -> None:
+def paint_chart(sheet: Sheet, series: list[Curve], area: Rectangle) -> None:
     """The iterations divide the area's width equally."""
     theme = sheet.theme
     trips = len(series[0].norms)

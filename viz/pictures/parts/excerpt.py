@@ -15,7 +15,7 @@ _MOST_COLUMNS = 60
 _ROW = 15
 
 
-class Line(NamedTuple):
+class CodeLine(NamedTuple):
     file: str
     """Its short name."""
     number: int
@@ -23,7 +23,7 @@ class Line(NamedTuple):
     faulty: bool
 
 
-def lines_of(shown: Disclosure, drawing: Drawing) -> list[Line]:
+def lines_of(shown: Disclosure, drawing: Drawing) -> list[CodeLine]:
     """In the order of the source."""
     recording = shown.recording
     stacks = recording.tables.steps.stack
@@ -36,13 +36,13 @@ def lines_of(shown: Disclosure, drawing: Drawing) -> list[Line]:
             is_culprit = bool(marks.born or marks.failed) and not node.open
             faulty[site.file, site.line] = faulty.get((site.file, site.line)) or is_culprit
     return [
-        Line(shown.file_name(file), number, shown.lines(file)[number], is_faulty)
+        CodeLine(shown.file_name(file), number, shown.lines(file)[number], is_faulty)
         for (file, number), is_faulty in sorted(faulty.items())
         if number in shown.lines(file)
     ]
 
 
-def paint_excerpt(sheet: Sheet, lines: list[Line], corner: Point) -> float:
+def paint_excerpt(sheet: Sheet, lines: list[CodeLine], corner: Point) -> float:
     """Returns the top of the free space below it."""
     theme, (left, top) = sheet.theme, corner
     shown = lines[:_MOST_LINES]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Scope, ScopeKind
-from ..faults import place_of
+from ..choosing.catalogue import Picture
+from ..choosing.finding_index import place_of
 from ..graphviz.markup import Text
 from ..graphviz.sheet import MARGIN, Sheet
-from ..plan import Picture
 from ..theme import Theme
 
 HEIGHT = 104

@@ -7,8 +7,8 @@ from textual.content import Content
 
 from ...cursor import Stuck
 from ...text.words import plain
+from ...tours.tour import Stop, Tour
 from ..session import Session
-from ..tour import Stop, Tour
 from ..widgets.lines import Line, wrap
 from ..widgets.pane import Pane
 

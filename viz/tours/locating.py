@@ -8,10 +8,10 @@ from ...tracer.query import pass_of, short_op
 from ...tracer.query.scanning import has_text
 from ...tracer.recording import Recording
 from ...tracer.store import Column, OperandFlag, ScopeKind, Site, StepFlag, decode_stack
-from .file import Place, TourError
+from .written import Locator, TourError
 
 
-def step_at(recording: Recording, place: Place) -> int:
+def step_at(recording: Recording, place: Locator) -> int:
     """A backward's last step is meant, where its result is there to see."""
     step = forward_step(recording, place)
     if place.phase == "forward":
@@ -19,7 +19,7 @@ def step_at(recording: Recording, place: Place) -> int:
     return recording.scope(backward_of(recording, step, place)).stop - 1
 
 
-def forward_step(recording: Recording, place: Place) -> int:
+def forward_step(recording: Recording, place: Locator) -> int:
     steps, operands = recording.tables.steps, recording.tables.operands
     fits = steps.flags & StepFlag.BACKWARD.value == 0
     if place.line or place.file:
@@ -38,14 +38,14 @@ def forward_step(recording: Recording, place: Place) -> int:
     raise TourError(f"no step fits {describe(place)}")
 
 
-def backward_of(recording: Recording, step: int, place: Place) -> int:
+def backward_of(recording: Recording, step: int, place: Locator) -> int:
     for row in recording.backward_scopes(step).tolist():
         if is_in_pass(recording, row, place):
             return row
     raise TourError(f"no backward ran for {describe(place)}")
 
 
-def loop_at(recording: Recording, place: Place, outer: tuple[int, ...]) -> int:
+def loop_at(recording: Recording, place: Locator, outer: tuple[int, ...]) -> int:
     scopes = recording.tables.scopes
     fits = (scopes.kind == ScopeKind.LOOP.value) & (scopes.original == np.arange(len(scopes)))
     for row in np.flatnonzero(fits).tolist():
@@ -59,7 +59,7 @@ def is_named(recording: Recording, values: Column, name: str) -> Column:
     return has_text(recording, recording.tables.values.name[values], name.__eq__)
 
 
-def is_in_pass(recording: Recording, row: int, place: Place) -> bool:
+def is_in_pass(recording: Recording, row: int, place: Locator) -> bool:
     return place.pass_ in (None, recording.tables.scopes.index[pass_of(recording, row)])
 
 
@@ -73,11 +73,11 @@ def lies_within(recording: Recording, scope: int, iteration: tuple[int, ...]) ->
     )
 
 
-def describe(place: Place) -> str:
+def describe(place: Locator) -> str:
     given = {
         key.rstrip("_"): list(value) if isinstance(value, tuple) else value
         for key, value in place._asdict().items()
-        if value != Place._field_defaults[key]
+        if value != Locator._field_defaults[key]
     }
     return "{ " + ", ".join(f"{key} = {value!r}" for key, value in given.items()) + " }"
 

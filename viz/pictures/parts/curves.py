@@ -13,7 +13,7 @@ from ....tracer.store import NONE, ScopeKind
 MOST_POINTS = 240
 
 
-class Series(NamedTuple):
+class Curve(NamedTuple):
     name: str
     norms: list[float | None]
     """By iteration. None where no gradient reached it."""
@@ -21,15 +21,13 @@ class Series(NamedTuple):
     """The number of the first entry."""
 
 
-def carry_series(recording: Recording, loop: int) -> list[Series]:
+def carry_series(recording: Recording, loop: int) -> list[Curve]:
     """The carries that a gradient reached."""
-    series = [
-        Series(f"∇{carry.name}", carry.grad_norms) for carry in query.carries(recording, loop)
-    ]
+    series = [Curve(f"∇{carry.name}", carry.grad_norms) for carry in query.carries(recording, loop)]
     return [one for one in series if any(norm is not None for norm in one.norms)]
 
 
-def training_series(recording: Recording, loop: int) -> list[Series]:
+def training_series(recording: Recording, loop: int) -> list[Curve]:
     """The loss and the gradient norm by training step, if the loop holds several."""
     table, row = recording.tables.training_steps, recording.scope(loop)
     starts = recording.tables.scopes.first[table.scope]
@@ -47,7 +45,7 @@ def training_series(recording: Recording, loop: int) -> list[Series]:
     for name, column in columns.items():
         known = dict(zip(numbers, column.tolist(), strict=True))
         every = range(numbers[0], numbers[-1] + 1)
-        series.append(Series(name, [known.get(number) for number in every], numbers[0]))
+        series.append(Curve(name, [known.get(number) for number in every], numbers[0]))
     return series
 
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from pathlib import PurePath
 
-from ...tracer import query
-from ...tracer.analysis import Finding
-from ...tracer.recording import Recording
-from ...tracer.store import NONE
+from ....tracer import query
+from ....tracer.analysis import Finding
+from ....tracer.recording import Recording
+from ....tracer.store import NONE
 
 
-class Faults:
+class FindingIndex:
     """The errors and warnings of a run, by the original rows of the scopes that they lie in."""
 
     def __init__(self, recording: Recording, findings: list[Finding]) -> None:

@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
-from ..ui.tour import Pane, View
+from .tour import Pane, View
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}.]*)(?:\.([^{}]*))?\}")
 ASPECTS = ("grad", "backward_steps", "iterations", "residual_bytes")
@@ -25,7 +25,7 @@ class TourError(Exception):
     """The tour cannot be read, or does not fit the run. The message is one line for the user."""
 
 
-class Place(NamedTuple):
+class Locator(NamedTuple):
     """Picks the first step that fits all that is given."""
 
     file: str = ""
@@ -43,19 +43,19 @@ class Place(NamedTuple):
 
 
 class WrittenStop(NamedTuple):
-    at: Place
+    at: Locator
     text: str
     view: View | None = None
     pane: Pane = "graph"
     question: str = ""
     answer: str = ""
-    answer_at: Place | None = None
+    answer_at: Locator | None = None
 
 
 @dataclass(frozen=True)
 class TourFile:
     title: str
-    numbers: dict[str, Place]
+    numbers: dict[str, Locator]
     stops: tuple[WrittenStop, ...]
 
 
@@ -96,7 +96,7 @@ def _stop(table: Any, where: str) -> WrittenStop:
     return WrittenStop(**fields)
 
 
-def _place(table: Any, keys: dict[str, Any], where: str) -> Place:
+def _place(table: Any, keys: dict[str, Any], where: str) -> Locator:
     if isinstance(table, dict) and "iteration" in table and type(table["iteration"]) is not list:
         table = {**table, "iteration": [table["iteration"]]}
     _check(table, keys, where)
@@ -106,7 +106,7 @@ def _place(table: Any, keys: dict[str, Any], where: str) -> Place:
     if "carry" in table and not ("loop" in table and iteration):
         raise TourError(f"{where} names a carry, so it needs a `loop` and an `iteration`")
     fields = {"pass_" if key == "pass" else key: value for key, value in table.items()}
-    return Place(**fields)._replace(iteration=iteration)
+    return Locator(**fields)._replace(iteration=iteration)
 
 
 def _check(table: Any, keys: dict[str, Any], where: str, *required: str) -> None:

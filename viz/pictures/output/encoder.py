@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..choosing.catalogue import Picture
 from ..figures.compose import Figure, loose, placed
-from ..graphviz.layout import Layouts
+from ..graphviz.layout import Placer
 from ..graphviz.renderer import Renderer, RenderError, TooSlow
-from ..plan import Picture
 
 _BATCH = 16
 
@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     advice: str
 
 
-class Painter:
+class FigureEncoder:
     def __init__(self, format: str, layout_seconds: float) -> None:
         self.problems: list[Problem] = []
         """One for each reason why DOT came instead."""
@@ -40,11 +40,11 @@ class Painter:
         if renderer is None:
             yield from (_as_dot(*job) for job in figures)
             return
-        layouts = Layouts(renderer)
+        placer = Placer(renderer)
         batch: dict[Picture, tuple[Figure, str]] = {}
         for picture, figure in figures:
             try:
-                batch[picture] = figure, placed(figure, layouts, bitmap=self._format == "png")
+                batch[picture] = figure, placed(figure, placer, bitmap=self._format == "png")
             except RenderError as error:
                 yield self._given_up(picture, figure, error)
             if len(batch) == _BATCH:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracer import query
-from ...tracer.recording import Recording
-from ...tracer.store import NONE, Scope, ScopeFlag, ScopeKind
-from .errors import ExportError
-from .faults import Faults
+from ....tracer import query
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Scope, ScopeFlag, ScopeKind
+from ..errors import ExportError
+from .finding_index import FindingIndex
 from .selection import Selection
 
 _BODY_VIEWS = ("forward", "joint", "f-df")
@@ -32,25 +32,25 @@ class Plan(NamedTuple):
     notes: list[str]
 
 
-def plan(recording: Recording, selection: Selection, faults: Faults) -> Plan:
+def plan(recording: Recording, selection: Selection, flagged: FindingIndex) -> Plan:
     if not len(recording):
         raise ExportError("the recording holds no step to draw")
-    planner = _Planner(recording, selection, faults)
+    lister = _Lister(recording, selection, flagged)
     limit = selection.limit
-    pictures = list(islice(planner.pictures(), None if limit is None else limit + 1))
+    pictures = list(islice(lister.pictures(), None if limit is None else limit + 1))
     if not pictures:
         raise ExportError("no picture fits that choice of loop, pass, view and iterations")
     if limit is None or len(pictures) <= limit:
         return Plan(pictures, [])
-    planner.thin = True
-    pictures = list(planner.pictures())
+    lister.thin = True
+    pictures = list(lister.pictures())
     drawn = "the first and last iterations and those with findings"
     if len(pictures) > limit and not selection.iterations:
         # Very many loops stay too many. The sort is stable, so the first stay beside the faults.
-        kept = set(sorted(pictures, key=lambda picture: picture.scope not in faults)[:limit])
+        kept = set(sorted(pictures, key=lambda picture: picture.scope not in flagged)[:limit])
         pictures = [picture for picture in pictures if picture in kept]
         drawn += ", of the first loops,"
-    elif not planner.thinned:
+    elif not lister.thinned:
         return Plan(pictures, [])
     advice = "choose with --loop and --iterations, or take all with --all"
     return Plan(pictures, [f"there are over {limit} pictures, so only {drawn} are drawn: {advice}"])
@@ -66,9 +66,9 @@ def padded(number: int, trips: int) -> str:
     return f"{number:0{max(3, len(str(trips - 1)))}}"
 
 
-class _Planner:
-    def __init__(self, recording: Recording, selection: Selection, faults: Faults) -> None:
-        self._recording, self._selection, self._faults = recording, selection, faults
+class _Lister:
+    def __init__(self, recording: Recording, selection: Selection, flagged: FindingIndex) -> None:
+        self._recording, self._selection, self._flagged = recording, selection, flagged
         self.thin = self.thinned = False
         scopes = recording.tables.scopes
         is_call = np.isin(scopes.kind, (ScopeKind.LOOP, ScopeKind.CONDITIONAL))
@@ -132,8 +132,8 @@ class _Planner:
     def _representative(self, rows: list[int], has_backward: bool) -> int:
         """One with a finding; or else from the middle, as the ends are seldom typical."""
         middle = len(rows) // 2
-        order = [row for row in rows if row in self._faults] + rows[middle:] + rows[:middle]
-        is_forward_fault = any(f.phase == "forward" for f in self._faults.within(order[0]))
+        order = [row for row in rows if row in self._flagged] + rows[middle:] + rows[:middle]
+        is_forward_fault = any(f.phase == "forward" for f in self._flagged.within(order[0]))
         if is_forward_fault or not has_backward:
             return order[0]
         return next((row for row in order if self._passes(row)), order[0])
@@ -154,7 +154,7 @@ class _Planner:
         if not (passes and self._selection.wants("backward")):
             return
         first = query.passes_through(self._recording, scope)[0]
-        faulty = {self._faults.pass_of(finding) for finding in self._faults.within(scope)}
+        faulty = {self._flagged.pass_of(finding) for finding in self._flagged.within(scope)}
         for row in passes if self._selection.passes else self._thinned(passes, faulty):
             home = folder if row == first else folder / f"pass-{self._recording.scope(row).index}"
             yield Picture(home / name, "backward", scope, row)
@@ -167,7 +167,7 @@ class _Planner:
         if self._selection.iterations and self._is_chosen(loop):
             chosen = self._selection.numbers(max(loop.index, max(iterations, default=-1) + 1))
             return {number: row for number, row in iterations.items() if number in chosen}
-        kept = set(self._thinned(rows.tolist(), self._faults))
+        kept = set(self._thinned(rows.tolist(), self._flagged))
         return {number: row for number, row in iterations.items() if row in kept}
 
     def _thinned(self, rows: list[int], faulty: Container[int]) -> list[int]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .errors import ExportError
+from ..errors import ExportError
 
 VIEWS = ("forward", "joint", "f-df", "backward", "overview", "tree")
 LIMIT = 200

@@ -1,0 +1,1 @@
+"""Which pictures an export draws, and which findings each one shows."""
