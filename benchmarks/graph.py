@@ -7,10 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from gradwalk.tracer import query
 from gradwalk.tracer.launch import record_script
 from gradwalk.tracer.recorder import Options
 from gradwalk.tracer.recording import Recording
-from gradwalk.viz.graph import draw, scope_for
+from gradwalk.viz.graph import draw
 from gradwalk.viz.ui.canvas.layout import lay_out
 from gradwalk.viz.ui.canvas.paint import Scene
 
@@ -35,7 +36,7 @@ def recorded(source: str) -> Recording:
 def milliseconds(recording: Recording, whole: bool) -> float:
     """Of the joint view. The first drawing builds the recording's indexes, so it is left out."""
     step = len(recording) // 5
-    scope, times = 0 if whole else scope_for(recording, step), []
+    scope, times = 0 if whole else max(query.iteration_at(recording, step), 0), []
     for _ in range(1 + REPEATS):
         lay_out.cache_clear()
         start = time.process_time()

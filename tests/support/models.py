@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradwalk.tracer import record
 
@@ -174,3 +174,62 @@ def observed(name):
 
     _train(name, watch)
     return steps
+
+
+@dataclass
+class Call:
+    """One call of a module as a function, and that function's vjp."""
+
+    arguments: list
+    parameters: list
+    results: list = field(default_factory=list)
+
+
+@cache
+def observed_calls(name):
+    """By path, the calls of the last training step. Each gets aliases of its arguments and
+    parameters and returns aliases, so each `.grad` holds only what crosses that call's edge."""
+    calls, running = defaultdict(list), []
+
+    def aliased(tree):
+        aliases = {}
+
+        def alias(tensor):
+            if id(tensor) not in aliases:
+                aliases[id(tensor)] = tensor.view_as(tensor) if tensor.requires_grad else tensor
+                if tensor.requires_grad:
+                    aliases[id(tensor)].retain_grad()
+            return aliases[id(tensor)]
+
+        return tree_map_only(torch.Tensor, alias, tree), list(aliases.values())
+
+    def enter(path, module, args, kwargs):
+        tables = [inner._parameters for inner in module.modules()]
+        before = [dict(table) for table in tables]
+        (swapped, parameters), (given, arguments) = aliased(before), aliased((args, kwargs))
+        for table, new in zip(tables, swapped, strict=True):
+            table.update(new)
+        calls[path].append(Call(arguments, parameters))
+        running.append((calls[path][-1], tables, before))
+        return given
+
+    def leave(_, __, result):
+        call, tables, before = running.pop()
+        for table, old in zip(tables, before, strict=True):
+            table.update(old)
+        result, call.results = aliased(result)
+        return result
+
+    def watch(model, loss_of, optimizer):
+        calls.clear()
+        hooks = []
+        for path, module in model.named_modules():
+            hooks.append(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
+            hooks.append(module.register_forward_hook(leave))
+        loss_of().backward()
+        for hook in hooks:
+            hook.remove()
+        optimizer.step()
+
+    _train(name, watch)
+    return calls

@@ -4,6 +4,7 @@ Call them as `query.mirror(recording, step)`. Views never read a column: they as
 one row through the recording. An analysis that must scan a whole run asks here for arrays.
 """
 
+from .boundary import Boundary, Crossings, Handed
 from .cache import cached
 from .carries import carries
 from .dataflow import (
@@ -11,20 +12,24 @@ from .dataflow import (
     Operands,
     arity,
     fault_of,
+    flagged,
     is_view,
     joint_norm,
     made_within,
     norm,
     norm_of_sum,
     operands,
+    port_count,
     producers,
     read_from_outside,
     read_later,
+    without_empty,
 )
 from .gradients import (
     Gradient,
     LeafGradient,
     Pair,
+    adds_gradients,
     gradient,
     gradients,
     leaf_gradients,
@@ -60,9 +65,10 @@ from .passes import (
     passes,
     passes_around,
     passes_through,
+    recomputed,
 )
-from .saved import SavedPart, saved_bytes, saved_parts
-from .scanning import StepRange
+from .saved import SavedPart, bytes_held, saved_bytes, saved_parts
+from .scanning import StepRange, distinct
 from .structure import Choice, choice, enclosing, forward_ranges, scopes_of_kind, trip_count
 from .training import (
     TrainingStep,
@@ -71,3 +77,4 @@ from .training import (
     training_step_of,
     training_steps,
 )
+from .walk import Member, Walk, holds

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, OperandFlag, StepFlag, Store, rows_of
+from ..store import NONE, Column, OperandFlag, StepFlag, Store, ValueFlag, decode_type, rows_of
 from .cache import cached
-from .scanning import StepRange, has, inside, operand_rows
+from .scanning import StepRange, distinct, has, has_text, inside, operand_rows
 
 _MOST_SUMMED = 2_000
 _MOST_SUMMED_ELEMENTS = 1 << 26
@@ -48,6 +48,11 @@ def arity(recording: Store, step: int) -> int:
     return rows.stop - rows.start
 
 
+def port_count(recording: Store, scope: int) -> int:
+    rows = rows_of(recording.tables.ports.scope, scope, scope + 1)
+    return rows.stop - rows.start
+
+
 def is_view(recording: Store, step: int) -> bool:
     """Whether a step only shows one tensor in another way. `split` is a fork, so it is not."""
     if not recording.has(step, StepFlag.VIEW) or "lift_fresh" in recording.op(step):
@@ -59,11 +64,22 @@ def producers(recording: Store, values: Column) -> Column:
     return recording.tables.values.producer[values]
 
 
+def flagged(recording: Store, values: Column, flag: ValueFlag) -> Column:
+    """For each value, whether it has a flag. -1 has none."""
+    return has(recording.tables.values.flags[values], flag) & (values != NONE)
+
+
+def without_empty(recording: Store, values: Column) -> Column:
+    """Such as a cache that nothing has been put in."""
+    types = recording.tables.contents.type[recording.tables.values.content[values]]
+    return values[has_text(recording, types, lambda text: decode_type(text).size > 0)]
+
+
 def read_from_outside(recording: Store, ranges: list[StepRange]) -> Column:
-    """The values that some steps read and did not make, once for each reading."""
+    """The values that some steps read and did not make."""
     table, rows = recording.tables.operands, operand_rows(recording, ranges)
     values = table.value[rows[~has(table.flags[rows], OperandFlag.OUTPUT)]]
-    return values[~inside(producers(recording, values), ranges)]
+    return distinct(values[~inside(producers(recording, values), ranges)])
 
 
 def made_within(recording: Store, ranges: list[StepRange]) -> Column:

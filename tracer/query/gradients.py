@@ -149,7 +149,13 @@ def primals_of(recording: Store) -> Column:
     tables = recording.tables
     ports, table = tables.ports, tables.operands
     primals = np.full(len(tables.values), NONE, np.int32)
-    rows = np.flatnonzero(ports.primal != NONE)[::-1]
+    rows = np.flatnonzero(ports.primal != NONE)
+    # The earliest port is written last. A scope receives as it begins, and hands on as it ends.
+    first, stop = (
+        2 * end[ports.scope[rows]].astype(int) for end in (tables.scopes.first, tables.scopes.stop)
+    )
+    times = np.where(ports.role[rows] == Role.RECEIVED.value, first + 1, stop)
+    rows = rows[np.argsort(times, kind="stable")[::-1]]
     primals[ports.value[rows]] = ports.primal[rows]
     # No port names a running sum. It belongs to what the next sum belongs to.
     rows = np.flatnonzero(is_sum(recording, np.arange(len(recording)))[table.step])
@@ -172,6 +178,10 @@ def is_sum(recording: Store, steps: Column) -> Column:
     found = has(table.flags[steps], StepFlag.ACCUMULATES)
     found[found] = has_text(recording, table.op[steps[found]], _ADDS.__contains__)
     return found
+
+
+def adds_gradients(recording: Store, step: int) -> bool:
+    return recording.has(step, StepFlag.ACCUMULATES) and recording.op(step) in _ADDS
 
 
 def primal_at(recording: Store, value: int, step: int) -> int:

@@ -99,6 +99,12 @@ def mirror(recording: Store, step: int, pass_: int = NONE) -> int:
     return next((recording.scope(s).first for s in backwards_of(recording, step, pass_)), NONE)
 
 
+def recomputed(recording: Store, values: Column) -> Column:
+    """For each value, whether a checkpoint's second run made it."""
+    steps = recording.tables.values.producer[values]
+    return has(recording.tables.steps.flags[steps], StepFlag.RECOMPUTED) & (steps != NONE)
+
+
 def is_forward_work(recording: Store, step: int) -> bool:
     """A checkpoint's recomputation is too, though it runs inside a backward pass."""
     return not recording.has(step, StepFlag.BACKWARD) or recording.has(step, StepFlag.RECOMPUTED)

@@ -38,7 +38,7 @@ def saved_bytes(recording: Store, scope: int, steps: StepRange | None = None) ->
 
     Memory that is saved twice counts once. Leaves and parameters exist anyway, so they are free.
     """
-    return _size(recording, _saved(recording, recording.scope(scope).original, steps).values)
+    return bytes_held(recording, _saved(recording, recording.scope(scope).original, steps).values)
 
 
 def saved_parts(
@@ -107,22 +107,28 @@ def _is_lasting(recording: Store) -> Column:
     return np.isin(values.storage, values.storage[lasting])
 
 
-def _size(recording: Store, values: Column) -> int:
+def bytes_held(recording: Store, values: Column) -> int:
+    """The memory that keeping these values takes, as `saved_bytes` counts it."""
+    values = values[~_is_lasting(recording)[values]]
     return int(_sizes_by(recording, values, np.zeros(len(values), int))[1].sum())
 
 
 def _sizes_by(recording: Store, values: Column, owners: Column) -> tuple[Column, Column]:
     """Each owner once, with its bytes. Views may overlap, so those of one storage count for no
     more than the largest tensor in it."""
-    views = np.unique(np.column_stack([owners, _memory(recording, values)]), axis=0)
-    storages, inverse = np.unique(views[:, :2], axis=0, return_inverse=True)
-    known, largest = _largest_in_storages(recording)
-    sizes = np.minimum(
-        np.bincount(inverse.ravel(), views[:, -1], len(storages)),
-        largest[known.searchsorted(storages[:, 1])],
-    )
-    rows, inverse = np.unique(storages[:, 0], return_inverse=True)
-    return rows, np.bincount(inverse, sizes, len(rows)).astype(np.int64)
+    views = np.column_stack([owners, _memory(recording, values)])
+    views = views[np.lexsort(views.T[::-1])]
+    views = views[_starts(views)]
+    storages, (known, largest) = _starts(views[:, :2]), _largest_in_storages(recording)
+    sizes = np.add.reduceat(views[:, -1], storages)
+    sizes = np.minimum(sizes, largest[known.searchsorted(views[storages, 1])])
+    firsts = _starts(views[storages, :1])
+    return views[storages[firsts], 0], np.add.reduceat(sizes, firsts)
+
+
+def _starts(rows: Column) -> Column:
+    """Where each run of equal rows begins."""
+    return np.flatnonzero(np.diff(rows, axis=0, prepend=rows[:1] - 1).any(axis=1))
 
 
 @cached

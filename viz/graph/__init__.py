@@ -3,21 +3,33 @@
 from .build import draw
 from .listing import listing
 from .model import (
+    Caption,
     Drawing,
     Edge,
     Marks,
+    Measure,
     Node,
     NodeKind,
     Opened,
-    Outlet,
     Quantity,
     Structure,
     Tag,
     View,
 )
-from .places import passes_through, scope_for
 
 __all__ = [
-    "Drawing", "Edge", "Marks", "Node", "NodeKind", "Opened", "Outlet", "Quantity", "Structure",
-    "Tag", "View", "draw", "listing", "passes_through", "scope_for",
+    "Caption",
+    "Drawing",
+    "Edge",
+    "Marks",
+    "Measure",
+    "Node",
+    "NodeKind",
+    "Opened",
+    "Quantity",
+    "Structure",
+    "Tag",
+    "View",
+    "draw",
+    "listing",
 ]  # fmt: skip

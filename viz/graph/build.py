@@ -1,14 +1,13 @@
 """The one function that turns a scope into a drawing."""
 
+from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
-from .assemble import Assembly
-from .ends import add_inputs, add_outputs, choose_wires, name_carries
-from .entries import Contents
-from .facts import Facts
+from .assemble import Assembler
+from .ends import add_inputs, add_outputs, choose_wires, entering_carries
 from .model import Drawing, Opened, Structure, View
-from .places import choose_pass
 from .plan import Plan
+from .subject import Subject
 from .wiring import Wiring
 
 _AUTOMATIC = Opened()
@@ -33,24 +32,24 @@ def draw(
     if not 0 <= step < len(recording):
         step = NONE
     if pass_ == NONE:
-        pass_ = choose_pass(recording, scope, step)
-    scope = int(recording.tables.scopes.original[scope])
-    facts = Facts(recording)
-    carries = name_carries(facts, scope)
-    plan = Plan(facts, scope, view, pass_, opened, step)
+        pass_ = query.pass_for(recording, step, scope)
+    scope = recording.scope(scope).original
+    subject = Subject(recording, scope)
+    carries = entering_carries(subject)
+    plan = Plan(subject, scope, view, pass_, opened, step)
     parts = plan.parts()
     if parts and all(part.folded or part.open for part in parts):
         for part in parts:
             part.folded = False
 
-    wiring = Wiring(facts, parts)
-    inputs = add_inputs(facts, wiring, plan.root, carries)
+    wiring = Wiring(subject, parts)
+    inputs = add_inputs(subject, wiring, plan.root, carries)
     outputs = add_outputs(
-        facts, wiring, plan.root, Contents(recording, plan.halves[0]).ranges, carries
+        subject, wiring, plan.root, query.Walk(recording, plan.halves[0]).ranges, carries
     )
     drawn = [*inputs, *(part for part in parts if not part.folded), *outputs]
-    wires = choose_wires(facts, wiring, drawn, view == "joint")
-    made = Assembly(facts, wiring, drawn, wires, pass_)
+    wires = choose_wires(subject, wiring, drawn, view == "joint")
+    made = Assembler(subject, wiring, drawn, wires, pass_)
 
     notes = []
     if view != "forward" and not any(part.backward for part in parts):

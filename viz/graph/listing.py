@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..text.words import number
-from .model import Drawing, NodeKind, Quantity
+from .model import Caption, Drawing, Measure, NodeKind, Quantity
 
 
 def listing(drawing: Drawing) -> str:
@@ -21,13 +21,13 @@ def listing(drawing: Drawing) -> str:
         words = ["" if node.open else f"%{index}", role, node.title, marks.caption]
         words += ["(carry)" * node.carry, f"(line {node.line})" * bool(node.line)]
         tags = [
-            (tag.slot, _value(tag.name, tag.shape, tag.saved, size))
+            (tag.slot, _value(tag.caption, size))
             for tag, size in zip(node.tags, marks.tags, strict=True)
         ]
         if reads := sorted(operands[index] + tags):
             words.append(" ← " + ", ".join(text for _, text in reads))
         made = [
-            _value("" if out.name == node.name else out.name, out.shape, out.saved, size)
+            _value(out._replace(name="") if out.name == node.name else out, size)
             for out, size in zip(node.outlets, marks.outlets, strict=True)
         ]
         if made:
@@ -37,10 +37,7 @@ def listing(drawing: Drawing) -> str:
     return "\n".join([*lines, *drawing.notes])
 
 
-def _value(name: str, shape: str, saved: bool, size: Quantity) -> str:
-    words = [f"{size.count:,}" if size.count > 1 else "", name, f"[{shape}]" if shape else ""]
-    if size.magnitude is not None:
-        words.append(size.fault or number(size.magnitude))
-    if saved and name != "saved":
-        words.append("(saved)")
-    return " ".join(filter(None, words))
+def _value(caption: Caption, size: Quantity) -> str:
+    amount = str(size.fault) or ("" if size.magnitude is None else number(size.magnitude))
+    saved = "(saved)" if caption.saved and caption.measure != Measure.BYTES else ""
+    return " ".join(filter(None, (caption.words(size), amount, saved)))

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from ...tracer.query import Fault
 from ...tracer.store import NONE
+from ..text.words import byte_size, count
 
 View = Literal["forward", "joint", "backward"]
 
@@ -37,29 +39,52 @@ class NodeKind(Enum):
     """Steps that the recording dropped."""
 
 
-class Outlet(NamedTuple):
-    """A value that leaves a node. One wire starts here, however many edges share it."""
+class Measure(Enum):
+    """What the number beside a name is."""
+
+    SCALAR = "a scalar's own value"
+    NORM = "a tensor's L2 norm"
+    NOTHING = "an integer or boolean tensor has no number"
+    SEVERAL = "nor have several tensors together"
+    SHARE = "the joint norm of what one box itself gives to its parameters"
+    BYTES = "the memory that a box saved"
+
+
+class Caption(NamedTuple):
+    """What a value is called, or several together."""
 
     name: str
-    """The user's name (`h`, `∇h`), or empty."""
+    """The user's name (`h`, `∇h`), or empty. For several, what one of them is: `parameter`."""
     shape: str
-    """`4×8`. It is empty for a scalar and for a bundle."""
+    """`4×8`. It is empty for a scalar and for several."""
+    measure: Measure = Measure.NOTHING
     saved: bool = False
     """Autograd saved it for the backward."""
-    bundle: bool = False
-    """It stands for several values; see `Quantity.count`."""
+    is_gradient: bool = False
+
+    @property
+    def is_several(self) -> bool:
+        return self.measure in (Measure.SEVERAL, Measure.SHARE, Measure.BYTES)
+
+    def words(self, quantity: "Quantity") -> str:
+        """What stands before the number: `[4×8] ‖h‖`, `12 parameters ‖∇‖`, `saved 1.2 MiB`."""
+        if self.measure == Measure.BYTES:
+            return f"saved {byte_size(quantity.count)}"
+        if self.is_several:
+            return count(quantity.count, self.name) + " ‖∇‖" * (self.measure == Measure.SHARE)
+        shape = f"[{self.shape}]" if self.shape else ""
+        is_norm = self.measure == Measure.NORM
+        nameless = "∇" if self.is_gradient else "·"
+        words = (shape, f"‖{self.name or nameless}‖") if is_norm else (self.name, shape)
+        return " ".join(filter(None, words))
 
 
 class Tag(NamedTuple):
     """An operand that is named at its reader instead of wired: it lies outside, or far away."""
 
-    name: str
-    shape: str
+    caption: Caption
     slot: int
     """Its place among the node's operands, which are its tags and the edges into it."""
-    saved: bool = False
-    """A forward value that a backward reads."""
-    bundle: bool = False
     source: int = NONE
     """The node that made it, if that is drawn."""
 
@@ -75,12 +100,13 @@ class Node(NamedTuple):
     parent: int = NONE
     """The open node that it is drawn inside, which comes before it."""
     open: bool = False
-    """An open node is only a frame: it has no outlets, tags or edges."""
+    """An open node is only an outline: it has no outlets, tags or edges."""
     partner: int = NONE
     """In the joint view, its forward or backward. The two have the same parent."""
     carry: bool = False
     """An input or output that is a loop's carry, or a carry's gradient."""
-    outlets: tuple[Outlet, ...] = ()
+    outlets: tuple[Caption, ...] = ()
+    """What leaves it. One wire starts at each, however many edges share it."""
     tags: tuple[Tag, ...] = ()
 
     @property
@@ -118,15 +144,15 @@ class Structure(NamedTuple):
 
 
 class Quantity(NamedTuple):
-    """How large a value is, or a bundle of them together."""
+    """The number that goes with a caption."""
 
     value: int
-    """Its id in the recording; a bundle's first."""
+    """Its id in the recording; of several, the first's."""
     magnitude: float | None
-    """The L2 norm, or a real scalar's own value. None where nothing was measured."""
-    fault: str = ""
-    """`NaN` or `inf`, if it holds one."""
+    """None where its measure has none, or nothing was measured."""
+    fault: Fault = Fault.NONE
     count: int = 1  # pyright: ignore[reportIncompatibleMethodOverride]
+    """How many values, or bytes."""
 
 
 class Marks(NamedTuple):
@@ -140,8 +166,7 @@ class Marks(NamedTuple):
     """Follows the title, and may differ between iterations: `×5`, `2`, `0–1`, `1,200`."""
     outlets: tuple[Quantity, ...] = ()
     tags: tuple[Quantity, ...] = ()
-    born: str = ""
-    """`NaN` or `inf`, if one is born here."""
+    born: Fault = Fault.NONE
     failed: bool = False
     key: str = ""
     """Names it in `Opened`, the same in every iteration and view. Empty if it cannot open."""

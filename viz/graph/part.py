@@ -1,23 +1,39 @@
 """A node while a drawing is being made, and how each kind of step and scope becomes one."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...tracer import query
-from ...tracer.query.names import why_zero
-from ...tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
-from ..text.words import plain
-from .entries import Range
-from .facts import Facts
+from ...tracer.store import NONE, Column, Event, Role, Scope, ScopeKind, StepFlag
+from ..text.words import number, plain
 from .model import NodeKind
+from .subject import Subject
 
 # The backward of these views adds elements up, so it is no mere change of shape.
 _OVERLAPPING_VIEWS = ("expand", "unfold", "as_strided")
+_MOST_OPERANDS = 4
+
+
+class Item(NamedTuple):
+    """A value that a part reads or hands on; or with `bundle`, many of which it is the first."""
+
+    value: int
+    primal: int = NONE
+    bundle: Column | None = None
+    own: tuple[int, ...] = ()
+    """Where the value holds others' shares too, the values whose sum is this part's own."""
+    silent: bool = False
+    """It gets no wire: others' shares that a box only adds to, or a gradient that it stores."""
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.value, self.primal
 
 
 @dataclass(eq=False)
 class Part:
     kind: NodeKind
-    ranges: list[Range]
+    ranges: list[query.StepRange]
     backward: bool
     label: str = ""
     name: str = ""
@@ -37,6 +53,14 @@ class Part:
     wired: bool = True
     settled: bool = True
     carry: bool = False
+    iterations: range = range(0)
+    """Those that a fold stands for."""
+    boundary: query.Boundary | None = None
+    """Of a closed box of a backward pass."""
+    lifted: "dict[int, Part]" = field(default_factory=dict)
+    """By primal, the sums that were taken out of a box."""
+    reads: list[Item] | None = None
+    """Of such a sum."""
 
     @property
     def first(self) -> int:
@@ -52,69 +76,79 @@ def pair(forward: Part, backward: Part) -> None:
         forward.partner, backward.partner = backward, forward
 
 
-def step_part(facts: Facts, step: int, backward: bool) -> Part:
-    part = Part(NodeKind.STEP, [(step, step + 1)], backward, facts.label(step))
-    part.line = facts.step_line(step)
-    if facts.op(step) == Event.DROPPED:
+def step_part(subject: Subject, step: int, backward: bool) -> Part:
+    recording = subject.recording
+    part = Part(NodeKind.STEP, [(step, step + 1)], backward, subject.label(step))
+    part.line = subject.line(step)
+    if recording.op(step) == Event.DROPPED:
         part.kind, part.label = NodeKind.GAP, "steps not kept"
-    elif why := why_zero(facts.recording, step):
-        part.label, part.name, part.line = why, _gradient_name(facts, step), 0
-    elif facts.has(step, StepFlag.ACCUMULATES) and part.label in ("add", "add_"):
+    elif why := query.why_zero(recording, step):
+        part.label, part.name, part.line = why, _gradient_name(subject, step), 0
+    elif query.adds_gradients(recording, step):
         part.kind, part.label, part.line = NodeKind.SUM, "+", 0
     else:
-        part.name = facts.result_name(step) or _seed_name(facts, step)
-        part.folded = facts.is_view(step)
-        again = "again" if facts.has(step, StepFlag.RECOMPUTED) else ""
-        part.caption = f"{facts.constant(step)} {again}".strip()
+        # With `ones_like`, `backward()` makes its first gradient.
+        is_seed = query.is_operator(recording.op(step), "ones_like")
+        part.name = subject.result_name(step) or (_gradient_name(subject, step) if is_seed else "")
+        part.folded = query.is_view(recording, step)
+        again = "again" if recording.has(step, StepFlag.RECOMPUTED) else ""
+        part.caption = f"{_constant(subject, step)} {again}".strip()
     return part
 
 
-def _seed_name(facts: Facts, step: int) -> str:
-    """`∇loss`, for the step with which `backward()` makes its first gradient."""
-    return _gradient_name(facts, step) if facts.label(step) == "ones_like" else ""
+def _constant(subject: Subject, step: int) -> str:
+    """A Python number that is the step's second operand: the 3 of `x ** 3`."""
+    if query.arity(subject.recording, step) > _MOST_OPERANDS:
+        return ""
+    arguments = subject.recording.arguments(step)
+    constant = arguments.get("other", arguments.get("exponent"))
+    return number(constant) if isinstance(constant, int | float) else ""
 
 
-def _gradient_name(facts: Facts, step: int) -> str:
-    primals = (query.primal_of(facts.recording, v) for v in facts.operands(step).outputs)
-    return next(("∇" + facts.name(primal) for primal in primals if primal != NONE), "")
+def _gradient_name(subject: Subject, step: int) -> str:
+    primals = (query.primal_of(subject.recording, v) for v in subject.operands(step).outputs)
+    return next(("∇" + subject.name(primal) for primal in primals if primal != NONE), "")
 
 
-def operator_part(facts: Facts, row: int, backward: bool) -> Part:
-    scopes, steps = facts.tables.scopes, facts.tables.steps
-    first, stop, origin = scopes.first.item(row), scopes.stop.item(row), scopes.origin.item(row)
-    part = Part(NodeKind.OPERATOR, [(first, stop)], backward, row=row)
-    if origin != NONE:
-        part.label, part.name = "∇" + facts.label(origin), facts.result_name(origin)
-        part.line = facts.step_line(origin)
-        place = origin - scopes.first.item(steps.scope.item(origin))
-        part.key = f"{scope_key(facts, steps.scope.item(origin))} {part.label} {place}"
-        part.folded = facts.is_view(origin) and _only_reshapes(facts, part, origin)
-    elif facts.names_leaf(scopes.name.item(row)):
-        leaves = [primal for _, primal in facts.gradients(row, Role.RECEIVED) if primal != NONE]
+def operator_part(subject: Subject, row: int, backward: bool) -> Part:
+    recording = subject.recording
+    scope = recording.scope(row)
+    part = Part(NodeKind.OPERATOR, [(scope.first, scope.stop)], backward, row=row)
+    if (origin := scope.origin) != NONE:
+        part.label, part.name = "∇" + subject.label(origin), subject.result_name(origin)
+        part.line = subject.line(origin)
+        around = recording.scope(recording.scope_of(origin))
+        part.key = (
+            f"{_scope_key(recording.scope(around.original))} {part.label} {origin - around.first}"
+        )
+        part.folded = query.is_view(recording, origin) and _only_reshapes(subject, part, origin)
+    elif scope.is_leaf_node:
+        leaves = [primal for _, primal in subject.gradients(row, Role.RECEIVED) if primal != NONE]
         # Never the name of the carry that the leaf starts: `.grad` is read from the leaf's own.
-        name = Facts(facts.recording).name(leaves[0]) if leaves else ""
+        name = plain(query.primal_name(recording, leaves[0])) if leaves else ""
         part.kind, part.name = NodeKind.LEAF, f"{name}.grad"
     else:
-        part.label = part.key = plain(facts.recording.text(scopes.name.item(row))) or "∇"
+        part.label = part.key = plain(scope.name) or "∇"
     return part
 
 
-def _only_reshapes(facts: Facts, part: Part, view: int) -> bool:
+def _only_reshapes(subject: Subject, part: Part, view: int) -> bool:
     """Whether a view's backward hands on the one gradient that it received, and no other size."""
-    if any(len(facts.gradients(part.row, role)) != 1 for role in (Role.RECEIVED, Role.HANDED)):
+    recording = subject.recording
+    if any(len(recording.ports(part.row, role)) != 1 for role in (Role.RECEIVED, Role.HANDED)):
         return False
-    return facts.label(view) not in _OVERLAPPING_VIEWS or all(
-        facts.op(step) == Event.PASS_ON or facts.is_view(step)
+    return query.short_op(recording.op(view)) not in _OVERLAPPING_VIEWS or all(
+        recording.op(step) == Event.PASS_ON or query.is_view(recording, step)
         for step in range(part.first, part.stop)
     )
 
 
-def box_part(facts: Facts, rows: list[int], backward: bool) -> Part:
-    scopes = facts.tables.scopes
-    scope = facts.recording.scope(scopes.original.item(rows[0]))
-    ranges = [(scopes.first.item(row), scopes.stop.item(row)) for row in rows]
+def box_part(subject: Subject, rows: list[int], backward: bool) -> Part:
+    visits = [subject.recording.scope(row) for row in rows]
+    scope = subject.recording.scope(visits[0].original)
+    ranges = [(visit.first, visit.stop) for visit in visits]
     part = Part(NodeKind.BOX, ranges, backward, plain(scope.name), row=rows[0])
-    part.key, part.line = scope_key(facts, scope.id), scope.site.line if scope.site else 0
+    part.key, part.line = _scope_key(scope), scope.site.line if scope.site else 0
     if scope.kind == ScopeKind.MODULE:
         part.label, part.module = plain(scope.detail), plain(scope.name)
         part.name = part.module if part.module != part.label else ""
@@ -125,13 +159,11 @@ def box_part(facts: Facts, rows: list[int], backward: bool) -> Part:
         part.key += f" {scope.index}"
     elif scope.kind == ScopeKind.BRANCH:
         part.caption, part.line = "taken", 0
-    mirrored = scopes.flags.item(rows[0]) & ScopeFlag.BACKWARD.value and scope.id != rows[0]
+    mirrored = visits[0].phase == "backward" and scope.id != rows[0]
     part.label = ("∇" if mirrored else "") + (part.label or scope.kind.name.lower())
     return part
 
 
-def scope_key(facts: Facts, row: int) -> str:
+def _scope_key(scope: Scope) -> str:
     """Names a scope by its place in the source, so that all iterations agree."""
-    scopes = facts.tables.scopes
-    row = scopes.original.item(row)
-    return f"{scopes.kind.item(row)}:{scopes.name.item(row)}:{scopes.stack.item(row)}"
+    return f"{scope.kind.value}:{scope.name}:{[site[:2] + site[3:] for site in scope.stack]}"

@@ -3,18 +3,18 @@
 from collections import deque
 from itertools import groupby, islice
 
-from ...tracer.store import NONE, ScopeFlag, ScopeKind, StepFlag, ValueFlag
+from ...tracer import query
+from ...tracer.query import Member, StepRange, Walk, holds
+from ...tracer.store import NONE, ScopeFlag, ScopeKind, Site, StepFlag
 from ..text.words import plain
-from .entries import Contents, Entry, Range, holds
-from .facts import Facts
+from .boundary import lift_sums
 from .model import NodeKind, Opened, View
 from .part import Part, box_part, operator_part, pair, step_part
-from .places import is_backward, mirror, pass_around
-from .skips import take_out_sums
+from .subject import Subject
 
 WINDOW = 240
 """The most steps and scopes that one box shows of its forward, and of its backward."""
-_ITERATIONS = 24
+_ITERATIONS = 12
 _MOST_PARTS = 800
 _FEW_PARTS = 80
 _SMALL = 40
@@ -28,20 +28,20 @@ class Plan:
     """`root.children` is the tree of parts."""
 
     def __init__(
-        self, facts: Facts, scope: int, view: View, pass_: int, opened: Opened, step: int
+        self, subject: Subject, scope: int, view: View, pass_: int, opened: Opened, step: int
     ) -> None:
-        self._facts, self._recording = facts, facts.recording
-        self._scopes = facts.tables.scopes
+        self._subject, self._recording = subject, subject.recording
+        self._scope = subject.recording.scope
         self._view, self._pass, self._opened = view, pass_, opened
-        self._focus = [] if step == NONE else [step, mirror(facts.recording, step, pass_)]
-        self._pass_step = self._scopes.first.item(pass_) if pass_ != NONE else NONE
+        self._focus = [] if step == NONE else [step, query.mirror(subject.recording, step, pass_)]
+        self._pass_step = self._scope(pass_).first if pass_ != NONE else NONE
         self._count = 0
-        self._visited: list[list[Range]] = []
+        self._visited: list[list[StepRange]] = []
         """The boxes that are open only while the step is in them."""
         self.windowed = False
         self.root = Part(NodeKind.BOX, [], False, row=scope, open=True)
-        if self._scopes.kind[scope] == ScopeKind.MODULE:
-            self.root.module = plain(self._recording.scope(scope).name)
+        if self._recording.kind(scope) == ScopeKind.MODULE:
+            self.root.module = plain(self._scope(scope).name)
         self.halves = self._halves(scope)
         # Breadth first, so that the outer boxes have the first claim on the room.
         self._waiting = deque([(self.root, self.halves, 0)])
@@ -62,103 +62,109 @@ class Plan:
         forward: list[int] = []
         backward: list[int] = []
         for row in self._recording.visits(scope).tolist():
-            if not is_backward(self._recording, row):
+            if self._scope(row).phase == "forward":
                 forward.append(row)
-            elif pass_around(self._recording, row) == self._pass:
+            elif query.pass_of(self._recording, row) == self._pass:
                 backward.append(row)
         if self._view == "forward":
             return forward, []
         if self._view == "joint":
             return forward, backward
-        called_here = holds(Contents(self._recording, forward).ranges, self._pass_step)
+        called_here = holds(Walk(self._recording, forward).ranges, self._pass_step)
         return [], [self._pass] if called_here and not backward else backward
 
-    def _fill(self, frame: Part, halves: Halves, depth: int) -> None:
+    def _fill(self, outer: Part, halves: Halves, depth: int) -> None:
         forward, backward = halves
         joins = self._view == "joint" and self._pass != NONE
-        if joins and self._scopes.parent.item(self._pass) in forward:
+        if joins and self._scope(self._pass).parent in forward:
             backward = [*backward, self._pass]
-        both = Contents(self._recording, forward), Contents(self._recording, backward)
-        kind = self._scopes.kind.item(frame.row)
-        rolled = self._iteration(both) if kind == ScopeKind.LOOP and frame is not self.root else []
+        both = Walk(self._recording, forward), Walk(self._recording, backward)
+        kind = self._recording.kind(outer.row)
+        rolled = self._iteration(both) if kind == ScopeKind.LOOP and outer is not self.root else []
         boxes: dict[int, Halves] = {}
         places: dict[int, int] = {}
         made: list[Part | None] = []
-        for half, contents in enumerate(both):
+        for half, walk in enumerate(both):
             if rolled:
                 # A while's test is the same each time, so it is drawn once.
-                entries = contents.rolled(rolled, _SMALL, ends="while" not in frame.label)
+                members = walk.rolled(
+                    rolled, _SMALL, ends="while" not in self._scope(outer.row).name
+                )
             else:
-                entries = self._window(contents, kind)
-            for entry, skipped in zip([*entries, None], contents.left_out(entries), strict=True):
+                members = self._window(walk, kind)
+            for member, skipped in zip([*members, None], walk.left_out(members), strict=True):
                 if skipped:
-                    made.append(self._fold(contents, skipped, bool(half), kind == ScopeKind.LOOP))
-                if entry is None or self._is_other_pass(entry):
+                    fold = self._fold(walk, skipped, bool(half), kind == ScopeKind.LOOP)
+                    made += [fold, *lift_sums(self._subject, fold)]
+                if member is None or self._is_other_pass(member):
                     continue
-                if entry.row == NONE:
-                    made.append(step_part(self._facts, entry.first, bool(half or frame.backward)))
-                elif self._is_operator(entry.row):
-                    made.append(operator_part(self._facts, entry.row, bool(half)))
+                if member.row == NONE:
+                    made.append(
+                        step_part(self._subject, member.first, bool(half or outer.backward))
+                    )
+                elif self._is_operator(member.row):
+                    made.append(operator_part(self._subject, member.row, bool(half)))
                 else:
-                    original = self._scopes.original.item(entry.row)
+                    original = self._scope(member.row).original
                     if original not in boxes:
                         places[original] = len(made)
                         made.append(None)
-                    boxes.setdefault(original, ([], []))[half].append(entry.row)
+                    boxes.setdefault(original, ([], []))[half].append(member.row)
         self._count += len(made)
-        content = sum(self._scopes.kind.item(row) != ScopeKind.OPTIMIZER for row in boxes)
+        content = sum(self._recording.kind(row) != ScopeKind.OPTIMIZER for row in boxes)
         placed = {
-            places[original]: self._box(frame, rows, depth, bool(rolled), content == 1)
+            places[original]: self._box(outer, rows, depth, bool(rolled), content == 1)
             for original, rows in boxes.items()
         }
         parts = [p for i, part in enumerate(made) for p in ([part] if part else placed[i])]
-        frame.children = self._fold_setup(parts) + self._untaken(frame)
-        for part in frame.children:
-            self._adopt(frame, part, depth)
-        self._pair(frame.children)
+        outer.children = self._fold_setup(parts) + self._untaken(outer)
+        for part in outer.children:
+            self._adopt(outer, part, depth)
+        self._pair(outer.children)
 
-    def _window(self, contents: Contents, kind: int) -> list[Entry]:
-        focus = next((step for step in self._focus if holds(contents.ranges, step)), NONE)
-        if focus == NONE and self._view == "joint" and self._pass not in contents.rows:
+    def _window(self, walk: Walk, kind: int) -> list[Member]:
+        focus = next((step for step in self._focus if holds(walk.ranges, step)), NONE)
+        if focus == NONE and self._view == "joint" and self._pass not in walk.rows:
             focus = self._pass_step
-        entries = contents.window(focus, WINDOW)
-        if kind == ScopeKind.LOOP and (many := sum(map(contents.is_iteration, entries))):
-            return contents.window(focus, min(WINDOW, len(entries) * _ITERATIONS // many))
-        return entries
+        members = walk.window(focus, WINDOW)
+        if kind == ScopeKind.LOOP and (many := sum(map(walk.is_iteration, members))):
+            return walk.window(focus, min(WINDOW, len(members) * _ITERATIONS // many))
+        return members
 
-    def _iteration(self, both: tuple[Contents, Contents]) -> list[int]:
+    def _iteration(self, both: tuple[Walk, Walk]) -> list[int]:
         """The rows of the one iteration that stands for a rolled loop."""
         called = [self._pass_step] if holds(both[0].ranges, self._pass_step) else []
         for step in [*self._focus, *called, 0]:
-            for contents in both:
-                if step == 0 or holds(contents.ranges, step):
-                    entries = islice(contents.onward(step), WINDOW)
-                    if entry := next(filter(contents.is_iteration, entries), None):
-                        return self._recording.visits(entry.row).tolist()
-                    for entry in islice(contents.before(contents.at(step).first), WINDOW):
-                        if contents.is_iteration(entry):
-                            return self._recording.visits(entry.row).tolist()
+            for walk in both:
+                if step == 0 or holds(walk.ranges, step):
+                    members = islice(walk.onward(step), WINDOW)
+                    if member := next(filter(walk.is_iteration, members), None):
+                        return self._recording.visits(member.row).tolist()
+                    for member in islice(walk.before(walk.at(step).first), WINDOW):
+                        if walk.is_iteration(member):
+                            return self._recording.visits(member.row).tolist()
         return []
 
-    def _fold(self, contents: Contents, ranges: list[Range], backward: bool, loop: bool) -> Part:
+    def _fold(self, walk: Walk, ranges: list[StepRange], backward: bool, loop: bool) -> Part:
         part = Part(NodeKind.FOLD, ranges, backward, settled=False)
-        walks = contents.onward(part.first), contents.before(part.stop)
-        ends = [next(filter(contents.is_iteration, islice(walk, WINDOW)), None) for walk in walks]
+        ways = walk.onward(part.first), walk.before(part.stop)
+        ends = [next(filter(walk.is_iteration, islice(way, WINDOW)), None) for way in ways]
         inside = [end.row for end in ends if end and holds(ranges, end.first)]
         if loop and len(inside) == 2:
-            low, high = sorted(self._scopes.index[inside].tolist())
+            low, high = sorted(self._scope(row).index for row in inside)
+            part.iterations = range(low, high + 1)
             part.label = "∇" * backward + ("iterations" if low < high else "iteration")
             part.caption = f"{low}–{high}" if low < high else str(low)
         else:
-            part.label = "earlier steps" if part.first == contents.ranges[0][0] else "later steps"
+            part.label = "earlier steps" if part.first == walk.ranges[0][0] else "later steps"
             part.caption = f"{sum(stop - first for first, stop in ranges):,}"
             part.wired, self.windowed = False, True
         return part
 
-    def _box(self, frame: Part, rows: Halves, depth: int, rolled: bool, alone: bool) -> list[Part]:
-        parts = [box_part(self._facts, half, bool(i)) for i, half in enumerate(rows) if half]
+    def _box(self, outer: Part, rows: Halves, depth: int, rolled: bool, alone: bool) -> list[Part]:
+        parts = [box_part(self._subject, half, bool(i)) for i, half in enumerate(rows) if half]
         box = parts[0]
-        kind = self._scopes.kind.item(box.row)
+        kind = self._recording.kind(box.row)
         if rolled and kind == ScopeKind.ITERATION:
             box.key = ""
         # A loop and its iteration, or a conditional and its branch, are one level.
@@ -169,7 +175,7 @@ class Plan:
             open_ = True
         elif self._opened.depth is not None:
             open_ = depth < self._opened.depth and self._count < _MOST_PARTS
-        elif self._stays_closed(box, frame):
+        elif self._stays_closed(box, outer):
             open_ = False
         else:
             ranges = [range_ for part in parts for range_ in part.ranges]
@@ -182,25 +188,23 @@ class Plan:
         if not open_:
             if len(parts) == 2:
                 pair(*parts)
-            if kind == ScopeKind.MODULE:
-                parts += take_out_sums(self._facts, parts[-1])
-            return parts
+            return parts + lift_sums(self._subject, parts[-1])
         box.open, box.ranges = True, sorted(range_ for part in parts for range_ in part.ranges)
         self._waiting.append((box, rows, depth + (not inner)))
         return [box]
 
-    def _stays_closed(self, box: Part, frame: Part) -> bool:
+    def _stays_closed(self, box: Part, outer: Part) -> bool:
         """An iteration among its fellows, or a module whose name says all about its one step."""
-        scope = self._recording.scope(self._scopes.original.item(box.row))
+        scope = self._scope(self._scope(box.row).original)
         if scope.kind == ScopeKind.ITERATION:
-            return self._scopes.kind.item(frame.row) == ScopeKind.LOOP
+            return self._recording.kind(outer.row) == ScopeKind.LOOP
         if scope.kind != ScopeKind.MODULE or scope.stop - scope.first > _SMALL:
             return False
         steps = range(scope.first, scope.stop)
-        return sum(not self._facts.is_view(step) for step in steps) <= 1
+        return sum(not query.is_view(self._recording, step) for step in steps) <= 1
 
     def _opens(self, box: Part, alone: bool) -> bool:
-        scope = self._recording.scope(self._scopes.original.item(box.row))
+        scope = self._scope(self._scope(box.row).original)
         if self._view == "joint" and scope.first <= self._pass_step < scope.stop:
             return True
         if self._count > _FEW_PARTS:
@@ -210,12 +214,12 @@ class Plan:
             return alone or scope.stop - scope.first <= _SMALL * trips
         return alone and scope.kind == ScopeKind.MODULE
 
-    def _adopt(self, frame: Part, part: Part, depth: int) -> None:
-        part.parent = frame
-        if frame.module:
-            part.name = part.name.removeprefix(frame.module + ".")
-        part.module = part.module or frame.module
-        if self._opened.views or frame.kind == NodeKind.OPERATOR:
+    def _adopt(self, outer: Part, part: Part, depth: int) -> None:
+        part.parent = outer
+        if outer.module:
+            part.name = part.name.removeprefix(outer.module + ".")
+        part.module = part.module or outer.module
+        if self._opened.views or outer.kind == NodeKind.OPERATOR:
             part.folded = False
         if part.kind != NodeKind.OPERATOR or part.folded or part.key in self._opened.closed:
             return
@@ -226,52 +230,44 @@ class Plan:
 
     def _pair(self, parts: list[Part]) -> None:
         steps = {p.first: p for p in parts if p.kind == NodeKind.STEP and not p.backward}
-        folds = {("∇" + p.label, p.caption): p for p in parts if p.kind == NodeKind.FOLD}
+        folds = {p.iterations: p for p in parts if p.iterations and not p.backward}
         for part in parts:
             if part.backward and part.kind == NodeKind.OPERATOR:
-                forward = steps.get(self._scopes.origin.item(part.row))
+                forward = steps.get(self._scope(part.row).origin)
             else:
-                forward = (
-                    folds.get((part.label, part.caption)) if part.kind == NodeKind.FOLD else None
-                )
+                forward = folds.get(part.iterations) if part.backward else None
             if forward:
                 pair(forward, part)
 
-    def _untaken(self, frame: Part) -> list[Part]:
-        if self._scopes.kind.item(frame.row) != ScopeKind.CONDITIONAL:
+    def _untaken(self, outer: Part) -> list[Part]:
+        if self._recording.kind(outer.row) != ScopeKind.CONDITIONAL:
             return []
-        original = self._scopes.original.item(frame.row)
-        call = self._recording.operator_call(original)
-        scopes = map(self._recording.scope, self._recording.children(original).tolist())
-        branch = next((scope for scope in scopes if scope.kind == ScopeKind.BRANCH), None)
-        if call is None or branch is None:
+        if (choice := query.choice(self._recording, outer.row)) is None:
             return []
-        is_cond = self._recording.scope(original).name == "cond"
-        taken = 1 - branch.index if is_cond else branch.index
-        nowhere = [(branch.first, branch.first)]
+        start = self._scope(choice.branch).first
+        nowhere = [(start, start)]
         backward = self._view == "backward"
         return [
             Part(NodeKind.UNTAKEN, nowhere, backward, plain(name), caption="not taken", wired=False)
-            for index, name in enumerate(call.branches)
-            if index != taken
+            for name in choice.untaken
         ]
 
     def _fold_setup(self, parts: list[Part]) -> list[Part]:
         """One node stands for the steps with which one line makes a module's parameters."""
-        facts = self._facts
+        subject = self._subject
 
-        def setup_stack(part: Part) -> int:
+        def setup_stack(part: Part) -> tuple[Site, ...]:
             if part.kind != NodeKind.STEP or part.backward:
-                return NONE
-            differentiable = facts.has(part.first, StepFlag.DIFFERENTIABLE)
-            return NONE if differentiable else facts.tables.steps.stack.item(part.first)
+                return ()
+            differentiable = self._recording.has(part.first, StepFlag.DIFFERENTIABLE)
+            return () if differentiable else self._recording.stack(part.first)
 
         kept: list[Part] = []
         for stack, group in groupby(parts, setup_stack):
             steps, key = list(group), f"setup {stack}"
-            if stack != NONE and len(steps) > 2 and key not in self._opened.opened:
-                made = [value for part in steps for value in facts.operands(part.first).outputs]
-                if (facts.tables.values.flags[made] & ValueFlag.PARAMETER.value).any():
+            if stack and len(steps) > 2 and key not in self._opened.opened:
+                made = [value for part in steps for value in subject.operands(part.first).outputs]
+                if any(map(subject.is_parameter, made)):
                     ranges = [(steps[0].first, steps[-1].stop)]
                     fold = Part(NodeKind.FOLD, ranges, False, "parameters", line=steps[0].line)
                     fold.key, fold.wired = key, False
@@ -280,22 +276,21 @@ class Plan:
         return kept
 
     def _is_operator(self, row: int) -> bool:
-        scopes = self._scopes
-        return scopes.kind.item(row) == ScopeKind.OPERATOR and scopes.original.item(row) == row
+        return self._recording.kind(row) == ScopeKind.OPERATOR and self._scope(row).original == row
 
-    def _is_other_pass(self, entry: Entry) -> bool:
+    def _is_other_pass(self, member: Member) -> bool:
         """A pass is part of the forward only if it builds a graph for a later one."""
-        row = entry.row
-        if row == NONE or self._scopes.kind.item(row) != ScopeKind.PASS:
+        row = member.row
+        if row == NONE or self._recording.kind(row) != ScopeKind.PASS:
             return False
         if (
             self._pass != NONE
             and row > self._pass
-            and holds([self._range(self._pass)], entry.first)
+            and holds([self._range(self._pass)], member.first)
         ):
             return False
         drawn_apart = self._view == "joint" and row == self._pass
-        return drawn_apart or not self._scopes.flags.item(row) & ScopeFlag.CREATE_GRAPH.value
+        return drawn_apart or not self._scope(row).flags & ScopeFlag.CREATE_GRAPH.value
 
-    def _range(self, row: int) -> Range:
-        return self._scopes.first.item(row), self._scopes.stop.item(row)
+    def _range(self, row: int) -> StepRange:
+        return self._scope(row).first, self._scope(row).stop

@@ -8,17 +8,17 @@ import numpy as np
 
 from ...tracer import query
 from ...tracer.store import NONE, Event, Role, ScopeKind, StepFlag
-from .boundary import Item, boundary
-from .facts import Facts
+from .boundary import items_of
 from .model import NodeKind
-from .part import Part
+from .part import Item, Part
+from .subject import Subject
 
 Key = tuple[int, int]
 """A value, and the primal of which it is a gradient or -1."""
 
 
 @dataclass
-class Link:
+class Feed:
     """`read` is an operand. It is `made` by `source`, or comes from outside; views lie between."""
 
     read: Item
@@ -28,7 +28,7 @@ class Link:
 
 
 def _turn(part: Part) -> float:
-    """A frame's gradients are on offer once its own steps have run, before they are added up."""
+    """An open part's gradients are on offer once its own steps have run, before any sum."""
     if not part.open:
         return part.first
     own = (p.stop for p in part.children if p.kind not in (NodeKind.SUM, NodeKind.LEAF))
@@ -36,8 +36,8 @@ def _turn(part: Part) -> float:
 
 
 class Wiring:
-    def __init__(self, facts: Facts, parts: list[Part]) -> None:
-        self._facts = facts
+    def __init__(self, subject: Subject, parts: list[Part]) -> None:
+        self._subject = subject
         closed = [part for part in parts if not part.open]
         self.spans = sorted(
             ((first, stop, part) for part in closed for first, stop in part.ranges if first < stop),
@@ -45,55 +45,63 @@ class Wiring:
         )
         self._firsts = [span[0] for span in self.spans]
         starts = np.array([bound for span in self.spans for bound in span[:2]])
-        self.links: dict[Part, list[Link]] = {}
+        self.feeds: dict[Part, list[Feed]] = {}
         self.hands: dict[Part, list[Item]] = {}
         self.primals: dict[int, int] = {}
         """For the result of a single step, the primal of which it is a gradient."""
-        self._offers: defaultdict[int, list[Link]] = defaultdict(list)
+        self._offers: defaultdict[int, list[Feed]] = defaultdict(list)
         """By value, the gradients that were handed on and are not yet read, oldest first."""
-        self._taken: dict[Key, Link] = {}
-        self._views: dict[int, Link] = {}
+        self._taken: dict[Key, Feed] = {}
+        self._views: dict[int, Feed] = {}
 
-        boundaries = {part: boundary(facts, part, starts) for part in closed}
-        self.grads = {p: b.grads for p, b in boundaries.items() if b.grads is not None}
-        self._received = {item.key for found in boundaries.values() for item in found.reads}
+        items = {part: items_of(subject, part, starts) for part in closed}
+        self._received = {item.key for reads, _ in items.values() for item in reads}
         """The gradients that some part is known to read, so that no guess may take them."""
-        self._summed = self._sums_primals(closed)
-        frames = [part for part in parts if part.open and self._hands_gradients(part)]
-        for part in sorted(closed + frames, key=_turn):
+        for part in closed:
+            if part.kind == NodeKind.SUM and (primal := self._told_primal(part)) != NONE:
+                self._received.update((item.value, primal) for item in items[part][0])
+        outers = [part for part in parts if part.open and self._hands_gradients(part)]
+        for part in sorted(closed + outers, key=_turn):
             if part.open:
                 self._leave(part)
             else:
-                self._connect(part, boundaries[part].reads, boundaries[part].hands)
+                self._connect(part, *items[part])
 
     def part_at(self, step: int) -> Part | None:
         index = bisect_right(self._firsts, step) - 1
         return self.spans[index][2] if index >= 0 and step < self.spans[index][1] else None
 
-    def untaken(self) -> list[Link]:
+    def untaken(self) -> list[Feed]:
         """The gradients that were handed on, and that no part of the drawing reads."""
-        return [link for offers in self._offers.values() for link in offers]
+        return [feed for offers in self._offers.values() for feed in offers]
 
-    def trace(self, item: Item, guess: bool = False) -> Link:
+    def trace(self, item: Item, guess: bool = False) -> Feed:
         """With `guess`, a gradient whose primal is unknown is any that one part alone offers."""
         found = self._take(item, guess) or self._views.get(item.value)
         if found:
             made = found.made if item.bundle is None else found.made._replace(bundle=item.bundle)
-            return Link(item, made, found.source, found.cut)
-        source = self.part_at(self._facts.producer(item.value))
-        if source is None or not source.wired or source.folded:
-            return Link(item, item, None)
+            return Feed(item, made, found.source, found.cut)
+        source = self.part_at(self._subject.recording.producer(item.value))
+        # What a checkpoint makes again within a node's backward is no result of that node.
+        is_redone = source and self._is_redone(source, item.value)
+        if source is None or not source.wired or source.folded or is_redone:
+            return Feed(item, item, None)
         for hand in self.hands.get(source, ()):
             if hand.value == item.value or (hand.bundle is not None and item.value in hand.bundle):
                 self._take(hand, guess=False)
-                return Link(item, hand._replace(value=item.value, bundle=item.bundle), source)
-        return Link(item, item._replace(primal=NONE), source)
+                return Feed(item, hand._replace(value=item.value, bundle=item.bundle), source)
+        return Feed(item, item._replace(primal=NONE), source)
 
-    def _take(self, item: Item, guess: bool) -> Link | None:
+    def _is_redone(self, source: Part, value: int) -> bool:
+        recording = self._subject.recording
+        is_node = source.kind == NodeKind.OPERATOR or source.boundary is not None
+        return is_node and recording.has(recording.producer(value), StepFlag.RECOMPUTED)
+
+    def _take(self, item: Item, guess: bool) -> Feed | None:
         offers = self._offers.get(item.value, [])
-        index = next((i for i, link in enumerate(offers) if link.read.primal == item.primal), None)
+        index = next((i for i, feed in enumerate(offers) if feed.read.primal == item.primal), None)
         if index is None and item.key not in self._taken:
-            likely = [i for i, link in enumerate(offers) if self._may_be(link.read, item, guess)]
+            likely = [i for i, feed in enumerate(offers) if self._may_be(feed.read, item, guess)]
             if len({offers[i].source for i in likely}) == 1:
                 index = likely[0]
         if index is not None:
@@ -107,84 +115,80 @@ class Wiring:
             return False
         if item.primal == NONE:
             return guess
-        storage = self._facts.tables.values.storage
-        return offer.primal == NONE or storage.item(offer.primal) == storage.item(item.primal)
+        value = self._subject.recording.value
+        return offer.primal == NONE or value(offer.primal).storage == value(item.primal).storage
 
     def _connect(self, part: Part, reads: list[Item], hands: list[Item]) -> None:
-        facts = self._facts
+        subject = self._subject
         single = part.kind in (NodeKind.STEP, NodeKind.SUM)
-        outputs = facts.operands(part.first).outputs if single else []
+        outputs = subject.operands(part.first).outputs if single else []
         if part.kind == NodeKind.SUM and outputs:
-            primal = self._summed_primal(reads, outputs[0])
+            primal = self._summed_primal(part, reads)
             reads = [item._replace(primal=primal) for item in reads]
             hands = [Item(outputs[0], primal)]
-        guess = facts.has(part.first, StepFlag.ACCUMULATES if single else StepFlag.BACKWARD)
-        links = self.links[part] = [self.trace(item, guess) for item in reads]
+        guess = subject.recording.has(
+            part.first, StepFlag.ACCUMULATES if single else StepFlag.BACKWARD
+        )
+        feeds = self.feeds[part] = [self.trace(item, guess) for item in reads]
         if part.folded:
-            through = links[0]
-            cut = through.cut or (part.label == "detach" and not part.backward)
+            through = feeds[0]
+            detaches = query.is_operator(subject.recording.op(part.first), "detach")
+            cut = through.cut or (detaches and part.kind == NodeKind.STEP and not part.backward)
             for item in hands or [Item(outputs[0])]:
-                link = Link(item, through.made, through.source, cut)
+                feed = Feed(item, through.made, through.source, cut)
                 if hands:
-                    self._put(link)
-                if part.first <= facts.producer(item.value):
-                    self._views[item.value] = link
+                    self._put(feed)
+                if part.first <= subject.recording.producer(item.value):
+                    self._views[item.value] = feed
             return
         self.hands[part] = hands
         for item in hands:
-            self._put(Link(item, item, part))
+            if not item.silent:
+                self._put(Feed(item, item, part))
 
-    def _leave(self, frame: Part) -> None:
-        for value, primal in self._facts.gradients(self._last_row(frame), Role.HANDED):
-            maker = self._facts.producer(value)
-            idle = [p for p in frame.children if self._facts.op(p.first) == Event.PASS_ON]
-            if any(first <= maker < stop for first, stop in frame.ranges):
-                link = self.trace(Item(value))
+    def _leave(self, outer: Part) -> None:
+        for value, primal in self._subject.gradients(self._last_row(outer), Role.HANDED):
+            maker = self._subject.recording.producer(value)
+            idle = [
+                p for p in outer.children if self._subject.recording.op(p.first) == Event.PASS_ON
+            ]
+            if any(first <= maker < stop for first, stop in outer.ranges):
+                feed = self.trace(Item(value))
                 self.primals.setdefault(value, primal)
             elif idle:
-                link = Link(Item(value), Item(value, primal), idle[0])
-                self.hands[idle[0]].append(link.made)
+                feed = Feed(Item(value), Item(value, primal), idle[0])
+                self.hands[idle[0]].append(feed.made)
             else:
-                received = dict(self._facts.gradients(self._last_row(frame), Role.RECEIVED))
-                link = self.trace(Item(value, received.get(value, NONE)))
-            self._put(Link(Item(value, primal), link.made, link.source))
+                received = dict(self._subject.gradients(self._last_row(outer), Role.RECEIVED))
+                feed = self.trace(Item(value, received.get(value, NONE)))
+            self._put(Feed(Item(value, primal), feed.made, feed.source))
 
-    def _put(self, link: Link) -> None:
-        self._offers[link.read.value].append(link)
+    def _put(self, feed: Feed) -> None:
+        self._offers[feed.read.value].append(feed)
 
-    def _sums_primals(self, parts: list[Part]) -> dict[int, int]:
-        """For each sum's result, its primal, as told by the scope that receives the total."""
-        primals: dict[int, int] = {}
-        sums = sorted((part.first for part in parts if part.kind == NodeKind.SUM), reverse=True)
-        for operands in map(self._facts.operands, sums):
-            for result in operands.outputs:
-                told = query.primal_of(self._facts.recording, result)
-                primals[result] = primals.get(result, NONE) if told == NONE else told
-                primals.update(dict.fromkeys(operands.inputs, primals[result]))
-                if primals[result] != NONE:
-                    self._received.update((value, primals[result]) for value in operands.inputs)
-        return primals
+    def _told_primal(self, sum_: Part) -> int:
+        results = self._subject.operands(sum_.first).outputs
+        return query.primal_of(self._subject.recording, results[0]) if results else NONE
 
-    def _summed_primal(self, reads: list[Item], result: int) -> int:
+    def _summed_primal(self, sum_: Part, reads: list[Item]) -> int:
         """The value whose gradients a sum adds, or -1 where the recording leaves it in doubt."""
-        if self._summed[result] != NONE:
-            return self._summed[result]
-        # The total is reached outside the drawing, so go by what is on offer.
+        if (told := self._told_primal(sum_)) != NONE:
+            return told
+        # The pass raised before any node received the total, so go by what is on offer.
         options = []
         for item in reads:
-            offers = (link.read for link in self._offers.get(item.value, ()))
+            offers = (feed.read for feed in self._offers.get(item.value, ()))
             if primals := {o.primal for o in offers if o.key not in self._received} - {NONE}:
                 options.append(primals)
         common = set.intersection(*options) if options else set()
         return common.pop() if len(common) == 1 else NONE
 
-    def _hands_gradients(self, frame: Part) -> bool:
-        kind = self._facts.tables.scopes.kind.item(frame.row)
-        return kind in (ScopeKind.OPERATOR, ScopeKind.FUNCTION)
+    def _hands_gradients(self, outer: Part) -> bool:
+        return self._subject.recording.kind(outer.row) in (ScopeKind.OPERATOR, ScopeKind.FUNCTION)
 
-    def _last_row(self, frame: Part) -> int:
-        """In the joint view a custom Function's frame has two rows; the later has the gradients."""
-        scopes = self._facts.tables.scopes
-        rows = self._facts.recording.path(self._facts.tables.steps.scope.item(frame.stop - 1))
-        original = scopes.original.item(frame.row)
-        return next((row for row in rows if scopes.original.item(row) == original), frame.row)
+    def _last_row(self, outer: Part) -> int:
+        """In the joint view an open custom Function has two rows; the later has the gradients."""
+        recording = self._subject.recording
+        around = map(recording.scope, recording.path(recording.scope_of(outer.stop - 1)))
+        original = recording.scope(outer.row).original
+        return next((scope.id for scope in around if scope.original == original), outer.row)

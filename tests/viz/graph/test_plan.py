@@ -2,8 +2,10 @@
 
 import pytest
 
+from gradwalk.tracer import query
+from gradwalk.tracer.query import Fault
 from gradwalk.tracer.store import ScopeKind
-from gradwalk.viz.graph import NodeKind, Opened, draw, listing, scope_for
+from gradwalk.viz.graph import NodeKind, Opened, draw, listing
 from support import record_case, record_source
 from support.graphs import (
     LSTM,
@@ -69,13 +71,13 @@ def test_an_operator_opens_into_its_steps_in_every_iteration():
         "div",
     ]
     assert {("∇pow", "div"), ("mul", "div"), ("div", "∇sum")} <= set(wires(drawing))
-    assert find(drawing, "div")[1].born == "NaN"
+    assert find(drawing, "div")[1].born == Fault.NAN
 
 
 def test_a_loop_is_rolled_around_the_step():
     recording = recorded(LOOP.format(9))
     step = step_of(recording, "mul", nth=4)
-    assert scope_for(recording, step) == iteration(recording, 4)
+    assert query.iteration_at(recording, step) == iteration(recording, 4)
     drawing = draw(recording, 0, "joint", step=step)
     assert captions(drawing, NodeKind.BOX) == ["×9", "4"]
     assert captions(drawing, NodeKind.FOLD) == ["0–3", "5–8", "5–8", "0–3"]
@@ -131,7 +133,8 @@ def test_a_module_opens_around_the_step_unless_it_was_closed():
 def test_a_closed_box_shows_the_fault_in_its_leaves_gradients():
     drawing = draw(record_case("scan_particle_drag"), 0, "backward", opened=Opened(depth=0))
     node, marks = find(drawing, "∇scan")
-    assert (node.outlets[-1].name, marks.outlets[-1].fault, marks.born) == (".grad", "NaN", "NaN")
+    faults = {out.name: size.fault for out, size in zip(node.outlets, marks.outlets, strict=True)}
+    assert (faults["∇thrust"], faults["∇drag"], marks.born) == (Fault.NAN, Fault.NONE, Fault.NAN)
 
 
 def test_a_training_step_is_drawn_with_its_own_pass():
@@ -165,8 +168,8 @@ def test_the_listing():
     """)
     assert listing(draw(recording, 0, "backward")).splitlines() == [
         "%0 input ∇sum  → 1",
-        "%1 ∇sum (line 4)  ← %0  → ∇y [2] 1.41",
-        "%2 ∇pow · y (line 3)  ← %1, x [2] 5 (saved)  → ∇x [2] 10",
-        "%3 x.grad  ← %2  → [2] 10",
+        "%1 ∇sum (line 4)  ← %0  → [2] ‖∇y‖ 1.41",
+        "%2 ∇pow · y (line 3)  ← %1, [2] ‖x‖ 5 (saved)  → [2] ‖∇x‖ 10",
+        "%3 x.grad  ← %2  → [2] ‖∇‖ 10",
     ]
-    assert "%1 y = pow 2 (line 3)  ← %0  → [2] 18.4" in listing(draw(recording, 0, "forward"))
+    assert "%1 y = pow 2 (line 3)  ← %0  → [2] ‖·‖ 18.4" in listing(draw(recording, 0, "forward"))

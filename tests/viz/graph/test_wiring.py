@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from gradwalk.tracer.query import Fault
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz.graph import NodeKind, Opened, draw
 from support import record_case, record_source
@@ -30,7 +31,7 @@ def sources(drawing, target):
     """The nodes that a node's operands come from, wired or named."""
     structure = drawing.structure
     wired = [edge.source for edge in structure.edges if edge.target == target]
-    return wired + [tag.source for tag in structure.nodes[target].tags if not tag.saved]
+    return wired + [tag.source for tag in structure.nodes[target].tags if not tag.caption.saved]
 
 
 def through_sums(drawing, target):
@@ -85,9 +86,9 @@ def test_the_backward_of_one_scan_iteration():
         ]
     )  # fmt: skip
     node, marks = find(drawing, "∇sqrt · speed")
-    assert (node.line, marks.born) == (12, "NaN")
-    assert [(tag.name, tag.saved) for tag in node.tags] == [("speed", True)]
-    assert [marks.born for marks in drawing.marks].count("NaN") == 1
+    assert (node.line, marks.born) == (12, Fault.NAN)
+    assert [(tag.caption.name, tag.caption.saved) for tag in node.tags] == [("speed", True)]
+    assert [marks.born for marks in drawing.marks].count(Fault.NAN) == 1
 
 
 def test_magnitudes_are_autograds():

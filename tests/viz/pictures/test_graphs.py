@@ -70,7 +70,7 @@ def test_the_residuals_stand_between_f_and_df(drag):
     picture = drag / "f-df.svg"
     nodes = dict(groups(picture, "node"))
     residuals = {lines(node)[0]: node for name, node in nodes.items() if name.startswith("r")}
-    assert {"speed", "velocity [2]", "push [2]", "drag"} <= residuals.keys()
+    assert {"speed", "[2] ‖velocity‖", "[2] ‖push‖", "drag"} <= residuals.keys()
 
     def x(title):
         (text,) = [t for node in nodes.values() for t in node.iter(f"{SVG}text") if t.text == title]

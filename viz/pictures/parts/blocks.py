@@ -5,7 +5,7 @@ from ....core.ir.nodes import Node as CoreNode
 from ....core.ir.ops import Pullback
 from ....core.ir.printing import forward_names
 from ....tracer.store import NONE
-from ...graph import Drawing, Edge, Marks, Node, NodeKind, Outlet, Quantity, Structure
+from ...graph import Caption, Drawing, Edge, Marks, Node, NodeKind, Quantity, Structure
 from ...text.words import plain
 
 _UNMEASURED = Quantity(NONE, None)
@@ -66,7 +66,7 @@ class _BlockDrawer:
         index = len(self.nodes)
         self.edges += [Edge(*self._made[value], index, slot) for slot, value in enumerate(reads)]
         self._made.update({value: (index, outlet) for outlet, value in enumerate(makes)})
-        outlets = tuple(Outlet(self._name(value), _shape(value)) for value in makes)
+        outlets = tuple(Caption(self._name(value), _shape(value)) for value in makes)
         self.nodes.append(node._replace(outlets=outlets))
 
     def _name(self, value: Var) -> str:

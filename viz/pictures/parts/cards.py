@@ -1,14 +1,14 @@
 """What the nodes, tags and frames of a drawable graph say, and how they look."""
 
-from ...graph import Marks, Node, NodeKind, Outlet, Quantity, Tag
+from ....tracer.query import Fault
+from ...graph import Caption, Marks, Node, NodeKind, Quantity
 from ...text.words import number
 from ..graphviz.diagram import Card, Frame, Row, row_of
 from ..graphviz.markup import Text, shortened
 from ..theme import Theme
 from . import styles
 
-_WIDEST_NUMBER = "norm 8.88e-88"
-_WIDEST_SCALAR = "✗ NaN born"
+_WIDEST_NUMBER = "✗ NaN born"
 _BETWEEN = 10
 _WIDEST_CAPTION = " 8888–8888"
 _LONGEST_NAME = 34
@@ -19,15 +19,11 @@ def node_id(index: int) -> str:
     return f"n{index}"
 
 
-def tag_card(id_: str, tag: Tag, quantity: Quantity, theme: Theme) -> Card:
-    style = styles.saved(theme) if tag.saved else styles.operand(theme, is_gradient(tag))
+def tag_card(id_: str, caption: Caption, quantity: Quantity, theme: Theme) -> Card:
+    style = styles.saved(theme) if caption.saved else styles.operand(theme, caption.is_gradient)
     if quantity.fault:
         style = styles.tainted(theme, style)
-    return Card(id_, style, _value(tag, quantity, theme, theme.text))
-
-
-def is_gradient(tag: Tag) -> bool:
-    return tag.name.startswith(("∇", "gradient")) and not tag.saved
+    return Card(id_, style, _value(caption._replace(saved=False), quantity, theme, theme.text))
 
 
 def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int]:
@@ -47,7 +43,7 @@ def frame_of(id_: str, node: Node, marks: Marks, theme: Theme) -> Frame:
 
 
 def node_card(
-    id_: str, node: Node, marks: Marks, values: list[tuple[Outlet, Quantity]], theme: Theme
+    id_: str, node: Node, marks: Marks, values: list[tuple[Caption, Quantity]], theme: Theme
 ) -> Card:
     is_end = node.kind in _ENDS
     style = (styles.operand if is_end else styles.operator)(theme, node.backward)
@@ -87,22 +83,17 @@ def _note(node: Node) -> str:
 
 
 def _value(
-    value: Outlet | Tag, quantity: Quantity, theme: Theme, ink: str, born: str = ""
+    caption: Caption, quantity: Quantity, theme: Theme, ink: str, born: Fault = Fault.NONE
 ) -> tuple[Row, Row]:
-    """Its name and shape, and its magnitude."""
-    words = [shortened(value.name, _LONGEST_NAME), f"[{value.shape}]" if value.shape else ""]
-    if isinstance(value, Outlet) and value.saved:
-        words.append("saved")
-    is_norm = value.bundle or not set(value.shape.split("×")) <= {"", "1"}
+    """Its caption, and its number."""
+    words = caption._replace(name=shortened(caption.name, _LONGEST_NAME)).words(quantity)
+    about = Text(" ".join(filter(None, ("saved" * caption.saved, words))), ink, 10)
     if quantity.fault:
         color = theme.fault.line if ink == theme.text else ink
         size = Text(f"✗ {quantity.fault}" + " born" * (born == quantity.fault), color, bold=True)
-    elif quantity.magnitude is None:
-        size = Text("", ink)
     else:
-        size = Text("norm " * is_norm + number(quantity.magnitude + 0), ink)
-    widest = Text(_WIDEST_NUMBER if is_norm else _WIDEST_SCALAR, ink) if size.words else size
-    return row_of(Text(" ".join(filter(None, words)), ink, 10)), Row((size,), widest.width)
+        size = Text("" if quantity.magnitude is None else number(quantity.magnitude + 0), ink)
+    return row_of(about), Row((size,), Text(_WIDEST_NUMBER, ink).width if size.words else 0)
 
 
 def _level(about: Row, size: Row) -> Row:

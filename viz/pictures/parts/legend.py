@@ -38,7 +38,9 @@ def entries_for(drawing: Drawing, theme: Theme, measured: bool = True) -> list[E
     nodes, edges = drawing.structure.nodes, drawing.structure.edges
     forward = drawing.structure.view != "backward"
     backward = drawing.structure.view != "forward"
-    saved = any(value.saved for node in nodes for value in (*node.tags, *node.outlets))
+    saved = any(
+        c.saved for node in nodes for c in (*(tag.caption for tag in node.tags), *node.outlets)
+    )
     untaken = any(node.kind == NodeKind.UNTAKEN for node in nodes)
     culprit = styles.culprit(theme, styles.operator(theme, backward))
     entries = [

@@ -31,11 +31,11 @@ def residuals_of(drawing: Drawing, theme: Theme) -> list[Residual]:
     found: dict[int, Residual] = {}
     for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
         for tag, quantity in zip(node.tags, marks.tags, strict=True):
-            if not (node.backward and tag.saved):
+            if not (node.backward and tag.caption.saved):
                 continue
             if quantity.value not in found:
                 is_made = tag.source != NONE and not nodes[tag.source].backward
-                card = tag_card(f"r{len(found)}", tag, quantity, theme)
+                card = tag_card(f"r{len(found)}", tag.caption, quantity, theme)
                 found[quantity.value] = Residual(card, node_id(tag.source) if is_made else "", [])
             if node_id(index) not in found[quantity.value].readers:
                 found[quantity.value].readers.append(node_id(index))

@@ -1,11 +1,11 @@
 """Turns a drawable graph, or its forward or backward half, into a diagram."""
 
 from ....tracer.store import NONE
-from ...graph import Drawing, Edge, NodeKind, Quantity, Tag
+from ...graph import Drawing, Edge, Quantity, Tag
 from ..graphviz.diagram import Diagram, Style, Wire
 from ..theme import Theme
 from . import styles
-from .cards import frame_of, is_gradient, node_card, node_id, tag_card
+from .cards import frame_of, node_card, node_id, tag_card
 
 _MOST_WIRED = 24
 """Up to this many nodes, even a far-away operand gets a wire instead of a tag."""
@@ -21,7 +21,7 @@ def diagram_of(
         wiring.add_node(index)
         pairs = zip(drawing.structure.nodes[index].tags, drawing.marks[index].tags, strict=True)
         for tag, quantity in pairs:
-            if saved_tags or not tag.saved:
+            if saved_tags or not tag.caption.saved:
                 wiring.add_tag(index, tag, quantity)
     flows = zip(drawing.structure.edges, drawing.flows, strict=True)
     for edge, flow in sorted(flows, key=lambda pair: pair[0]):
@@ -34,10 +34,6 @@ class _Wiring:
     def __init__(self, drawing: Drawing, theme: Theme, backward: bool | None) -> None:
         self._nodes, self._marks, self._theme = drawing.structure.nodes, drawing.marks, theme
         self._side = "b" if backward else "f"
-        self._arriving = {
-            edge.target: (edge, flow)
-            for edge, flow in zip(drawing.structure.edges, drawing.flows, strict=True)
-        }
         self.diagram = Diagram(upward=bool(backward))
         nodes = enumerate(self._nodes)
         self.shown = {i for i, node in nodes if not node.open and backward in (None, node.backward)}
@@ -56,26 +52,23 @@ class _Wiring:
     def add_node(self, index: int) -> None:
         node, marks = self._nodes[index], self._marks[index]
         values = list(zip(node.outlets, marks.outlets, strict=True))
-        if node.kind == NodeKind.OUTPUT and index in self._arriving:
-            # An output has no outlet of its own, so it shows the value that arrives.
-            edge, flow = self._arriving[index]
-            outlet = self._nodes[edge.source].outlets[edge.outlet]
-            values = [(outlet._replace(name="", saved=False), flow)]
         card = node_card(node_id(index), node, marks, values, self._theme)
         self.diagram.cards.append(card._replace(frame=self._frame_around(index)))
 
     def add_tag(self, reader: int, tag: Tag, quantity: Quantity) -> None:
-        if tag.source in self.shown and len(self.shown) <= _MOST_WIRED and not tag.saved:
+        if tag.source in self.shown and len(self.shown) <= _MOST_WIRED and not tag.caption.saved:
             made = [outlet.value for outlet in self._marks[tag.source].outlets]
             if quantity.value in made:
                 gradient = self._nodes[tag.source].backward
                 edge = Edge(tag.source, made.index(quantity.value), reader, tag.slot, gradient)
                 self.add_edge(edge, quantity)
                 return
-        card = tag_card(f"t{self._side}{len(self.diagram.cards)}", tag, quantity, self._theme)
+        card = tag_card(
+            f"t{self._side}{len(self.diagram.cards)}", tag.caption, quantity, self._theme
+        )
         self.diagram.cards.append(card._replace(frame=self._frame_around(reader)))
-        style = self._style(quantity, is_gradient(tag))
-        if tag.saved and not quantity.fault:
+        style = self._style(quantity, tag.caption.is_gradient)
+        if tag.caption.saved and not quantity.fault:
             style = styles.saved_wire(self._theme)
         self.diagram.wires.append(Wire(card.id, node_id(reader), style))
 
@@ -83,10 +76,9 @@ class _Wiring:
         """One that comes from the other half becomes a tag."""
         source = self._nodes[edge.source]
         if edge.source not in self.shown:
-            name, shape, saved, bundle = source.outlets[edge.outlet]
-            self.add_tag(
-                edge.target, Tag(name or source.title, shape, edge.slot, saved, bundle), flow
-            )
+            caption = source.outlets[edge.outlet]
+            tag = Tag(caption._replace(name=caption.name or source.title), edge.slot)
+            self.add_tag(edge.target, tag, flow)
             return
         style = styles.cut_wire(self._theme) if edge.cut else self._style(flow, edge.gradient)
         outlet = edge.outlet if len(source.outlets) > 1 else None

@@ -2,14 +2,14 @@
 
     ╭─▼─ ◆speed 0 ───────╮    operands: an arrow for each wire, then the name tags
     │ ∇sqrt · speed   :12│
-    ╰─┬ ∇sum [2×3] 0.52 ─╯    results
+    ╰─┬ [2×3] ‖∇x‖ 0.52 ─╯    results
 
 In the joint view a gradient rises, so a backward node has its operands below.
 
 Where that is too tall for the pane, the title joins the operands' border:
 
     ╭─▼ ∇sqrt · speed :12 ─ ◆speed 0 ─╮
-    ╰─┬ ∇sum [2×3] 0.52 ──────────────╯
+    ╰─┬ [2×3] ‖∇x‖ 0.52 ──────────────╯
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from ...graph import Drawing, Marks, Node, NodeKind, Quantity
+from ...graph import Caption, Drawing, Marks, Measure, Node, NodeKind, Quantity
 from . import glyphs
 
 NUMBER = 7
@@ -88,8 +88,12 @@ def title(node: Node, marks: Marks) -> str:
         sign = glyphs.OPEN if node.open else glyphs.CLOSED
     elif node.carry:
         sign = glyphs.CARRY
-    if node.kind == NodeKind.SUM:
-        return clip(node.name, _NAME)
+    if (is_end(node) or node.kind == NodeKind.SUM) and node.outlets:
+        # It is one line, so its title is its value's caption.
+        caption = node.outlets[0]._replace(saved=False)
+        if not caption.is_several:
+            caption = caption._replace(name=node.name, shape=caption.shape * is_end(node))
+        return " ".join(filter(None, (sign, _words(caption, marks.outlets[0]))))
     short = node._replace(name=clip(node.name, _NAME), label=clip(node.label, _TITLE))
     return " ".join(filter(None, (sign, short.title, marks.caption)))
 
@@ -123,19 +127,23 @@ def _face(
     heading = sum(map(_spaced, texts))
     if node.open:
         return Face(heading + 1, 0, rises, line, (), ())
-    outlets = _outlet_texts(node, marks, quiet)
     if is_end(node) or node.kind == NodeKind.SUM:
-        return Face(4 + heading + sum(map(_spaced, outlets)) + NUMBER, 1, rises, line, outlets, ())
+        return Face(4 + heading + NUMBER, 1, rises, line, ("",) * len(node.outlets), ())
+    outlets = _outlet_texts(node, marks, quiet)
     flat = density != Density.ROOMY
     title_x = 1 + 2 * wires * flat
     width = max(title_x + heading + 2, MARGIN + sum(map(outlet_width, outlets)) + 1, 2 * wires + 3)
     tags: list[TagPlace] = []
     row, x = 0, title_x + heading if flat else MARGIN + 2 * wires
-    if flat and node.tags and not node.tags[0].saved:
+    if flat and node.tags and not node.tags[0].caption.saved:
         x += 2  # some border shows, so that the name does not read as part of the title
     for tag, size in zip(node.tags, marks.tags, strict=True):
-        text = glyphs.SAVED * tag.saved + _counted(tag.name, size)
-        needed = 1 + _spaced(text) + (0 if density == Density.BARE else NUMBER + 1)
+        caption = tag.caption._replace(shape="")
+        if density == Density.BARE and caption.measure == Measure.NORM:
+            caption = caption._replace(measure=Measure.NOTHING)
+        text = _words(caption, size)
+        is_bare = density == Density.BARE or (caption.is_several and not size.fault)
+        needed = 1 + _spaced(text) + (0 if is_bare else NUMBER + 1)
         if x > MARGIN and x + needed > max(width, _FLAT_TAG_ROW if flat else _TAG_ROW):
             row, x = row + 1, 1
         tags.append(TagPlace(row, x, text))
@@ -153,17 +161,18 @@ def shared_shape(node: Node) -> str:
 def _outlet_texts(node: Node, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
     texts = []
     for index, outlet in enumerate(node.outlets):
-        nameless = (
-            outlet.name == node.name or is_end(node) or (index in quiet and not outlet.bundle)
-        )
-        name = "" if nameless else _counted(outlet.name, marks.outlets[index])
-        shape = "" if shared_shape(node) or node.kind == NodeKind.SUM else _shape(outlet.shape)
-        texts.append(glyphs.SAVED * outlet.saved + " ".join(filter(None, (name, shape))))
+        is_nameless = not outlet.is_several and (outlet.name == node.name or index in quiet)
+        name, shape = "" if is_nameless else outlet.name, "" if shared_shape(node) else outlet.shape
+        if not (name or outlet.is_several or node.kind in (NodeKind.BOX, NodeKind.FOLD)):
+            # Operators are many and stand side by side, so their shape must say that it is a norm.
+            outlet = outlet._replace(measure=Measure.NOTHING)
+        texts.append(_words(outlet._replace(name=name, shape=shape), marks.outlets[index]))
     return tuple(texts)
 
 
-def _counted(name: str, size: Quantity) -> str:
-    return (f"{size.count:,} " if size.count > 1 else "") + clip(name, _NAME)
+def _words(caption: Caption, size: Quantity) -> str:
+    short = caption._replace(name=clip(caption.name, _NAME), shape=clip(caption.shape, _NAME))
+    return glyphs.SAVED * caption.saved + short.words(size)
 
 
 def _shape(shape: str) -> str:

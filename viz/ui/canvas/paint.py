@@ -160,17 +160,15 @@ class Painter:
         shape, node, face = self._parts(index)
         marks, enters = self._drawing.marks[index], node.kind == NodeKind.INPUT
         pins = shape.pins[TOP] + shape.pins[BOTTOM]
-        sizes = marks.outlets or marks.tags or (self._drawing.flows[pins[0].index],)
+        (size,) = marks.outlets
         if pins:
             way = glyphs.RIGHT | (glyphs.UP if shape.pins[TOP] else glyphs.DOWN)
             wire = glyphs.RISING_WIRE if face.rises else glyphs.WIRE
             tip = wire[glyphs.LEFT] if enters else "▶"
             yield Stroke(shape.x, wire[way] + tip, *self._wire(pins[0].net))
         ink = self._ink(index, "gradient" if node.backward else "title")
-        words: list[Word] = [(title(node, marks), ink)]
-        words.extend((text, self._ink(index, "text")) for text in face.outlets)
-        words.append(self._size(index, sizes[0]))
-        yield from _words(shape.x + 2, words, sizes[0].value, trailing=False)
+        words: list[Word] = [(title(node, marks), ink), self._size(index, size)]
+        yield from _words(shape.x + 2, words, size.value, trailing=False)
 
     def _sum(self, index: int) -> Iterator[Stroke]:
         shape, node, face = self._parts(index)
@@ -184,8 +182,7 @@ class Painter:
             so_far: Word = (glyphs.FAULT, "fault") if size.fault else (glyphs.SO_FAR, ink)
             yield Stroke(x, *so_far, size.value)
         words: list[Word] = [(title(node, marks), self._title_ink(index, "gradient"))]
-        for text, size in zip(face.outlets, marks.outlets, strict=True):
-            words += [(text, self._ink(index, "text")), self._size(index, size)]
+        words += [self._size(index, size) for size in marks.outlets]
         yield from _words(shape.x + 3, [*words, (alarm(marks), "fault")], value, trailing=False)
 
     def _parts(self, index: int) -> tuple[Shape, Node, Face]:
@@ -218,7 +215,7 @@ class Painter:
         for place, tag, size in zip(face.tags, node.tags, marks.tags, strict=True):
             if place.row == row:
                 words: list[Word] = [
-                    (place.text, self._ink(index, "saved" if tag.saved else "text"))
+                    (place.text, self._ink(index, "saved" if tag.caption.saved else "text"))
                 ]
                 if face.density != Density.BARE:
                     words.append(self._size(index, size))
@@ -271,7 +268,7 @@ class Painter:
         yield from _words(shape.x + face.title_x, words)
 
     def _size(self, index: int, size: Quantity) -> Word:
-        if self._conceal and self._is_pending(index):
+        if self._conceal and self._is_pending(index) and (size.fault or size.magnitude is not None):
             return "?", "faint"
         if size.fault:
             return f"{glyphs.FAULT} {size.fault}", "fault"

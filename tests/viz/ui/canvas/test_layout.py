@@ -4,12 +4,12 @@ import random
 import pytest
 
 from gradwalk.viz.graph import (
+    Caption,
     Drawing,
     Edge,
     Marks,
     Node,
     NodeKind,
-    Outlet,
     Quantity,
     Structure,
     Tag,
@@ -29,9 +29,9 @@ def random_drawing(seed, view):
 
     def add(is_backward, partner=-1):
         outlets = [
-            Outlet(rng.choice(NAMES), rng.choice(["", "2×3"])) for _ in range(rng.randint(1, 3))
+            Caption(rng.choice(NAMES), rng.choice(["", "2×3"])) for _ in range(rng.randint(1, 3))
         ]
-        tags = [Tag(rng.choice(NAMES[1:]), "", 0) for _ in range(rng.choice([0, 0, 1, 4]))]
+        tags = [Tag(Caption(rng.choice(NAMES[1:]), ""), 0) for _ in range(rng.choice([0, 0, 1, 4]))]
         (backward if is_backward else forward).append(len(nodes))
         node = Node(NodeKind.STEP, "op", rng.choice(NAMES), 1, is_backward, frames[-1])
         nodes.append(node._replace(partner=partner, outlets=tuple(outlets), tags=tuple(tags)))

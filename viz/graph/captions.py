@@ -1,0 +1,132 @@
+"""What a part calls the values that it reads and hands on, and the number that goes with each.
+
+No number mixes kinds: several tensors have only a count, but for a box's parameters and its memory.
+"""
+
+from enum import StrEnum
+
+import numpy as np
+
+from ...tracer import query
+from ...tracer.store import NONE, Role, ScopeKind, ValueFlag
+from ..text.words import plain
+from .ends import values_of
+from .model import Caption, Measure, NodeKind, Quantity
+from .part import Item, Part
+from .subject import Subject
+
+Shown = tuple[Caption, Quantity]
+
+
+class Sort(StrEnum):
+    """What several values are called together."""
+
+    TENSOR = "tensor"
+    GRADIENT = "gradient"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+
+    @property
+    def is_weights(self) -> bool:
+        return self in (Sort.PARAMETER, Sort.BUFFER)
+
+
+class Captions:
+    """`primals` knows of gradients that single steps made."""
+
+    def __init__(self, subject: Subject, primals: dict[int, int]) -> None:
+        self._subject, self._recording, self._primals = subject, subject.recording, primals
+
+    def primal(self, item: Item) -> int:
+        return item.primal if item.primal != NONE else self._primals.get(item.value, NONE)
+
+    def quantity(self, item: Item) -> Quantity:
+        if item.bundle is None:
+            return self._subject.quantity(*item.own or (item.value,))._replace(value=item.value)
+        fault = query.fault_of(self._recording, item.bundle)
+        return Quantity(item.value, None, fault, len(item.bundle))
+
+    def one(self, item: Item, name: str, saved: bool = False) -> Shown:
+        if item.bundle is not None:
+            return self.several([item], saved)
+        shape, measure = self._subject.shape(item.value), self._subject.measure(item.value)
+        return Caption(name, shape, measure, saved, self._is_gradient(item)), self.quantity(item)
+
+    def several(self, items: list[Item], saved: bool = False) -> Shown:
+        sort = Sort.TENSOR if saved else self.sort(items[0])
+        caption = Caption(sort.value, "", Measure.SEVERAL, saved, sort == Sort.GRADIENT)
+        return caption, self.quantity(bundle(items))
+
+    def share(self, items: list[Item]) -> Shown:
+        """What a box gives to its parameters."""
+        own: dict[int, tuple[int, ...]] = {}
+        for item in items:
+            own[item.primal] = own.get(item.primal, ()) + (item.own or (item.value,))
+        norm = query.joint_norm([query.norm_of_sum(self._recording, v) for v in own.values()])
+        fault = query.fault_of(self._recording, [v for values in own.values() for v in values])
+        caption = Caption(Sort.PARAMETER.value, "", Measure.SHARE, is_gradient=True)
+        return caption, Quantity(items[0].value, norm, fault, len(own))
+
+    def memory(self, part: Part, items: list[Item]) -> list[Shown]:
+        """What a box's forward saved, if anything. `items` are what its backward reads of that."""
+        recording = self._recording
+        values = values_of(bundle(items)) if items else np.arange(0)
+        if part.kind == NodeKind.BOX and recording.kind(part.row) != ScopeKind.PASS:
+            size = query.saved_bytes(recording, part.row)
+        else:
+            size = query.bytes_held(recording, values[~query.recomputed(recording, values)])
+        first = items[0].value if items else NONE
+        quantity = Quantity(first, None, query.fault_of(recording, values), size)
+        return [(Caption("", "", Measure.BYTES, saved=True), quantity)] if size else []
+
+    def sort(self, item: Item) -> Sort:
+        if self._subject.is_parameter(item.value):
+            is_buffer = self._recording.is_flagged(item.value, ValueFlag.BUFFER)
+            return Sort.BUFFER if is_buffer else Sort.PARAMETER
+        return Sort.GRADIENT if self._is_gradient(item) else Sort.TENSOR
+
+    def given_name(self, item: Item, part: Part) -> str:
+        """Empty where neither the user nor a module's signature names it."""
+        primal = self.primal(item)
+        if primal == NONE:
+            return _local(self._subject.given_name(item.value), part) or self._port_name(
+                item.value, part
+            )
+        if query.has_named_source(self._recording, primal, self._subject.iteration):
+            return "∇" + _local(self._subject.name(primal), part)
+        return (name := self._port_name(primal, part)) and "∇" + name
+
+    def name(self, item: Item, part: Part) -> str:
+        if name := self.given_name(item, part):
+            return name
+        if (primal := self.primal(item)) != NONE:
+            return "∇" + self._subject.name(primal)
+        return (
+            "gradient" if self._is_gradient(item) else _local(self._subject.name(item.value), part)
+        )
+
+    def _is_gradient(self, item: Item) -> bool:
+        step = self._recording.producer(item.value)
+        is_backward = step != NONE and not query.is_forward_work(self._recording, step)
+        return self.primal(item) != NONE or is_backward
+
+    def _port_name(self, value: int, part: Part) -> str:
+        """The parameter of a module's `forward` that took the value, or its key in the result."""
+        if part.kind != NodeKind.BOX:
+            return ""
+        call = self._recording.scope(part.row).original
+        if self._recording.kind(call) != ScopeKind.MODULE:
+            return ""
+        ports = (
+            p for role in (Role.ARGUMENT, Role.RESULT) for p in self._recording.ports(call, role)
+        )
+        return next((plain(port.name) for port in ports if port.value == value), "")
+
+
+def bundle(items: list[Item]) -> Item:
+    values = query.distinct(np.concatenate([values_of(item) for item in items]))
+    return items[0]._replace(bundle=values, own=())
+
+
+def _local(name: str, part: Part) -> str:
+    return name.removeprefix(part.module + ".") if part.module else name
