@@ -2,14 +2,14 @@
 
     ╭─▼─ ◆speed 0 ───────╮    operands: an arrow for each wire, then the name tags
     │ ∇sqrt · speed   :12│
-    ╰─┬ [2×3] ‖∇x‖ 0.52 ─╯    results
+    ╰─┬ ∇sum [2×3] 0.52 ─╯    results
 
 In the joint view a gradient rises, so a backward node has its operands below.
 
 Where that is too tall for the pane, the title joins the operands' border:
 
     ╭─▼ ∇sqrt · speed :12 ─ ◆speed 0 ─╮
-    ╰─┬ [2×3] ‖∇x‖ 0.52 ──────────────╯
+    ╰─┬ ∇sum [2×3] 0.52 ──────────────╯
 """
 
 from collections import defaultdict
@@ -92,7 +92,9 @@ def title(node: Node, marks: Marks) -> str:
         # It is one line, so its title is its value's caption.
         caption = node.outlets[0]._replace(saved=False)
         if not caption.is_several:
-            caption = caption._replace(name=node.name, shape=caption.shape * is_end(node))
+            caption = caption._replace(
+                name=node.name, shape=caption.shape * (node.kind == NodeKind.INPUT)
+            )
         return " ".join(filter(None, (sign, _words(caption, marks.outlets[0]))))
     short = node._replace(name=clip(node.name, _NAME), label=clip(node.label, _TITLE))
     return " ".join(filter(None, (sign, short.title, marks.caption)))
@@ -163,7 +165,7 @@ def _outlet_texts(node: Node, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
     for index, outlet in enumerate(node.outlets):
         is_nameless = not outlet.is_several and (outlet.name == node.name or index in quiet)
         name, shape = "" if is_nameless else outlet.name, "" if shared_shape(node) else outlet.shape
-        if not (name or outlet.is_several or node.kind in (NodeKind.BOX, NodeKind.FOLD)):
+        if not (outlet.is_several or node.kind in (NodeKind.BOX, NodeKind.FOLD)):
             # Operators are many and stand side by side, so their shape must say that it is a norm.
             outlet = outlet._replace(measure=Measure.NOTHING)
         texts.append(_words(outlet._replace(name=name, shape=shape), marks.outlets[index]))
