@@ -10,7 +10,7 @@ from .store import NONE, ScopeFlag, ScopeKind, Site, Store, ValueFlag, Within
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .analysis import Link
+    from .analysis import ChainLink
 
 
 class NotKeptError(LookupError):
@@ -74,7 +74,7 @@ class Found:
     def grad(self) -> "Tensor | None":
         return self._sum_of_parts() if self._gradient else None
 
-    def why(self, element: tuple[int, ...] | None = None) -> "list[Link]":
+    def why(self, element: tuple[int, ...] | None = None) -> "list[ChainLink]":
         from .analysis import why  # Late, so that `record` does not pay for it.
 
         return why(self._recording, self.value, element)

@@ -43,6 +43,15 @@ class Recording(Store):
 
         return check(self)
 
+    def assert_healthy(self, strict: bool = False) -> None:
+        """Raises `AssertionError` with the text of `gradwalk check` if there is an error, or with
+        `strict` a warning. It raises too if nothing was recorded."""
+        from .analysis.diagnosis import complaint
+
+        __tracebackhide__ = True  # pytest then points at the caller.
+        if text := complaint(self, strict):
+            raise AssertionError(text)
+
     def find(
         self,
         name: str | None = None,

@@ -2,6 +2,6 @@
 
 from .diagnosis import check
 from .explain.chain import why
-from .finding import Finding, Link, Place
+from .finding import ChainLink, Finding
 
-__all__ = ["Finding", "Link", "Place", "check", "why"]
+__all__ = ["ChainLink", "Finding", "check", "why"]

@@ -1,21 +1,24 @@
 """Runs every analysis over a recording, and ranks what they find."""
 
-from weakref import WeakKeyDictionary
+from dataclasses import replace
 
-from ..store import NONE, Store, Verdict
+from .. import query
+from ..store import NONE, Event, Store, Verdict
 from .blame import context
 from .cut.cuts import find_cuts
-from .finding import Finding, Severity
-from .flow import Flow
+from .finding import Finding, Severity, Spot
 from .growth.trends import find_growth
 from .nonfinite.overflow import find_silent_overflows
 from .nonfinite.symptoms import raised_over
 from .nonfinite.trails import find_nonfinite
-from .notes import find_dropped_nonfinite, find_stop, find_undecided
+from .nonfinite.unrecorded import find_dropped_nonfinite, find_stop
+from .notes import find_undecided
 from .raised.failures import find_exception
 from .raised.freed import find_freed_graphs
 from .raised.inplace import find_inplace
+from .report import FindingText, summary
 
+THRESHOLD = 1e4
 _SEVERITIES: dict[str, Severity] = {
     "wrong_backward": "error",
     "torch_mismatch": "error",
@@ -31,50 +34,49 @@ _RANKS = [
 ]
 """Within a rank, the earlier fault comes first: it may have caused the later."""
 
-_checked: WeakKeyDictionary[Store, dict[tuple[int, float], list[Finding]]] = WeakKeyDictionary()
 
-
-def check(recording: Store, threshold: float = 1e4) -> list[Finding]:
-    """The findings, most important first, one for each root cause. Cached for each recording.
+def check(recording: Store, threshold: float = THRESHOLD) -> list[Finding]:
+    """The findings, most important first, one for each root cause.
 
     `threshold` is the factor by which a carry's gradient must change to vanish or explode.
     """
     if not threshold > 1:
         raise ValueError(f"the threshold must be above 1, not {threshold}")
-    # The recording of a `with record()` block is empty until the block ends.
-    known, key = _checked.setdefault(recording, {}), (len(recording), threshold)
-    if key not in known:
-        known[key] = _analyse(Flow(recording), threshold)
-    return list(known[key])
+    return list(_findings(recording, threshold))
 
 
-def _analyse(flow: Flow, threshold: float) -> list[Finding]:
-    ending = flow.recording.run.ending
-    nonfinite = find_dropped_nonfinite(flow) + find_nonfinite(flow)
+def complaint(recording: Store, strict: bool) -> str | None:
+    """The whole report, if it has an error or with `strict` a warning. None for a healthy run."""
+    findings, failing = check(recording), ("error", "warning") if strict else ("error",)
+    if any(finding.severity in failing for finding in findings):
+        return "\n\n".join([*map(str, findings), summary(recording, findings)])
+    if query.arrays_of(recording).steps.of({Event.DROPPED}).all():
+        return "nothing was recorded: no operator ran, or none within `passes`"
+    return None
+
+
+@query.cached
+def _findings(recording: Store, threshold: float) -> list[Finding]:
+    nonfinite = find_dropped_nonfinite(recording) + find_nonfinite(recording)
     if not any(finding.severity == "error" for finding in nonfinite):
-        nonfinite += find_silent_overflows(flow) + find_stop(flow)
-    raised = find_inplace(flow) + find_freed_graphs(flow)
-    findings = nonfinite + [finding for finding, _ in raised] + _verdicts(flow)
-    failed = [step for _, step in raised if step != NONE]
-    explained = (nonfinite and raised_over(flow) != NONE) or any(
-        flow.recording.step(step).arguments.get("message") == ending.message for step in failed
-    )
-    findings += [] if explained else find_exception(flow)
-    causing, other_cuts = find_cuts(flow)
+        nonfinite += find_silent_overflows(recording) + find_stop(recording)
+    raised = find_inplace(recording) + find_freed_graphs(recording)
+    verdicts = [_from_verdict(recording, v) for v in recording.run.verdicts if v.kind != "verified"]
+    findings = nonfinite + [finding for finding, _ in raised] + verdicts
+    explained = any(message == recording.run.ending.message for _, message in raised)
+    if not (explained or (nonfinite and raised_over(recording) != NONE)):
+        findings += find_exception(recording)
+    causing, other_cuts = find_cuts(recording)
     faulty = {finding.site for finding in findings if finding.kind == "wrong_backward"}
     findings += [cut for cut in other_cuts if cut.site not in faulty]
-    findings += find_growth(flow, threshold) + find_undecided(flow)
-    ranked = sorted(_distinct(findings), key=_rank)
+    findings += find_growth(recording, threshold) + find_undecided(recording)
+    distinct: dict[object, Finding] = {}
+    for finding in findings:
+        distinct.setdefault((finding.kind, finding.op, finding.site or finding.message), finding)
+    ranked = sorted(distinct.values(), key=_rank)
     # A cut that made the script raise is the cause, and stands before that exception.
     at = next((n for n, finding in enumerate(ranked) if _rank(finding)[0] >= 2), len(ranked))
-    return ranked[:at] + causing + ranked[at:]
-
-
-def _distinct(findings: list[Finding]) -> list[Finding]:
-    first: dict[object, Finding] = {}
-    for finding in findings:
-        first.setdefault((finding.kind, finding.op, finding.site or finding.message), finding)
-    return list(first.values())
+    return [_completed(recording, finding) for finding in ranked[:at] + causing + ranked[at:]]
 
 
 def _rank(finding: Finding) -> tuple[int, int]:
@@ -82,24 +84,26 @@ def _rank(finding: Finding) -> tuple[int, int]:
     return rank, finding.step if rank < len(_RANKS) else 0
 
 
-def _verdicts(flow: Flow) -> list[Finding]:
-    return [_from_verdict(flow, v) for v in flow.recording.run.verdicts if v.kind != "verified"]
+def _completed(recording: Store, finding: Finding) -> Finding:
+    """With its training step, its optimizer step and its text."""
+    number, update, step = finding.training_step, finding.optimizer_step, finding.step
+    if step != NONE and recording.op(step) != Event.DROPPED:
+        training = query.training_step_of(recording, step)
+        number, update = training and training.number, query.optimizer_step_of(recording, step)
+    rows = list(finding.evidence)
+    differs = update not in (None, number)
+    if number is not None and (number or differs or len(query.training_steps(recording)) > 1):
+        rows.append(("training step", str(number)))
+    if differs:
+        rows.append(("optimizer step", str(update)))
+    finding = replace(finding, training_step=number, optimizer_step=update, evidence=tuple(rows))
+    return replace(finding, text=str(FindingText(recording, finding)))
 
 
-def _from_verdict(flow: Flow, verdict: Verdict) -> Finding:
+def _from_verdict(recording: Store, verdict: Verdict) -> Finding:
+    step, details = verdict.step if 0 <= verdict.step < len(recording) else NONE, verdict.details
+    # A conditional's first step lies in its own branch, which is not around the call.
+    around = context(recording, recording.scope_of(step), branches=False) if step != NONE else ()
+    spot = Spot("", step, verdict.op, verdict.site, tuple(verdict.within), details.phase, around)
     severity = _SEVERITIES.get(verdict.kind, "note")
-    step = verdict.step if 0 <= verdict.step < len(flow.steps) else NONE
-    evidence = [(str(label), str(text)) for label, text in verdict.details.get("evidence", ())]
-    around = [row for row in context(flow, step) if row[0] != "branch"] if step != NONE else []
-    return Finding(
-        verdict.kind,
-        severity,
-        verdict.message,
-        verdict.details.get("phase", "backward" if severity == "error" else "forward"),
-        verdict.op,
-        verdict.site,
-        step,
-        tuple(verdict.within),
-        verdict.details.get("remedy", ""),
-        (*evidence, *around),
-    )
+    return spot.finding(verdict.kind, severity, verdict.message, details.remedy, details.evidence)

@@ -1,15 +1,19 @@
 """What the analyses return."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..query import Fault
 from ..store import Phase, Site, Within
 
 Severity = Literal["error", "warning", "note"]
 Element = tuple[int, ...]
+Evidence = tuple[str, str]
+"""A label and a text, for people to read."""
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """One step of a "why" chain."""
 
     step: int
@@ -21,17 +25,36 @@ class Link(NamedTuple):
     """That element, such as `NaN` or `0.25`; empty if unknown."""
     arithmetic: str
     """How it came about, such as `0 ÷ 0`; empty if the step only moved it."""
-    remark: str = ""
+    remark: str
     """Such as `NaN born here`."""
+    fault: Fault
 
 
-class Place(NamedTuple):
-    """Another end of a fault, such as the operator that saved an overwritten tensor."""
+class Spot(NamedTuple):
+    """A place in a run. For a backward step, `op`, `site` and `within` are its forward's."""
 
     label: str
     step: int
+    op: str
     site: Site | None
     within: tuple[Within, ...]
+    phase: Phase
+    context: tuple[Evidence, ...]
+    """The module and the branches around it."""
+
+    def finding(
+        self,
+        kind: str,
+        severity: Severity,
+        message: str,
+        remedy: str = "",
+        evidence: Iterable[Evidence] = (),
+        related: Iterable["Spot"] = (),
+        chain: Iterable[ChainLink] = (),
+    ) -> "Finding":
+        where = self.phase, self.op, self.site, self.step, self.within
+        details = (*evidence, *self.context), tuple(related), tuple(chain)
+        return Finding(kind, severity, message, *where, remedy, *details)
 
 
 @dataclass(frozen=True)
@@ -49,11 +72,18 @@ class Finding:
     """Where to look: a backward step if the fault arose there, and -1 if there is no such step."""
     within: tuple[Within, ...] = ()
     remedy: str = ""
-    evidence: tuple[tuple[str, str], ...] = ()
-    """Rows of a label and a text."""
-    related: tuple[Place, ...] = ()
-    chain: tuple[Link, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    related: tuple[Spot, ...] = ()
+    """Other ends of the fault, such as the operator that saved an overwritten tensor."""
+    chain: tuple[ChainLink, ...] = field(default=(), repr=False)
     """From the loss or gradient that showed the fault back to its cause."""
+    training_step: int | None = None
+    optimizer_step: int | None = None
+    text: str = field(default="", repr=False)
+    """What `gradwalk check` prints for it."""
+
+    def __str__(self) -> str:
+        return self.text
 
     @property
     def file(self) -> str | None:

@@ -21,7 +21,7 @@ def describe(error: BaseException, ending: Ending) -> None:
         return
     ending.traceback = "".join(traceback.format_exception(error))
     if isinstance(error, StopRun):
-        ending.kind, ending.exit_code = "stopped", 1
+        ending.kind, ending.exit_code, ending.training_step = "stopped", 1, error.training_step
     elif isinstance(error, KeyboardInterrupt):
         ending.kind, ending.exit_code = "interrupted", 128 + signal.SIGINT
     else:

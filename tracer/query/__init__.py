@@ -4,15 +4,18 @@ Call them as `query.mirror(recording, step)`. Views never read a column: they as
 one row through the recording. An analysis that must scan a whole run asks here for arrays.
 """
 
+from .arrays import arrays_of, births, dtypes, gaps
 from .boundary import Boundary, Crossings, Handed
 from .cache import cached
 from .carries import carries
+from .code import site_of, source_line, source_lines
 from .dataflow import (
     Fault,
     Operands,
     arity,
     fault_of,
     flagged,
+    inputs_of,
     is_view,
     joint_norm,
     made_within,
@@ -30,9 +33,11 @@ from .gradients import (
     LeafGradient,
     Pair,
     adds_gradients,
+    delivered,
     gradient,
     gradients,
     leaf_gradients,
+    loss_ports,
     pair_of,
     primal_at,
     primal_of,
@@ -44,8 +49,10 @@ from .model import Module, Parameter, ParameterState, distance_moved, modules, p
 from .names import (
     as_named,
     carry_names,
+    family,
     given_name,
     has_named_source,
+    is_collective,
     is_operator,
     iteration_at,
     operator_name,
@@ -60,16 +67,27 @@ from .passes import (
     forward_of,
     is_forward_work,
     mirror,
+    nodes_of,
+    operator_of,
     pass_for,
     pass_of,
     passes,
     passes_around,
+    passes_at,
     passes_through,
     recomputed,
 )
 from .saved import SavedPart, bytes_held, saved_bytes, saved_parts
-from .scanning import StepRange, distinct
-from .structure import Choice, choice, enclosing, forward_ranges, scopes_of_kind, trip_count
+from .scanning import StepRange, all_ports, distinct, ports_of
+from .structure import (
+    Choice,
+    choice,
+    enclosing,
+    forward_ranges,
+    scope_names,
+    scopes_of_kind,
+    trip_count,
+)
 from .training import (
     TrainingStep,
     optimizer_step_of,

@@ -42,6 +42,12 @@ def operands(recording: Store, step: int) -> Operands:
     return Operands(*(column.tolist() for column in chosen))
 
 
+def inputs_of(recording: Store, value: int) -> list[int]:
+    """What the step that made a value read. Nothing for a value from outside."""
+    step = recording.producer(value)
+    return [] if step == NONE else list(operands(recording, step).inputs)
+
+
 def arity(recording: Store, step: int) -> int:
     """How many inputs and outputs it has. An `unbind` has as many as its loop is long."""
     rows = rows_of(recording.tables.operands.step, step, step + 1)
@@ -105,11 +111,15 @@ def _last_readers(recording: Store) -> Column:
 
 
 def fault_of(recording: Store, values: Sequence[int] | Column) -> Fault:
+    return Fault(faults(recording, values).max(initial=Fault.NONE))
+
+
+def faults(recording: Store, values: Sequence[int] | Column) -> Column:
+    """The `Fault` of each value."""
     contents, rows = recording.tables.contents, recording.tables.values.content[values]
     nans = contents.nans[rows]
-    if (nans > 0).any():
-        return Fault.NAN
-    return Fault.INF if (contents.infs[rows][nans != NONE] > 0).any() else Fault.NONE
+    has_inf = (contents.infs[rows] > 0) & (nans != NONE)
+    return np.where(nans > 0, np.int8(Fault.NAN), has_inf * np.int8(Fault.INF))
 
 
 def norm(recording: Store, value: int) -> float | None:

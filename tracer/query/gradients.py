@@ -9,8 +9,8 @@ from ..store import NONE, Column, OperandFlag, Port, Role, ScopeFlag, ScopeKind,
 from ..store.rows import LEAF_NODE
 from .cache import cached
 from .dataflow import norm_of_sum, operands, sum_of
-from .passes import pass_for, passes_around
-from .scanning import has, has_text, port_rows
+from .passes import pass_for, passes, passes_around, passes_at
+from .scanning import PortArrays, all_ports, has, has_text, port_rows, ports_of
 from .structure import enclosing
 
 _ADDS = ("aten.add.Tensor", "aten.add_.Tensor")
@@ -220,16 +220,36 @@ def leaf_ports(recording: Store, rows: Column) -> Column:
 
 
 @cached
+def loss_ports(recording: Store) -> PortArrays:
+    """Each loss as the primal, with its outermost pass as the scope and its seed as the value."""
+    ports = ports_of(recording, ScopeKind.PASS, Role.RECEIVED)
+    return ports.where(np.isin(ports.scope, passes(recording)) & (ports.primal != NONE))
+
+
+def delivered(recording: Store, scope: int = 0) -> PortArrays:
+    """What the passes in a scope give the user: what each leaf receives, its `.grad` afterwards,
+    and the results of `grad`."""
+    tables, outer = recording.tables, recording.scope(scope)
+    rows = port_rows(recording, [(outer.first, outer.stop)], Role.RECEIVED, Role.HANDED)
+    ports, is_leaf = all_ports(recording).where(rows), leaf_ports(recording, rows)
+    is_result = tables.scopes.kind[ports.scope] == ScopeKind.PASS.value
+    is_result &= ports.role == Role.HANDED.value
+    # A reentrant checkpoint makes leaves of its inputs, for its own use.
+    begun = tables.scopes.first[passes_at(recording, tables.scopes.first[ports.scope[is_leaf]])]
+    is_leaf[is_leaf] = tables.values.producer[ports.primal[is_leaf]] < begun
+    return ports.where((is_leaf & (ports.primal != NONE) | is_result) & (ports.value != NONE))
+
+
+@cached
 def leaf_gradients(recording: Store, pass_: int) -> list[LeafGradient]:
     """What the user gets from a pass: each `.grad` that it fills, or the results of `grad`."""
-    ports, scope = recording.tables.ports, recording.scope(pass_)
-    rows = port_rows(recording, [(scope.first, scope.stop)], Role.HANDED)
-    rows = rows[leaf_ports(recording, rows) & (ports.primal[rows] != NONE)]
-    stored = dict(zip(ports.primal[rows].tolist(), ports.value[rows].tolist(), strict=True))
+    ports = delivered(recording, pass_)
+    is_node = recording.tables.scopes.kind[ports.scope] == ScopeKind.OPERATOR.value
+    ports = ports.where(is_node & (ports.role == Role.HANDED.value))
+    stored = dict(zip(ports.primal.tolist(), ports.value.tolist(), strict=True))
     stored |= {port.primal: NONE for port in recording.ports(pass_, Role.HANDED)}
     return [
         LeafGradient(leaf, whole, stored[leaf])
         for leaf in sorted(stored.keys() - {NONE})
-        # A reentrant checkpoint makes leaves of its inputs, for its own use.
-        if recording.producer(leaf) < scope.first and (whole := gradient(recording, leaf, pass_))
+        if (whole := gradient(recording, leaf, pass_))
     ]

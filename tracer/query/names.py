@@ -41,6 +41,24 @@ def operator_name(op: str) -> str:
     return _FAMILIAR_NAMES.get(name, name if name.endswith("__") else tidied)
 
 
+@lru_cache(maxsize=4096)
+def family(op: str) -> str:
+    """`add` for `aten.add.Tensor`, `aten.add_.Tensor` and `aten._foreach_add_.List`.
+
+    An operator that is not ATen's is a family of its own.
+    """
+    if not op.startswith("aten."):
+        return op
+    name = short_op(op).removeprefix("_foreach_")
+    # normal reads its means, and normal_ reads nothing.
+    return name if name == "normal_" else name.removesuffix("_")
+
+
+def is_collective(op: str) -> bool:
+    """Whether an operator exchanges tensors with other processes."""
+    return op.startswith(("c10d.", "_c10d_functional."))
+
+
 def is_operator(op: str, name: str) -> bool:
     """Whether a name that the user typed means this operator, in any of its spellings."""
     return name in (op, op.rpartition(".")[0], short_op(op), operator_name(op))

@@ -16,6 +16,12 @@ def passes(recording: Store) -> Column:
     return rows[~has(scopes.flags[scopes.parent[rows]], ScopeFlag.BACKWARD)]
 
 
+def passes_at(recording: Store, steps: Column) -> Column:
+    """For each of some backward steps, the outermost pass that holds it."""
+    rows = passes(recording)
+    return rows[recording.tables.scopes.first[rows].searchsorted(steps, "right") - 1]
+
+
 def passes_around(recording: Store, scope: int) -> list[int]:
     """The passes that hold a scope, itself too, outermost first."""
     return [row for row in recording.path(scope) if recording.kind(row) == ScopeKind.PASS]
@@ -80,6 +86,27 @@ def forward_of(recording: Store, step: int) -> int:
         if visit.phase == "backward" and forward.id != visit.id and forward.first < forward.stop:
             return forward.first
     return NONE
+
+
+def operator_of(recording: Store, step: int) -> int:
+    """The forward operator that answers for a step, also through a second derivative.
+
+    What a custom Function's backward runs is the user's own code, and answers for itself.
+    """
+    while (origin := recording.tables.steps.origin.item(step)) != NONE:
+        step = origin
+    return step
+
+
+def nodes_of(recording: Store, pass_: int) -> dict[int, int]:
+    """`backwards_of` for all that one pass differentiated: the scope, by its forward step."""
+    scopes = recording.tables.scopes
+    rows = np.arange(pass_ + 1, scopes.first.searchsorted(scopes.stop[pass_]))
+    originals = scopes.original[rows]
+    is_function = (scopes.kind[rows] == ScopeKind.FUNCTION.value) & (originals != rows)
+    is_function &= scopes.first[originals] < scopes.stop[originals]
+    steps = np.where(is_function, scopes.first[originals], scopes.origin[rows])
+    return dict(zip(steps[steps != NONE].tolist(), rows[steps != NONE].tolist(), strict=True))
 
 
 def backwards_of(recording: Store, step: int, pass_: int = NONE) -> list[int]:

@@ -1,13 +1,26 @@
 """Tests over whole columns, for the other modules of this layer."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, Role, Store, rows_of
+from ..store import NONE, Column, Role, ScopeKind, Store, rows_of
 
 StepRange = tuple[int, int]
 """The steps first..stop-1."""
+
+
+class PortArrays(NamedTuple):
+    """Some ports, in order. `Role` says what their values and primals are."""
+
+    scope: Column
+    role: Column
+    value: Column
+    primal: Column
+
+    def where(self, chosen: Column | slice) -> "PortArrays":
+        return PortArrays(*(column[chosen] for column in self))
 
 
 def has(flags: Column, flag: int) -> Column:
@@ -58,6 +71,16 @@ def port_rows(recording: Store, ranges: Iterable[StepRange], *roles: Role) -> Co
     owners = (rows_of(scopes.first, *range_) for range_ in ranges)
     rows = _joined(rows_of(ports.scope, span.start, span.stop) for span in owners)
     return rows[np.isin(ports.role[rows], [role.value for role in roles])]
+
+
+def all_ports(recording: Store) -> PortArrays:
+    ports = recording.tables.ports
+    return PortArrays(ports.scope, ports.role, ports.value, ports.primal)
+
+
+def ports_of(recording: Store, kind: ScopeKind, role: Role) -> PortArrays:
+    ports, kinds = all_ports(recording), recording.tables.scopes.kind
+    return ports.where((ports.role == role.value) & (kinds[ports.scope] == kind.value))
 
 
 def _joined(spans: Iterable[slice]) -> Column:

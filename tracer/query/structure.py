@@ -28,6 +28,11 @@ def scopes_of_kind(recording: Store, kind: ScopeKind) -> Column:
     return rows[scopes.original[rows] == rows]
 
 
+def scope_names(recording: Store, kind: ScopeKind) -> set[str]:
+    names = recording.tables.scopes.name[scopes_of_kind(recording, kind)]
+    return set(map(recording.text, np.unique(names).tolist()))
+
+
 def enclosing(recording: Store, step: int, *kinds: ScopeKind) -> list[int]:
     """The scopes of these kinds that hold a step, outermost first."""
     return [s for s in recording.path(recording.scope_of(step)) if recording.kind(s) in kinds]

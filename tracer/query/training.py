@@ -18,6 +18,8 @@ class TrainingStep(NamedTuple):
     """It holds the steps first..stop-1: the forward, the pass and the update."""
     loss: float
     gradient_norm: float
+    optimizer_step: int | None
+    """The update that applies its gradients. None with no optimizer, or if the count is unknown."""
 
 
 @cached
@@ -25,7 +27,9 @@ def training_steps(recording: Store) -> list[TrainingStep]:
     """All that were recorded, in order, dropped ones too."""
     table = recording.tables.training_steps
     columns = table.number, table.scope, table.first, table.stop, table.loss, table.gradient_norm
-    return list(map(TrainingStep, *(column.tolist() for column in columns)))
+    has_optimizer = len(scopes_of_kind(recording, ScopeKind.OPTIMIZER)) > 0
+    updates = [n if has_optimizer and n != NONE else None for n in table.updates.tolist()]
+    return list(map(TrainingStep, *(column.tolist() for column in columns), updates))
 
 
 def training_rows(recording: Store, steps: Column) -> Column:
@@ -53,11 +57,7 @@ def training_step(recording: Store, number: int) -> TrainingStep | None:
 def optimizer_step_of(recording: Store, step: int) -> int | None:
     """The update that a step is part of, or else the one that applies its training step's
     gradients. None in a run with no optimizer, and where the count is unknown."""
-    (row,) = training_rows(recording, np.array([step])).tolist()
     if updates := enclosing(recording, step, ScopeKind.OPTIMIZER):
-        number = recording.scope(updates[0]).index
-    elif row != NONE and len(scopes_of_kind(recording, ScopeKind.OPTIMIZER)):
-        number = recording.tables.training_steps.updates.item(row)
-    else:
-        number = NONE
-    return None if number == NONE else number
+        return None if (number := recording.scope(updates[0]).index) == NONE else number
+    training = training_step_of(recording, step)
+    return training.optimizer_step if training else None

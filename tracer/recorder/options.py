@@ -20,3 +20,10 @@ class Options:
 
 class StopRun(BaseException):
     """Raised into the script by `stop_on`. `except Exception` does not catch it."""
+
+    def __init__(self, training_step: int) -> None:
+        super().__init__(training_step)
+        self.training_step = training_step
+
+    def __str__(self) -> str:
+        return f"a NaN or inf reached the loss or a gradient of training step {self.training_step}"

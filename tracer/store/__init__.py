@@ -8,14 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .run import Ending, Output, Run, Verdict
-from .sites import Site, Within
+from .sites import Phase, Site, Within
 
 if TYPE_CHECKING:
     from .rows import (
         Carry,
         Operand,
         OperatorCall,
-        Phase,
         Port,
         Scope,
         Statistics,

@@ -3,10 +3,9 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from .sites import Site
+from .sites import Phase, Site
 from .tables import OperandFlag, Role, ScopeFlag, ScopeKind, StepFlag, ValueFlag
 
-Phase = Literal["forward", "backward"]
 PYTHON_LOOPS = ("for", "while")
 LEAF_NODE = "AccumulateGrad"
 
@@ -22,7 +21,8 @@ class Step(NamedTuple):
     """An ATen overload such as `aten.sqrt.default`, or an `Event`."""
     arguments: dict[str, Any]
     """What was passed, by the schema's names. A tensor is {"tensor": index into `inputs`}; what
-    JSON cannot hold is {"float": "inf"}, {"complex": "1j"} or {"torch": "float32"}."""
+    JSON cannot hold is {"float": "inf"}, {"complex": "1j"} or {"torch": "float32"}, and a process
+    group is {"rank": this process's rank in it}."""
     stack: tuple[Site, ...]
     """The user's frames, innermost first. A backward step has those of its origin, unless the
     user's own code (a hook, a custom backward) is running."""

@@ -1,9 +1,9 @@
 """What a recording knows about the run as a whole. It is all plain JSON data."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
-from .sites import Site, Within
+from .sites import Phase, Site, Within
 
 EndingKind = Literal["finished", "exited", "raised", "interrupted", "stopped"]
 
@@ -18,6 +18,8 @@ class Ending:
     traceback: str = ""
     step: int = -1
     """The step that raised: a failed operator, or an `Event.RAISE`."""
+    training_step: int | None = None
+    """The one at which `--stop-on` ended the run."""
 
 
 @dataclass
@@ -26,6 +28,18 @@ class Output:
     """How many steps had run when it was written."""
     stream: Literal["stdout", "stderr"]
     text: str
+
+
+class Observation(NamedTuple):
+    label: str
+    text: str
+
+
+@dataclass
+class VerdictDetails:
+    remedy: str = ""
+    evidence: list[Observation] = field(default_factory=list)
+    phase: Phase = "forward"
 
 
 @dataclass
@@ -40,7 +54,7 @@ class Verdict:
     step: int
     """The call's first step, or -1 if that was dropped."""
     message: str
-    details: dict[str, Any] = field(default_factory=dict)
+    details: VerdictDetails = field(default_factory=VerdictDetails)
 
 
 @dataclass

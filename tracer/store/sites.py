@@ -1,6 +1,8 @@
 """Places in the user's code and in its loops."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Phase = Literal["forward", "backward"]
 
 
 class Site(NamedTuple):

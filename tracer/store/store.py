@@ -153,6 +153,10 @@ class Store:
     def producer(self, value: int) -> int:
         return self.tables.values.producer.item(value)
 
+    def content(self, value: int) -> int:
+        """Equal for values that show the same elements in the same way."""
+        return self.tables.values.content.item(value)
+
     def is_flagged(self, value: int, flag: ValueFlag) -> bool:
         return bool(self.tables.values.flags.item(value) & flag.value)
 

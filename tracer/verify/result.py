@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..store import Phase, Verdict
+from ..store.run import Observation, VerdictDetails
 from .errors import NoSafeWayError, UnverifiableError
 
 
@@ -23,7 +24,8 @@ class Result:
 
     def write_to(self, verdict: Verdict) -> None:
         verdict.kind, verdict.message = self.kind, self.message
-        verdict.details = {"remedy": self.remedy, "evidence": self.evidence, "phase": self.phase}
+        evidence = [Observation(*row) for row in self.evidence]
+        verdict.details = VerdictDetails(self.remedy, evidence, self.phase)
 
 
 def unverified(name: str, error: UnverifiableError) -> Result:

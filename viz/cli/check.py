@@ -3,15 +3,15 @@
 import argparse
 import math
 import shlex
+import shutil
 
 from rich.console import Console
 
-from ...tracer.analysis import check
+from ...tracer.analysis.diagnosis import THRESHOLD, check
+from ...tracer.analysis.report import WIDTH
 from ..text.report import as_json, report
 from .console import print_json
 from .target import add_target, flags_of, is_saved, open_target, target_of
-
-_WIDEST = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=_threshold,
-        default=1e4,
+        default=THRESHOLD,
         metavar="FACTOR",
         help="how much a carry's gradient must change to vanish or explode (default: 1e4)",
     )
@@ -33,8 +33,9 @@ def run(args: argparse.Namespace) -> int:
         print_json(as_json(findings))
     else:
         console = Console(soft_wrap=True, highlight=False)
+        width = min(shutil.get_terminal_size((WIDTH, 0)).columns, WIDTH)
         with console.capture() as captured:
-            console.print(report(recording, findings, _opener(args), min(console.width, _WIDEST)))
+            console.print(report(recording, findings, _opener(args), width))
         # On a closed pipe rich would exit 1, which means a fault.
         print(captured.get(), end="")
     return int(any(finding.severity == "error" for finding in findings))

@@ -6,11 +6,15 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from ...tracer.analysis.diff.compare import ATOL, Difference, Parting, Spot, diff
-from ...tracer.analysis.diff.distance import Gap
+from ...tracer import query
+from ...tracer.analysis.diff.compare import ATOL, Difference, Parting, diff
+from ...tracer.analysis.diff.distance import Distance
+from ...tracer.analysis.report import iterations
+from ...tracer.plain import count, plain
 from ...tracer.recording import Recording
 from ...tracer.signals import die_of
-from ..text.words import count, number, plain, source_lines
+from ..text.report import spot_json
+from ..text.words import number
 from .console import print_json
 from .target import add_recording_flags, is_saved, open_words
 
@@ -99,16 +103,15 @@ def _parting_lines(parting: Parting, runs: dict[str, tuple[str, Recording]]) -> 
         if spot is None:
             continue
         places = [f"{spot.site.file}:{spot.site.line}"] if spot.site else []
-        places += [f"iteration {w.iteration} of the loop at line {w.line}" for w in spot.within]
+        places += [*iterations(spot.within, spot.site), f"step {spot.step}"]
         yield ""
-        yield f"  {label}  {', '.join([*places, f'step {spot.step}'])}"
-        if spot.site:
-            lines = source_lines(recording, spot.site.file)[spot.site.line - 1 : spot.site.line]
-            yield from (f"     {spot.site.line} │ {line.strip()}" for line in lines)
+        yield f"  {label}  {', '.join(places)}"
+        if spot.site and (line := query.source_line(recording, spot.site)):
+            yield f"     {spot.site.line} │ {line.strip()}"
         yield f"     gradwalk {shlex.quote(target)} --at {spot.step}"
 
 
-def _gap_text(gap: Gap) -> str:
+def _gap_text(gap: Distance) -> str:
     a, b = (number(x, 6) if isinstance(x, float) else str(x) for x in (gap.a, gap.b))
     relative = f" (relative difference {number(gap.relative)})" if gap.relative < math.inf else ""
     return f"{gap.what}: {a} in A, {b} in B{relative}"
@@ -121,23 +124,13 @@ def _as_json(difference: Difference) -> dict[str, Any]:
         "parting": parting
         and {
             **parting._asdict(),
-            "a": _spot_json(parting.a),
-            "b": _spot_json(parting.b),
+            "a": parting.a and {"op": parting.a.op, **spot_json(parting.a)},
+            "b": parting.b and {"op": parting.b.op, **spot_json(parting.b)},
             "gap": parting.gap and _gap_json(parting.gap),
         },
         "parameters": [{"name": name, **_gap_json(gap)} for name, gap in difference.parameters],
     }
 
 
-def _spot_json(spot: Spot | None) -> dict[str, Any] | None:
-    return spot and {
-        "step": spot.step,
-        "op": spot.op,
-        "file": spot.site and spot.site.file,
-        "line": spot.site and spot.site.line,
-        "within": [within._asdict() for within in spot.within],
-    }
-
-
-def _gap_json(gap: Gap) -> dict[str, Any]:
+def _gap_json(gap: Distance) -> dict[str, Any]:
     return {key: str(x) if isinstance(x, complex) else x for key, x in gap._asdict().items()}

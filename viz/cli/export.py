@@ -5,13 +5,13 @@ import math
 import sys
 from pathlib import Path
 
+from ...tracer.plain import count
 from ..pictures import ExportError, export
 from ..pictures.choosing.selection import LIMIT, VIEWS, Selection, parse_iterations
 from ..pictures.disclosure.policy import SOURCES
 from ..pictures.export import FORMATS, LAYOUT_SECONDS
 from ..pictures.output.folder import Folder
 from ..pictures.theme import THEMES
-from ..text.words import count
 from .console import UsageError, say
 from .target import add_target, open_target
 

@@ -89,8 +89,9 @@ class _File:
 
     def save(self, recording: "Recording") -> None:
         # These import NumPy, which had to wait for the script.
+        from ...tracer.plain import count
         from ...tracer.store.blank import is_blank
-        from ..text.words import byte_size, count
+        from ..text.words import byte_size
 
         try:
             if is_blank(recording) and starts_as_recording(self._path):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...tracer.query import source_lines
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Column, ScopeKind, decode_stack
-from ..text.words import source_lines
 from .scanning import has_text, own_steps
 
 

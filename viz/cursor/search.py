@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...tracer.query import source_lines
 from ...tracer.query.names import short_op
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Column, ScopeKind, decode_stack
-from ..text.words import source_lines
 from .places import Line, Module, Operator, Place, Variable
 
 

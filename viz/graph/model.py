@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from ...tracer.plain import count
 from ...tracer.query import Fault
 from ...tracer.store import NONE
-from ..text.words import byte_size, count
+from ..text.words import byte_size
 
 View = Literal["forward", "joint", "backward"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from ...tracer.plain import count
 from ...tracer.recording import Recording
-from ..text.words import count
 from .choosing.catalogue import Picture, plan
 from .choosing.finding_index import FindingIndex
 from .choosing.selection import LIMIT, Selection, parse_iterations

@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ...tracer import query
+from ...tracer.plain import count
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Carry, Scope, ScopeFlag, ScopeKind
 from .outline import taken, trip_count
-from .words import count, number, plain
+from .words import number, plain
 
 _NORMS_SHOWN = 8
 _CALLS = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)

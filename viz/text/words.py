@@ -1,12 +1,9 @@
 """How names, numbers and types are written, the same on every screen, picture and report."""
 
 import math
-import re
-from functools import lru_cache
 
 from ...tracer.plain import plain
 from ...tracer.query.names import short_op
-from ...tracer.recording import Recording
 from ...tracer.store import TensorType
 
 _FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
@@ -30,21 +27,6 @@ def tensor_type(type_: TensorType) -> str:
         if dtype.startswith(long):
             dtype = short + dtype.removeprefix(long)
     return f"{dtype}[{', '.join(map(str, type_.shape))}]"
-
-
-def source_lines(recording: Recording, file: str) -> list[str]:
-    """A user file's lines, numbered as Python does: a form feed starts no new one."""
-    return _split_lines(recording.run.sources.get(file, ""))
-
-
-@lru_cache(maxsize=64)
-def _split_lines(text: str) -> list[str]:
-    return re.split(r"\r\n|\r|\n", text.removesuffix("\n")) if text else []
-
-
-def count(amount: int, noun: str, plural: str = "") -> str:
-    """`1 step`, `1,200 steps`."""
-    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
 
 
 def byte_size(size: int) -> str:

@@ -1,6 +1,6 @@
 """What the header, the status line and the footer say."""
 
-from ..text.words import source_lines
+from ...tracer.query import source_lines
 from .labels import SEVERITY_MARKS, breadcrumbs, place_label, run_title
 from .panes.overview import summary
 from .session import Session

@@ -159,6 +159,8 @@ def _argument_label(argument: Any, names: list[str]) -> str:
     match argument:
         case {"tensor": int(index)}:
             return names[index] if index < len(names) else "…"
+        case {"rank": rank}:
+            return f"rank {rank}"
         case dict() if len(argument) == 1:
             return str(*argument.values())
         case list():

@@ -6,6 +6,7 @@ from functools import partial
 from textual.timer import Timer
 
 from ...tracer.analysis import why
+from ...tracer.plain import count
 from ...tracer.query import pair_of
 from ...tracer.query.names import value_name
 from ...tracer.recording import Recording
@@ -13,7 +14,6 @@ from ...tracer.store import NONE
 from ..cursor import Breakpoint, Direction, Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
 from ..cursor.search import Entry
-from ..text.words import count
 from .background import in_thread
 from .labels import breadcrumbs, site_label, step_label
 from .widgets.dialogs import MOST_CHOICES, Choice, Prompt

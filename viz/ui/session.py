@@ -1,6 +1,6 @@
 """All that the user has done with one recording. The panes only show it."""
 
-from ...tracer.analysis import Finding, Link
+from ...tracer.analysis import ChainLink, Finding
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Site
 from ..cursor import Breakpoints, Cursor, Position, Stuck
@@ -23,7 +23,7 @@ class Session:
         self.findings: list[Finding] | None = None
         """None until the analysis has run."""
         self.faults = Faults()
-        self.chain: list[Link] = []
+        self.chain: list[ChainLink] = []
         """The latest answer to "why"."""
         self.link = NONE
         self._linked: Position | None = None

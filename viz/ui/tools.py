@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from ...tracer.plain import count
 from ...tracer.query.names import value_name
 from ...tracer.recording import Recording
 from ..cursor import Stuck
 from ..cursor.counterparts import counterpart
-from ..text.words import count
 from .background import build_indexes, in_thread
 from .probes.faults import analyse
 from .probes.saving import save_value

@@ -10,11 +10,11 @@ from textual.geometry import clamp
 from textual.widget import Widget
 
 from ...tracer.analysis import Finding
+from ...tracer.plain import count
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
 from ..cursor import Position
 from ..graph import View
-from ..text.words import count
 from ..tours.tour import Tour
 from . import frame
 from .canvas import GraphCanvas

@@ -128,17 +128,17 @@ def test_a_deliberate_estimator_is_a_note(name):
 def test_a_backward_that_ignores_its_cotangent():
     (verdict,) = record_case("custom_softsign", verify="auto").run.verdicts
     assert (verdict.kind, verdict.site.line) == ("wrong_backward", 19)
-    assert "incoming gradient" in verdict.details["remedy"]
+    assert "incoming gradient" in verdict.details.remedy
 
 
 @pytest.mark.parametrize(("backward", "remedy"), [("-2 * x * g", "sign"), ("None", "None")])
 def test_the_remedy_fits_the_fault(backward, remedy):
-    assert remedy in verdict_of("x * x", backward, RANDOM).details["remedy"]
+    assert remedy in verdict_of("x * x", backward, RANDOM).details.remedy
 
 
 def test_the_evidence_of_a_large_tensor_is_an_element_that_is_wrong():
     verdict = verdict_of("x * 3", "g * torch.where(x == 38, 30, 3)", "torch.arange(1.0, 51)")
-    evidence = dict(verdict.details["evidence"])
+    evidence = dict(verdict.details.evidence)
     assert evidence["x[37]"] == "38"
     claimed, measured = (float(evidence[key]) for key in ("backward gives", "finite differences"))
     assert claimed == pytest.approx(10 * measured, rel=1e-4)

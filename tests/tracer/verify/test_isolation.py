@@ -187,7 +187,7 @@ def test_a_server_gets_one_connection(tmp_path):
         with pytest.raises(BlockingIOError):
             server.accept()
     assert verdict.kind == "unverified"
-    assert "--verify" in verdict.details["remedy"]
+    assert "--verify" in verdict.details.remedy
 
 
 @pytest.mark.parametrize(("factor", "kind"), [(2, "verified"), (3, "wrong_backward")])
@@ -229,7 +229,7 @@ def test_with_no_sandbox_an_outright_verify_compares_operators(monkeypatch):
         torch.while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s * w), start)[1].backward()
         """
     (verdict,) = record_source(source, verify=True).run.verdicts
-    assert dict(verdict.details["evidence"])["∇w, right"] == "12"
+    assert dict(verdict.details.evidence)["∇w, right"] == "12"
 
 
 def test_threads_go_on_and_no_child_is_left(tmp_path):

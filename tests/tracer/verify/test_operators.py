@@ -42,7 +42,7 @@ def test_a_case_gives_its_verdict(name):
 
 def test_a_mismatch_gives_both_gradients():
     (verdict,) = record_case("while_loop_constant_init", verify="auto").run.verdicts
-    assert dict(verdict.details["evidence"]) == {
+    assert dict(verdict.details.evidence) == {
         "∇rate, right": "532.4",
         "∇rate, PyTorch's": "133.1",
     }
@@ -51,8 +51,8 @@ def test_a_mismatch_gives_both_gradients():
 
 def test_a_refusal_gives_pytorchs_reason_and_its_remedy():
     (verdict,) = record_case("scan_carry_as_output", verify="auto").run.verdicts
-    assert verdict.details["evidence"][0][1] == "Higher order ops do not support aliasing."
-    assert verdict.details["remedy"].startswith("Clone")
+    assert verdict.details.evidence[0][1] == "Higher order ops do not support aliasing."
+    assert verdict.details.remedy.startswith("Clone")
 
 
 def test_a_wrong_second_derivative_is_called_one():
@@ -217,7 +217,7 @@ def test_where_pytorch_is_wrong_or_refuses(name):
     kind, line = FAULTY[name]
     (verdict,) = verdicts(line)
     assert (verdict.kind, verdict.site.line) == (kind, 6)
-    assert verdict.details["evidence"]
+    assert verdict.details.evidence
 
 
 def test_each_situation_is_verified_once_and_a_late_one_too():

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
+from typing import Any
 
 import numpy as np
 
+from ... import query
 from ...store import (
     NONE,
     Column,
@@ -17,270 +19,248 @@ from ...store import (
     ScopeKind,
     Site,
     StepFlag,
+    Store,
     ValueFlag,
-    decode_stack,
 )
 from ..explain import families
 from ..finding import Finding
-from ..flow import Flow, has
 from .escapes import PythonFlow
-from .influence import descendants, influencing, starts_afresh, tracked_rows
+from .influence import influencing, starts_afresh, tracked_inputs
 from .reasons import TO_PYTHON, Cut, cut_finding, graphless_finding
 from .starving import awaited, in_optimizer, starving_leaves
 
 _NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
-_HOLDS_A_NUMBER = re.compile(r'(?<!"tensor": )\b\d')
 
 
-def find_cuts(flow: Flow) -> tuple[list[Finding], list[Finding]]:
+def find_cuts(recording: Store) -> tuple[list[Finding], list[Finding]]:
     """The cuts that made the script raise, and the others."""
-    starving = starving_leaves(flow)
-    refused = _refused_loss(flow)
-    losses = flow.ports.primal[flow.loss_ports].tolist() + refused
-    if not starving or not losses:
+    if not (starving := starving_leaves(recording)):
         return [], []
-    search = _Search(flow, starving, losses)
+    refused, ending = _refused_loss(recording), recording.run.ending
+    if not (losses := query.loss_ports(recording).primal.tolist() + refused):
+        return [], []
+    search = _CutSearch(recording, starving, losses)
     findings = search.findings() + search.graphless_passes(refused)
-    ending = flow.recording.run.ending
     if refused or (ending.kind == "raised" and _uses_a_missing_gradient(ending)):
         return findings, []
     if ending.kind in ("finished", "exited"):
         return [], findings
     # A later pass might have given the gradient, as a GAN's second does.
-    return [], [
-        replace(
-            cut,
-            kind="undecided",
-            severity="note",
-            message=f"until the run ended early, {cut.message}",
-        )
-        for cut in findings
-    ]
+    notes = [replace(cut, message=f"until the run ended early, {cut.message}") for cut in findings]
+    return [], [replace(note, kind="undecided", severity="note") for note in notes]
 
 
 def _uses_a_missing_gradient(ending: Ending) -> bool:
     return "NoneType" in ending.message or bool(re.search(r"assert .*\.grad\b", ending.traceback))
 
 
-def _refused_loss(flow: Flow) -> list[int]:
+def _refused_loss(recording: Store) -> list[int]:
     """The loss of a backward that raised because autograd does not lead from it to a leaf."""
-    ending = flow.recording.run.ending
+    ending, (steps, _, values, _) = recording.run.ending, query.arrays_of(recording)
     if ending.step == NONE or not any(phrase in ending.message for phrase in _NO_GRAPH):
         return []
-    stack = flow.recording.step(ending.step).stack
-    made = np.flatnonzero((flow.values.producer != NONE) & (flow.values.producer < ending.step))
-    python = PythonFlow(flow.recording.run.sources)
-    for value in made[::-1][:1000].tolist() if stack else ():
-        name, site = flow.name(value), _site(flow, flow.producer(value))
-        if flow.family(flow.producer(value)) in families.SHAPE_ONLY or not flow.is_float(value):
-            continue
-        if (name and python.mentions(stack[0], name)) or (site and python.reaches(site, stack[0])):
+    call, python = query.site_of(recording, ending.step), PythonFlow(recording.run.sources)
+    made = (values.producer != NONE) & (values.producer < ending.step)
+    made &= ~steps.of(families.SHAPE_ONLY)[values.producer]
+    for value in np.flatnonzero(made)[::-1][:1000].tolist():
+        if (
+            call
+            and recording.type(value).is_inexact
+            and _is_used_at(recording, python, value, call)
+        ):
             return [value]
     return []
 
 
-def _site(flow: Flow, step: int) -> Site | None:
-    stack = decode_stack(flow.recording.text(flow.steps.stack[step]))
-    return stack[0] if stack else None
+def _is_used_at(recording: Store, python: PythonFlow, value: int, site: Site) -> bool:
+    """Whether the source text leads from a value's name, or from its making, to an expression."""
+    row = recording.value(value)
+    if row.name and python.mentions(site, row.name.rpartition(".")[2]):
+        return True
+    source = query.site_of(recording, row.producer) if row.producer != NONE else None
+    return source is not None and python.reaches(source, site)
 
 
-class _Search:
-    def __init__(self, flow: Flow, starving: list[list[int]], losses: list[int]) -> None:
-        self.flow, self.starving = flow, starving
-        self.tracked = tracked_rows(flow)
-        groups = {value: 1 << n for n, values in enumerate(starving) for value in values}
-        self.masks = descendants(flow, groups, self.tracked)
-        # A leaf to which autograd does lead was not asked for its gradient.
-        self.settled = reduce(or_, (self.masks.get(loss, 0) for loss in losses))
-        self.losses = losses
+class _CutSearch:
+    """A set of starving leaves is an integer with a bit for each. `behind` has, for each value,
+    the leaves to which autograd leads from it; `settled` are those that need no more explaining."""
+
+    def __init__(self, recording: Store, starving: list[list[int]], losses: list[int]) -> None:
+        self.recording, self.starving, self.losses = recording, starving, losses
+        self.steps, self.operands, self.values, self.scopes = query.arrays_of(recording)
+        self.tracked = tracked_inputs(recording)
+        rows = self.operands.is_output & self.steps.having(self.tracked)[self.operands.step]
+        own = {value: 1 << n for n, values in enumerate(starving) for value in values}
+        self.behind = self.operands.spread(own, np.flatnonzero(rows | self.tracked))
+        # A leaf to which autograd does lead from a loss was not asked for its gradient.
+        self.settled = self._behind_any(losses)
 
     def findings(self) -> list[Finding]:
         found: dict[object, tuple[Cut, int]] = {}
         blocks: dict[int, object] = {}
+        enabled_so_far = self.steps.has(StepFlag.GRAD_ENABLED).cumsum()
         for cut in self._cuts():
-            if leaves := self.masks[cut.value] & ~self.settled:
+            if leaves := self._open(cut.value):
                 self.settled |= leaves
-                key = _line(self.flow, cut.step)
-                if not has(self.flow.steps.flags[cut.step], StepFlag.GRAD_ENABLED):
+                key = self._line(cut.step)
+                if not self.recording.has(cut.step, StepFlag.GRAD_ENABLED):
                     # One no_grad block is one cause, however many lines it holds.
-                    key = blocks.setdefault(int(self._tracked_so_far[cut.step]), key)
+                    key = blocks.setdefault(enabled_so_far.item(cut.step), key)
                 first, earlier = found.get(key, (cut, 0))
                 found[key] = (first, earlier | leaves)
-        return [cut_finding(self.flow, cut, self._leaves(mask)) for cut, mask in found.values()]
+        return [
+            cut_finding(self.recording, cut, self._leaves(bits)) for cut, bits in found.values()
+        ]
 
     def graphless_passes(self, refused: list[int]) -> list[Finding]:
         """A gradient that a later loss is computed from has no history without `create_graph`."""
-        flow = self.flow
-        # An attack or a sampler uses such a gradient on purpose.
-        owed = -1 if refused else self._awaited
-        roots = [(int(flow.ports.scope[r]), int(flow.ports.primal[r])) for r in flow.loss_ports]
-        behind = [(p, root) for p, root in roots if self.masks.get(root, 0) & owed]
-        if not behind:
+        # An attack or a sampler uses such a gradient on purpose, and awaits none for its leaves.
+        owed, ports = -1 if refused else self._awaited, query.loss_ports(self.recording)
+        roots = list(zip(ports.scope.tolist(), ports.primal.tolist(), strict=True))
+        if not owed & self._behind_any(ports.primal.tolist()):
             return []
-        scopes, so_far = flow.scopes, np.append(0, np.cumsum(self._influences))
-        used = so_far[scopes.stop] > so_far[scopes.first]
-        final = [root for p, root in roots if not used[p]] + refused
-        owed &= ~reduce(or_, (self.masks.get(root, 0) for root in final), 0)
-        reaching = influencing(flow, final, self._afresh)
+        so_far = np.append(0, self._influences.cumsum())
+        is_used = so_far[self.scopes.stop] > so_far[self.scopes.first]
+        final = [root for pass_, root in roots if not is_used[pass_]] + refused
+        reaching = influencing(self.recording, final, self._afresh)
+        owed &= ~self._behind_any(final)
         owed &= sum(1 << n for n, leaf in enumerate(self.starving) if reaching[leaf].any())
-        findings = []
-        for pass_, root in behind:
-            leaves = self.masks[root] & owed
-            if leaves and not has(scopes.flags[pass_], ScopeFlag.CREATE_GRAPH):
+        findings, builds_graph = [], self.scopes.has(ScopeFlag.CREATE_GRAPH)
+        for pass_, root in roots:
+            if (leaves := self.behind.get(root, 0) & owed) and not builds_graph[pass_]:
                 owed &= ~leaves
-                findings.append(graphless_finding(flow, pass_, self._leaves(leaves)))
+                findings.append(graphless_finding(self.recording, pass_, self._leaves(leaves)))
         return findings
 
-    def _leaves(self, mask: int) -> list[int]:
-        names = self.flow.values.name
-        groups = (values for n, values in enumerate(self.starving) if mask >> n & 1)
-        return [next((v for v in values if names[v] != NONE), values[0]) for values in groups]
+    def _behind_any(self, values: list[int]) -> int:
+        return reduce(or_, (self.behind.get(value, 0) for value in values), 0)
 
-    def _is_open(self, value: int) -> bool:
-        return bool(self.masks.get(value, 0) & ~self.settled)
+    def _open(self, value: int) -> int:
+        return self.behind.get(value, 0) & ~self.settled
+
+    def _leaves(self, bits: int) -> list[int]:
+        groups = (values for n, values in enumerate(self.starving) if bits >> n & 1)
+        return [next((v for v in leaf if self.values.name[v] != NONE), leaf[0]) for leaf in groups]
+
+    def _line(self, step: int) -> object:
+        """All the cuts of one Function, or of one line, are one finding."""
+        calls = query.enclosing(self.recording, step, ScopeKind.FUNCTION)
+        site = self.recording.scope(calls[0]).site if calls else query.site_of(self.recording, step)
+        return site and (site.file, site.line)
+
+    def _is_float(self, value: int) -> bool:
+        return self.recording.type(value).is_inexact
+
+    def _influencing_steps(self, barred: Column) -> Column:
+        return self.steps.making(influencing(self.recording, self.losses, barred)) & ~barred
 
     @cached_property
     def _influences(self) -> Column:
-        """For each step, whether one of its outputs influences a loss."""
-        values = influencing(self.flow, self.losses, self._afresh)
-        made = self.flow.is_output & values[self.flow.operands.value]
-        return self.flow.steps_with(made) & ~self._afresh
+        """Which steps have an output that influences a loss."""
+        return self._influencing_steps(self._afresh)
 
     @cached_property
     def _afresh(self) -> Column:
-        return starts_afresh(self.flow)
+        return starts_afresh(self.recording)
 
     @cached_property
     def _awaited(self) -> int:
-        return awaited(self.flow, self.starving)
-
-    @cached_property
-    def _tracked_so_far(self) -> Column:
-        """For each step, how many so far ran with gradients enabled."""
-        return np.cumsum(has(self.flow.steps.flags, StepFlag.GRAD_ENABLED))
+        return awaited(self.recording, self.starving)
 
     @cached_property
     def _python(self) -> PythonFlow:
-        return PythonFlow(self.flow.recording.run.sources)
+        return PythonFlow(self.recording.run.sources)
 
     def _cuts(self) -> Iterator[Cut]:
         """The surest first: a float that went on as a tensor, via Python, or as an integer."""
-        flow, operands = self.flow, self.flow.operands
-        live = np.zeros(len(flow.values), bool)
-        live[[value for value in self.masks if self._is_open(value)]] = True
+        operands, live = self.operands, np.zeros(len(self.values), bool)
+        live[[value for value in self.behind if self._open(value)]] = True
         if not live.any():
             return
-        leaving = live[operands.value] & ~self.tracked & ~flow.is_output
-        leaving &= has(operands.flags, OperandFlag.REQUIRES_GRAD)
-        leaving &= ~flow.steps_of(families.SHAPE_ONLY)[operands.step]
-        rows = np.flatnonzero(leaving)
+        rows = live[operands.value] & operands.is_input & ~self.tracked
+        rows &= operands.has(OperandFlag.REQUIRES_GRAD)
+        rows &= ~self.steps.of(families.SHAPE_ONLY)[operands.step]
         cuts = list(map(Cut, operands.step[rows].tolist(), operands.value[rows].tolist()))
         direct = [cut for cut in cuts if self._influences[cut.step]]
-        yield from (cut for cut in direct if any(map(flow.is_float, flow.outputs(cut.step))))
-        yield from self._through_python(cuts)
+        for cut in (cut for cut in direct if self._open(cut.value)):
+            if any(map(self._is_float, query.operands(self.recording, cut.step).outputs)):
+                yield cut
+        yield from self._through_python({cut.step: cut for cut in cuts})
         yield from self._rewrapped(live)
         yield from direct
         yield from self._into_other_leaves(cuts)
 
     def _into_other_leaves(self, cuts: list[Cut]) -> Iterator[Cut]:
         """`nn.Parameter(f(x))` is only a starting value, unless a gradient for `x` is awaited."""
-        flow = self.flow
-        if not any(self.masks[cut.value] & self._awaited & ~self.settled for cut in cuts):
-            return
-        reaching = influencing(flow, self.losses, has(flow.steps.flags, StepFlag.BACKWARD))
-        influences = flow.steps_with(flow.is_output & reaching[flow.operands.value])
-        influences &= ~has(flow.steps.flags, StepFlag.BACKWARD)
-        held = in_optimizer(flow)
-        for cut in cuts:
+        if cuts := [cut for cut in cuts if self._open(cut.value) & self._awaited]:
+            influences = self._influencing_steps(self.steps.has(StepFlag.BACKWARD))
             # A copy of a leaf that no optimizer holds is a new variable, and meant to be.
-            is_copy = has(flow.values.flags[cut.value], ValueFlag.LEAF) and not held[cut.value]
-            if influences[cut.step] and not is_copy and self.masks[cut.value] & self._awaited:
-                yield cut._replace(into_leaf=True)
+            is_free = self.values.has(ValueFlag.LEAF) & ~in_optimizer(self.recording)
+            for cut in cuts:
+                if influences[cut.step] and not is_free[cut.value]:
+                    yield cut._replace(into_leaf=True)
 
-    def _through_python(self, cuts: list[Cut]) -> Iterator[Cut]:
-        exits = np.flatnonzero(self.flow.steps_of(TO_PYTHON))
-        if not len(exits):
-            return
-        # What leaves for Python was often detached first, and then copied or reduced.
-        origins = {cut.step: cut for cut in cuts}
+    def _through_python(self, cuts: dict[int, Cut]) -> Iterator[Cut]:
         tried = set()
-        for step in exits.tolist():
-            if (line := _line(self.flow, step)) in tried:
+        for step in np.flatnonzero(self.steps.of(TO_PYTHON)).tolist():
+            if (line := self._line(step)) in tried:
                 continue
-            cut = self._cut_before(step, origins)
-            if cut and self._is_open(cut.value):
+            if (cut := self._cut_before(step, cuts)) and self._open(cut.value):
                 tried.add(line)
                 if (reentry := self._reentry(step)) != NONE:
-                    is_float = self.flow.is_float(self.flow.inputs(step)[0])
+                    is_float = self._is_float(query.operands(self.recording, step).inputs[0])
                     yield Cut(step if is_float else cut.step, cut.value, reentry)
 
     def _cut_before(self, step: int, cuts: dict[int, Cut]) -> Cut | None:
+        """What leaves for Python was often detached first, and then copied or reduced."""
         for _ in range(8):
-            inputs = self.flow.inputs(step) if step != NONE else []
+            inputs = query.operands(self.recording, step).inputs if step != NONE else []
             # A condition only steers: a branch that is not taken rightly has no gradient.
-            if not inputs or self.flow.type(inputs[0]).dtype == "bool":
+            if not inputs or self.recording.type(inputs[0]).dtype == "bool":
                 return None
             if step in cuts:
                 return cuts[step]
-            step = self.flow.producer(inputs[0])
+            step = self.recording.producer(inputs[0])
         return None
 
     def _reentry(self, left: int) -> int:
         """A later step that influences a loss, and takes from Python what left at this step."""
-        flow = self.flow
-        sources = decode_stack(flow.recording.text(flow.steps.stack[left]))[:1]
+        source = query.site_of(self.recording, left)
         later = left + np.flatnonzero(self._takes_from_python[left:] & self._influences[left:])
-        for step in later[
-            np.sort(np.unique(flow.steps.stack[later], return_index=True)[1])
-        ].tolist():
-            targets = flow.recording.step(step).stack
-            if any(self._python.reaches(s, target) for s in sources for target in targets):
+        for step in self.steps.first_on_each_line(later):
+            if source and any(
+                self._python.reaches(source, at) for at in self.recording.stack(step)
+            ):
                 return step
         return NONE
 
     @cached_property
     def _takes_from_python(self) -> Column:
-        """For each step, whether it has a number as an argument, or a tensor from outside."""
-        flow = self.flow
-        texts: list[int] = np.unique(flow.steps.arguments).tolist()
-        numeric = [t for t in texts if _HOLDS_A_NUMBER.search(flow.recording.text(t))]
-        values = flow.operands.value
-        foreign = (flow.values.producer[values] == NONE) & (flow.values.flags[values] == 0)
-        return (
-            np.isin(flow.steps.arguments, numeric)
-            | flow.steps_with(foreign)
-            | flow.steps_of(families.FROM_PYTHON)
-        )
+        """Which steps have a number as an argument, or a tensor from outside."""
+        _, firsts, kinds = np.unique(self.steps.arguments, return_index=True, return_inverse=True)
+        numeric = [_holds_a_number([*self.recording.arguments(step).values()]) for step in firsts]
+        foreign = (self.values.producer == NONE) & ~self.values.has(~ValueFlag(0))
+        made = self.steps.of(families.FROM_PYTHON)
+        return np.array(numeric)[kinds] | self.steps.reading(foreign) | made
 
     def _rewrapped(self, live: Column) -> Iterator[Cut]:
         """`torch.tensor([a, b])` reads the numbers of `a` and `b` without any operator."""
-        flow = self.flow
-        made = np.flatnonzero(flow.steps_of(families.FROM_PYTHON) & self._influences)
-        candidates = np.flatnonzero(live)
-        rows = flow.values.content[candidates]
-        single = flow.contents.minimum[rows] == flow.contents.maximum[rows]
-        candidates, numbers = candidates[single], flow.contents.minimum[rows[single]]
-        for step in made[np.sort(np.unique(flow.steps.stack[made], return_index=True)[1])].tolist():
-            site, array = _site(flow, step), flow.array(flow.outputs(step)[0])
+        recording, values = self.recording, self.values
+        candidates = np.flatnonzero(live & (values.minimum == values.maximum))
+        made = np.flatnonzero(self.steps.of(families.FROM_PYTHON) & self._influences)
+        for step in self.steps.first_on_each_line(made):
+            site = query.site_of(recording, step)
+            array = recording.array(query.operands(recording, step).outputs[0])
             if site is None or array is None or array.dtype.kind != "f":
                 continue
             with np.errstate(over="ignore"):
-                same = np.isin(numbers.astype(array.dtype), array)
-            for value in candidates[same & (flow.values.producer[candidates] < step)].tolist():
-                if self._is_open(value) and self._is_written_in(value, site):
+                same = np.isin(values.minimum[candidates].astype(array.dtype), array)
+            for value in candidates[same & (values.producer[candidates] < step)].tolist():
+                if self._open(value) and _is_used_at(recording, self._python, value, site):
                     yield Cut(step, value)
 
-    def _is_written_in(self, value: int, site: Site) -> bool:
-        name = self.flow.name(value).rpartition(".")[2]
-        if name and self._python.mentions(site, name):
-            return True
-        made = self.flow.producer(value)
-        source = _site(self.flow, made) if made != NONE else None
-        return source is not None and self._python.reaches(source, site)
 
-
-def _line(flow: Flow, step: int) -> object:
-    """All the cuts of one Function, or of one line, are one finding."""
-    functions = flow.enclosing(step, ScopeKind.FUNCTION)
-    site = flow.recording.scope(functions[0]).site if functions else _site(flow, step)
-    return (site.file, site.line) if site else None
+def _holds_a_number(argument: Any) -> bool:
+    if isinstance(argument, list):
+        return any(map(_holds_a_number, argument))
+    return type(argument) in (int, float) or (isinstance(argument, dict) and "complex" in argument)

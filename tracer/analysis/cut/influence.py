@@ -1,122 +1,84 @@
 """Which values influence a loss, and which still carry a leaf's gradient."""
 
 import re
-from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ... import query
 from ...store import (
     NONE,
+    Column,
     Event,
     OperandFlag,
     Role,
     ScopeFlag,
     ScopeKind,
     StepFlag,
+    Store,
     ValueFlag,
-    rows_of,
 )
-from ..blame import blame, source_line
 from ..explain import families
-from ..flow import Flow, has
 
 _SETS_A_LEAF = re.compile(r"\bParameter\(|\.data\s*=[^=]")
 
 
-def influencing(flow: Flow, losses: list[int], afresh: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """For each value, whether its elements flow into a loss, with or without a gradient."""
-    operands = flow.operands
-    first_input = np.diff(operands.step, prepend=NONE) != 0
-    ignores_self = flow.steps_of(families.SHAPE_ONLY | {"copy", "fill"})
-    through = ~(first_input & ignores_self[operands.step]) & ~afresh[operands.step]
-    return flow.ancestors(losses, through)
+def influencing(recording: Store, losses: list[int], barred: Column) -> Column:
+    """Which values' elements flow into a loss, with or without a gradient, by no barred step."""
+    steps, operands, *_ = query.arrays_of(recording)
+    is_first = np.diff(operands.step, prepend=NONE) != 0
+    ignored = is_first & steps.of(families.SHAPE_ONLY | {"copy", "fill"})[operands.step]
+    return operands.ancestors(losses, ~ignored & ~barred[operands.step])
 
 
-def starts_afresh(flow: Flow) -> NDArray[np.bool_]:
-    """The steps that give a leaf its starting value or its update. No gradient is owed there."""
-    afresh = np.zeros(len(flow.steps), bool)
-    leaves = has(flow.values.flags, ValueFlag.LEAF)
-    made = np.flatnonzero(
-        (leaves | has(flow.values.flags, ValueFlag.PARAMETER)) & (flow.values.producer != NONE)
-    )
-    steps = flow.values.producer[made]
-    writes = flow.steps_with(has(flow.operands.flags, OperandFlag.WRITTEN)) | flow.steps_of(
-        {Event.REFRESH}
-    )
-    copies = flow.steps_of(families.COPIES | {"_to_copy"})
-    afresh[steps[writes[steps] | has(flow.values.flags[made], ValueFlag.PARAMETER)]] = True
-    for step in steps[copies[steps] & ~afresh[steps]].tolist():
-        source = flow.inputs(step)[0]
-        while (
-            not leaves[source] and flow.producer(source) != NONE and copies[flow.producer(source)]
-        ):
-            source = flow.inputs(flow.producer(source))[0]
-        afresh[step] = leaves[source]
+def starts_afresh(recording: Store) -> Column:
+    """Which steps give a leaf its starting value or its update. No gradient is owed there."""
+    steps, operands, values, _ = query.arrays_of(recording)
+    is_leaf, copies = values.has(ValueFlag.LEAF), steps.of(families.COPIES | {"_to_copy"})
+    makes_leaf = steps.making(is_leaf)
+    writes = steps.having(operands.has(OperandFlag.WRITTEN)) | steps.of({Event.REFRESH})
+    afresh = makes_leaf & writes | steps.making(values.has(ValueFlag.PARAMETER))
+    is_copy = (values.producer != NONE) & copies[values.producer]
+    for step in np.flatnonzero(makes_leaf & copies & ~afresh).tolist():
+        source = query.operands(recording, step).inputs[0]
+        while is_copy[source] and not is_leaf[source]:
+            source = query.inputs_of(recording, source)[0]
+        afresh[step] = is_leaf[source]
     # A parameter outside any module looks like any leaf: only the text tells them apart.
-    detaching = steps[flow.steps_of({"detach"})[steps]]
-    stacks, firsts = np.unique(flow.steps.stack[detaching], return_index=True)
-    lines = [source_line(flow, blame(flow, step).site) for step in detaching[firsts].tolist()]
-    setting = stacks[np.array([bool(_SETS_A_LEAF.search(line)) for line in lines], bool)]
-    afresh[detaching[np.isin(flow.steps.stack[detaching], setting)]] = True
+    detaching = makes_leaf & steps.of({"detach"})
+    for step in steps.first_on_each_line(np.flatnonzero(detaching)):
+        if _SETS_A_LEAF.search(query.source_line(recording, query.site_of(recording, step))):
+            afresh |= detaching & (steps.line == steps.line[step])
     return afresh
 
 
-def tracked_rows(flow: Flow) -> NDArray[np.bool_]:
-    """For each operand row, whether a gradient can pass from the step's outputs to that input."""
-    operands, scopes = flow.operands, flow.scopes
-    tracked = has(operands.flags, OperandFlag.REQUIRES_GRAD)
-    tracked &= has(flow.steps.flags, StepFlag.DIFFERENTIABLE)[operands.step]
-    tracked |= flow.steps_of({Event.REFRESH})[operands.step]
+def tracked_inputs(recording: Store) -> Column:
+    """Which operands are inputs to which a gradient can pass from their step's outputs."""
+    steps, operands, values, _ = query.arrays_of(recording)
+    tracked = operands.has(OperandFlag.REQUIRES_GRAD)
+    tracked &= steps.has(StepFlag.DIFFERENTIABLE)[operands.step]
+    tracked |= steps.of({Event.REFRESH})[operands.step]
     # Autograd sees nothing of a custom Function's forward: its backward decides what passes.
-    for function, served in _differentiable_functions(flow).items():
-        arguments = {port.value for port in flow.recording.ports(function, Role.ARGUMENT)}
+    for call in map(recording.scope, _differentiable_functions(recording)):
+        arguments, stop = {p.value for p in recording.ports(call.id, Role.ARGUMENT)}, call.stop
         # Once the forward has ended, autograd makes a view of each argument that it returned.
-        stop = scopes.stop[function]
-        for port in flow.recording.ports(function, Role.RESULT):
-            if port.value in arguments and stop < len(flow.steps):
-                stop += flow.family(stop) == "view" and flow.inputs(stop) == [port.value]
-        rows = rows_of(operands.step, scopes.first[function], stop)
-        served = arguments if served is None else served
-        values = operands.value[rows].tolist()
-        inside = flow.values.producer[values] >= scopes.first[function]
-        tracked[rows] = inside | np.array([value in served for value in values], bool)
-    return tracked & ~flow.is_output
+        for port in recording.ports(call.id, Role.RESULT):
+            if port.value in arguments and stop < len(steps):
+                is_view = query.family(recording.op(stop)) == "view"
+                stop += is_view and query.operands(recording, stop).inputs == [port.value]
+        visits = map(recording.scope, recording.visits(call.id).tolist())
+        ran = [v.id for v in visits if v.phase == "backward" and not v.flags & ScopeFlag.FAILED]
+        served = {port.primal for visit in ran for port in recording.ports(visit, Role.HANDED)}
+        rows = operands.within(call.first, stop)
+        read = operands.value[rows]
+        passing = [value in (served if ran else arguments) for value in read.tolist()]
+        tracked[rows] = (values.producer[read] >= call.first) | np.array(passing, bool)
+    return tracked & operands.is_input
 
 
-def _differentiable_functions(flow: Flow) -> dict[int, set[int] | None]:
-    """For each, the arguments to which its backward gave a gradient; None if that never ran."""
-    scopes, ports = flow.scopes, flow.ports
-    results = flow.ports_of(ScopeKind.FUNCTION, Role.RESULT)
-    if not len(results):
-        return {}
-    needing = flow.operands.value[has(flow.operands.flags, OperandFlag.REQUIRES_GRAD)]
-    results = results[np.isin(ports.value[results], np.concatenate([needing, ports.primal]))]
-    found: dict[int, set[int] | None] = dict.fromkeys(ports.scope[results].tolist())
-    handed = flow.ports_of(ScopeKind.FUNCTION, Role.HANDED)
-    served = defaultdict(set)
-    for scope, primal in zip(
-        scopes.original[ports.scope[handed]], ports.primal[handed], strict=True
-    ):
-        served[int(scope)].add(int(primal))
-    ran = has(scopes.flags, ScopeFlag.BACKWARD) & ~has(scopes.flags, ScopeFlag.FAILED)
-    finished = scopes.original[ran & (scopes.kind == ScopeKind.FUNCTION)].tolist()
-    found.update((function, served[function]) for function in finished if function in found)
-    return found
-
-
-def descendants(flow: Flow, groups: dict[int, int], tracked: NDArray[np.bool_]) -> dict[int, int]:
-    """Spreads each value's set of leaves, a bit mask, forward along the tracked inputs."""
-    masks = dict(groups)
-    has_tracked = flow.steps_with(tracked)[flow.operands.step]
-    rows = np.flatnonzero(tracked | (flow.is_output & has_tracked))
-    columns = (flow.operands.step, flow.operands.value, flow.is_output)
-    current, mask = NONE, 0
-    for step, value, is_output in zip(*(column[rows].tolist() for column in columns), strict=True):
-        if step != current:
-            current, mask = step, 0
-        if not is_output:
-            mask |= masks.get(value, 0)
-        elif mask:
-            masks[value] = masks.get(value, 0) | mask
-    return masks
+def _differentiable_functions(recording: Store) -> list[int]:
+    """The calls of custom Functions with a result that went on to need or get a gradient."""
+    operands = query.arrays_of(recording).operands
+    results = query.ports_of(recording, ScopeKind.FUNCTION, Role.RESULT)
+    needing = operands.value[operands.has(OperandFlag.REQUIRES_GRAD)]
+    wanted = np.isin(results.value, np.concatenate([needing, query.all_ports(recording).primal]))
+    return np.unique(results.scope[wanted]).tolist()

@@ -1,13 +1,12 @@
 """Puts a cut into words."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from ...store import NONE, Event, ScopeKind, StepFlag
-from ..blame import blame, context, name_of, operator_name, scope_place, source_line
+from ... import query
+from ...store import NONE, Event, ScopeKind, StepFlag, Store
+from ..blame import blame, blame_scope, name_of, operator_at
 from ..explain import families
 from ..finding import Finding
-from ..flow import Flow, has
 
 TO_PYTHON = {"_local_scalar_dense": ".item()", Event.NUMPY: ".numpy()", Event.TOLIST: ".tolist()"}
 _NAMES_SHOWN = 3
@@ -22,8 +21,8 @@ class Cut(NamedTuple):
     into_leaf: bool = False
 
 
-def _starvation(flow: Flow, leaves: list[int]) -> str:
-    names = [f"`{name}`" for name in map(flow.name, leaves) if name][:_NAMES_SHOWN]
+def _starvation(recording: Store, leaves: list[int]) -> str:
+    names = [f"`{name}`" for leaf in leaves if (name := recording.value(leaf).name)][:_NAMES_SHOWN]
     if (rest := len(leaves) - len(names)) and names:
         names.append(f"{rest} more")
     elif rest:
@@ -33,46 +32,33 @@ def _starvation(flow: Flow, leaves: list[int]) -> str:
     return f"{who} {verbs[0]} the loss but {verbs[1]} no gradient"
 
 
-def graphless_finding(flow: Flow, pass_: int, leaves: list[int]) -> Finding:
-    row = flow.recording.scope(pass_)
-    how = f"the loss is computed from a gradient that this {row.name} gives without a history"
-    return Finding(
-        "cut",
-        "warning",
-        f"{_starvation(flow, leaves)}: {how}",
-        "backward",
-        row.name,
-        row.site,
-        row.first,
-        tuple(flow.recording.within(pass_)),
-        "Pass create_graph=True, so that the gradient can be differentiated in turn.",
-    )
+def graphless_finding(recording: Store, pass_: int, leaves: list[int]) -> Finding:
+    call = blame_scope(recording, pass_)
+    how = f"the loss is computed from a gradient that this {call.op} gives without a history"
+    remedy = "Pass create_graph=True, so that the gradient can be differentiated in turn."
+    return call.finding("cut", "warning", f"{_starvation(recording, leaves)}: {how}", remedy)
 
 
-def cut_finding(flow: Flow, cut: Cut, leaves: list[int]) -> Finding:
-    how, remedy = _explanation(flow, cut)
-    message = f"{_starvation(flow, leaves)}: {how}"
-    finding = blame(flow, cut.step).finding("cut", "warning", message)
-    related = []
+def cut_finding(recording: Store, cut: Cut, leaves: list[int]) -> Finding:
+    blamed, related, evidence = blame(recording, cut.step), [], []
+    for function in query.enclosing(recording, cut.step, ScopeKind.FUNCTION)[:1]:
+        call = blame_scope(recording, function)
+        blamed = blamed._replace(site=call.site or blamed.site, within=call.within)
     if cut.reentry != NONE:
-        related.append(
-            blame(flow, cut.reentry).place("the number comes back here, with no history")
-        )
-    if functions := flow.enclosing(cut.step, ScopeKind.FUNCTION):
-        call = scope_place(flow, functions[0], "")
-        finding = replace(finding, site=call.site or finding.site, within=call.within)
-    evidence = context(flow, cut.step)
-    if len(flow.gaps):
+        related.append(blame(recording, cut.reentry, "the number comes back here, with no history"))
+    if query.gaps(recording):
         evidence.append(("not checked", "the training steps that are not in the recording"))
-    return replace(finding, remedy=remedy, evidence=tuple(evidence), related=tuple(related))
+    how, remedy = _explanation(recording, cut)
+    message = f"{_starvation(recording, leaves)}: {how}"
+    return blamed.finding("cut", "warning", message, remedy, evidence, related)
 
 
-def _explanation(flow: Flow, cut: Cut) -> tuple[str, str]:
+def _explanation(recording: Store, cut: Cut) -> tuple[str, str]:
     """What took the value out of autograd, and the remedy."""
-    family, operator = flow.family(cut.step), operator_name(flow, cut.step)
-    name = name_of(flow, cut.value)
-    if functions := flow.enclosing(cut.step, ScopeKind.FUNCTION):
-        function = flow.recording.text(flow.scopes.name[functions[0]])
+    family, operator = query.family(recording.op(cut.step)), operator_at(recording, cut.step)
+    name = name_of(recording, cut.value)
+    if functions := query.enclosing(recording, cut.step, ScopeKind.FUNCTION):
+        function = recording.scope(functions[0]).name
         if "Checkpoint" in function:
             return (
                 "it is used inside a reentrant checkpoint none of whose inputs requires a gradient",
@@ -105,8 +91,8 @@ def _explanation(flow: Flow, cut: Cut) -> tuple[str, str]:
             "Remove the detach (or .data, or torch.tensor(x)). If the leaf is meant to stay fixed, "
             "set requires_grad=False on it.",
         )
-    if not has(flow.steps.flags[cut.step], StepFlag.GRAD_ENABLED):
-        if ".sample(" in source_line(flow, blame(flow, cut.step).site):
+    if not recording.has(cut.step, StepFlag.GRAD_ENABLED):
+        if ".sample(" in query.source_line(recording, query.site_of(recording, cut.step)):
             return (
                 f"{name} is read by sample(), which runs under no_grad",
                 "Draw with rsample(). If there is none, put log_prob(sample) in the loss.",
@@ -116,7 +102,7 @@ def _explanation(flow: Flow, cut: Cut) -> tuple[str, str]:
             "Move this out of torch.no_grad() or inference_mode(). If the leaf is meant to stay "
             "fixed, set requires_grad=False on it.",
         )
-    dtype = flow.type(flow.outputs(cut.step)[0]).dtype
+    dtype = recording.type(query.operands(recording, cut.step).outputs[0]).dtype
     verb = "it is cast to" if family in ("_to_copy", "copy") else f"{operator} turns {name} into"
     return (
         f"{verb} {dtype}, which has no gradient"

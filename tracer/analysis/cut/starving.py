@@ -5,77 +5,88 @@ from collections import defaultdict
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...store import NONE, OperandFlag, Role, ScopeKind, ValueFlag
-from ..flow import Flow, has
-from .zeros import filled_in
+from ... import query
+from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, StepFlag, Store, ValueFlag
 
 _LONGEST_UPDATE = 24
+_FROM_ZEROS, _FROM_SEED = 1, 2
 
 
-def starving_leaves(flow: Flow) -> list[list[int]]:
+def starving_leaves(recording: Store) -> list[list[int]]:
     """The values of each: an update gives a leaf a new value in the same memory."""
-    storage, names, ports = flow.values.storage, flow.values.name, flow.ports
-    is_leaf = has(flow.values.flags, ValueFlag.LEAF)
-    is_parameter = has(flow.values.flags, ValueFlag.PARAMETER)
-    gradients = np.isin(ports.role, [Role.RECEIVED, Role.HANDED]) & (ports.value != NONE)
-    gradients &= (ports.primal != NONE) & is_leaf[ports.primal]
-    are_zeros = gradients & filled_in(flow)[ports.value]
-    fed = ports.primal[gradients & ~are_zeros]
-    starving = is_leaf & ~np.isin(storage, storage[fed])
+    (steps, operands, values, _), ports = query.arrays_of(recording), query.all_ports(recording)
+    is_leaf, is_parameter = values.has(ValueFlag.LEAF), values.has(ValueFlag.PARAMETER)
+    is_gradient = np.isin(ports.role, [Role.RECEIVED, Role.HANDED]) & (ports.value != NONE)
+    ports = ports.where(is_gradient & (ports.primal != NONE) & is_leaf[ports.primal])
+    is_filled = _filled_in(recording)[ports.value]
+    fed, zeros = ports.primal[~is_filled], ports.where(is_filled)
+    is_trained = values.sharing_memory(fed)
+    starving = is_leaf & ~is_trained
     # `w = (w - step).detach().requires_grad_()` is one leaf to the user.
-    starving &= ~np.isin(names, names[fed]) | (names == NONE) | is_parameter
-    held = in_optimizer(flow)
-    # One that an optimizer changed had its `.grad` assigned by hand, or filled with zeros.
-    updating = flow.scopes.kind[flow.steps.scope] == ScopeKind.OPTIMIZER
-    written = updating[flow.operands.step] & has(flow.operands.flags, OperandFlag.WRITTEN)
-    read = flow.operands.value[updating[flow.operands.step] & ~flow.is_output]
-    applied = are_zeros & np.isin(storage[ports.value], storage[read[~(flow.norms[read] > 0)]])
-    by_hand = np.setdiff1d(storage[flow.operands.value[written]], storage[ports.primal[applied]])
-    starving &= ~np.isin(storage, by_hand)
-    if held.any():
+    starving &= ~np.isin(values.name, values.name[fed]) | (values.name == NONE) | is_parameter
+    if not starving.any():
+        return []
+    # One that an optimizer changed had its `.grad` assigned by hand, unless that read only zeros.
+    updating = steps.updating[operands.step]
+    written = operands.value[updating & operands.has(OperandFlag.WRITTEN)]
+    read = operands.value[updating & operands.is_input]
+    applied = values.sharing_memory(read[~(values.norm[read] > 0)])[zeros.value]
+    starving &= ~values.sharing_memory(written) | values.sharing_memory(zeros.primal[applied])
+    if (held := in_optimizer(recording)).any():
         # A module that no optimizer holds is frozen, as a teacher is.
         starving &= held | ~is_parameter
     groups = defaultdict(list)
     for leaf in np.flatnonzero(starving).tolist():
-        groups[int(storage[leaf])].append(leaf)
-    trained = set(storage[fed].tolist())
+        groups[values.storage.item(leaf)].append(leaf)
+    may_follow = ~held & (is_parameter | (values.name == NONE))
     return [
-        values
-        for values in groups.values()
-        if held[values[0]] or not _follows(flow, values[-1], trained)
+        leaf
+        for leaf in groups.values()
+        if not (may_follow[leaf[-1]] and _comes_from(recording, leaf[-1], is_trained))
     ]
 
 
-def awaited(flow: Flow, starving: list[list[int]]) -> int:
+def awaited(recording: Store, starving: list[list[int]]) -> int:
     """A bit for each leaf that an optimizer holds, or whose `.grad` the script reads."""
-    held = in_optimizer(flow)
-    text = "\n".join(flow.recording.run.sources.values())
+    held, text = in_optimizer(recording), "\n".join(recording.run.sources.values())
     read = set(re.findall(r"(\w+)\.grad\b", text))
     # After `w.data = f(w)`, the name means the new leaf.
     read -= set(re.findall(r"(\w+)\.data\s*=[^=]", text))
     return sum(
         1 << n
-        for n, (first, *_) in enumerate(starving)
-        if held[first]
-        or (flow.name(first) in read and not has(flow.values.flags[first], ValueFlag.PARAMETER))
+        for n, first in enumerate(recording.value(leaf[0]) for leaf in starving)
+        if held[first.id] or (first.name in read and ValueFlag.PARAMETER not in first.flags)
     )
 
 
-def in_optimizer(flow: Flow) -> NDArray[np.bool_]:
-    """For each value, whether an optimizer holds it."""
-    optimized = flow.ports.value[flow.ports_of(ScopeKind.OPTIMIZER, Role.ARGUMENT)]
-    return np.isin(flow.values.storage, flow.values.storage[optimized])
+def in_optimizer(recording: Store) -> Column:
+    """Which values an optimizer holds."""
+    held = query.ports_of(recording, ScopeKind.OPTIMIZER, Role.ARGUMENT).value
+    return query.arrays_of(recording).values.sharing_memory(held)
 
 
-def _follows(flow: Flow, leaf: int, trained: set[int]) -> bool:
-    """Whether it comes from a trained leaf: a target network, or an update by `x.data = ...`."""
-    is_parameter = has(flow.values.flags[leaf], ValueFlag.PARAMETER)
-    pending = [leaf] if is_parameter or not flow.name(leaf) else []
+def _comes_from(recording: Store, leaf: int, is_trained: Column) -> bool:
+    """Whether it follows a trained leaf: a target network, or an update by `x.data = ...`."""
+    pending = [leaf]
     for value in islice(pending, _LONGEST_UPDATE):
-        if flow.values.storage[value] in trained:
+        if is_trained[value]:
             return True
-        if flow.producer(value) != NONE:
-            pending += flow.inputs(flow.producer(value))
+        pending += query.inputs_of(recording, value)
     return False
+
+
+def _filled_in(recording: Store) -> Column:
+    """Which values are zeros that a control-flow call filled in, or come from those alone."""
+    steps, operands, values, scopes = query.arrays_of(recording)
+    filled, losses = np.zeros(len(values), bool), query.loss_ports(recording)
+    events = np.flatnonzero(steps.of({Event.ZEROS}) & steps.has(StepFlag.BACKWARD))
+    passes = query.passes_at(recording, events)
+    for pass_ in np.unique(passes).tolist():
+        own = (query.operands(recording, step).outputs for step in events[passes == pass_].tolist())
+        bits = {value: _FROM_ZEROS for outputs in own for value in outputs}
+        bits |= dict.fromkeys(losses.value[losses.scope == pass_].tolist(), _FROM_SEED)
+        bits = operands.spread(bits, operands.within(scopes.first[pass_], scopes.stop[pass_]))
+        filled[[value for value, sources in bits.items() if sources == _FROM_ZEROS]] = True
+    # A gradient that went through NumPy shows no way from a seed, but it is not zero.
+    return filled & ~(values.norm > 0)

@@ -6,24 +6,16 @@ nothing after it. Modules and functions are looked through: code may move into o
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from itertools import islice
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...store import (
-    NONE,
-    Event,
-    OperandFlag,
-    ScopeFlag,
-    ScopeKind,
-    StepFlag,
-    Store,
-    decode_stack,
-)
+from ... import query
+from ...store import NONE, Event, ScopeFlag, ScopeKind, StepFlag, Store
 
 _STRUCTURE = {
-    ScopeKind.RUN,
     ScopeKind.LOOP,
     ScopeKind.ITERATION,
     ScopeKind.CONDITIONAL,
@@ -67,7 +59,7 @@ def align(a: Store, b: Store) -> Iterator[Match]:
             yield Match("pass", ~x, ~y)
         else:
             kind = left.kinds[~x]
-            if kind == ScopeKind.LOOP and left.is_last_visit(~x):
+            if kind == ScopeKind.LOOP and ~x in left.last_visits:
                 pending.append(Match("loop", ~x, ~y))
             if kind == ScopeKind.BRANCH:
                 yield Match("branch", ~x, ~y)
@@ -98,7 +90,7 @@ def _pair(xs: Sequence[Item], ys: Sequence[Item], tiers: list[Keys]) -> Pairs:
 def common_keys(xs: Sequence[Hashable], ys: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
     """Rising pairs of positions with equal keys, each the nearest after the one before.
 
-    A search costs no more than it skips, so this is linear, where difflib can be quadratic.
+    Each search looks only at keys that it then skips, so this is linear; difflib can be quadratic.
     """
     i = j = reach = 0
     seen_x: dict[Hashable, int] = {}
@@ -140,80 +132,60 @@ class _Outline:
     """What each loop, iteration and branch directly holds, and the keys to pair these by."""
 
     def __init__(self, recording: Store) -> None:
-        steps, scopes = recording.tables.steps, recording.tables.scopes
-        self._recording = recording
+        steps, operands, values, scopes = query.arrays_of(recording)
+        self._recording, self._steps, self._scopes = recording, steps, scopes
         self.kinds: list[int] = scopes.kind.tolist()
         self.indices: list[int] = scopes.index.tolist()
-        self._ops: list[int] = steps.op.tolist()
-        self._stacks: list[int] = steps.stack.tolist()
-        self._line = cache(self._read_line)
-        self._norms, self._is_read = self._first_outputs()
         self.items = self._collect_items()
-        forward = np.flatnonzero(scopes.flags & ScopeFlag.BACKWARD.value == 0)
-        self._last_visits = dict(
-            zip(scopes.original[forward].tolist(), forward.tolist(), strict=True)
-        )
+        self._texts: dict[int, str] = {}
+        forward = np.flatnonzero(~scopes.has(ScopeFlag.BACKWARD))
+        # A generator's loop comes back as another row at each resumption.
+        by_original = dict(zip(scopes.original[forward].tolist(), forward.tolist(), strict=True))
+        self.last_visits = set(by_original.values())
+        # A step goes by its first output: by its norm, and by whether any step reads it.
+        makers, made = (c[operands.is_output][::-1] for c in (operands.step, operands.value))
+        self._norms, self._is_read = np.zeros(len(steps)), np.ones(len(steps), bool)
+        self._norms[makers] = np.nan_to_num(values.norm[made], nan=-1)
+        self._is_read[makers] = np.isin(made, operands.value[operands.is_input])
 
     def by_line(self, item: Item) -> Hashable:
-        stack = self._stacks[item] if item >= 0 else self._recording.tables.scopes.stack[~item]
-        numbered = item < 0 and self.kinds[~item] == ScopeKind.ITERATION
-        return self.by_kind(item), "" if numbered else self._line(int(stack))
+        if item < 0 and self.kinds[~item] == ScopeKind.ITERATION:
+            return self.by_kind(item), ""
+        line = self._steps.line.item(item) if item >= 0 else self._scopes.line.item(~item)
+        if line not in self._texts:
+            recording = self._recording
+            site = query.site_of(recording, item) if item >= 0 else recording.scope(~item).site
+            self._texts[line] = "".join(query.source_line(recording, site).split())
+        return self.by_kind(item), self._texts[line]
 
     def by_value(self, item: Item) -> Hashable:
-        return self.by_kind(item), self._norms[item] if item >= 0 else None
+        return self.by_kind(item), self._norms.item(item) if item >= 0 else None
 
     def by_kind(self, item: Item) -> Hashable:
         if item >= 0:
-            return self._recording.texts[self._ops[item]]
+            return self._recording.op(item)
         kind = self.kinds[~item]
         return kind, self.indices[~item] if kind == ScopeKind.ITERATION else None
 
     def is_pass(self, item: Item | None) -> bool:
         return item is not None and item < 0 and self.kinds[~item] == ScopeKind.PASS
 
-    def is_last_visit(self, scope: int) -> bool:
-        """A generator's loop comes back as another row at each resumption."""
-        return self._last_visits.get(int(self._recording.tables.scopes.original[scope])) == scope
-
     def is_dead_end(self, item: Item | None) -> bool:
         return item is not None and item >= 0 and not self._is_read[item]
 
-    def _read_line(self, stack: int) -> str:
-        for site in decode_stack(self._recording.text(stack))[:1]:
-            lines = self._recording.run.sources.get(site.file, "").split("\n", site.line)
-            return "".join("".join(lines[site.line - 1 : site.line]).split())
-        return ""
-
-    def _first_outputs(self) -> tuple[list[float], list[bool]]:
-        """For each step the norm of an output, and whether any step reads that output."""
-        tables = self._recording.tables
-        operands = tables.operands
-        is_output = operands.flags & OperandFlag.OUTPUT.value != 0
-        read = np.zeros(len(tables.values), bool)
-        read[operands.value[~is_output]] = True
-        steps, values = operands.step[is_output][::-1], operands.value[is_output][::-1]
-        norms, is_read = np.zeros(len(tables.steps)), np.ones(len(tables.steps), bool)
-        norms[steps] = np.nan_to_num(tables.contents.norm[tables.values.content[values]], nan=-1)
-        is_read[steps] = read[values]
-        return norms.tolist(), is_read.tolist()
-
     def _collect_items(self) -> dict[int, list[Item]]:
-        steps, scopes = self._recording.tables.steps, self._recording.tables.scopes
-        placed: defaultdict[int, list[tuple[int, Item]]] = defaultdict(list)
-        holders = [0] * len(self.kinds)
+        steps, scopes = self._steps, self._scopes
+        placed: list[tuple[int, int, Item]] = []
+        holders = [0] * len(scopes)
         rows = zip(self.kinds, scopes.parent.tolist(), scopes.first.tolist(), strict=True)
-        for scope, (kind, parent, first) in enumerate(rows):
-            if parent == NONE:
-                continue
+        for scope, (kind, parent, first) in islice(enumerate(rows), 1, None):
             holders[scope] = outer = holders[parent]
             if kind in _STRUCTURE and self.kinds[outer] != ScopeKind.PASS:
                 holders[scope] = scope
-                placed[outer].append((first, ~scope))
-        holder_of_step = np.array(holders)[steps.scope].tolist()
-        for step in np.flatnonzero(steps.flags & StepFlag.BACKWARD.value == 0).tolist():
-            if self.by_kind(step) not in (Event.DROPPED, Event.REFRESH):
-                placed[holder_of_step[step]].append((step, step))
+                placed.append((first, outer, ~scope))
+        is_own = ~steps.has(StepFlag.BACKWARD) & ~steps.of({Event.DROPPED, Event.REFRESH})
+        placed += [(s, holders[steps.scope.item(s)], s) for s in np.flatnonzero(is_own).tolist()]
         items: defaultdict[int, list[Item]] = defaultdict(list)
-        for holder, entries in placed.items():
-            items[holder] = [item for _, item in sorted(entries, key=lambda entry: entry[0])]
+        for _, holder, item in sorted(placed, key=itemgetter(0)):
+            items[holder].append(item)
         return items

@@ -1,111 +1,90 @@
 """Compares two backward passes, by the gradients that enter and leave each paired operator."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...store import NONE, Port, Role, ScopeFlag, ScopeKind, Store, rows_of
-from .distance import Comparer, Gap
+from ... import query
+from ...store import NONE, Port, Role, Store
+from ..blame import blame, blame_scope
+from ..finding import Spot
+from .distance import Comparer, Distance
 
 
 class GradientGap(NamedTuple):
-    gap: Gap
-    a: Port | None
+    distance: Distance
+    name: str
+    """Of the value whose gradient it is."""
+    a: Spot | None
     """None where the run has no such gradient."""
-    b: Port | None
-
-
-@dataclass
-class Partners:
-    """The forward steps that are paired so far."""
-
-    of_a: dict[int, int] = field(default_factory=dict)
-    of_b: dict[int, int] = field(default_factory=dict)
-
-    def add(self, in_a: int, in_b: int) -> None:
-        self.of_a[in_a], self.of_b[in_b] = in_b, in_a
+    b: Spot | None
 
 
 def first_operator_gap(
-    comparer: Comparer, pass_a: int, pass_b: int, partners: Partners
+    comparer: Comparer, pass_a: int, pass_b: int, of_a: dict[int, int], of_b: dict[int, int]
 ) -> GradientGap | None:
-    """The gap at the latest forward step, which the backward reaches first."""
+    """The gap at the latest forward step, which the backward reaches first.
+
+    `of_a` gives the step of B that is paired with one of A, and `of_b` the reverse.
+    """
     a, b = comparer.a, comparer.b
-    in_a = {step: scope for step, scope in _backwards(a, pass_a) if step in partners.of_a}
-    in_b = {partners.of_b[s]: scope for s, scope in _backwards(b, pass_b) if s in partners.of_b}
+    in_a = {step: node for step, node in query.nodes_of(a, pass_a).items() if step in of_a}
+    in_b = {of_b[step]: node for step, node in query.nodes_of(b, pass_b).items() if step in of_b}
     for step in sorted(in_a.keys() | in_b.keys(), reverse=True):
-        scope_a, scope_b = in_a.get(step, NONE), in_b.get(step, NONE)
-        received_a, received_b = (
-            _ports(a, scope_a, Role.RECEIVED),
-            _ports(b, scope_b, Role.RECEIVED),
-        )
-        for slot in sorted(received_a.keys() | received_b.keys()):
-            if found := _gap(comparer, received_a.get(slot), received_b.get(slot)):
-                return found
-        handed_a, handed_b = _ports(a, scope_a, Role.HANDED), _ports(b, scope_b, Role.HANDED)
-        for slot in sorted(handed_a.keys() & handed_b.keys()):
-            x, y = handed_a[slot], handed_b[slot]
-            # An edit may have swapped the operands.
-            same_operand = NONE in (x.primal, y.primal) or not comparer.gap(x.primal, y.primal)
-            if same_operand and (found := _gap(comparer, x, y)):
-                return found
+        for role in (Role.RECEIVED, Role.HANDED):
+            xs, ys = _ports(a, in_a.get(step), role), _ports(b, in_b.get(step), role)
+            for slot in sorted(xs.keys() | ys.keys()):
+                x, y = xs.get(slot), ys.get(slot)
+                if role == Role.HANDED and not _are_for_one_operand(comparer, x, y):
+                    continue
+                if gap := comparer.gap_to_none(x.value if x else NONE, y.value if y else NONE):
+                    named = [(run, p) for run, p in ((a, x), (b, y)) if p and p.primal != NONE]
+                    name = next((query.value_name(run, p.primal) for run, p in named), "tensor")
+                    return GradientGap(gap, name, x and _spot(a, x), y and _spot(b, y))
     return None
+
+
+def _ports(recording: Store, node: int | None, role: Role) -> dict[int, Port]:
+    return {} if node is None else {port.slot: port for port in recording.ports(node, role)}
+
+
+def _are_for_one_operand(comparer: Comparer, x: Port | None, y: Port | None) -> bool:
+    """An edit may have swapped the operands."""
+    return bool(x and y and (NONE in (x.primal, y.primal) or not comparer.gap(x.primal, y.primal)))
+
+
+def _spot(recording: Store, port: Port) -> Spot:
+    node = recording.scope(port.scope)
+    spot = blame_scope(recording, node.id) if node.origin == NONE else blame(recording, node.origin)
+    return spot._replace(step=node.stop - 1 if port.role == Role.HANDED else node.first)
 
 
 def leaf_gaps(comparer: Comparer, pass_a: int, pass_b: int) -> list[GradientGap]:
     """Of each `.grad` that the passes fill, the largest first. Leaves are paired by name, and
     those that are left over by their order."""
-    in_a, in_b = _leaves(comparer.a, pass_a), _leaves(comparer.b, pass_b)
-    pairs: list[tuple[Port | None, Port | None]] = [(in_a[k], in_b[k]) for k in in_a if k in in_b]
-    only_a = [port for key, port in in_a.items() if key not in in_b]
-    only_b = [port for key, port in in_b.items() if key not in in_a]
-    if len(only_a) == len(only_b):
-        pairs += zip(only_a, only_b, strict=True)
+    a, b = comparer.a, comparer.b
+    in_a, in_b = _by_name(a, pass_a), _by_name(b, pass_b)
+    pairs: list[tuple[query.LeafGradient | None, query.LeafGradient | None]] = [
+        (in_a.pop(key), in_b.pop(key)) for key in list(in_a) if key in in_b
+    ]
+    if len(in_a) == len(in_b):
+        pairs += zip(in_a.values(), in_b.values(), strict=True)
     else:
-        pairs += [*((port, None) for port in only_a), *((None, port) for port in only_b)]
-    gaps = [found for x, y in pairs if (found := _gap(comparer, x, y))]
-    return sorted(gaps, key=lambda found: -found.gap.relative)
+        pairs += [*((x, None) for x in in_a.values()), *((None, y) for y in in_b.values())]
+    # Summing into `.grad` has no line of its own, so it takes that of the pass.
+    call_a, call_b, gaps = blame_scope(a, pass_a), blame_scope(b, pass_b), []
+    for x, y in pairs:
+        if gap := comparer.gap_to_none(x.stored if x else NONE, y.stored if y else NONE):
+            name = next(query.value_name(run, leaf.leaf) for run, leaf in ((a, x), (b, y)) if leaf)
+            at_a = x and call_a._replace(step=x.gradient.step)
+            gaps.append(GradientGap(gap, name, at_a, y and call_b._replace(step=y.gradient.step)))
+    return sorted(gaps, key=lambda found: -found.distance.relative)
 
 
-def _gap(comparer: Comparer, x: Port | None, y: Port | None) -> GradientGap | None:
-    gap = comparer.gap_to_none(x.value if x else NONE, y.value if y else NONE)
-    return GradientGap(gap, x, y) if gap else None
-
-
-def _ports(recording: Store, scope: int, role: Role) -> dict[int, Port]:
-    return {port.slot: port for port in recording.ports(scope, role)} if scope != NONE else {}
-
-
-def _inside(recording: Store, pass_: int) -> range:
-    """Scopes are in the order of entry, so those of a pass follow it."""
-    scopes = recording.tables.scopes
-    return range(pass_ + 1, rows_of(scopes.first, 0, int(scopes.stop[pass_])).stop)
-
-
-def _backwards(recording: Store, pass_: int) -> Iterator[tuple[int, int]]:
-    """Each forward step with the scope of its backward. A custom Function goes by its last step."""
-    scopes = recording.tables.scopes
-    for scope in _inside(recording, pass_):
-        if scopes.kind[scope] == ScopeKind.OPERATOR and scopes.origin[scope] != NONE:
-            yield int(scopes.origin[scope]), scope
-        elif scopes.kind[scope] == ScopeKind.FUNCTION and scopes.flags[scope] & ScopeFlag.BACKWARD:
-            yield int(scopes.stop[scopes.original[scope]]) - 1, scope
-
-
-def _leaves(recording: Store, pass_: int) -> dict[tuple[str, int], Port]:
-    scopes = recording.tables.scopes
-    ports = {
-        port.primal: port
-        for scope in _inside(recording, pass_)
-        if scopes.origin[scope] == NONE and recording.text(scopes.name[scope]) == "AccumulateGrad"
-        for port in recording.ports(scope, Role.HANDED)
-        if port.primal != NONE
-    }
-    counts: Counter[str] = Counter()
-    leaves = {}
-    for primal in sorted(ports):
-        name = recording.value(primal).name
-        leaves[name, counts[name]] = ports[primal]
-        counts[name] += 1
+def _by_name(recording: Store, pass_: int) -> dict[tuple[str, int], query.LeafGradient]:
+    counts, leaves = Counter[str](), {}
+    for each in query.leaf_gradients(recording, pass_):
+        if each.stored != NONE:
+            name = recording.value(each.leaf).name
+            leaves[name, counts[name]] = each
+            counts[name] += 1
     return leaves

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...store import NONE, Store, Value, ValueFlag, decode_type
+from ... import query
+from ...store import NONE, Store, Value, ValueFlag
 
 _RTOL = 1e-4
 _RTOL_OF_FORMAT = {"float16": 1e-2, "bfloat16": 5e-2}
 
 
-class Gap(NamedTuple):
+class Distance(NamedTuple):
     relative: float
     """The largest difference over the largest magnitude; inf if shapes or NaNs differ."""
     what: str
@@ -24,12 +25,7 @@ class Gap(NamedTuple):
 
 def default_rtol(a: Store, b: Store) -> float:
     """Wider where only one of the runs computes in a 16-bit format."""
-    return max([_RTOL, *(_RTOL_OF_FORMAT.get(dtype, 0) for dtype in _dtypes(a) ^ _dtypes(b))])
-
-
-def _dtypes(recording: Store) -> set[str]:
-    types = np.unique(recording.tables.contents.type).tolist()
-    return {decode_type(recording.texts[type_]).dtype for type_ in types}
+    return max([_RTOL, *(_RTOL_OF_FORMAT.get(d, 0) for d in query.dtypes(a) ^ query.dtypes(b))])
 
 
 def _are_identical(left: NDArray[Any], right: NDArray[Any]) -> bool:
@@ -48,9 +44,9 @@ class Comparer:
     """How many it could not compare at all."""
     _agreeing: set[tuple[int, int]] = field(default_factory=set)
 
-    def gap(self, in_a: int, in_b: int) -> Gap | None:
+    def gap(self, in_a: int, in_b: int) -> Distance | None:
         """None if they agree within the tolerance."""
-        contents = self.a.tables.values.content.item(in_a), self.b.tables.values.content.item(in_b)
+        contents = self.a.content(in_a), self.b.content(in_b)
         if contents in self._agreeing:
             return None
         gap = self._measure(in_a, in_b)
@@ -58,7 +54,7 @@ class Comparer:
             self._agreeing.add(contents)
         return gap
 
-    def _measure(self, in_a: int, in_b: int) -> Gap | None:
+    def _measure(self, in_a: int, in_b: int) -> Distance | None:
         left, right = self.a.array(in_a), self.b.array(in_b)
         if left is not None and right is not None and _are_identical(left, right):
             return None
@@ -66,7 +62,7 @@ class Comparer:
         if (x.flags | y.flags) & (ValueFlag.UNINITIALISED | ValueFlag.UNREAD):
             return None
         if x.type.size != y.type.size:
-            return Gap(math.inf, "shape", list(x.type.shape), list(y.type.shape))
+            return Distance(math.inf, "shape", list(x.type.shape), list(y.type.shape))
         if left is None or right is None:
             return self._gap_of_statistics(x, y)
         found = self._worst(left.reshape(-1), right.reshape(-1))
@@ -75,9 +71,9 @@ class Comparer:
         relative, index = found
         element = [int(i) for i in np.unravel_index(index, left.shape)]
         what = f"element {element}" if element else "value"
-        return Gap(relative, what, left.flat[index].item(), right.flat[index].item())
+        return Distance(relative, what, left.flat[index].item(), right.flat[index].item())
 
-    def gap_to_none(self, in_a: int, in_b: int) -> Gap | None:
+    def gap_to_none(self, in_a: int, in_b: int) -> Distance | None:
         """Of gradients, either of which may be NONE. None equals zeros."""
         if NONE not in (in_a, in_b):
             return self.gap(in_a, in_b)
@@ -85,9 +81,9 @@ class Comparer:
         if statistics is None or statistics.norm <= self.atol:
             return None
         norms = (None, statistics.norm) if in_a == NONE else (statistics.norm, None)
-        return Gap(math.inf, "norm", *norms)
+        return Distance(math.inf, "norm", *norms)
 
-    def _gap_of_statistics(self, x: Value, y: Value) -> Gap | None:
+    def _gap_of_statistics(self, x: Value, y: Value) -> Distance | None:
         if x.statistics is None or y.statistics is None:
             self.unmeasured += 1
             return None
@@ -96,7 +92,7 @@ class Comparer:
             left, right = ([getattr(v.statistics, name) for name in names] for v in (x, y))
             if found := self._worst(np.array(left), np.array(right)):
                 relative, index = found
-                return Gap(relative, names[index], left[index], right[index])
+                return Distance(relative, names[index], left[index], right[index])
         return None
 
     def _worst(self, left: NDArray[Any], right: NDArray[Any]) -> tuple[float, int] | None:

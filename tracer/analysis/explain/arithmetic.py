@@ -1,12 +1,14 @@
 """Writes out how one element was computed: `0 ÷ 0`, `exp(120)`, `… + 0 × inf + …`."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .call import Call, Tensor
+from ...query import operator_name
+from .call import Producer
 from .sources import Reading
 
 Numbers = list[NDArray[Any]]
@@ -46,21 +48,13 @@ def spell(number: Any) -> str:
     return "NaN" if math.isnan(number) else f"{number + 0.0:.4g}"
 
 
-def title(family: str) -> str:
-    """An operator as the user knows it: `softmax` for `_softmax`."""
-    known = {"_to_copy": "cast", "linalg_vector_norm": "norm", "_local_scalar_dense": "item"}
-    name = family.removeprefix("gradwalk.").lstrip("_")
-    return known.get(family, name.removeprefix("native_").removesuffix("_forward"))
+def names_its_operator(call: Producer, reading: Reading) -> bool:
+    """Whether it is written out as `log(0)` is, and not as `0 ÷ 0`."""
+    is_function = reading.kind == "pointwise" and call.family not in _FORMULAS
+    return is_function or reading.kind == "gathered"
 
 
-def worked(subject: str, arithmetic: str) -> str:
-    """`div (0 ÷ 0)`; but `log(0)`, which has the name in it already."""
-    if arithmetic.startswith(f"{subject}("):
-        return arithmetic
-    return f"{subject} ({arithmetic})" if arithmetic else subject
-
-
-def write_out(call: Call, reading: Reading, numbers: Numbers) -> str:
+def write_out(call: Producer, reading: Reading, numbers: Numbers) -> str:
     if reading.kind == "pointwise":
         return _pointwise(call, {s.name: n for s, n in zip(reading.sources, numbers, strict=True)})
     if reading.kind == "product":
@@ -68,33 +62,34 @@ def write_out(call: Call, reading: Reading, numbers: Numbers) -> str:
     if reading.kind != "gathered":
         return ""
     if not any(part.size for part in numbers):
-        return f"{title(call.family)}(no elements)"
+        return f"{operator_name(call.family)}(no elements)"
     if len(numbers) > 1 and all(part.ndim == 0 for part in numbers):
         numbers = [np.array(numbers)]
     lists = [_some([spell(part.flat[i]) for i in _notable(part)], part.size) for part in numbers]
-    return f"{title(call.family)}({'; '.join(', '.join(items) for items in lists)})"
+    return f"{operator_name(call.family)}({'; '.join(', '.join(items) for items in lists)})"
 
 
-def _pointwise(call: Call, operands: dict[str, NDArray[Any]]) -> str:
-    words = {}
-    for name, argument in call.arguments.items():
-        if isinstance(argument, Tensor) and name in operands:
-            words[name] = spell(operands[name])
-        elif isinstance(argument, int | float | complex) and not _is_switch(name, argument):
-            words[name] = spell(argument)
+def _pointwise(call: Producer, operands: dict[str, NDArray[Any]]) -> str:
+    numbers = {
+        name: operands.get(name, given)
+        for name, given in call.arguments.items()
+        if name in operands
+        or (isinstance(given, int | float | complex) and not _is_switch(name, given))
+    }
+    words = defaultdict(lambda: "?", {name: spell(number) for name, number in numbers.items()})
     if call.family not in _FORMULAS:
-        return f"{title(call.family)}({', '.join(words.values())})"
+        return f"{operator_name(call.family)}({', '.join(words.values())})"
     # Operators over lists name their arguments differently.
     words.setdefault("other", words.get("scalar", words.get("scalars", "?")))
     words.setdefault("value", words.get("scalars", "1"))
-    if words.get("alpha", "1") != "1":
+    if numbers.get("alpha", 1) != 1:
         scaled = "self" if call.family == "rsub" else "other"
         words[scaled] = f"{words['alpha']} × {words[scaled]}"
-    for name in ("self", "output") if call.family in ("pow", "tanh_backward") else ():
-        if words.get(name, "").startswith("-"):
-            words[name] = f"({words[name]})"
-    words["dtype"] = call.flow.type(call.value).dtype
-    return _FORMULAS[call.family].format_map(_OrUnknown(words))
+    for base in ("self", "output") if call.family in ("pow", "tanh_backward") else ():
+        if np.isrealobj(number := numbers.get(base, 0)) and np.less(number, 0):
+            words[base] = f"({words[base]})"
+    words["dtype"] = call.type.dtype
+    return _FORMULAS[call.family].format_map(words)
 
 
 def _is_switch(name: str, argument: Any) -> bool:
@@ -102,11 +97,6 @@ def _is_switch(name: str, argument: Any) -> bool:
     return name == "dim" or (
         isinstance(argument, bool) and name not in ("other", "exponent", "self")
     )
-
-
-class _OrUnknown(dict[str, str]):
-    def __missing__(self, key: str) -> str:
-        return "?"
 
 
 def products(numbers: Numbers) -> NDArray[Any]:

@@ -9,36 +9,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...query.names import why_zero
-from ...store import NONE, Event, Store, ValueFlag
-from ..finding import Element, Link
-from ..flow import Flow, has
+from ... import query
+from ...query import Fault
+from ...store import NONE, Event, StepFlag, Store, ValueFlag
+from ..finding import ChainLink, Element
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
-from .call import Call
+from .call import Producer
 from .sources import Reading, Source, reading_of
 
 _LOOKAHEAD = 32
+_ATTENTION_MASKS = ("attn_mask", "attn_bias")
 _NOT_LOOKED_AT = ValueFlag.UNINITIALISED | ValueFlag.UNREAD
 
 
-def why(recording: Store, value: int, element: Element | None = None) -> list[Link]:
+def why(recording: Store, value: int, element: Element | None = None) -> list[ChainLink]:
     """The chain from `value` (first) back to its cause (last).
 
     A NaN or inf is followed to its birth, and a finite element through the operands that weigh
     most, as far as a leaf or a constant. `element` defaults to the first NaN, the first inf, or
     else the largest.
     """
-    flow = Flow(recording)
-    if not 0 <= value < len(flow.values):
-        raise IndexError(f"there is no value {value}: the recording has {len(flow.values)}")
+    if not 0 <= value < (total := len(query.arrays_of(recording).values)):
+        raise IndexError(f"there is no value {value}: the recording has {total}")
     if element is not None:
-        shape = flow.type(value).shape
+        shape = recording.type(value).shape
         pairs = list(zip(element, shape, strict=False))
         if len(element) != len(shape) or any(not -size <= i < size for i, size in pairs):
             raise IndexError(f"a value of shape {list(shape)} has no element {list(element)}")
         element = tuple(int(index % size) for index, size in pairs)
-    return links(list(follow(flow, Lead(int(value), element))))
+    return links(list(follow(recording, Lead(int(value), element))))
 
 
 class Lead(NamedTuple):
@@ -53,40 +53,55 @@ class Lead(NamedTuple):
 class Hop:
     """One element, with the step that made it and the operand elements that the step read."""
 
-    def __init__(self, flow: Flow, lead: Lead, wants_inf: bool = False) -> None:
-        self.flow = flow
+    def __init__(
+        self, recording: Store, lead: Lead, wants_inf: bool = False, reader: "Hop | None" = None
+    ) -> None:
+        """`reader` is the hop that led here, and has loaded this value's elements already."""
+        self.recording, self.values = recording, query.arrays_of(recording).values
         self.value, self.element, self.guessed = lead
-        self.step = flow.producer(self.value)
+        self.step = recording.producer(self.value)
+        self.op = recording.op(self.step) if self.step != NONE else ""
+        self.family = query.family(self.op)
         self.number: Any = None
-        array = flow.array(self.value)
+        array = reader.arrays[self.value] if reader else recording.array(self.value)
         if array is not None and array.size:
             if self.element is None:
                 self.element = _most_notable(array, wants_inf)
             self.number = array[self.element]
             self.is_nan, self.is_inf = cmath.isnan(self.number), cmath.isinf(self.number)
         else:
-            self.is_inf = flow.infs[self.value] > 0 and (wants_inf or flow.nans[self.value] == 0)
-            self.is_nan = flow.nans[self.value] > 0 and not self.is_inf
+            has_nan, has_inf = self.values.nan.item(self.value), self.values.inf.item(self.value)
+            self.is_inf = has_inf and (wants_inf or not has_nan)
+            self.is_nan = has_nan and not self.is_inf
+
+    @property
+    def fault(self) -> Fault:
+        return Fault.NAN if self.is_nan else Fault.INF if self.is_inf else Fault.NONE
 
     @property
     def word(self) -> str:
         """The element as text; without the elements, what the statistics tell of it."""
-        if self.number is not None:
-            return spell(self.number)
-        return "NaN" if self.is_nan else "inf" if self.is_inf else ""
+        return str(self.fault) if self.number is None else spell(self.number)
+
+    def has(self, flag: StepFlag) -> bool:
+        return self.step != NONE and self.recording.has(self.step, flag)
 
     @cached_property
-    def call(self) -> Call:
-        return Call(self.flow, self.value)
+    def call(self) -> Producer:
+        return Producer(self.recording, self.value)
 
     @cached_property
     def reading(self) -> Reading:
         return Reading("moved", []) if self.step == NONE else reading_of(self.call, self.element)
 
     @cached_property
+    def arrays(self) -> dict[int, NDArray[Any] | None]:
+        return {v: self.recording.array(v) for v in {s.value for s in self.reading.sources}}
+
+    @cached_property
     def parts(self) -> list[NDArray[Any] | None]:
         """The elements of each source, or None where they were dropped."""
-        arrays = ((source, self.flow.array(source.value)) for source in self.reading.sources)
+        arrays = ((source, self.arrays[source.value]) for source in self.reading.sources)
         return [None if a is None else np.array(a[source.region]) for source, a in arrays]
 
     @property
@@ -101,9 +116,9 @@ class Hop:
         return write_out(self.call, self.reading, numbers)
 
     def shed(self) -> None:
-        """Keeps only what a link shows. The rest, along a long chain, slows Python's collector."""
+        """Frees all but what a link shows, since a chain may have a million hops."""
         _ = self.arithmetic
-        for name in ("call", "reading", "parts"):
+        for name in ("call", "reading", "arrays", "parts"):
             vars(self).pop(name, None)
 
     def operand(self, name: str) -> Any:
@@ -124,28 +139,28 @@ class Hop:
                 found.append(Lead(source.value, source.element(at, part), guessed))
         return sorted(found, key=lambda lead: lead.value)
 
-    def leads_by(self, counts: NDArray[Any]) -> list[Lead]:
-        """The sources whose elements were dropped, but whose statistics count some of these."""
+    def leads_by(self, marked: NDArray[Any]) -> list[Lead]:
+        """The sources whose elements were dropped, and that are marked in a mask of all values."""
         sources = zip(self.reading.sources, self.parts, strict=True)
-        found = [source for source, part in sources if part is None and counts[source.value] > 0]
+        found = [source for source, part in sources if part is None and marked[source.value]]
         return [Lead(source.value, _single(source)) for source in found]
 
 
-def follow(flow: Flow, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
-    hop = Hop(flow, lead, wants_inf)
+def follow(recording: Store, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
+    hop = Hop(recording, lead, wants_inf)
     nonfinite = hop.is_nan or hop.is_inf
     while True:
         yield hop
         if nonfinite:
             leads, wants_inf = nonfinite_leads(hop, wants_inf)
         else:
-            leads = [] if has(flow.values.flags[hop.value], ValueFlag.LEAF) else _heaviest(hop)
+            leads = [] if recording.is_flagged(hop.value, ValueFlag.LEAF) else _heaviest(hop)
         # Each step reads only what earlier steps made, so the walk ends.
-        if not leads or flow.producer(leads[0].value) >= hop.step:
+        if not leads or recording.producer(leads[0].value) >= hop.step:
             return
-        reader, hop = hop, Hop(flow, leads[0], wants_inf)
-        if has(flow.values.flags[hop.value], ValueFlag.UNREAD):
-            # Only what a step took from it was kept.
+        reader, hop = hop, Hop(recording, leads[0], wants_inf, hop)
+        if recording.is_flagged(hop.value, ValueFlag.UNREAD):
+            # Its own elements were not kept, only those that the reader took from it.
             hop.is_nan, hop.is_inf = reader.is_nan, reader.is_inf
             hop.number = reader.number if reader.reading.kind == "moved" else None
         reader.shed()
@@ -154,46 +169,47 @@ def follow(flow: Flow, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
 
 def nonfinite_leads(hop: Hop, wants_inf: bool = False) -> tuple[list[Lead], bool]:
     """The operand elements that can have made this one NaN or inf, and whether they are infs."""
-    flow = hop.flow
     wants_nan = hop.is_nan or not (hop.is_inf or wants_inf)
-    if wants_nan and (leads := hop.leads_to(np.isnan) + hop.leads_by(flow.nans)):
+    if wants_nan and (leads := hop.leads_to(np.isnan) + hop.leads_by(hop.values.nan)):
         return leads, False
-    if wants_nan and flow.is_collective(hop.step):
+    if wants_nan and query.is_collective(hop.op):
         return _unmeasured(hop), False
     # -inf comes last unless it is what we follow: most often it is a mask, and no cause.
     signs = (-np.inf, np.inf) if hop.number == -np.inf else (np.inf, -np.inf)
-    masks = {source.value for source in hop.reading.sources if source.name.startswith("attn_")}
+    masks = {source.value for source in hop.reading.sources if source.name in _ATTENTION_MASKS}
     for sign in signs:
         leads = hop.leads_to(lambda part, sign=sign: (part.real == sign) | (part.imag == sign))
         if leads := [lead for lead in leads if lead.value not in masks]:
             return leads, True
-    if leads := [lead for lead in hop.leads_by(flow.infs) if lead.value not in masks]:
+    if leads := [lead for lead in hop.leads_by(hop.values.inf) if lead.value not in masks]:
         return leads, True
     return _unmeasured(hop), hop.is_inf or wants_inf
 
 
 def _unmeasured(hop: Hop) -> list[Lead]:
     """The operands with no statistics that may hold the cause, such as a half-filled buffer."""
-    flow = hop.flow
-    sources = zip(hop.reading.sources, hop.parts, strict=True)
-    unknown = [s for s, part in sources if part is None and flow.nans[s.value] == NONE]
-    if unknown and flow.is_collective(hop.step):
-        # It fills its buffers, and does not read them.
-        unknown = [s for s in unknown if flow.is_collective(flow.producer(s.value))]
-    return [Lead(s.value, _single(s)) for s in unknown if _may_hold_the_cause(flow, s.value)]
+    recording, sources = hop.recording, zip(hop.reading.sources, hop.parts, strict=True)
+    unknown = [s for s, part in sources if part is None and not hop.values.measured[s.value]]
+    if query.is_collective(hop.op):
+        # A collective fills its buffers unread, so they count only if another one filled them.
+        unknown = [s for s in unknown if query.is_collective(_maker(recording, s.value))]
+    return [Lead(s.value, _single(s)) for s in unknown if _may_hold_the_cause(recording, s.value)]
 
 
-def _may_hold_the_cause(flow: Flow, value: int) -> bool:
-    pending = [value]
+def _may_hold_the_cause(recording: Store, value: int) -> bool:
+    pending, values = [value], query.arrays_of(recording).values
     for value in islice(pending, _LOOKAHEAD):
-        if flow.nonfinite[value] or has(flow.values.flags[value], _NOT_LOOKED_AT):
+        if values.nonfinite[value] or recording.is_flagged(value, _NOT_LOOKED_AT):
             return True
-        step = flow.producer(value)
-        if flow.nans[value] == NONE and step != NONE:
-            if flow.op(step) == Event.REFRESH or flow.is_collective(step):
+        if not values.measured[value] and (op := _maker(recording, value)):
+            if op == Event.REFRESH or query.is_collective(op):
                 return True
-            pending += flow.inputs(step)
+            pending += query.inputs_of(recording, value)
     return False
+
+
+def _maker(recording: Store, value: int) -> str:
+    return recording.op(step) if (step := recording.producer(value)) != NONE else ""
 
 
 def _single(source: Source) -> Element | None:
@@ -204,18 +220,16 @@ def _single(source: Source) -> Element | None:
 def _heaviest(hop: Hop) -> list[Lead]:
     """The operand element that weighs most in a finite one."""
     sources, numbers, kind = hop.reading.sources, hop.numbers, hop.reading.kind
-    picks = kind == "unknown" or (bool(sources) and hop.call.family in _PICKS)
+    picks = kind == "unknown" or (bool(sources) and hop.family in _PICKS)
     if picks and hop.number is not None and (same := hop.leads_to(lambda part: part == hop.number)):
         return same
     if buffers := _unmeasured(hop):
         return buffers
     if numbers is None or hop.number is None:
-        norms = np.nan_to_num(
-            [hop.flow.norms[s.value] * hop.flow.is_float(s.value) for s in sources]
-        )
+        norms = np.nan_to_num([query.norm(hop.recording, s.value) or 0 for s in sources])
         return [Lead(s.value, _single(s)) for s in sources[norms.argmax() :]] if sources else []
     options = [(s, part) for s, part in zip(sources, numbers, strict=True) if part.size]
-    options = [option for option in options if hop.flow.is_float(option[0].value)] or options
+    options = [(s, part) for s, part in options if part.dtype.kind in "fc"] or options
     if not options:
         return []
     if kind == "product" and numbers[0].size:
@@ -225,9 +239,9 @@ def _heaviest(hop: Hop) -> list[Lead]:
             side = _decisive_factor([numbers[0][k], numbers[1][k]], terms[k])
             return [Lead(sources[side].value, sources[side].element(k, numbers[side]))]
         options = options[2:]
-    if kind == "pointwise" and hop.call.family not in _SUMS:
+    if kind == "pointwise" and hop.family not in _SUMS:
         factors: list[Any] = [part[()] for _, part in options]
-        if hop.call.family == "div" and len(factors) == 2 and factors[1] != 0:
+        if hop.family == "div" and len(factors) == 2 and factors[1] != 0:
             factors[1] = 1 / complex(factors[1])
         source, part = options[_decisive_factor(factors, hop.number)]
         return [Lead(source.value, source.element(0, part))]
@@ -259,26 +273,26 @@ def _most_notable(array: NDArray[Any], wants_inf: bool) -> Element:
     return tuple(map(int, np.unravel_index(position, array.shape)))
 
 
-def links(hops: list[Hop]) -> list[Link]:
+def links(hops: list[Hop]) -> list[ChainLink]:
     return [
-        Link(hop.step, hop.value, hop.element, hop.word, hop.arithmetic, _remark(hop, cause))
-        for hop, cause in zip(hops, [*hops[1:], None], strict=True)
+        ChainLink(h.step, h.value, h.element, h.word, h.arithmetic, _remark(h, cause), h.fault)
+        for h, cause in zip(hops, [*hops[1:], None], strict=True)
     ]
 
 
 def _remark(hop: Hop, cause: Hop | None) -> str:
     if hop.step == NONE:
         return "made outside the recording"
-    if hop.flow.family(hop.step) in families.UNINITIALISED:
+    if hop.family in families.UNINITIALISED:
         return "uninitialised memory"
-    if why := why_zero(hop.flow.recording, hop.step):
+    if why := query.why_zero(hop.recording, hop.step):
         return why
-    if hop.flow.is_collective(hop.step):
+    if query.is_collective(hop.op):
         return "exchanged with other processes"
     if hop.is_nan and (cause is None or cause.is_inf):
         return "NaN born here"
     if hop.is_inf and cause is None:
         return f"{hop.word} born here"
-    if hop.number is None and hop.flow.type(hop.value).size:
+    if hop.number is None and hop.recording.type(hop.value).size:
         return "elements not kept"
     return "one of several that may have mattered" if hop.guessed else ""

@@ -1,4 +1,4 @@
-"""Operators grouped by how their elements depend on their operands. See `flow.family`."""
+"""Operators grouped by how their elements depend on their operands. See `query.family`."""
 
 
 def _names(text: str) -> frozenset[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..finding import Element
 from . import families
-from .call import Call, Tensor
+from .call import Producer, TensorArgument
 
 Origin = list[tuple[int, Element]] | None
 
@@ -20,11 +20,11 @@ def broadcast(element: Element, shape: tuple[int, ...]) -> Element:
     return tuple(index if size > 1 else 0 for index, size in zip(tail, shape, strict=True))
 
 
-def _first_shape(call: Call) -> tuple[int, ...]:
-    return call.flow.type(call.inputs[0]).shape
+def _first_shape(call: Producer) -> tuple[int, ...]:
+    return call.recording.type(call.inputs[0]).shape
 
 
-def _dim(call: Call, rank: int) -> int:
+def _dim(call: Producer, rank: int) -> int:
     return call.get("dim", 0) % max(rank, 1)
 
 
@@ -32,18 +32,18 @@ def _replaced(element: Element, dim: int, *indices: int) -> Element:
     return (*element[:dim], *indices, *element[dim + 1 :])
 
 
-def _same(call: Call, element: Element) -> Origin:
+def _same(call: Producer, element: Element) -> Origin:
     return [(call.inputs[0], broadcast(element, _first_shape(call)))]
 
 
-def _reshaped(call: Call, element: Element) -> Origin:
-    if call.flow.type(call.inputs[0]).dtype != call.flow.type(call.value).dtype:
+def _reshaped(call: Producer, element: Element) -> Origin:
+    if call.recording.type(call.inputs[0]).dtype != call.type.dtype:
         return None
     position = np.ravel_multi_index(element, call.shape) if element else 0
     return [(call.inputs[0], tuple(map(int, np.unravel_index(position, _first_shape(call)))))]
 
 
-def _permuted(call: Call, element: Element) -> Origin:
+def _permuted(call: Producer, element: Element) -> Origin:
     rank = len(element)
     order = [dim % rank for dim in call.get("dims", range(rank))]
     if rank > 1 and call.family != "permute":
@@ -52,40 +52,40 @@ def _permuted(call: Call, element: Element) -> Origin:
     return [(call.inputs[0], tuple(element[order.index(dim)] for dim in range(rank)))]
 
 
-def _selected(call: Call, element: Element) -> Origin:
+def _selected(call: Producer, element: Element) -> Origin:
     shape = _first_shape(call)
     dim = _dim(call, len(shape))
     index = call.get("index", call.slot) % shape[dim]
     return [(call.inputs[0], (*element[:dim], index, *element[dim:]))]
 
 
-def _span(call: Call, size: int) -> range:
+def _span(call: Producer, size: int) -> range:
     return range(size)[call.get("start") : call.get("end") : call.get("step")]
 
 
-def _sliced(call: Call, element: Element) -> Origin:
+def _sliced(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     index = _span(call, _first_shape(call)[dim])[element[dim]]
     return [(call.inputs[0], _replaced(element, dim, index))]
 
 
-def _split(call: Call, element: Element) -> Origin:
+def _split(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     sizes = call.get("split_sizes", call.get("split_size"))
     start = sum(sizes[: call.slot]) if isinstance(sizes, list) else sizes * call.slot
     return [(call.inputs[0], _replaced(element, dim, start + element[dim]))]
 
 
-def _stacked(call: Call, element: Element) -> Origin:
+def _stacked(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     return [(call.arguments["tensors"][element[dim]].value, _replaced(element, dim))]
 
 
-def _joined(call: Call, element: Element) -> Origin:
+def _joined(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     index = element[dim]
     for part in call.arguments["tensors"]:
-        shape = call.flow.type(part.value).shape
+        shape = call.recording.type(part.value).shape
         size = shape[dim] if len(shape) == len(element) else 0
         if index < size:
             return [(part.value, _replaced(element, dim, index))]
@@ -93,14 +93,14 @@ def _joined(call: Call, element: Element) -> Origin:
     return None
 
 
-def _unselected(call: Call, element: Element) -> Origin:
+def _unselected(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     if element[dim] != call.arguments["index"] % call.shape[dim]:
         return []
     return [(call.inputs[0], _replaced(element, dim))]
 
 
-def _unsliced(call: Call, element: Element) -> Origin:
+def _unsliced(call: Producer, element: Element) -> Origin:
     dim = _dim(call, len(element))
     span = _span(call, call.shape[dim])
     if element[dim] not in span:
@@ -108,37 +108,37 @@ def _unsliced(call: Call, element: Element) -> Origin:
     return [(call.inputs[0], _replaced(element, dim, span.index(element[dim])))]
 
 
-def _flipped(call: Call, element: Element) -> Origin:
+def _flipped(call: Producer, element: Element) -> Origin:
     dims = {dim % max(len(element), 1) for dim in call.arguments["dims"]}
     flipped = (call.shape[d] - 1 - i if d in dims else i for d, i in enumerate(element))
     return [(call.inputs[0], tuple(flipped))]
 
 
-def _repeated(call: Call, element: Element) -> Origin:
+def _repeated(call: Producer, element: Element) -> Origin:
     shape = _first_shape(call)
     tail = element[len(element) - len(shape) :]
     return [(call.inputs[0], tuple(i % size for i, size in zip(tail, shape, strict=True)))]
 
 
-def _triangle(call: Call, element: Element) -> Origin:
+def _triangle(call: Producer, element: Element) -> Origin:
     above = element[-1] - element[-2] - call.get("diagonal", 0)
     kept = above >= 0 if call.family == "triu" else above <= 0
     return [(call.inputs[0], element)] if kept else []
 
 
-def _chosen(call: Call, element: Element) -> Origin:
-    mask = call.flow.array(call.get("condition", call.get("mask")).value)
+def _chosen(call: Producer, element: Element) -> Origin:
+    mask = call.recording.array(call.get("condition", call.get("mask")).value)
     if mask is None:
         return None
     if_set, if_clear = ("self", "other") if call.family == "where" else ("value", "self")
     name = if_set if mask[broadcast(element, mask.shape)] else if_clear
-    if not isinstance(call.arguments[name], Tensor):
+    if not isinstance(call.arguments[name], TensorArgument):
         return []
     return [(call.arguments[name].value, broadcast(element, call.shape_of(name)))]
 
 
-def _looked_up(call: Call, element: Element) -> Origin:
-    indices = call.flow.array(call.inputs[1])
+def _looked_up(call: Producer, element: Element) -> Origin:
+    indices = call.recording.array(call.inputs[1])
     if indices is None or not element or not _first_shape(call):
         return None
     if call.family == "embedding":
@@ -148,9 +148,9 @@ def _looked_up(call: Call, element: Element) -> Origin:
     return [(call.inputs[0], _replaced(element, dim, int(index)))]
 
 
-def _indexed(call: Call, element: Element) -> Origin:
+def _indexed(call: Producer, element: Element) -> Origin:
     given = call.get("indices") or [call.arguments["mask"]]
-    key = [slice(None) if item is None else call.flow.array(item.value) for item in given]
+    key = [slice(None) if item is None else call.recording.array(item.value) for item in given]
     shape = _first_shape(call)
     if any(item is None or getattr(item, "dtype", None) == np.uint8 for item in key):
         return None
@@ -160,7 +160,7 @@ def _indexed(call: Call, element: Element) -> Origin:
     return [(call.inputs[0], tuple(map(int, np.unravel_index(position, shape))))]
 
 
-MOVES: dict[str, Callable[[Call, Element], Origin]] = {
+MOVES: dict[str, Callable[[Producer, Element], Origin]] = {
     **dict.fromkeys(families.COPIES, _same),
     **dict.fromkeys(families.RESHAPES, _reshaped),
     **dict.fromkeys(["t", "transpose", "permute"], _permuted),

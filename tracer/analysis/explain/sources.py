@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...query import is_collective
 from ...store import Event
 from ..finding import Element
 from . import families
-from .call import Call, Tensor
+from .call import ProcessGroup, Producer, TensorArgument
 from .rearranging import MOVES, broadcast
 
 Region = tuple[int | slice, ...]
@@ -19,6 +20,7 @@ _ALL = slice(0, None)
 
 class Source(NamedTuple):
     name: str
+    """Of the argument, as PyTorch's schema has it."""
     value: int
     region: Region
     """An index for each dimension of the value."""
@@ -40,7 +42,7 @@ class Reading(NamedTuple):
     sources: list[Source]
 
 
-def reading_of(call: Call, element: Element | None) -> Reading:
+def reading_of(call: Producer, element: Element | None) -> Reading:
     reading = None
     if call.family in families.SHAPE_ONLY or not call.inputs:
         return Reading("moved", [])
@@ -51,39 +53,39 @@ def reading_of(call: Call, element: Element | None) -> Reading:
     return reading or Reading("unknown", [_whole(call, value) for value in _read(call)])
 
 
-def _read(call: Call) -> list[int]:
+def _read(call: Producer) -> list[int]:
     if call.family in ("copy", "fill"):
         return call.inputs[1:]
-    return _sent(call) if call.flow.is_collective(call.step) else call.inputs
+    return _sent(call) if is_collective(call.op) else call.inputs
 
 
-def _sent(call: Call) -> list[int]:
+def _sent(call: Producer) -> list[int]:
     """A collective's inputs, less the buffers that it only fills."""
-    rank, root = str(call.get("process_group")), call.get("root_rank")
-    hears_broadcast = "broadcast" in call.family and rank.startswith("rank ")
-    if call.family.startswith("c10d.recv") or (hears_broadcast and rank != f"rank {root}"):
+    group = call.get("process_group")
+    is_listener = isinstance(group, ProcessGroup) and group.rank != call.get("root_rank")
+    if call.family.startswith("c10d.recv") or ("broadcast" in call.family and is_listener):
         return []
     first = next(iter(call.arguments), "")
-    return call.inputs[call.count_tensors(first) :] if first.startswith("output") else call.inputs
+    return call.inputs[len(call.values_in(first)) :] if first.startswith("output") else call.inputs
 
 
-def _whole(call: Call, value: int) -> Source:
+def _whole(call: Producer, value: int) -> Source:
     name = next((name for name, found in call.tensors().items() if found == value), "")
-    return Source(name, value, (_ALL,) * len(call.flow.type(value).shape))
+    return Source(name, value, (_ALL,) * len(call.recording.type(value).shape))
 
 
-def _at(call: Call, name: str, element: Element) -> Source:
+def _at(call: Producer, name: str, element: Element) -> Source:
     return Source(name, call.arguments[name].value, broadcast(element, call.shape_of(name)))
 
 
-def _moved(call: Call, element: Element) -> Reading | None:
+def _moved(call: Producer, element: Element) -> Reading | None:
     found = MOVES[call.family](call, element)
     if found is None:
         return None
     return Reading("moved", [Source("self", value, index) for value, index in found])
 
 
-def _pointwise(call: Call, element: Element) -> Reading | None:
+def _pointwise(call: Producer, element: Element) -> Reading | None:
     names = call.tensors()
     if any(not _broadcasts(call.shape_of(name), call.shape) for name in names):
         return None
@@ -95,13 +97,13 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def _copied(call: Call, element: Element) -> Reading:
+def _copied(call: Producer, element: Element) -> Reading:
     source = _at(call, "src", element)
-    same = call.flow.type(source.value).dtype == call.flow.type(call.value).dtype
+    same = call.recording.type(source.value).dtype == call.type.dtype
     return Reading("moved" if same else "pointwise", [source])
 
 
-def _reduced(call: Call, element: Element) -> Reading | None:
+def _reduced(call: Producer, element: Element) -> Reading | None:
     if "other" in call.arguments:
         return _pointwise(call, element)
     rank = len(call.shape_of("self"))
@@ -113,22 +115,22 @@ def _reduced(call: Call, element: Element) -> Reading | None:
     return Reading("gathered", [Source("self", call.arguments["self"].value, region)])
 
 
-def _along(call: Call, element: Element) -> Reading:
+def _along(call: Producer, element: Element) -> Reading:
     dim = call.get("dim", 0) % max(len(element), 1)
     span = slice(0, element[dim] + 1) if element and call.family in families.CUMULATIVE else _ALL
     region = tuple(span if d == dim else index for d, index in enumerate(element))
     return Reading("gathered", [Source(n, value, region) for n, value in call.tensors().items()])
 
 
-def _log_softmax(call: Call, element: Element) -> Reading:
+def _log_softmax(call: Producer, element: Element) -> Reading:
     """A masked logit stays -inf whatever the rest of its row holds."""
-    output = call.flow.array(call.value)
+    output = call.recording.array(call.value)
     if output is not None and output[element] == -np.inf:
         return Reading("pointwise", [_at(call, "self", element)])
     return _along(call, element)
 
 
-def _layer_norm(call: Call, element: Element) -> Reading | None:
+def _layer_norm(call: Producer, element: Element) -> Reading | None:
     if call.slot != 0:
         return None
     count = len(call.arguments["normalized_shape"])
@@ -140,7 +142,7 @@ def _layer_norm(call: Call, element: Element) -> Reading | None:
     return Reading("gathered", sources)
 
 
-def _product(call: Call, element: Element) -> Reading:
+def _product(call: Producer, element: Element) -> Reading:
     *added, left, right = call.tensors()
     is_matrix = len(call.shape_of(right)) > 1
     row = (*(element[:-1] if is_matrix else element), _ALL)
@@ -153,9 +155,12 @@ def _product(call: Call, element: Element) -> Reading:
     )
 
 
-def _likelihood(call: Call, element: Element) -> Reading | None:
+def _likelihood(call: Producer, element: Element) -> Reading | None:
     """nll_loss reads only each target's score, so the classes that are masked do not count."""
-    scores, targets = call.arguments["self"].value, call.flow.array(call.arguments["target"].value)
+    scores, targets = (
+        call.arguments["self"].value,
+        call.recording.array(call.arguments["target"].value),
+    )
     if targets is None or call.slot != 0:
         return None
     rows = [element] if call.shape else np.ndindex(targets.shape)
@@ -168,21 +173,23 @@ def _likelihood(call: Call, element: Element) -> Reading | None:
     return Reading("gathered", picked + ([_whole(call, weight.value)] if weight else []))
 
 
-def _overwritten(call: Call, element: Element) -> Reading:
+def _overwritten(call: Producer, element: Element) -> Reading:
     """The old tensor's own element, or any of those written."""
     old, *written = call.inputs
-    if call.flow.type(old).shape != call.shape or (call.family == Event.REFRESH and not written):
+    if call.recording.type(old).shape != call.shape or (
+        call.family == Event.REFRESH and not written
+    ):
         return Reading("unknown", [_whole(call, value) for value in call.inputs])
     others = [_whole(call, value) for value in written[::-1]]
     return Reading("unknown", [Source("self", old, element), *others])
 
 
-def _filled(call: Call, element: Element) -> Reading:
+def _filled(call: Producer, element: Element) -> Reading:
     value = call.get("value")
-    return Reading("moved", [_at(call, "value", ())] if isinstance(value, Tensor) else [])
+    return Reading("moved", [_at(call, "value", ())] if isinstance(value, TensorArgument) else [])
 
 
-_RULES: dict[str, Callable[[Call, Element], Reading | None]] = {
+_RULES: dict[str, Callable[[Producer, Element], Reading | None]] = {
     **dict.fromkeys(MOVES, _moved),
     **dict.fromkeys(families.POINTWISE, _pointwise),
     **dict.fromkeys(families.REDUCTIONS, _reduced),

@@ -3,10 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-import numpy as np
-
-from ...store import NONE, Carry, Role, ScopeFlag, ScopeKind, rows_of
-from ..flow import Flow, has
+from ... import query
+from ...store import NONE, Carry, Role, Scope, ScopeKind, Store, rows_of
 
 
 class Gain(NamedTuple):
@@ -22,23 +20,24 @@ class Passage(NamedTuple):
     """The largest share of a gradient on that path that did not come from the next iteration."""
 
 
-def passage(flow: Flow, iteration: int, carry: Carry, moving: list[Carry]) -> Passage:
+def passage(recording: Store, iteration: int, carry: Carry, moving: list[Carry]) -> Passage:
     """`iteration` is a forward scope, and not the loop's last. `moving` are the carries whose
     gradients count as coming from the next iteration."""
-    number = int(flow.scopes.index[iteration])
+    number = recording.scope(iteration).index
     arriving = {c.values[number + 1]: c.grad_norms[number + 1] or 0.0 for c in moving}
-    # For each operator, its heaviest output that leads to the next iteration; for each value,
-    # the shares of its gradient.
+    # By operator: the norm and the value of its heaviest output that leads to the next iteration.
     outputs: dict[int, tuple[float, int]] = {}
+    # By value: the shares of its gradient that came from there, and the size of all the others.
     carried: dict[int, list[tuple[float, int]]] = defaultdict(list)
     foreign: dict[int, float] = defaultdict(float)
-    for scope, role, primal, norm in _ports(flow, iteration):
+    for scope, role, primal, norm in _ports(recording, iteration):
         if role == Role.RECEIVED and (primal in arriving or primal in carried):
             outputs[scope] = max(outputs.get(scope, (0.0, NONE)), (norm, primal))
         elif role == Role.HANDED and scope in outputs:
             carried[primal].append((norm, scope))
         elif role == Role.HANDED:
             foreign[primal] += norm
+    # From the carry, follow the largest share of each gradient to the next iteration.
     gains, fed, seen = [], 0.0, set()
     primal, whole = carry.values[number], carry.grad_norms[number] or 0.0
     while whole > 0 and primal not in seen and (primal in carried or primal in arriving):
@@ -60,25 +59,20 @@ def passage(flow: Flow, iteration: int, carry: Carry, moving: list[Carry]) -> Pa
     return Passage(gains, fed)
 
 
-def first_backward(flow: Flow, iteration: int) -> int:
-    visits = flow.recording.visits(iteration)
-    return int(visits[has(flow.scopes.flags[visits], ScopeFlag.BACKWARD)][0])
+def first_backward(recording: Store, iteration: int) -> Scope:
+    visits = map(recording.scope, recording.visits(iteration).tolist())
+    return next(visit for visit in visits if visit.phase == "backward")
 
 
-def _ports(flow: Flow, iteration: int) -> list[tuple[int, int, int, float]]:
+def _ports(recording: Store, iteration: int) -> list[tuple[int, int, int, float]]:
     """Of the nodes in an iteration's first backward, in order: scope, role, primal and norm."""
-    scopes, ports = flow.scopes, flow.ports
-    mirror = first_backward(flow, iteration)
-    stop = int(scopes.first.searchsorted(scopes.stop[mirror]))
-    span = rows_of(ports.scope, mirror + 1, stop)
-    rows = np.arange(span.start, span.stop)
-    owners = ports.scope[rows]
-    rows = rows[(scopes.origin[owners] != NONE) | (scopes.kind[owners] == ScopeKind.FUNCTION)]
-    rows = rows[(ports.value[rows] != NONE) & (ports.primal[rows] != NONE)]
-    columns = (
-        ports.scope[rows],
-        ports.role[rows],
-        ports.primal[rows],
-        flow.norms[ports.value[rows]],
+    (*_, values, scopes), ports = query.arrays_of(recording), query.all_ports(recording)
+    backward = first_backward(recording, iteration)
+    after = rows_of(scopes.first, 0, backward.stop).stop
+    ports = ports.where(rows_of(ports.scope, backward.id + 1, after))
+    is_node = (scopes.origin[ports.scope] != NONE) | (
+        scopes.kind[ports.scope] == ScopeKind.FUNCTION
     )
+    ports = ports.where(is_node & (ports.value != NONE) & (ports.primal != NONE))
+    columns = ports.scope, ports.role, ports.primal, values.norm[ports.value]
     return list(zip(*(column.tolist() for column in columns), strict=True))

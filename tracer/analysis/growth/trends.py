@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ... import query
 from ...query.carries import find_carries
-from ...store import NONE, Carry, Column, Role, ScopeKind
-from ..blame import context, line_of, operator_name
+from ...store import NONE, Carry, Column, Role, ScopeKind, Store
+from ..blame import blame_scope, line_of, operator_at
 from ..explain.arithmetic import spell
-from ..finding import Finding, Place
-from ..flow import Flow
+from ..finding import Finding, Spot
 from .passage import Gain, Passage, first_backward, passage
 
 _FEWEST_FACTORS = 3
 _SAMPLES = 32
-_SUM = (NONE, NONE)
 _REMEDIES = {
     "vanishing": "Early iterations learn nothing from the loss. Use a gated or residual update, "
     "larger (orthogonal) weights, or a loss at each iteration.",
@@ -34,44 +33,52 @@ _CONVERGED = (
 class _Trend(NamedTuple):
     """The backward goes from iteration `late` to iteration `early`."""
 
+    loop: int
     carry: Carry
+    moving: list[Carry]
+    """The loop's carries but its accumulators, whose gradient is the same in every iteration."""
     early: int
     late: int
     decades: float
     """log10 of the whole change."""
 
+    @property
+    def factor(self) -> float:
+        """For one iteration."""
+        return 10 ** (self.decades / (self.late - self.early))
 
-def find_growth(flow: Flow, threshold: float) -> list[Finding]:
-    findings: dict[tuple[int, str], Finding] = {}
-    for loop in _suspects(flow, threshold).tolist():
+
+def find_growth(recording: Store, threshold: float) -> list[Finding]:
+    findings: dict[object, Finding] = {}
+    for loop in _suspects(recording, threshold).tolist():
         # The gradients of passes that each iteration calls say nothing of what flows between them.
-        carries = find_carries(flow.recording, loop, own_passes=False)
-        # An accumulator's gradient is the same in every iteration: it feeds the others.
+        carries = find_carries(recording, loop, own_passes=False)
         moving = [carry for carry in carries if len(set(carry.grad_norms) - {None}) > 1]
         for kind, sign in (("exploding", 1), ("vanishing", -1)):
-            if (key := (int(flow.scopes.stack[loop]), kind)) in findings:
+            if (key := (recording.scope(loop).stack, kind)) in findings:
                 continue
-            trends = [t for carry in carries if (t := _trend(carry, sign, math.log10(threshold)))]
+            changes = ((carry, _change(carry, sign, math.log10(threshold))) for carry in moving)
+            trends = [_Trend(loop, carry, moving, *change) for carry, change in changes if change]
             trends.sort(key=lambda trend: -abs(trend.decades))
-            if trends and not (sign > 0 and _is_fed_from_outside(flow, loop, trends[0], moving)):
-                findings[key] = _finding(flow, loop, kind, trends, moving)
+            if trends and not (sign > 0 and _is_fed_from_outside(recording, trends[0])):
+                findings[key] = _finding(recording, kind, trends)
     return list(findings.values())
 
 
-def _suspects(flow: Flow, threshold: float) -> Column:
+def _suspects(recording: Store, threshold: float) -> Column:
     """The loops among whose carries' gradients any two differ by the threshold."""
-    rows = flow.ports_of(ScopeKind.ITERATION, Role.HANDED)
-    rows = rows[flow.ports.value[rows] != NONE]
-    norms = flow.norms[flow.ports.value[rows]]
-    usable = np.isfinite(norms) & (norms > 0)
-    loops = flow.scopes.original[flow.scopes.parent[flow.ports.scope[rows[usable]]]]
-    low, high = np.full(len(flow.scopes), np.inf), np.full(len(flow.scopes), -np.inf)
-    np.minimum.at(low, loops, np.log10(norms[usable]))
-    np.maximum.at(high, loops, np.log10(norms[usable]))
+    *_, values, scopes = query.arrays_of(recording)
+    ports = query.ports_of(recording, ScopeKind.ITERATION, Role.HANDED)
+    norms = values.norm[ports.value]
+    usable = (ports.value != NONE) & np.isfinite(norms) & (norms > 0)
+    loops, levels = scopes.original[scopes.parent[ports.scope[usable]]], np.log10(norms[usable])
+    low, high = np.full(len(scopes), np.inf), np.full(len(scopes), -np.inf)
+    np.minimum.at(low, loops, levels)
+    np.maximum.at(high, loops, levels)
     return np.flatnonzero(high - low > math.log10(threshold))
 
 
-def _trend(carry: Carry, sign: int, decades: float) -> _Trend | None:
+def _change(carry: Carry, sign: int, decades: float) -> tuple[int, int, float] | None:
     """The largest change in one direction over iterations in a row, if it is large and steady."""
     norms = np.array([norm or np.nan for norm in carry.grad_norms], float)[::-1]
     levels = sign * np.log10(np.where(np.isfinite(norms), norms, np.nan))
@@ -86,7 +93,7 @@ def _trend(carry: Carry, sign: int, decades: float) -> _Trend | None:
     changes = np.diff(levels[start : stop + 1])
     if len(changes) < _FEWEST_FACTORS or not _is_steady(changes):
         return None
-    return _Trend(carry, len(norms) - 1 - stop, len(norms) - 1 - start, sign * best)
+    return len(norms) - 1 - stop, len(norms) - 1 - start, sign * best
 
 
 def _is_steady(changes: Column) -> bool:
@@ -94,99 +101,80 @@ def _is_steady(changes: Column) -> bool:
     return changes.max() < changes.sum() / 2 and np.median(changes) > 0
 
 
-def _passages(
-    flow: Flow, loop: int, trend: _Trend, moving: list[Carry], count: int
-) -> list[Passage]:
+def _passages(recording: Store, trend: _Trend, count: int) -> list[Passage]:
     """Of iterations spread over the trend, from the one whose backward runs last."""
-    rows = flow.recording.iterations(loop)
     numbers = np.linspace(trend.early, trend.late - 1, count).round()
-    sampled = rows[np.isin(flow.scopes.index[rows], numbers)].tolist()
-    return [passage(flow, row, trend.carry, moving) for row in sampled]
+    rows = _iterations(recording, trend.loop, numbers)
+    return [passage(recording, row, trend.carry, trend.moving) for row in rows]
 
 
-def _is_fed_from_outside(flow: Flow, loop: int, trend: _Trend, moving: list[Carry]) -> bool:
+def _iterations(recording: Store, loop: int, numbers: Column | int) -> list[int]:
+    rows = recording.iterations(loop)
+    return rows[np.isin(query.arrays_of(recording).scopes.index[rows], numbers)].tolist()
+
+
+def _is_fed_from_outside(recording: Store, trend: _Trend) -> bool:
     """A discounted sum of losses also grows against time, though no iteration amplifies it."""
-    rate = 1 - 10 ** (-trend.decades / (trend.late - trend.early))
-    return any(each.fed > rate / 4 for each in _passages(flow, loop, trend, moving, 1))
+    return any(each.fed > (1 - 1 / trend.factor) / 4 for each in _passages(recording, trend, 1))
 
 
-def _contributions(flow: Flow, loop: int, trend: _Trend, moving: list[Carry]) -> list[Gain]:
+def _contributions(recording: Store, trend: _Trend) -> list[Gain]:
     """For each operator on the carry's path, its mean factor; the most to blame come first."""
-    passages = _passages(flow, loop, trend, moving, _SAMPLES)
-    decades: dict[tuple[int, int], float] = defaultdict(float)
+    passages = _passages(recording, trend, _SAMPLES)
+    decades: dict[object, float] = defaultdict(float)
     examples = {}
     for scope, factor in (gain for each in passages for gain in each.gains):
-        key = _SUM
-        if scope != NONE:
-            origin = flow.scopes.origin[scope]
-            name = flow.scopes.name[scope] if origin == NONE else flow.steps.op[origin]
-            key = (int(name), int(flow.scopes.stack[scope]))
         if 0 < factor < math.inf:
+            key = scope != NONE and (_node_name(recording, scope), recording.scope(scope).stack)
             decades[key] += math.log10(factor) / len(passages)
             examples[key] = scope
     ranked = sorted(decades, key=lambda key: -trend.decades * decades[key])
     return [Gain(examples[key], 10 ** decades[key]) for key in ranked if abs(decades[key]) > 0.002]
 
 
-def _finding(
-    flow: Flow, loop: int, kind: str, trends: list[_Trend], moving: list[Carry]
-) -> Finding:
-    trend, row = trends[0], flow.recording.scope(loop)
-    count = trend.late - trend.early
+def _node_name(recording: Store, scope: int) -> str:
+    node = recording.scope(scope)
+    return node.name if node.origin == NONE else operator_at(recording, node.origin)
+
+
+def _finding(recording: Store, kind: str, trends: list[_Trend]) -> Finding:
+    trend = trends[0]
     message = (
         f"the gradient of `{trend.carry.name}` {'grows' if trend.decades > 0 else 'shrinks'} by a "
-        f"factor of {_factor(trend)} in each iteration (× {_power(trend.decades)} over {count})"
+        f"factor of {trend.factor:.3g} in each iteration "
+        f"(× {_power(trend.decades)} over {trend.late - trend.early})"
     )
     evidence = []
     for each in trends:
-        ends = (
-            f"{spell(each.carry.grad_norms[i])} in iteration {i}" for i in (each.late, each.early)
-        )
-        evidence.append((f"‖∇{each.carry.name}‖", f"{' → '.join(ends)} (× {_factor(each)} each)"))
-    related: list[Place] = []
-    for scope, gain in _contributions(flow, loop, trend, moving)[:4]:
+        norms = each.carry.grad_norms
+        ends = " → ".join(f"{spell(norms[i])} in iteration {i}" for i in (each.late, each.early))
+        evidence.append((f"‖∇{each.carry.name}‖", f"{ends} (× {each.factor:.3g} each)"))
+    loop, related = blame_scope(recording, trend.loop), list[Spot]()
+    for scope, gain in _contributions(recording, trend)[:4]:
         factor = f"× {gain:.3g}"
         if scope == NONE:
             evidence.append((factor, "adding the gradients of several paths"))
             continue
-        node = flow.recording.scope(scope)
-        name = node.name if node.origin == NONE else operator_name(flow, node.origin)
-        evidence.append((factor, f"{name}, {line_of(node.site, row.site)}"))
+        name, node = _node_name(recording, scope), blame_scope(recording, scope)
+        evidence.append((factor, f"{name}, {line_of(node.site, loop.site)}"))
         if not related and (gain > 1) == (trend.decades > 0):
             label = f"{name} contributes most: {factor} in each iteration"
-            related.append(Place(label, node.first, node.site, ()))
-    iterations = flow.recording.iterations(loop)
-    last = iterations[flow.scopes.index[iterations] == trend.early][0]
-    step = int(flow.scopes.first[first_backward(flow, last)])
+            related.append(node._replace(label=label, within=()))
     remedy = _REMEDIES[kind]
-    if kind == "vanishing" and _has_settled(flow, trend.carry):
+    if kind == "vanishing" and _has_settled(recording, trend.carry):
         message, remedy = f"{message}, as the loop converges", _CONVERGED
-    return Finding(
-        kind,
-        "warning",
-        message,
-        "backward",
-        row.name,
-        row.site,
-        step,
-        tuple(flow.recording.within(loop)),
-        remedy,
-        (*evidence, *context(flow, row.first, loop)),
-        tuple(related),
-    )
+    step = first_backward(recording, _iterations(recording, trend.loop, trend.early)[0]).first
+    loop = loop._replace(step=step, phase="backward")
+    return loop.finding(kind, "warning", message, remedy, evidence, related)
 
 
-def _has_settled(flow: Flow, carry: Carry) -> bool:
-    arrays = [flow.array(value) for value in carry.values[-2:] if value != NONE]
+def _has_settled(recording: Store, carry: Carry) -> bool:
+    arrays = [recording.array(value) for value in carry.values[-2:] if value != NONE]
     arrays = [array for array in arrays if array is not None and array.size]
     if len(arrays) < 2 or arrays[0].shape != arrays[1].shape:
         return False
     with np.errstate(all="ignore"):
         return bool(np.abs(arrays[1] - arrays[0]).max() < _SETTLED * np.abs(arrays[1]).max())
-
-
-def _factor(trend: _Trend) -> str:
-    return f"{10 ** (trend.decades / (trend.late - trend.early)):.3g}"
 
 
 def _power(decades: float) -> str:

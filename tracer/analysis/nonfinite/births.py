@@ -1,27 +1,31 @@
 """Says how a NaN or inf was born, and what usually mends that."""
 
-from enum import Enum
+from collections.abc import Iterator
+from enum import Enum, auto
 from functools import cache
 
 import numpy as np
 
-from ...store import NONE, ScopeKind, ValueFlag
+from ... import query
+from ...store import NONE, ScopeKind, Store, ValueFlag
+from ..blame import blame
 from ..explain import families
-from ..explain.chain import Hop
-from ..flow import Flow, has
+from ..explain.arithmetic import names_its_operator
+from ..explain.chain import Hop, Lead
+from ..finding import Evidence
 
 
 class Cause(Enum):
-    OUTSIDE = "outside"
-    OTHER_PROCESS = "another process"
-    CONSTANT = "constant"
-    UNINITIALISED = "uninitialised"
-    OVERFLOW = "overflow"
-    DIVISION = "division by zero"
-    DOMAIN = "outside the domain"
-    TOO_FEW = "too few elements"
-    FROM_INF = "from an inf"
-    UNKNOWN = "unknown"
+    OUTSIDE = auto()
+    OTHER_PROCESS = auto()
+    CONSTANT = auto()
+    UNINITIALISED = auto()
+    OVERFLOW = auto()
+    DIVISION = auto()
+    DOMAIN = auto()
+    TOO_FEW = auto()
+    FROM_INF = auto()
+    UNKNOWN = auto()
 
 
 _LOGS = frozenset(["log", "log2", "log10", "log1p", "xlogy", "logit"])
@@ -34,39 +38,38 @@ _LARGEST = {"float16": 65504.0, "float64": 1.8e308, "complex128": 1.8e308}
 
 def cause_of(hop: Hop) -> Cause:
     """Why this element is NaN or inf, given that no operand element is of the same kind."""
-    if hop.step == NONE or hop.call.family in families.FROM_PYTHON:
+    if hop.step == NONE or hop.family in families.FROM_PYTHON:
         return Cause.OUTSIDE
-    if hop.flow.is_collective(hop.step):
+    if query.is_collective(hop.op):
         return Cause.OTHER_PROCESS
-    call = hop.call
-    if call.family in families.UNINITIALISED:
+    if hop.family in families.UNINITIALISED:
         return Cause.UNINITIALISED
-    if call.family in families.CONSTANTS and not hop.reading.sources:
+    if hop.family in families.CONSTANTS and not hop.reading.sources:
         return Cause.CONSTANT
-    if hop.is_nan and hop.leads_to(np.isinf) + hop.leads_by(hop.flow.infs):
+    if hop.is_nan and hop.leads_to(np.isinf) + hop.leads_by(hop.values.inf):
         return Cause.FROM_INF
-    given = [a for name, a in call.arguments.items() if isinstance(a, float) and name != "ord"]
+    given = [a for n, a in hop.call.arguments.items() if isinstance(a, float) and n != "ord"]
     if not np.isfinite(given).all():
         return Cause.FROM_INF if hop.is_nan and np.isinf(given).any() else Cause.CONSTANT
-    if call.family in families.DIVISORS:
+    if hop.family in families.DIVISORS:
         return _of_quotient(hop)
-    if call.family in _LIMITED:
+    if hop.family in _LIMITED:
         return Cause.DOMAIN
-    if call.family in _AVERAGES and hop.is_nan and _count_read(hop) <= 1:
+    if hop.family in _AVERAGES and hop.is_nan and _count_read(hop) <= 1:
         return Cause.TOO_FEW
     operands = [source.value for source in hop.reading.sources]
-    if call.family in families.GROWING or reads_huge(hop.flow, operands, hop.value):
+    if hop.family in families.GROWING or reads_huge(hop.recording, operands, hop.value):
         return Cause.OVERFLOW
     return Cause.UNKNOWN
 
 
 def _of_quotient(hop: Hop) -> Cause:
-    name = families.DIVISORS[hop.call.family]
+    name = families.DIVISORS[hop.family]
     divisor = hop.operand(name)
     if divisor == 0:
         return Cause.DIVISION
     if hop.is_nan:
-        return Cause.DOMAIN if hop.call.family in _LIMITED else Cause.DIVISION
+        return Cause.DOMAIN if hop.family in _LIMITED else Cause.DIVISION
     if divisor is not None:
         return Cause.OVERFLOW
     exponent = hop.call.get("exponent")
@@ -76,36 +79,63 @@ def _of_quotient(hop: Hop) -> Cause:
 def _count_read(hop: Hop) -> int:
     if hop.numbers is not None:
         return sum(part.size for part in hop.numbers)
-    return sum(hop.flow.type(source.value).size for source in hop.reading.sources)
+    return sum(hop.recording.type(source.value).size for source in hop.reading.sources)
 
 
-def reads_huge(flow: Flow, operands: list[int], result: int) -> bool:
+def reads_huge(recording: Store, operands: list[int], result: int) -> bool:
     """Whether an operand's square comes near to overflowing the result's dtype."""
-    rows = flow.values.content[operands]
-    limit = _LARGEST.get(flow.type(result).dtype, 3.4e38) ** 0.45
-    return bool((np.fmax(-flow.contents.minimum[rows], flow.contents.maximum[rows]) > limit).any())
+    values = query.arrays_of(recording).values
+    limit = _LARGEST.get(recording.type(result).dtype, 3.4e38) ** 0.45
+    return bool((np.fmax(-values.minimum[operands], values.maximum[operands]) > limit).any())
 
 
 def is_mask(birth: Hop) -> bool:
     """Whether an inf was put there on purpose, so that the fault is in how it was used."""
     cause = cause_of(birth)
     if cause in (Cause.CONSTANT, Cause.OUTSIDE):
-        writes_data = cause == Cause.OUTSIDE or birth.call.family in ("fill", "scalar_tensor")
+        writes_data = cause == Cause.OUTSIDE or birth.family in ("fill", "scalar_tensor")
         return not writes_data or birth.number is None or birth.number < 0
-    return birth.call.family in _LOGS and _holds_only_zero_and_one(birth)
+    return birth.family in _LOGS and _holds_only_zero_and_one(birth)
 
 
 def _holds_only_zero_and_one(birth: Hop) -> bool:
-    operand = birth.call.inputs[0]
-    array = birth.flow.array(operand)
-    step = birth.flow.producer(operand)
-    from_mask = step != NONE and not any(map(birth.flow.is_float, birth.flow.inputs(step)))
-    if has(birth.flow.values.flags[operand], ValueFlag.LEAF) or array is None:
+    """As a boolean mask does that was cast to float."""
+    recording, operand = birth.recording, birth.call.inputs[0]
+    if recording.producer(operand) == NONE or recording.is_flagged(operand, ValueFlag.LEAF):
         return False
-    return from_mask and bool(((array == 0) | (array == 1)).all())
+    from_float = any(recording.type(v).is_inexact for v in query.inputs_of(recording, operand))
+    array = recording.array(operand)
+    return not from_float and array is not None and bool(((array == 0) | (array == 1)).all())
 
 
-_EPSILON = "Add a small epsilon to the divisor, or clamp it away from 0."
+def worked(hop: Hop) -> str:
+    """`div (0 ÷ 0)`; but `log(0)`, which has the name in it already."""
+    spot = blame(hop.recording, hop.step)
+    if hop.arithmetic and spot.phase == "forward" and names_its_operator(hop.call, hop.reading):
+        return hop.arithmetic
+    return f"{spot.label} ({hop.arithmetic})" if hop.arithmetic else spot.label
+
+
+def element_rows(birth: Hop) -> Iterator[Evidence]:
+    """The element at which it was born, and for a backward, what the forward did there."""
+    if birth.step == NONE:
+        return
+    recording, type_ = birth.recording, birth.call.type
+    if birth.element is not None:
+        label = f"element {list(birth.element)}" if birth.element else "value"
+        yield label, " = ".join(filter(None, [birth.arithmetic, birth.word]))
+    if type_.size > 1 and (statistics := recording.statistics(birth.value)):
+        counts = ((statistics.nans, "NaN"), (statistics.infs, "inf"))
+        told = " and ".join(f"{count} {word}" for count, word in counts if count)
+        yield "result", f"{told} among {type_.size}, shape {list(type_.shape)}"
+    if (step := query.operator_of(recording, birth.step)) != birth.step:
+        for output in query.operands(recording, step).outputs[:1]:
+            if recording.type(output).shape == type_.shape:
+                forward = Hop(recording, Lead(output, birth.element))
+                if forward.reading.kind == "pointwise" and forward.arithmetic:
+                    yield "forward", f"{forward.arithmetic} = {forward.word}"
+
+
 _NORM_AT_ZERO = (
     "Its slope is infinite at 0. Add a small epsilon under the root, as in sqrt(x + 1e-12), "
     "or use torch.linalg.vector_norm, whose gradient is 0 there."
@@ -166,7 +196,7 @@ _BY_CAUSE = {
     Cause.UNINITIALISED: "Part of this tensor is read before it is written: fill it all, or "
     "start from torch.zeros.",
     Cause.OVERFLOW: "Scale the operands down, or compute this in a wider dtype.",
-    Cause.DIVISION: _EPSILON,
+    Cause.DIVISION: "Add a small epsilon to the divisor, or clamp it away from 0.",
     Cause.DOMAIN: "Clamp the operand into the operator's domain.",
     Cause.TOO_FEW: "It averages over too few elements. Handle the empty or single case apart.",
     Cause.FROM_INF: "Arithmetic on an inf mask gives NaN (0 × inf, inf − inf). Select with "
@@ -182,12 +212,12 @@ DIVERGED = "The loss grew until it overflowed: lower the learning rate, or clip 
 
 
 def _is_part_of_logdet(birth: Hop) -> bool:
-    stacks = birth.flow.steps.stack
-    return stacks[birth.step] in stacks[birth.flow.steps_of({"_linalg_slogdet"})]
+    steps = query.arrays_of(birth.recording).steps
+    return steps.line[birth.step] in steps.line[steps.of({"_linalg_slogdet"})]
 
 
-def overflow_remedy(forward_family: str) -> str:
-    return _remedies().get((forward_family, Cause.OVERFLOW), _BY_CAUSE[Cause.OVERFLOW])
+def overflow_remedy(op: str) -> str:
+    return _remedies().get((query.family(op), Cause.OVERFLOW), _BY_CAUSE[Cause.OVERFLOW])
 
 
 def remedy_for(birth: Hop, forward_family: str, cause: Cause, hidden: bool) -> str:
@@ -197,8 +227,10 @@ def remedy_for(birth: Hop, forward_family: str, cause: Cause, hidden: bool) -> s
         special = _NEGATIVE_LOG
     if cause == Cause.CONSTANT and birth.is_nan and _is_part_of_logdet(birth):
         special = "logdet gives NaN for a negative determinant. Use torch.linalg.slogdet(A)[1]."
-    if cause == Cause.DIVISION and birth.flow.enclosing(birth.step, ScopeKind.OPTIMIZER):
-        special = _HALF_OPTIMIZER if birth.flow.type(birth.value).dtype == "float16" else special
+    if cause == Cause.DIVISION and query.enclosing(
+        birth.recording, birth.step, ScopeKind.OPTIMIZER
+    ):
+        special = _HALF_OPTIMIZER if birth.call.type.dtype == "float16" else special
     if hidden and not (special and cause == Cause.FROM_INF):
         return _HIDDEN
     return special or _BY_CAUSE[cause]

@@ -1,15 +1,15 @@
 """The exceptions of a run: those that a backward node raised, and the one that ended it."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ...store import NONE, Event, ScopeKind, Site, StepFlag
-from ..blame import blame, context, name_of
-from ..finding import Finding
-from ..flow import Flow, has
+from ... import query
+from ...store import NONE, Event, Scope, ScopeKind, Site, StepFlag, Store
+from ..blame import blame, name_of
+from ..finding import Evidence, Finding, Spot
 
 _REMEDIES = {
     "leaf Variable that requires grad": "Update a leaf under torch.no_grad(), or work on a clone.",
@@ -32,70 +32,63 @@ class Failure(NamedTuple):
 
     step: int
     message: str
-    owner: int
-    """The backward scope that raised."""
+    owner: Scope
+    """The backward of one operator, or else the custom Function or control-flow call itself."""
     forward: range
-    """The forward steps that it differentiates."""
+    """The forward steps that it differentiates; none if they were not recorded."""
 
 
-def backward_failures(flow: Flow, phrase: str) -> list[Failure]:
+def backward_failures(recording: Store, phrase: str) -> list[Failure]:
     """The first at each line whose message holds `phrase`, even if the script caught it."""
-    found: dict[int, Failure] = {}
-    raises = flow.steps_of({Event.RAISE}) & has(flow.steps.flags, StepFlag.BACKWARD)
-    for step in np.flatnonzero(raises).tolist():
-        message = flow.recording.step(step).arguments.get("message", "")
-        if phrase in message and (line := int(flow.steps.stack[step])) not in found:
-            found[line] = Failure(step, message, *_forward_of(flow, step))
+    steps, found = query.arrays_of(recording).steps, {}
+    for step in np.flatnonzero(steps.of({Event.RAISE}) & steps.has(StepFlag.BACKWARD)).tolist():
+        message = recording.arguments(step).get("message", "")
+        if phrase in message and (line := steps.line.item(step)) not in found:
+            found[line] = Failure(step, message, *_owner(recording, step))
     return list(found.values())
 
 
-def _forward_of(flow: Flow, step: int) -> tuple[int, range]:
-    scopes = flow.scopes
-    owner = int(flow.steps.scope[step])
-    if (origin := int(scopes.origin[owner])) != NONE:
-        return owner, range(origin, origin + 1)
-    if scopes.kind[owner] == ScopeKind.OPERATOR:
-        owner = int(scopes.parent[owner])
-    original = scopes.original[owner]
-    whole = (ScopeKind.FUNCTION, ScopeKind.LOOP, ScopeKind.CONDITIONAL)
-    if original != owner and scopes.kind[owner] in whole:
-        return owner, range(scopes.first[original], scopes.stop[original])
-    return owner, range(0)
+def _owner(recording: Store, step: int) -> tuple[Scope, range]:
+    node = recording.scope(recording.scope_of(step))
+    if node.origin != NONE:
+        return node, range(node.origin, node.origin + 1)
+    visit = recording.scope(node.parent) if node.kind == ScopeKind.OPERATOR else node
+    call = recording.scope(visit.original)
+    is_call = call.kind in (ScopeKind.FUNCTION, ScopeKind.LOOP, ScopeKind.CONDITIONAL)
+    return call, range(call.first, call.stop) if is_call and call.id != visit.id else range(0)
 
 
-def find_exception(flow: Flow) -> list[Finding]:
-    ending = flow.recording.run.ending
+def find_exception(recording: Store) -> list[Finding]:
+    ending = recording.run.ending
     if ending.kind != "raised":
         return []
     first_line, _, rest = ending.message.strip().partition("\n")
     message = f"{ending.error_type}: {first_line}" if first_line else ending.error_type
     remedy = next((text for phrase, text in _REMEDIES.items() if phrase in ending.message), "")
-    finding = Finding("exception", "error", message, site=_last_user_frame(flow), remedy=remedy)
     evidence = [("", line) for line in rest.splitlines()[:6] if line.strip()]
+    spot = Spot("", NONE, "", None, (), "forward", ())
     if ending.step != NONE:
-        blamed = blame(flow, ending.step)
-        op = "" if blamed.op == Event.RAISE else blamed.op
-        found = blamed.finding("exception", "error", message)
-        finding = replace(found, op=op, site=blamed.site or finding.site, remedy=remedy)
-        evidence += _operands(flow, ending.step) + context(flow, ending.step)
-    return [replace(finding, evidence=tuple(evidence))]
-
-
-def _operands(flow: Flow, step: int) -> list[tuple[str, str]]:
-    inputs = flow.inputs(step)
-    if flow.family(step) == "_linalg_check_errors" and flow.producer(inputs[0]) != NONE:
-        # Its own operand is only the status of the operator that failed.
-        inputs = flow.inputs(flow.producer(inputs[0]))
-    types = [(value, flow.type(value)) for value in inputs[:6]]
+        spot = blame(recording, ending.step)
+        evidence += _operands(recording, ending.step)
+    op, site = "" if spot.op == Event.RAISE else spot.op, spot.site or _last_user_frame(recording)
     return [
-        ("operand", f"{name_of(flow, value)}: {type_.dtype}{list(type_.shape)} on {type_.device}")
-        for value, type_ in types
+        spot._replace(op=op, site=site).finding("exception", "error", message, remedy, evidence)
     ]
 
 
-def _last_user_frame(flow: Flow) -> Site | None:
+def _operands(recording: Store, step: int) -> Iterator[Evidence]:
+    inputs = query.operands(recording, step).inputs
+    if query.family(recording.op(step)) == "_linalg_check_errors":
+        # Its own operand is only the status of the operator that failed.
+        inputs = query.inputs_of(recording, inputs[0]) or inputs
+    for value in inputs[:6]:
+        dtype, shape, _, device = recording.type(value)
+        yield "operand", f"{name_of(recording, value)}: {dtype}{list(shape)} on {device}"
+
+
+def _last_user_frame(recording: Store) -> Site | None:
     """From the traceback, for an exception that came before any step, as a SyntaxError does."""
-    run = flow.recording.run
+    run = recording.run
     for file, line in reversed(re.findall(r'File "(.+?)", line (\d+)', run.ending.traceback)):
         for known in run.sources:
             if file == known or file.replace("\\", "/").endswith("/" + known):

@@ -1,109 +1,93 @@
 """Explains "Trying to backward through the graph a second time"."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 
-from ...store import NONE, OperandFlag, ScopeFlag, ScopeKind, StepFlag, ValueFlag
-from ..blame import blame, context, line_of, name_of, scope_place
-from ..finding import Finding, Place
-from ..flow import Flow, has
+from ... import query
+from ...store import NONE, Column, OperandFlag, ScopeFlag, ScopeKind, StepFlag, Store, ValueFlag
+from ..blame import blame, blame_scope, line_of, name_of
+from ..finding import Finding
 from .failures import Failure, backward_failures
 
-PHRASE = "through the graph a second time"
+_PHRASE = "through the graph a second time"
+_MOST_CARRIERS = 8
 
 
-def find_freed_graphs(flow: Flow) -> list[tuple[Finding, int]]:
-    """Each finding, with the step that raised because of it."""
-    return [(_finding(flow, failure), failure.step) for failure in backward_failures(flow, PHRASE)]
+def find_freed_graphs(recording: Store) -> list[tuple[Finding, str]]:
+    """Each finding, with the message of the exception that it explains."""
+    return [(_finding(recording, f), f.message) for f in backward_failures(recording, _PHRASE)]
 
 
-def _finding(flow: Flow, failure: Failure) -> Finding:
-    blamed = blame(flow, failure.step)
-    subject = blamed.subject.removeprefix("the backward of ")
-    finding = blamed.finding("freed_graph", "error", "")
-    if len(failure.forward) != 1 or flow.scopes.kind[failure.owner] != ScopeKind.OPERATOR:
-        owner = flow.recording.scope(flow.scopes.original[failure.owner])
+def _finding(recording: Store, failure: Failure) -> Finding:
+    blamed, owner = blame(recording, failure.step), failure.owner
+    subject = query.operator_name(blamed.op)
+    if owner.origin == NONE:
         subject = owner.name if failure.forward else "an operator that was not recorded"
-        finding = replace(finding, op=owner.name, site=owner.site or finding.site)
-    failing = flow.enclosing(failure.step, ScopeKind.PASS)[0]
-    freeing = _freeing_pass(flow, failure, failing)
-    related = [scope_place(flow, failing, "this backward needs them again")]
-    culprit = "an earlier backward"
-    if freeing != NONE:
-        related.insert(0, scope_place(flow, freeing, "this backward freed them"))
-        culprit = f"the backward at {line_of(related[0].site, finding.site)}"
-    message = f"the tensors that {subject} saved were already freed by {culprit}"
+        blamed = blamed._replace(op=owner.name, site=owner.site or blamed.site)
+    failing = query.enclosing(recording, failure.step, ScopeKind.PASS)[0]
+    related, culprit = [], "an earlier backward"
     remedy = (
         "Two backward passes share this part of the graph. Add the losses and call backward once, "
         "or pass retain_graph=True to the first."
     )
-    if freeing != NONE and (carried := _carrier(flow, failure, freeing, failing)):
-        value, reader = carried
-        name = name_of(flow, value)
-        message += f"; {name} carries that graph into the next"
-        related.insert(1, _reading(flow, reader, f"{name} still holds the old graph here"))
-        remedy = (
-            "If no gradient should flow back that far, cut it off after each backward: "
-            f"{_detaching(name)}. Otherwise compute it anew for each backward."
-        )
-    return replace(
-        finding,
-        message=message,
-        remedy=remedy,
-        evidence=tuple(context(flow, failure.step)),
-        related=tuple(related),
-    )
+    if (freeing := _freeing_pass(recording, failure, failing)) != NONE:
+        related.append(blame_scope(recording, freeing, "this backward freed them"))
+        culprit = f"the backward at {line_of(related[0].site, blamed.site)}"
+        if carried := _carrier(recording, failure, freeing, failing):
+            value, reader = carried
+            name = name_of(recording, value)
+            culprit += f"; {name} carries that graph into the next"
+            related.append(blame(recording, reader, f"{name} still holds the old graph here"))
+            remedy = (
+                "If no gradient should flow back that far, cut it off after each backward: "
+                f"{_detaching(query.given_name(recording, value))}. Otherwise compute it anew for "
+                "each backward."
+            )
+    related.append(blame_scope(recording, failing, "this backward needs them again"))
+    message = f"the tensors that {subject} saved were already freed by {culprit}"
+    return blamed.finding("freed_graph", "error", message, remedy, related=related)
 
 
-def _detaching(name: str) -> str:
-    if not name.startswith("`"):
+def _detaching(variable: str) -> str:
+    if not variable:
         return "empty the list that holds it, or detach it"
-    variable = name.strip("`")
     if part := re.fullmatch(r"(.+)\[\d+\]", variable):
         # It may be a tuple, as an LSTM's state is.
         return f"detach each tensor in {part[1]}"
     return f"{variable} = {variable}.detach()"
 
 
-def _reading(flow: Flow, step: int, label: str) -> Place:
-    return blame(flow, step).place(label)
-
-
-def _freeing_pass(flow: Flow, failure: Failure, failing: int) -> int:
-    scopes = flow.scopes
-    if not failure.forward:
+def _freeing_pass(recording: Store, failure: Failure, failing: int) -> int:
+    scopes, forward = query.arrays_of(recording).scopes, failure.forward
+    if not forward:
         return NONE
-    earlier = (scopes.origin >= failure.forward.start) & (scopes.origin < failure.forward.stop)
-    if scopes.kind[failure.owner] != ScopeKind.OPERATOR:
-        earlier |= (scopes.original == scopes.original[failure.owner]) & has(
-            scopes.flags, ScopeFlag.BACKWARD
-        )
-    starts = scopes.first[earlier & (scopes.first < scopes.first[failing])]
-    passes = flow.passes[scopes.first[flow.passes].searchsorted(starts, side="right") - 1]
-    passes = passes[~has(scopes.flags[passes], ScopeFlag.RETAIN_GRAPH)]
-    return int(passes[0]) if len(passes) else NONE
+    earlier = _among(scopes.origin, forward)
+    earlier |= (scopes.original == failure.owner.id) & scopes.has(ScopeFlag.BACKWARD)
+    earlier &= scopes.first < scopes.first[failing]
+    passes = query.passes_at(recording, scopes.first[earlier])
+    return int(next(iter(passes[~scopes.has(ScopeFlag.RETAIN_GRAPH)[passes]]), NONE))
 
 
-def _carrier(flow: Flow, failure: Failure, freeing: int, failing: int) -> tuple[int, int] | None:
+def _carrier(
+    recording: Store, failure: Failure, freeing: int, failing: int
+) -> tuple[int, int] | None:
     """A value from before the freeing pass that a later step read, and that step."""
-    operands = flow.operands
-    tracked = has(operands.flags, OperandFlag.REQUIRES_GRAD) & ~flow.is_output
-    losses = flow.ports.primal[flow.loss_ports[flow.ports.scope[flow.loss_ports] == failing]]
-    needed = flow.ancestors(losses.tolist(), tracked)
-    freed_at = flow.scopes.first[freeing]
-    producers = flow.values.producer[operands.value]
-    crossing = tracked & (operands.step >= flow.scopes.stop[freeing]) & (producers < freed_at)
-    crossing &= (producers >= failure.forward.start) & needed[operands.value]
-    crossing &= flow.steps_with(flow.is_output & needed[operands.value])[operands.step]
-    crossing &= ~has(flow.values.flags[operands.value], ValueFlag.LEAF)
-    crossing &= ~has(flow.steps.flags[operands.step], StepFlag.BACKWARD)
-    rows = np.flatnonzero(crossing)
+    steps, operands, values, scopes = query.arrays_of(recording)
+    tracked, losses = operands.has(OperandFlag.REQUIRES_GRAD), query.loss_ports(recording)
+    needed = operands.ancestors(losses.primal[losses.scope == failing].tolist(), tracked)
+    is_old = _among(values.producer, range(failure.forward.start, scopes.first[freeing]))
+    is_old &= needed & ~values.has(ValueFlag.LEAF)
+    is_later = steps.making(needed) & ~steps.has(StepFlag.BACKWARD)
+    is_later[: scopes.stop[freeing]] = False
+    rows = tracked & operands.is_input & is_old[operands.value] & is_later[operands.step]
+    read, readers = operands.value[rows], operands.step[rows]
     # Of several, only those that lead to the operator that failed are to blame.
-    for row in rows[np.sort(np.unique(operands.value[rows], return_index=True)[1])][:8].tolist():
-        value = int(operands.value[row])
-        makers = flow.values.producer[flow.ancestors([value], tracked)]
-        if ((makers >= failure.forward.start) & (makers < failure.forward.stop)).any():
-            return value, int(operands.step[row])
+    for row in np.sort(np.unique(read, return_index=True)[1])[:_MOST_CARRIERS]:
+        if _among(values.producer[operands.ancestors([read[row]], tracked)], failure.forward).any():
+            return int(read[row]), int(readers[row])
     return None
+
+
+def _among(steps: Column, span: range) -> Column:
+    return (span.start <= steps) & (steps < span.stop)

@@ -1,18 +1,17 @@
 """Finds writes to a tensor that a backward still needed, and names both ends."""
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, StepFlag
-from ..blame import blame, context, line_of, name_of, operator_name, scope_place
+from ... import query
+from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, StepFlag, Store
+from ..blame import blame, blame_scope, line_of, name_of
 from ..finding import Finding
-from ..flow import Flow, has
 from .failures import Failure, backward_failures
 
-PHRASE = "modified by an inplace operation"
+_PHRASE = "modified by an inplace operation"
 _SHAPE = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\]")
 
 
@@ -20,168 +19,137 @@ class _Clash(NamedTuple):
     saver: int
     """The step that saved the tensor."""
     value: int
-    write: int
-    """The operand row that overwrote it."""
+    writer: int
+    written: int
+    """What that step overwrote: the saved value, or another in the same memory."""
 
 
-def find_inplace(flow: Flow) -> list[tuple[Finding, int]]:
-    """Each finding, with the step that raised because of it, or -1."""
-    writes = _Writes(flow)
-    found = [
-        (_finding(flow, clash, failure.step, failure.owner), failure.step)
-        for failure in backward_failures(flow, PHRASE)
-        if (clash := _clash_behind(flow, writes, failure))
+def find_inplace(recording: Store) -> list[tuple[Finding, str | None]]:
+    """Each finding, with the message of the exception that it explains, if PyTorch raised one."""
+    raised = [
+        (_finding(recording, clash, failure), failure.message)
+        for failure in backward_failures(recording, _PHRASE)
+        if (clash := _clash_behind(recording, failure))
     ]
-    silent = _silent_clashes(flow, writes)
-    return found + [(_finding(flow, clash, NONE, NONE), NONE) for clash in silent]
+    return [*raised, *((_finding(recording, clash, None), None) for clash in _silent(recording))]
 
 
-class _Writes:
-    """The operand rows that were overwritten, sorted by storage and then by step."""
-
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-        rows = np.flatnonzero(has(flow.operands.flags, OperandFlag.WRITTEN))
-        self._storages = np.unique(flow.values.storage[flow.operands.value[rows]])
-        keys = self._keys(flow.operands.value[rows], flow.operands.step[rows])
-        order = np.argsort(keys, kind="stable")
-        self._rows, self._sorted = rows[order], keys[order]
-
-    def first_between(self, values: Column, after: Column, before: Column | int) -> Column:
-        """For each value, the first write to its storage between two steps, or -1."""
-        if not len(self._rows):
-            return np.full(len(values), NONE)
-        places = self._sorted.searchsorted(self._keys(values, after), side="right")
-        rows = self._rows[np.minimum(places, len(self._rows) - 1)]
-        storage, steps = self.flow.values.storage, self.flow.operands.step[rows]
-        same = storage[self.flow.operands.value[rows]] == storage[values]
-        return np.where(same & (after < steps) & (steps < before), rows, NONE)
-
-    def _keys(self, values: Column, steps: Column) -> Column:
-        rank = self._storages.searchsorted(self.flow.values.storage[values]).astype(np.int64)
-        return rank * (len(self.flow.steps) + 1) + steps
+def _clashes(recording: Store, saved: Column, savers: Column, until: Column | int) -> list[_Clash]:
+    """The first write to the memory of each saved value, after its saver and before `until`."""
+    steps, operands, values, _ = query.arrays_of(recording)
+    rows = operands.has(OperandFlag.WRITTEN)
+    written, writers = operands.value[rows], operands.step[rows]
+    if not len(written):
+        return []
+    # One key orders the writes by storage and then by step, so that all are searched at once.
+    storages = np.unique(values.storage[written])
+    keys, wanted = (
+        storages.searchsorted(values.storage[value]) * np.int64(len(steps)) + step
+        for value, step in ((written, writers), (saved, savers))
+    )
+    order = keys.argsort(stable=True)
+    found = order[np.minimum(keys[order].searchsorted(wanted, "right"), len(keys) - 1)]
+    written, writers = written[found], writers[found]
+    hit = (
+        (values.storage[written] == values.storage[saved]) & (savers < writers) & (writers < until)
+    )
+    return [
+        _Clash(*row) for row in np.column_stack([savers, saved, writers, written])[hit].tolist()
+    ]
 
 
-def _clash_behind(flow: Flow, writes: _Writes, failure: Failure) -> _Clash | None:
+def _clash_behind(recording: Store, failure: Failure) -> _Clash | None:
     match = _SHAPE.search(failure.message)
     shape = tuple(int(size) for size in re.findall(r"\d+", match[1])) if match else None
-    for values, savers in _saved_by(flow, failure):
-        rows = writes.first_between(values, savers, failure.step)
-        hit = np.flatnonzero(rows != NONE)
-        clashes = [_Clash(int(savers[n]), int(values[n]), int(rows[n])) for n in hit]
-        named = [clash for clash in clashes if flow.type(clash.value).shape == shape]
-        if clashes:
+    for saved, savers in _saved_by(recording, failure):
+        if clashes := _clashes(recording, saved, savers, failure.step):
+            named = [clash for clash in clashes if recording.type(clash.value).shape == shape]
             # The backward meets the last use first.
             return max(named or clashes, key=lambda clash: clash.saver)
     return None
 
 
-def _saved_by(flow: Flow, failure: Failure) -> list[tuple[Column, Column]]:
+def _saved_by(recording: Store, failure: Failure) -> list[tuple[Column, Column]]:
     """Values and the steps that saved them: those known to be saved, then all that may be."""
-    operands = flow.operands
-    original = int(flow.scopes.original[failure.owner])
-    if flow.scopes.kind[original] == ScopeKind.FUNCTION:
-        values = np.array([port.value for port in flow.recording.ports(original, Role.SAVED)], int)
-        return [(values, np.full(len(values), failure.forward.stop - 1))]
-    inside = (operands.step >= failure.forward.start) & (operands.step < failure.forward.stop)
-    inside &= ~has(operands.flags, OperandFlag.WRITTEN)
-    choices = (inside & has(operands.flags, OperandFlag.SAVED), inside)
+    operands, forward = query.arrays_of(recording).operands, failure.forward
+    if failure.owner.kind == ScopeKind.FUNCTION:
+        saved = [port.value for port in recording.ports(failure.owner.id, Role.SAVED)]
+        return [(np.array(saved, int), np.full(len(saved), forward.stop - 1))]
+    inside = (operands.step >= forward.start) & (operands.step < forward.stop)
+    inside &= ~operands.has(OperandFlag.WRITTEN)
+    choices = (inside & operands.has(OperandFlag.SAVED), inside)
     return [(operands.value[rows], operands.step[rows]) for rows in choices]
 
 
-def _silent_clashes(flow: Flow, writes: _Writes) -> list[_Clash]:
+def _silent(recording: Store) -> list[_Clash]:
     """Writes that PyTorch cannot see, as those through `.data`: the backward reads new numbers."""
-    operands, scopes = flow.operands, flow.scopes
-    backward_at = np.full(len(flow.steps), NONE)
-    ran = np.flatnonzero(scopes.origin != NONE)
-    backward_at[scopes.origin[ran]] = ran
-    rows = np.flatnonzero(has(operands.flags, OperandFlag.SAVED))
-    rows = rows[backward_at[operands.step[rows]] != NONE]
-    values, savers = operands.value[rows], operands.step[rows]
-    written = writes.first_between(values, savers, scopes.first[backward_at[savers]])
-    clashes: dict[tuple[int, int], _Clash | None] = {}
-    for n in np.flatnonzero(written != NONE).tolist():
-        clash = _Clash(int(savers[n]), int(values[n]), int(written[n]))
-        lines = (
-            int(flow.steps.stack[clash.saver]),
-            int(flow.steps.stack[operands.step[clash.write]]),
-        )
-        if lines not in clashes:
-            clashes[lines] = clash if _read_changed(flow, clash, backward_at[clash.saver]) else None
-    return [clash for clash in clashes.values() if clash]
+    steps, operands, _, scopes = query.arrays_of(recording)
+    last_backward, ran = np.full(len(steps), NONE), np.flatnonzero(scopes.origin != NONE)
+    last_backward[scopes.origin[ran]] = ran
+    rows = operands.has(OperandFlag.SAVED) & (last_backward != NONE)[operands.step]
+    saved, savers = operands.value[rows], operands.step[rows]
+    by_lines: dict[tuple[int, int], _Clash] = {}
+    for clash in _clashes(recording, saved, savers, scopes.first[last_backward[savers]]):
+        by_lines.setdefault((steps.line.item(clash.saver), steps.line.item(clash.writer)), clash)
+    return [c for c in by_lines.values() if _read_changed(recording, c, last_backward[c.saver])]
 
 
-def _read_changed(flow: Flow, clash: _Clash, backward: int) -> bool:
-    write = int(flow.operands.step[clash.write])
+def _read_changed(recording: Store, clash: _Clash, backward: int) -> bool:
     # Batch norm saves its running statistics, but reads them back only in eval mode.
-    if "batch_norm" in flow.op(write) or flow.recording.step(clash.saver).arguments.get("training"):
+    if "batch_norm" in recording.op(clash.writer) or recording.arguments(clash.saver).get(
+        "training"
+    ):
         return False
-    if has(flow.steps.flags[write], StepFlag.BACKWARD):
+    if recording.has(clash.writer, StepFlag.BACKWARD):
         return False
-    before = flow.array(clash.value)
-    for step in range(flow.scopes.first[backward], flow.scopes.stop[backward]):
-        for value in flow.inputs(step) if flow.op(step) != Event.REFRESH else ():
-            same = flow.values.storage[value] == flow.values.storage[clash.value]
-            now = flow.array(value) if same and flow.producer(value) >= write else None
-            if before is not None and now is not None and now.shape == before.shape:
-                return not np.array_equal(before, now, equal_nan=True)
+    before, node = recording.array(clash.value), recording.scope(backward)
+    storage = query.arrays_of(recording).values.storage
+    for step in (s for s in range(node.first, node.stop) if recording.op(s) != Event.REFRESH):
+        for value in query.operands(recording, step).inputs:
+            if storage[value] == storage[clash.value] and recording.producer(value) >= clash.writer:
+                now = recording.array(value)
+                if before is not None and now is not None and now.shape == before.shape:
+                    return not np.array_equal(before, now, equal_nan=True)
     return False
 
 
-def _finding(flow: Flow, clash: _Clash, raised: int, owner: int) -> Finding:
-    step = int(flow.operands.step[clash.write])
-    written = int(flow.operands.value[clash.write])
-    write, saver = blame(flow, step), blame(flow, clash.saver)
-    who, place = operator_name(flow, clash.saver), saver.place("")
-    if owner != NONE and flow.scopes.kind[owner] == ScopeKind.FUNCTION:
-        original = int(flow.scopes.original[owner])
-        who, place = (
-            flow.recording.text(flow.scopes.name[original]),
-            scope_place(flow, original, ""),
-        )
-    name = name_of(flow, clash.value)
-    optimizers = flow.enclosing(step, ScopeKind.OPTIMIZER)
-    writer = "the optimizer's step" if optimizers else write.subject
-    needed = f"{who} ({line_of(place.site, write.site)}) saved for its backward"
-    message = f"{writer} overwrites {name}, which {needed}"
+def _finding(recording: Store, clash: _Clash, failure: Failure | None) -> Finding:
+    write, saver = blame(recording, clash.writer), blame(recording, clash.saver)
+    if failure and failure.owner.kind == ScopeKind.FUNCTION:
+        saver = blame_scope(recording, failure.owner.id)
+    name, type_ = name_of(recording, clash.value), recording.type(clash.value)
+    deed = f"overwrites {name}, which"
     remedy = "Write out of place (x = x + y, not x += y), or clone the tensor before the write."
-    if _is_view(flow, clash.value):
-        shared = _base_name(flow, clash.value)
-        message = f"{writer} writes to {shared}, a view of which {needed}"
+    made = recording.producer(clash.value)
+    if made != NONE and recording.has(made, StepFlag.VIEW):
+        deed = f"writes to {_base_name(recording, clash.value)}, a view of which"
         remedy = (
             "Views share one version counter, so a write to any part counts. Collect the results "
             "in a list and stack them, or clone the view that is read."
         )
-    elif flow.type(written).size != flow.type(clash.value).size:
-        message = f"{writer} overwrites part of {name}, which {needed}"
-    if optimizers:
+    elif recording.type(clash.written).size != type_.size:
+        deed = f"overwrites part of {name}, which"
+    if query.enclosing(recording, clash.writer, ScopeKind.OPTIMIZER):
+        write = write._replace(label="the optimizer's step")
         remedy = (
             "Call backward before the optimizer's step, or run the forward again after it. If a "
             "state carries this graph from an earlier training step, detach that state."
         )
-    related = [place._replace(label=f"{who} saves it here")]
-    if raised == NONE:
+    where = line_of(saver.site, write.site)
+    message = f"{write.label} {deed} {saver.label} ({where}) saved for its backward"
+    related = [saver._replace(label=f"{saver.label} saves it here")]
+    if failure:
+        raising = query.enclosing(recording, failure.step, ScopeKind.PASS)[0]
+        related.append(blame_scope(recording, raising, "this backward raises"))
+    else:
         message += "; PyTorch does not notice, and the gradient is wrong"
         remedy = "A write through .data is not checked. Move it after the backward, or clone first."
-    else:
-        related.append(
-            scope_place(flow, flow.enclosing(raised, ScopeKind.PASS)[0], "this backward raises")
-        )
-    type_ = flow.type(clash.value)
-    return replace(
-        write.finding("inplace", "error", message),
-        remedy=remedy,
-        evidence=(("saved", f"{name}: {type_.dtype}{list(type_.shape)}"), *context(flow, step)),
-        related=tuple(related),
-    )
+    evidence = [("saved", f"{name}: {type_.dtype}{list(type_.shape)}")]
+    return write.finding("inplace", "error", message, remedy, evidence, related)
 
 
-def _is_view(flow: Flow, value: int) -> bool:
-    step = flow.producer(value)
-    return step != NONE and has(flow.steps.flags[step], StepFlag.VIEW)
-
-
-def _base_name(flow: Flow, value: int) -> str:
+def _base_name(recording: Store, value: int) -> str:
     """The first name of any value in the same memory."""
-    same = (flow.values.storage == flow.values.storage[value]) & (flow.values.name != NONE)
-    return name_of(flow, int(same.argmax())) if same.any() else "a tensor"
+    values = query.arrays_of(recording).values
+    same = (values.storage == values.storage[value]) & (values.name != NONE)
+    return name_of(recording, int(same.argmax())) if same.any() else "a tensor"

@@ -246,4 +246,6 @@ def _as_json(item: Any, slots: Iterator[int]) -> Any:
         return {"torch": str(item).removeprefix("torch.")}
     if item is None or isinstance(item, (int, float)):
         return item
-    return item[:_LONGEST_TEXT] if isinstance(item, str) else {"torch": _describe(item)}
+    if isinstance(item, str):
+        return item[:_LONGEST_TEXT]
+    return {"torch": _describe(item)} if (rank := rank_in(item)) is None else {"rank": rank}

@@ -115,9 +115,7 @@ class Training:
             list(starmap(operator.call, [(column.append, cell) for column, cell in cells]))
         if self.stops and not _all_finite([*roots, *(() if scale else gradients)]):
             self.after_pass()
-            raise StopRun(
-                f"a NaN or inf reached the loss or a gradient of training step {self.number}"
-            )
+            raise StopRun(self.number)
 
     def after_pass(self) -> None:
         self.passes_done, self.next_start, self.scale = self.number + 1, NONE, None

@@ -1,6 +1,7 @@
 """Works out what a file of format 1 does not hold, as well as its steps and scopes allow."""
 
 import json
+import re
 from itertools import takewhile
 
 import numpy as np
@@ -10,12 +11,23 @@ from ..store import Store
 from ..tables import NONE, Column, Ports, Role, ScopeKind, StepFlag
 
 ABSENT = frozenset(f"training_steps/{name}.npy" for name in ("first", "stop", "updates"))
+_OLD_RANK = re.compile(r'\{"torch": "rank (0|[1-9]\d{0,8})"\}')
 
 
 def migrate(recording: Store) -> None:
     _bound_training_steps(recording)
     _count_updates(recording)
     _list_levels(recording)
+    _read_numbers_from_words(recording)
+
+
+def _read_numbers_from_words(recording: Store) -> None:
+    """Only texts told where `--stop-on` ended a run, and a process's rank in a group."""
+    ending, texts = recording.run.ending, recording.texts
+    if ending.kind == "stopped" and (number := re.search(r" (\d{1,18})$", ending.message)):
+        ending.training_step = int(number[1])
+    for id_ in set(np.unique(recording.tables.steps.arguments).tolist()) - {NONE}:
+        texts[id_] = _OLD_RANK.sub(r'{"rank": \1}', texts[id_])
 
 
 def _bound_training_steps(recording: Store) -> None:

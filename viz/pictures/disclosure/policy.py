@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ....tracer.analysis import Finding
+from ....tracer.query import source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Event, Site, decode_stack
-from ...text.words import source_lines
 from .paths import short_names, without_paths
 from .statements import only_statements
 

@@ -9,9 +9,11 @@ from string import Template
 from typing import Any
 
 from ....tracer.analysis import Finding
+from ....tracer.plain import count
+from ....tracer.query import source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
-from ...text.words import count, number, plain, source_lines
+from ...text.words import number, plain
 from ..choosing.finding_index import FindingIndex, place_of
 from ..disclosure.policy import Disclosure
 from ..figures.graph import GraphFigure

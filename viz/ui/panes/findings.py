@@ -91,13 +91,12 @@ class WhyPane(Rows):
         link = session.chain[index]
         name = value_name(recording, link.value) + (str(list(link.element)) if link.element else "")
         line, operator = _maker(recording, link.step)
-        faulty = link.number.lstrip("-") in ("NaN", "inf")
         spans = (
             ("▶" if index == session.link else " ", "accent"),
             (fit(line, 5), "muted"),
             (fit(operator, 22) + " ", "gradient" if operator.startswith("∇") else "name"),
             (name, ""),
-            (f" = {link.number}" if link.number else "", "fault" if faulty else "bold"),
+            (f" = {link.number}" if link.number else "", "fault" if link.fault else "bold"),
             (f"  ← {link.arithmetic}" if link.arithmetic else "", "accent"),
             (f"  {link.remark}", "bold"),
         )

@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from ....tracer.plain import count
 from ....tracer.recording import Recording
 from ....tracer.store import ScopeFlag, ScopeKind
 from ...cursor import Position
-from ...text.words import count, number
+from ...text.words import number
 from ..labels import run_title, scope_label, site_label
 from ..widgets.lines import fit, wrap
 from ..widgets.pane import Listing, Row, notice

@@ -5,10 +5,10 @@ from functools import lru_cache, partial
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
+from ....tracer.query import source_lines
 from ....tracer.store import Site
 from ...cursor import Breakpoint, Position, places
 from ...cursor.scanning import find_step
-from ...text.words import source_lines
 from ..background import in_thread
 from ..labels import site_label
 from ..session import Session
