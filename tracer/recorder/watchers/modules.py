@@ -90,9 +90,10 @@ class Modules(RunWatcher):
 
     @unoverridden
     def _add_ports(self, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
+        """Not of fake tensors: a module that is only being traced leaves no scope."""
         scopes, texts = self._scopes, self._journal.texts
         for slot, (name, tensor) in enumerate(tensors):
-            if not is_lazy(tensor):
+            if not is_lazy(tensor) and torch_private.is_plain(torch_private.unwrapped(tensor)):
                 value = self._inputs.read(tensor, Use.NOTHING).value
                 text = texts[name] if name else NONE
                 scopes.add_port(scopes.row(), role, slot, value, NONE, text)
