@@ -1,4 +1,4 @@
-"""The terminal UI's CPU time: from a key to its frame, and from launch to the first screen.
+"""The terminal UI's CPU time: from a key to its repaint, and from launch to the first screen.
 
 python benchmarks/ui.py [FOLDER]    # FOLDER keeps the recordings for the next run
 """
@@ -66,7 +66,7 @@ class Bare(App[None]):
         self.query_one(Static).update("\n".join(row[: WIDTH - 1] for row in rows), layout=False)
 
 
-def key_to_frame(app: App[None]) -> float:
+def key_to_repaint(app: App[None]) -> float:
     """The mean CPU time of `s`, with all the work that follows it on any thread."""
     times = []
 
@@ -127,7 +127,7 @@ def main(folder: Path) -> None:
     small, large = recorded(folder, 111), recorded(folder, 111_111)
     recordings = [load(small), load(large)]
     apps = [Bare, *(partial(Debugger, r, at=len(r) // 2) for r in recordings)]
-    rounds = [[key_to_frame(app()) for app in apps] for _ in range(ROUNDS)]
+    rounds = [[key_to_repaint(app()) for app in apps] for _ in range(ROUNDS)]
     bare, *times = map(min, zip(*rounds, strict=True))
     for recording, taken in zip(recordings, times, strict=True):
         print(f"a step among {len(recording):,}: {taken / bare:.2f}× a bare app's repaint")

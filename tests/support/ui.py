@@ -87,14 +87,14 @@ class User:
         await self.settle()
 
     async def click_on(self, text, deck=None):
-        left, top = self.app.decks[deck].region.offset if deck else (0, 0)
+        left, top = self.app.workbench.decks[deck].region.offset if deck else (0, 0)
         lines = self.text(deck).splitlines()
         y = next(y for y, line in enumerate(lines) if text in line)
         await self.click(left + lines[y].index(text), top + y)
 
     def text(self, deck=None):
         """What the screen shows, or one deck of it."""
-        region = self.app.decks[deck].region if deck else Region(0, 0, *self.app.size)
+        region = self.app.workbench.decks[deck].region if deck else Region(0, 0, *self.app.size)
         strips = self.app.screen._compositor.render_strips()[region.y : region.bottom]
         return "\n".join(strip.crop(region.x, region.right).text for strip in strips)
 

@@ -9,10 +9,12 @@ from .boundary import Boundary, Crossings, Handed
 from .cache import cached
 from .carries import carries
 from .code import site_of, source_line, source_lines
+from .counterparts import counterpart
 from .dataflow import (
     Fault,
     Operands,
     arity,
+    fault_made,
     fault_of,
     flagged,
     inputs_of,
@@ -28,13 +30,27 @@ from .dataflow import (
     read_later,
     without_empty,
 )
+from .filters import (
+    AtVariable,
+    Condition,
+    InIteration,
+    InModule,
+    InOperator,
+    OnLine,
+    StepFilter,
+    catalogue,
+    filters_named,
+    hits,
+)
 from .gradients import (
     Gradient,
     LeafGradient,
     Pair,
     adds_gradients,
     delivered,
+    first_run_of,
     gradient,
+    gradient_at,
     gradients,
     leaf_gradients,
     loss_ports,
@@ -62,6 +78,14 @@ from .names import (
     value_name,
     why_zero,
 )
+from .nearby import (
+    Direction,
+    call_depths,
+    find_step,
+    iterations_beside,
+    nearest_operator_call,
+    starts_of,
+)
 from .passes import (
     backwards_of,
     forward_of,
@@ -82,8 +106,10 @@ from .scanning import StepRange, all_ports, distinct, ports_of
 from .structure import (
     Choice,
     choice,
+    choices_in,
     enclosing,
     forward_ranges,
+    runs_by_site,
     scope_names,
     scopes_of_kind,
     trip_count,

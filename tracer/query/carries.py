@@ -4,6 +4,7 @@ An operator declares its carries. Those of a Python loop are found by data flow.
 """
 
 from collections import defaultdict
+from threading import Lock
 
 import numpy as np
 
@@ -22,7 +23,15 @@ _Shares = dict[tuple[int, int], list[int]]
 
 
 def carries(recording: Store, loop: int) -> list[Carry]:
-    return _carries(recording, int(recording.tables.scopes.original[loop]))
+    original = recording.scope(loop).original
+    # A long loop takes seconds, and several of the UI's threads ask at once.
+    with _lock(recording, original):
+        return _carries(recording, original)
+
+
+@cached
+def _lock(recording: Store, loop: int) -> Lock:
+    return Lock()
 
 
 @cached

@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, OperandFlag, StepFlag, Store, ValueFlag, decode_type, rows_of
+from ..store import (
+    NONE,
+    Column,
+    Event,
+    OperandFlag,
+    StepFlag,
+    Store,
+    ValueFlag,
+    decode_type,
+    rows_of,
+)
 from .cache import cached
 from .scanning import StepRange, distinct, has, has_text, inside, operand_rows
 
@@ -120,6 +130,27 @@ def faults(recording: Store, values: Sequence[int] | Column) -> Column:
     nans = contents.nans[rows]
     has_inf = (contents.infs[rows] > 0) & (nans != NONE)
     return np.where(nans > 0, np.int8(Fault.NAN), has_inf * np.int8(Fault.INF))
+
+
+def fault_made(recording: Store, first: int, stop: int) -> Fault:
+    """The worst among the outputs of the steps first..stop-1."""
+    for fault, steps in _faulty_steps(recording).items():
+        if len(steps) and steps.searchsorted(first) < steps.searchsorted(stop):
+            return fault
+    return Fault.NONE
+
+
+@cached
+def _faulty_steps(recording: Store) -> dict[Fault, Column]:
+    tables, table = recording.tables, recording.tables.operands
+    held, found = faults(recording, table.value), {}
+    for fault in (Fault.NAN, Fault.INF):
+        rows = np.flatnonzero(held == fault)
+        # A backward with no arithmetic has no outputs: it hands on what it reads.
+        hands_on = has_text(recording, tables.steps.op[table.step[rows]], Event.PASS_ON.__eq__)
+        made = hands_on | has(table.flags[rows], OperandFlag.OUTPUT)
+        found[fault] = table.step[rows[made]].astype(int)
+    return found
 
 
 def norm(recording: Store, value: int) -> float | None:

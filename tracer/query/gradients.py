@@ -9,7 +9,7 @@ from ..store import NONE, Column, OperandFlag, Port, Role, ScopeFlag, ScopeKind,
 from ..store.rows import LEAF_NODE
 from .cache import cached
 from .dataflow import norm_of_sum, operands, sum_of
-from .passes import pass_for, passes, passes_around, passes_at
+from .passes import forward_of, pass_for, passes, passes_around, passes_at
 from .scanning import PortArrays, all_ports, has, has_text, port_rows, ports_of
 from .structure import enclosing
 
@@ -58,8 +58,11 @@ def gradients(recording: Store, value: int) -> dict[int, Gradient]:
     return {pass_: gradient for pass_, gradient in found.items() if gradient}
 
 
+@cached
 def gradient(recording: Store, value: int, pass_: int) -> Gradient | None:
     """In one pass, with the passes that it holds."""
+    if whole := _whole(recording, pass_, recording.gradients(value, pass_, shares=False)):
+        return whole
     ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
     return _whole(recording, pass_, ports)
 
@@ -70,6 +73,15 @@ def share(recording: Store, value: int, scope: int, pass_: int) -> Gradient | No
     ports = shares_by_nodes(recording, [p for v in visits for p in recording.gradients(value, v)])
     parts = tuple(port.value for port in ports)
     return Gradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
+
+
+def gradient_at(recording: Store, value: int, step: int) -> Gradient | None:
+    """In the pass at hand at a step, or else in the next to give it one, or else in the last."""
+    at_hand = pass_for(recording, step)
+    whole = gradient(recording, value, at_hand) if at_hand != NONE else None
+    if whole is None and (by_pass := gradients(recording, value)):
+        return by_pass[next((pass_ for pass_ in by_pass if pass_ > at_hand), max(by_pass))]
+    return whole
 
 
 def _whole(recording: Store, pass_: int, ports: list[Port]) -> Gradient | None:
@@ -135,6 +147,24 @@ def _twins(recording: Store, function: int) -> dict[int, int]:
     return twins
 
 
+def first_run_of(recording: Store, step: int) -> int:
+    """As `forward_of`, but it leads on from a checkpoint's second run to its first. A step with no
+    forward stands for itself."""
+    for _ in range(2):
+        if recording.has(step, StepFlag.RECOMPUTED):
+            made = operands(recording, step).outputs
+            for function in map(
+                recording.scope, enclosing(recording, step, ScopeKind.FUNCTION)[:1]
+            ):
+                for first, second in _twins(recording, function.original).items():
+                    if second in made:
+                        return recording.producer(first)
+        if (origin := forward_of(recording, step)) == NONE:
+            break
+        step = origin
+    return step
+
+
 def primal_of(recording: Store, value: int) -> int:
     """The value of which this one is the gradient, a share of it or a running sum; else -1.
 
@@ -196,17 +226,13 @@ def primal_at(recording: Store, value: int, step: int) -> int:
 
 
 def pair_of(recording: Store, value: int, step: int) -> Pair:
-    """At a step, a gradient with its value; or a value with its gradient in the pass at hand, or
-    else in the next to give it one, or else in the last."""
-    at_hand = pass_for(recording, step)
+    """At a step, a gradient with its value, or a value with its `gradient_at` that step."""
     if (primal := primal_at(recording, value, step)) != NONE:
         made = recording.producer(value)
-        whole = gradient(recording, primal, at_hand if made == NONE else pass_for(recording, made))
+        whole = gradient(recording, primal, pass_for(recording, step if made == NONE else made))
         is_stored = recording.scope(recording.scope_of(step)).is_leaf_node
         return Pair(primal, value, not is_stored and (whole is None or whole.parts != (value,)))
-    whole = gradient(recording, value, at_hand) if at_hand != NONE else None
-    if whole is None and (by_pass := gradients(recording, value)):
-        whole = by_pass[next((pass_ for pass_ in by_pass if pass_ > at_hand), max(by_pass))]
+    whole = gradient_at(recording, value, step)
     return Pair(value, whole.parts[-1], len(whole.parts) > 1) if whole else Pair(value, NONE)
 
 

@@ -83,6 +83,11 @@ def sightings(
             yield Sighting(value_, step, scope)
 
 
+def sighting_steps(recording: Store, wanted: Wanted) -> Column:
+    """The steps of all `sightings`, in any iteration and training step."""
+    return _matching(recording, wanted).steps
+
+
 def resolve(recording: Store, name: str) -> tuple[str, str] | None:
     """The name as it was recorded, and the model to which the user's spelling ties it, if any.
 
@@ -101,9 +106,15 @@ def nearest_names(recording: Store, name: str) -> list[str]:
 
 
 @cached
-def _spellings(recording: Store) -> dict[str, tuple[str, str]]:
+def recorded_names(recording: Store) -> set[str]:
+    """Of variables, parameters and buffers."""
     tables = recording.tables
     named = np.concatenate([tables.values.name, tables.ports.name[_binding_rows(recording)]])
+    return set(map(recording.text, np.unique(named).tolist())) - {""}
+
+
+@cached
+def _spellings(recording: Store) -> dict[str, tuple[str, str]]:
     paths = {(module.path, module.root) for module in modules(recording)}
     paths |= _parameter_paths(recording)
     found: dict[str, tuple[str, str]] = {}
@@ -112,7 +123,7 @@ def _spellings(recording: Store) -> dict[str, tuple[str, str]]:
         found[f"{root}.{path}"] = path, root
         shortened[path.removeprefix(f"{root}.")].add(path)
     found |= {short: (*full, "") for short, full in shortened.items() if len(full) == 1}
-    recorded = {*map(recording.text, np.unique(named).tolist()), *(path for path, _ in paths)}
+    recorded = recorded_names(recording) | {path for path, _ in paths}
     found |= {name: (name, "") for name in recorded - {""}}
     # `model.model` is no name for the model itself.
     return {name: meant for name, meant in found.items() if meant[0] != meant[1]}

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, ScopeKind, Store
+from ..store import NONE, Column, ScopeFlag, ScopeKind, Store
 from .cache import cached
-from .scanning import StepRange
+from .scanning import StepRange, has, innermost
 
 
 class Choice(NamedTuple):
@@ -46,6 +46,7 @@ def forward_ranges(recording: Store, scope: int) -> list[StepRange]:
     return [(visit.first, visit.stop) for visit in (original, *resumed)]
 
 
+@cached
 def trip_count(recording: Store, loop: int) -> int:
     """A loop that was cut short has no count of its own, so its iterations are asked too."""
     numbers = recording.tables.scopes.index
@@ -64,3 +65,24 @@ def choice(recording: Store, scope: int) -> Choice | None:
     position = 1 - branch.index if is_cond else branch.index
     untaken = (n for i, n in enumerate(details.branches if details else ()) if i != position)
     return Choice(branch.id, bool(branch.index) if is_cond else branch.index, tuple(untaken))
+
+
+def choices_in(recording: Store, loop: int) -> list[tuple[int, Choice]]:
+    """Those that a loop's own iterations made, each with that iteration's number."""
+    scopes, rows = recording.tables.scopes, scopes_of_kind(recording, ScopeKind.BRANCH)
+    around = innermost(recording, rows, lambda at: scopes.kind[at] == ScopeKind.ITERATION.value)
+    own = np.isin(around, recording.iterations(loop))
+    made = (choice(recording, branch) for branch in rows[own].tolist())
+    return [(n, c) for n, c in zip(scopes.index[around[own]].tolist(), made, strict=True) if c]
+
+
+def runs_by_site(recording: Store, *kinds: ScopeKind) -> list[tuple[int, int]]:
+    """For each place in the code that opens such a scope, the first one and how many, in order."""
+    scopes = recording.tables.scopes
+    rows = np.concatenate([scopes_of_kind(recording, kind) for kind in kinds])
+    rows = rows[
+        ~has(scopes.flags[rows], ScopeFlag.BACKWARD) | (scopes.kind[rows] == ScopeKind.PASS)
+    ]
+    keys = scopes.stack[rows].astype(np.int64) << 32 | scopes.name[rows] + 1
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    return sorted(zip(rows[firsts].tolist(), counts.tolist(), strict=True))

@@ -245,12 +245,19 @@ class Store:
         rows = self._operands_by_value[value]
         return np.unique(operands.step[rows[operands.flags[rows] & OperandFlag.OUTPUT.value == 0]])
 
-    def gradients(self, primal: int, within: int = 0) -> list[Port]:
-        """The ports that hold a value's gradient or a share of it, in a scope and those below."""
+    def gradients(self, primal: int, within: int = 0, *, shares: bool = True) -> list[Port]:
+        """The ports that hold a value's gradient or a share of it, in a scope and those below.
+
+        A weight has as many shares as its loop is long, so they can be left out.
+        """
         rows, scopes, ports = self._ports_by_primal[primal], self.tables.scopes, self.tables.ports
         after = max(int(scopes.first.searchsorted(scopes.stop[within])), within + 1)
         span = rows_of(ports.scope, within, after)
-        return [self._port(row) for row in rows[rows_of(rows, span.start, span.stop)].tolist()]
+        rows = rows[rows_of(rows, span.start, span.stop)]
+        if not shares:
+            is_of_pass = scopes.kind[ports.scope[rows]] == ScopeKind.PASS.value
+            rows = rows[is_of_pass | (ports.role[rows] == Role.RECEIVED.value)]
+        return [self._port(row) for row in rows.tolist()]
 
     def _port(self, row: int) -> Port:
         ports = self.tables.ports

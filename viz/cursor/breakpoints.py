@@ -2,72 +2,62 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 
-import numpy as np
-
+from ...tracer import query
+from ...tracer.query import Direction, OnLine, StepFilter
 from ...tracer.recording import Recording
-from ...tracer.store import NONE, Column
-from .conditions import QUANTITIES, WORDS, Condition, parse_condition
-from .places import Iteration, Line, Module, Operator, Place, Variable
-from .scanning import Direction, Stuck, find_step
-from .search import Catalogue
+from .conditions import QUANTITIES, WORDS, parse_condition
+from .cursor import Stuck
+from .search import KINDS
 
-_NAMED = {"op": Operator, "operator": Operator, "module": Module, "variable": Variable}
+_NAMED = {"op": query.InOperator} | {word: kind for kind, word in KINDS.items()}
 
 
 @dataclass(eq=False)
 class Breakpoint:
     """Hit on entering all its places; with a condition on values, at each step that meets it."""
 
-    places: tuple[Place, ...]
-    condition: Condition | None = None
+    places: tuple[StepFilter, ...]
+    condition: query.Condition | None = None
     enabled: bool = True
 
     def __str__(self) -> str:
         condition = [f"if {self.condition.text}"] if self.condition else []
         return " ".join([*map(str, self.places), *condition])
 
-    def hits(self, recording: Recording, first: int, stop: int) -> Column:
-        start = max(first - 1, 0)
-        inside = np.ones(stop - start, bool)
-        entering = np.zeros(stop - start, bool)
-        for place in self.places:
-            visits = place.visits(recording, start, stop)
-            inside &= visits != NONE
-            entering |= np.diff(visits, prepend=NONE) != 0
-        if self.condition:
-            inside &= self.condition.holds(recording, start, stop)
-            entering |= self.condition.reads_values | np.diff(inside, prepend=False)
-        return (inside & entering)[first - start :]
-
     def next_hit(self, recording: Recording, step: int, direction: Direction) -> int | None:
-        return find_step(
-            recording, lambda a, b: self.hits(recording, a, b), step + direction, direction
-        )
+        hits = partial(query.hits, recording, self.places, self.condition)
+        return query.find_step(recording, hits, step + direction, direction)
 
 
 class Breakpoints(list[Breakpoint]):
-    def next_hit(
-        self, recording: Recording, step: int, direction: Direction
-    ) -> tuple[int, Breakpoint] | None:
-        enabled = [point for point in self if point.enabled]
-        if not enabled:
+    def next_hit(self, recording: Recording, step: int, direction: Direction) -> int | None:
+        tests = [partial(query.hits, recording, p.places, p.condition) for p in self if p.enabled]
+        if not tests:
             return None
+        return query.find_step(
+            recording,
+            lambda *window: sum(test(*window) for test in tests),
+            step + direction,
+            direction,
+        )
 
-        def any_hits(first: int, stop: int) -> Column:
-            return np.any([point.hits(recording, first, stop) for point in enabled], axis=0)
+    def hit_at(self, recording: Recording, step: int) -> Breakpoint | None:
+        for point in self:
+            if (
+                point.enabled
+                and query.hits(recording, point.places, point.condition, step, step + 1)[0]
+            ):
+                return point
+        return None
 
-        hit = find_step(recording, any_hits, step + direction, direction)
-        if hit is None:
-            return None
-        return hit, next(point for point in enabled if point.hits(recording, hit, hit + 1)[0])
-
-    def on_line(self, line: Line) -> list[Breakpoint]:
+    def on_line(self, line: OnLine) -> list[Breakpoint]:
         return [point for point in self if line in point.places]
 
 
-def parse_breakpoint(text: str, catalogue: Catalogue, file: str) -> Breakpoint:
+def parse_breakpoint(recording: Recording, text: str, file: str) -> Breakpoint:
     """Reads `PLACE... [if CONDITION]`, or a bare condition. A bare number is a line of `file`."""
     where, *condition = re.split(r"(?:^|\s)if(?:\s|$)", text.strip(), maxsplit=1)
     opening = re.match(r"[\s(]*([a-z]*)", where.lower())
@@ -79,13 +69,13 @@ def parse_breakpoint(text: str, catalogue: Catalogue, file: str) -> Breakpoint:
         except Stuck:
             if compares or word in QUANTITIES:
                 raise
-    places = _parse_places(where.split(), catalogue, file)
+    places = _parse_places(recording, where.split(), file)
     if not places and not condition:
         raise Stuck("Give a line, an operator, a module, an iteration or a condition.")
     return Breakpoint(places, parse_condition(condition[0]) if condition else None)
 
 
-def _parse_places(words: list[str], catalogue: Catalogue, file: str) -> tuple[Place, ...]:
+def _parse_places(recording: Recording, words: list[str], file: str) -> tuple[StepFilter, ...]:
     places = []
     remaining = iter(words)
     for word in remaining:
@@ -93,29 +83,29 @@ def _parse_places(words: list[str], catalogue: Catalogue, file: str) -> tuple[Pl
         name = next(remaining, "") if keyword else word
         if not name:
             raise Stuck(f"“{keyword}” needs a name or a number after it.")
-        places.append(_parse_place(keyword, name, catalogue, file))
+        places.append(_parse_place(recording, keyword, name, file))
     return tuple(places)
 
 
-def _parse_place(keyword: str, name: str, catalogue: Catalogue, file: str) -> Place:
-    known = [entry.place for entry in catalogue.entries]
+def _parse_place(recording: Recording, keyword: str, name: str, file: str) -> StepFilter:
     numbered = re.fullmatch(r"(?:(.*):)?([0-9]{1,9})", name)
     if keyword == "iteration" and numbered:
-        return Iteration(int(numbered[2]))
+        return query.InIteration(int(numbered[2]))
     if keyword in ("", "line") and numbered:
-        return _find_line(numbered[1] or file, int(numbered[2]), known)
+        return _find_line(recording, numbered[1] or file, int(numbered[2]))
     if keyword in ("line", "iteration"):
         raise Stuck(f"“{keyword}” needs a number, not “{name}”.")
-    for kind in [_NAMED[keyword]] if keyword else (Operator, Module, Variable):
-        short = name.split(".")[1] if kind is Operator and name.startswith("aten.") else name
-        if kind(short) in known:
-            return kind(name)
-    raise Stuck(f"This run has no {keyword or 'operator, module or variable'} named “{name}”.")
+    for place in query.filters_named(recording, name):
+        if isinstance(place, _NAMED.get(keyword, StepFilter)):
+            return place
+    nearest = ", ".join(query.nearest_names(recording, name))
+    problem = f"No step has the {keyword or 'operator, module or variable'} “{name}”."
+    raise Stuck(f"{problem} The nearest names: {nearest}." if nearest else problem)
 
 
-def _find_line(file: str, line: int, known: list[Place]) -> Line:
+def _find_line(recording: Recording, file: str, line: int) -> OnLine:
     parts = PurePath(file).parts
-    lines = [place for place in known if isinstance(place, Line) and place.line == line]
+    lines = [p for p in query.catalogue(recording) if isinstance(p, OnLine) and p.line == line]
     for place in sorted(lines, key=lambda place: place.file != file):
         if PurePath(place.file).parts[-len(parts) :] == parts:
             return place

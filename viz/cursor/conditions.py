@@ -3,19 +3,16 @@
 import ast
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ...tracer.recording import Recording
-from ...tracer.store import Column, OperandFlag, StepFlag
-from .scanning import Stuck, operand_rows
+from ...tracer.query import Condition
+from .cursor import Stuck
 
-_Facts = dict[str, Column]
-_Test = Callable[[_Facts], Any]
+_Test = Callable[[dict[str, Any]], Any]
 
 _PHASES = ("forward", "backward")
 WORDS = ("nan", "inf", "nonfinite", "zero", *_PHASES)
@@ -29,26 +26,6 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
-
-
-@dataclass(frozen=True)
-class Condition:
-    text: str
-    test: _Test
-    reads_values: bool
-
-    def holds(self, recording: Recording, first: int, stop: int) -> Column:
-        """Whether it is true of each step: of any one of its measured outputs."""
-        tables = recording.tables
-        if not self.reads_values:
-            return self.test(_phases(tables.steps.flags[first:stop]))
-        rows = operand_rows(recording, first, stop, OperandFlag.OUTPUT)
-        steps = tables.operands.step[rows]
-        contents = tables.values.content[tables.operands.value[rows]]
-        facts = _phases(tables.steps.flags[steps]) | _statistics(recording, contents)
-        holds = np.zeros(stop - first, bool)
-        holds[steps[self.test(facts) & (tables.contents.nans[contents] >= 0)] - first] = True
-        return holds
 
 
 def parse_condition(text: str) -> Condition:
@@ -99,25 +76,3 @@ def _quantity(node: ast.expr) -> _Test:
             inner = _quantity(operand)
             return lambda facts: -inner(facts)
     raise _not_understood(ast.unparse(node))
-
-
-def _phases(flags: Column) -> _Facts:
-    backward = flags & StepFlag.BACKWARD.value != 0
-    return {"backward": backward, "forward": ~backward}
-
-
-def _statistics(recording: Recording, rows: Column) -> _Facts:
-    contents = recording.tables.contents
-    nan, inf = contents.nans[rows] > 0, contents.infs[rows] > 0
-    low, high, norm = contents.minimum[rows], contents.maximum[rows], contents.norm[rows]
-    return {
-        "nan": nan,
-        "inf": inf,
-        "nonfinite": nan | inf,
-        "zero": norm == 0,
-        "norm": norm,
-        "min": low,
-        "max": high,
-        "mean": contents.mean[rows],
-        "absmax": np.maximum(np.abs(low), np.abs(high)),
-    }

@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+from ...tracer.query import Direction, fault_of
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Operand, Step
-from .scanning import Direction, Stuck
+
+
+class Stuck(Exception):
+    """A move that cannot be made, or text that cannot be understood. It reads as a sentence."""
 
 
 class Position(NamedTuple):
@@ -63,10 +67,7 @@ class Cursor:
 
     def _most_telling(self, operands: tuple[Operand, ...]) -> int:
         """The first that is not finite, or else the first."""
-        if not operands:
-            return NONE
-        tables, values = self.recording.tables, [operand.value for operand in operands]
-        rows = tables.values.content[values]
-        return values[
-            ((tables.contents.nans[rows] > 0) | (tables.contents.infs[rows] > 0)).argmax()
-        ]
+        values = [operand.value for operand in operands]
+        if values and fault_of(self.recording, values):
+            return next(value for value in values if fault_of(self.recording, [value]))
+        return next(iter(values), NONE)

@@ -1,32 +1,35 @@
-"""The application: where it opens, and the actions that belong to no other part."""
+"""The application: it opens the workbench on a run, and hands each action to its part."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
+from textual.app import App
 from textual.binding import BindingType
 
+from ...tracer.analysis import check
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
 from ..cursor import Position, Stuck
 from ..tours.tour import Tour
-from .background import build_indexes, in_thread, is_short
 from .help import HelpScreen, Palette
 from .keys import bindings
-from .moving import Moving
-from .probes.faults import analyse
-from .theme import DARK, LIGHT
+from .navigator import Navigator
+from .state.background import build_indexes, in_thread, is_short
+from .state.session import Session
 from .tools import Tools
-from .workbench import VIEWS
+from .widgets.theme import DARK, LIGHT, THEMES
+from .workbench import Workbench
 
 _CAUSES_OF_A_RAISE = ("exception", "inplace", "freed_graph")
 
 
-class Debugger(Moving, Tools):
+class Debugger(App[None]):
     TITLE = "gradwalk"
     CSS_PATH = "app.tcss"
     BINDINGS: ClassVar[list[BindingType]] = bindings()
     COMMANDS: ClassVar = {Palette}
+    AUTO_FOCUS = None
 
     def __init__(
         self,
@@ -36,48 +39,61 @@ class Debugger(Moving, Tools):
         tour: Tour | None = None,
         rerun: Callable[[bool], Recording] | None = None,
     ) -> None:
-        super().__init__(recording, tour, rerun)
+        super().__init__()
+        for theme in THEMES.values():
+            self.register_theme(theme)
+        self.theme = DARK.name
+        self.session = Session(recording)
+        self.workbench = Workbench(self.session, tour, can_rerun=rerun is not None)
+        self.navigator = Navigator(self.workbench)
+        self.tools = Tools(self.workbench, rerun)
         self._at = at
+
+    def get_default_screen(self) -> Workbench:
+        return self.workbench
 
     async def on_load(self) -> None:
         await in_thread(partial(build_indexes, self.session.recording))
 
     def on_mount(self) -> None:
-        session, recording = self.session, self.session.recording
-        session.cursor.move(
-            Position(max(recording.run.ending.step, 0) if self._at is None else self._at)
-        )
+        # Through the screen's queue, which starts once its panes are mounted.
+        self.workbench.call_later(self._open)
+
+    def _open(self) -> None:
+        session, recording, bench = self.session, self.session.recording, self.workbench
+        start = max(recording.run.ending.step, 0) if self._at is None else self._at
+        session.cursor.move(Position(start))
         if is_short(recording):
-            session.findings, session.faults = analyse(recording)
+            session.findings = check(recording)
             self._open_on_finding()
         else:
-            self.run_worker(self._analyse())
-        self.bring_forward(self.view)
-        if self.tour_panel and self._at is None:
-            self._show_stop()
+            self.run_worker(self._check())
+        bench.bring_forward(bench.view)
+        if bench.tour_panel and self._at is None:
+            bench.show_stop()
         else:
-            self.follow()
+            bench.follow()
 
-    async def _analyse(self) -> None:
-        session, recording, position = (
-            self.session,
-            self.session.recording,
-            self.session.cursor.position,
-        )
-        analysis = await in_thread(partial(analyse, recording))
+    def on_resize(self) -> None:
+        self.workbench.call_later(self.workbench.retile)
+
+    async def _check(self) -> None:
+        session = self.session
+        recording, position = session.recording, session.cursor.position
+        findings = await in_thread(partial(check, recording))
         if session.recording is recording:
-            session.findings, session.faults = analysis
+            session.findings = findings
             if session.cursor.position == position:
                 self._open_on_finding()
-            self.follow()
+            self.workbench.follow()
 
     def _open_on_finding(self) -> None:
-        """After a raise it is the raise's own cause, and undoing the jump leads to the raise."""
-        problems = self.session.problems
-        if not problems or self.tour_panel:
+        """A run that raised opens on the cause of that raise, and `<` then leads to the raise."""
+        problems, lists = self.session.problems, self.workbench.decks["lists"]
+        if not problems or self.workbench.tour_panel:
             return
-        if self.decks["lists"].tab == "overview" and self.active is not self.decks["lists"]:
-            self.decks["lists"].show("findings")
+        if lists.tab == "overview" and self.workbench.active is not lists:
+            lists.show("findings")
         ending = self.session.recording.run.ending
         if ending.kind == "raised":
             problems = [finding for finding in problems if finding.kind in _CAUSES_OF_A_RAISE]
@@ -93,39 +109,22 @@ class Debugger(Moving, Tools):
         namespaces: Mapping[str, Any] | None = None,
     ) -> bool:
         """Any action stops the playing, and one that is stuck says why."""
-        if action != "play":
-            self.pause()
+        if action != "navigator.play":
+            self.navigator.pause()
+        parts = {"workbench": self.workbench, "navigator": self.navigator, "tools": self.tools}
         try:
-            return await super().run_action(action, default_namespace, namespaces)
+            return await super().run_action(
+                action, default_namespace, {**parts, **(namespaces or {})}
+            )
         except Stuck as stuck:
-            self.say(str(stuck), "accent")
+            self.workbench.say(str(stuck), "accent")
             return True
 
-    def action_tour(self, direction: int) -> None:
-        if self.tour_panel is None:
-            raise Stuck("No tour is playing. `gradwalk demo` lists some.")
-        self.tour_panel.advance(direction)
-        self._show_stop()
+    def action_focus_next(self) -> None:
+        self.workbench.turn_to_deck(1)
 
-    def _show_stop(self) -> None:
-        assert self.tour_panel
-        stop, last = self.tour_panel.stop, len(self.session.recording) - 1
-        self.go(Position(min(self.tour_panel.step, last)))
-        self.decks["source"].show("source")
-        self.bring_forward(stop.view or self.session.cursor.step.phase, focus=False)
-        if stop.pane != "graph":
-            self.bring_forward(stop.pane, focus=False)
-        self.follow()
-        self.screen.set_focus(self.tour_panel)
-
-    def action_next_view(self) -> None:
-        shown = self.decks["graph"].display and self.decks["graph"].pane is self.canvas
-        self.action_show(VIEWS[(VIEWS.index(self.view) + shown) % len(VIEWS)])
-
-    async def action_graph(self, action: str) -> None:
-        self.bring_forward(self.view, focus=False)
-        self.follow()
-        await self.canvas.run_action(action)
+    def action_focus_previous(self) -> None:
+        self.workbench.turn_to_deck(-1)
 
     def action_switch_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
@@ -135,4 +134,4 @@ class Debugger(Moving, Tools):
 
     def action_help_quit(self) -> None:
         """Textual calls this for Ctrl-C."""
-        self.say("Press q to quit, or ctrl+q while typing.")
+        self.workbench.say("Press q to quit, or ctrl+q while typing.")

@@ -13,7 +13,7 @@ from textual.screen import ModalScreen
 
 from .canvas import LEGEND
 from .keys import ALL_COMMANDS, COMMANDS
-from .session import Session
+from .state.session import Session
 from .widgets.lines import Line, fit, fit_line, wrap
 from .widgets.pane import Listing, Row
 
@@ -23,7 +23,7 @@ _INTRODUCTION = (
     "“Backward” always means autograd's pass. Press a pane's number again for its next tab; "
     "the arrows, Enter and the mouse work inside a pane."
 )
-_SIGNS = (("‖2.5‖", "a tensor's L2 norm"),)
+_SIGNS = (("‖h‖ 2.5", "the L2 norm of h"),)
 
 
 class _HelpText(Listing):

@@ -5,23 +5,28 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from textual.dom import DOMNode
+
+from ...tracer.analysis import check
 from ...tracer.plain import count
-from ...tracer.query.names import value_name
+from ...tracer.query import counterpart, value_name
 from ...tracer.recording import Recording
 from ..cursor import Stuck
-from ..cursor.counterparts import counterpart
-from .background import build_indexes, in_thread
-from .probes.faults import analyse
-from .probes.saving import save_value
+from .state.background import build_indexes, in_thread
+from .state.saving import save_value
 from .widgets.dialogs import Prompt
 from .workbench import Workbench
 
 _FORMATS = ("svg", "png", "pdf", "dot", "html")
 
 
-class Tools(Workbench):
+class Tools(DOMNode):
+    def __init__(self, workbench: Workbench, rerun: Callable[[bool], Recording] | None) -> None:
+        super().__init__()
+        self._bench, self.session, self.rerun = workbench, workbench.session, rerun
+
     def _refuse_if_running(self, group: str) -> None:
-        if any(worker.group == group and not worker.is_finished for worker in self.workers):
+        if any(worker.group == group and not worker.is_finished for worker in self.app.workers):
             raise Stuck(f"The last {group} is still running.")
 
     async def action_export(self) -> None:
@@ -33,19 +38,21 @@ class Tools(Workbench):
                 folder, format_ = text, "svg"
             if not folder.strip():
                 raise Stuck("Name a folder.")
-            self.say("Exporting…")
-            self.run_worker(self._export(folder.strip(), format_), group="export")
+            self._bench.say("Exporting…")
+            self.app.run_worker(self._export(folder.strip(), format_), group="export")
 
         hint = f"A folder, then a format: {', '.join(_FORMATS)}."
-        await self.push_screen(Prompt("Export pictures", hint, text="pictures svg", accept=accept))
+        await self.app.push_screen(
+            Prompt("Export pictures", hint, text="pictures svg", accept=accept)
+        )
 
     async def _export(self, folder: str, format_: str) -> None:
         def progress(done: int, total: int) -> None:
-            self.call_later(self.say, f"Exporting… {done} of {total}")
+            self._bench.call_later(self._bench.say, f"Exporting… {done} of {total}")
 
-        theme = "dark" if self.current_theme.dark else "light"
+        theme = "dark" if self.app.current_theme.dark else "light"
         work = partial(_write_pictures, self.session.recording, folder, format_, theme, progress)
-        self.call_later(self.say, *await in_thread(work))
+        self.app.call_later(self._bench.say, *await in_thread(work))
 
     async def action_save_value(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
@@ -53,45 +60,35 @@ class Tools(Workbench):
 
         async def accept(text: str) -> None:
             path = await in_thread(partial(save_value, recording, value, text))
-            self.say(f"Saved {name} to {path}.")
+            self._bench.say(f"Saved {name} to {path}.")
 
         stem = re.sub(r"[^\w.]+", "_", name.replace("∇", "grad_"))
         text = f"{stem}-step{self.session.cursor.step.id}.npy"
         hint = ".npy for NumPy, or .pt for torch.load."
-        await self.push_screen(Prompt(f"Save {name}", hint, text=text, accept=accept))
-
-    async def action_slice(self) -> None:
-        self.session.selected_value()
-        self.action_show("table")
-
-        async def accept(text: str) -> None:
-            self.table.cut(text)
-
-        hint = "Indices as in Python, leaving at most two dimensions: 0, :, 2:10"
-        await self.push_screen(Prompt("Slice", hint, text=self.table.slice_text, accept=accept))
+        await self.app.push_screen(Prompt(f"Save {name}", hint, text=text, accept=accept))
 
     def action_rerun(self, verify: bool = False) -> None:
         if self.rerun is None:
             raise Stuck("This is a finished recording. Open the script itself to rerun it.")
         self._refuse_if_running("rerun")
-        self.say(f"Running the script again{', with verification' * verify}…")
-        self.run_worker(self._rerun(partial(self.rerun, verify)), group="rerun")
+        self._bench.say(f"Running the script again{', with verification' * verify}…")
+        self.app.run_worker(self._rerun(partial(self.rerun, verify)), group="rerun")
 
     async def _rerun(self, rerun: Callable[[], Recording]) -> None:
         old = self.session.recording
         try:
             new = await in_thread(rerun)
         except Exception as error:
-            self.say(f"✗ {error}", "fault")
+            self._bench.say(f"✗ {error}", "fault")
             return
         if not len(new):
-            self.say("✗ The script ran no tensor operation this time.", "fault")
+            self._bench.say("✗ The script ran no tensor operation this time.", "fault")
             return
         await in_thread(partial(build_indexes, new))
-        analysis = await in_thread(partial(analyse, new))
+        findings = await in_thread(partial(check, new))
         step = await in_thread(partial(counterpart, old, self.session.cursor.step.id, 0, new, 0))
         # Through the queue of keys, so that no move is half way through the old recording.
-        self.call_later(self.adopt, new, step, analysis)
+        self.app.call_later(self._bench.adopt, new, step, findings)
 
 
 def _write_pictures(

@@ -1,42 +1,45 @@
 """The screen: its decks and bars, and how they follow the session."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 
 from textual import events
-from textual.app import App, ComposeResult
+from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.geometry import clamp
+from textual.screen import Screen
 from textual.widget import Widget
 
 from ...tracer.analysis import Finding
 from ...tracer.plain import count
+from ...tracer.query import carries
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
-from ..cursor import Position
+from ..cursor import Position, Stuck
 from ..graph import View
 from ..tours.tour import Tour
-from . import frame
+from . import captions
 from .canvas import GraphCanvas
 from .panes.breakpoints import BreakpointsPane
-from .panes.console import ConsolePane
 from .panes.findings import FindingsPane, WhyPane
 from .panes.graph import GraphPane
+from .panes.labels import summary
 from .panes.memory import MemoryPane
-from .panes.overview import OverviewPane, summary
+from .panes.overview import OverviewPane
 from .panes.parameters import ParametersPane
-from .panes.run import RunPane
+from .panes.python_console import ConsolePane
+from .panes.run_tree import RunPane
 from .panes.source import SourcePane
 from .panes.table import TablePane
 from .panes.texts import CodePane, OutputPane
 from .panes.timeline import TimelinePane, has_timeline
 from .panes.tour import TourPanel
 from .panes.values import ValuesPane
-from .probes.faults import Faults
-from .session import Session
-from .theme import DARK, THEMES
+from .state.background import in_thread
+from .state.session import Session
 from .widgets.bars import Bar, Button, Buttons
 from .widgets.deck import Deck
+from .widgets.dialogs import Prompt
 from .widgets.lines import Line
 from .widgets.pane import Changed, Jump, Pane
 
@@ -44,21 +47,13 @@ VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
 _TILED_WIDTH, _TILED_HEIGHT = 120, 30
 _TREE_WIDTH, _SIDE_WIDTH = (0.18, 24, 44), (0.33, 42, 90)
 """A share of the screen's width, then the least and the most cells."""
-_FRAME = 2
+_BORDER = 2
 
 
-class Workbench(App[None]):
-    AUTO_FOCUS = None
-
-    def __init__(
-        self, recording: Recording, tour: Tour | None, rerun: Callable[[bool], Recording] | None
-    ) -> None:
+class Workbench(Screen[None]):
+    def __init__(self, session: Session, tour: Tour | None, can_rerun: bool) -> None:
         super().__init__()
-        for theme in THEMES.values():
-            self.register_theme(theme)
-        self.theme = DARK.name
-        self.session = session = Session(recording)
-        self.rerun = rerun
+        self.session = session
         self.canvas, self.source, self.table = (
             GraphPane(),
             SourcePane(session),
@@ -93,16 +88,17 @@ class Workbench(App[None]):
         self.message: Line = ()
         self._phase = ""
         self._picture_width = 0
-        self._has_timeline = has_timeline(recording)
+        self._has_timeline = False
+        self._reading_carries = False
         self._bars = (
             Bar(
                 "header",
-                lambda width: frame.header(session, width, not self.decks["source"].display),
+                lambda width: captions.header(session, width, not self.decks["source"].display),
             ),
             Buttons("tabs", self._tab_buttons),
             Bar(
                 "status",
-                lambda width: frame.status(session, self.message, width, bool(rerun), bool(tour)),
+                lambda width: captions.status(session, self.message, width, can_rerun, bool(tour)),
             ),
             Buttons("footer", self._footer_buttons),
         )
@@ -116,16 +112,17 @@ class Workbench(App[None]):
         self._holders = {side: in_side, upper: in_upper, lower: in_lower}
         tour = [self.tour_panel] if self.tour_panel else []
         self._body = Vertical(header, tabs, upper, lower, *tour, status, footer, id="body")
-        self._arrange()
+        self._has_timeline = has_timeline(self.session.recording)
+        self._tile()
         yield self._body
 
     @property
     def tiled(self) -> bool:
-        width, height = self.size
+        width, height = self.app.size
         return width >= _TILED_WIDTH and height >= _TILED_HEIGHT and not self.maximised
 
-    def _arrange(self) -> None:
-        tiled, width, picture = self.tiled, self.size.width, self._picture_width + _FRAME
+    def _tile(self) -> None:
+        tiled, width, picture = self.tiled, self.app.size.width, self._picture_width + _BORDER
         tree, side = (
             clamp(int(width * share), *ends) for share, *ends in (_TREE_WIDTH, _SIDE_WIDTH)
         )
@@ -133,7 +130,7 @@ class Workbench(App[None]):
         crowded, narrowest = picture > width - side - tree, _SIDE_WIDTH[1]
         if width - picture >= narrowest:
             side = min(side, width - picture)
-        self.canvas.widest = width - narrowest * tiled - _FRAME
+        self.canvas.widest = width - narrowest * tiled - _BORDER
         self.decks["run"].styles.width = tree if tiled else "1fr"
         self._side.styles.width = side if tiled else "1fr"
         # A tour's panel leaves too few rows for `f` and `df`, so they take the lower panes' room.
@@ -172,21 +169,29 @@ class Workbench(App[None]):
         self.decks["lists"].retitle("findings", f"Findings {found}" if found else "Findings")
         for bar in self._bars:
             bar.redraw()
+        if not self._reading_carries and session.unknown_loop != NONE:
+            self._reading_carries = True
+            self.run_worker(self._read_carries(session.unknown_loop))
 
-    def adopt(
-        self, recording: Recording, step: int, analysis: tuple[list[Finding], Faults]
-    ) -> None:
+    async def _read_carries(self, loop: int) -> None:
+        known = self.session.known_loops
+        await in_thread(partial(carries, self.session.recording, loop))
+        known.add(loop)
+        self._reading_carries = False
+        self.retile()
+
+    def adopt(self, recording: Recording, step: int, findings: list[Finding]) -> None:
         """Takes a new run of the same script."""
         # An open prompt may offer steps of the old run.
-        while len(self.screen_stack) > 1:
-            self.pop_screen()
+        while len(self.app.screen_stack) > 1:
+            self.app.pop_screen()
         self.session.open(recording, step)
-        self.session.findings, self.session.faults = analysis
+        self.session.findings = findings
         self._has_timeline = has_timeline(recording)
         problems = len(self.session.problems)
         if problems and self.decks["lists"].tab == "overview":
             self.decks["lists"].show("findings")
-        self._arrange()
+        self._tile()
         verdict = (
             f"{count(problems, 'finding')}: ! goes there" if problems else "no fault was found"
         )
@@ -210,10 +215,10 @@ class Workbench(App[None]):
             self.view = tab
         if focus or not self.tiled:
             self.active = deck
-        self._arrange()
+        self._tile()
         if deck is self.active:
             pane = deck.pane
-            self._body.screen.set_focus(pane.input if isinstance(pane, ConsolePane) else pane)
+            self.set_focus(pane.input if isinstance(pane, ConsolePane) else pane)
 
     def action_show(self, tab: str) -> None:
         self.bring_forward(tab)
@@ -223,28 +228,56 @@ class Workbench(App[None]):
         deck = self.decks[id_]
         self.action_show(deck.next_tab if deck is self.active else deck.tab)
 
-    def action_focus_next(self) -> None:
-        self._turn_to_deck(1)
-
-    def action_focus_previous(self) -> None:
-        self._turn_to_deck(-1)
-
-    def _turn_to_deck(self, offset: int) -> None:
-        if len(self.screen_stack) == 1:
+    def turn_to_deck(self, offset: int) -> None:
+        if len(self.app.screen_stack) == 1:
             decks = list(self.decks.values())
             self.action_show(decks[(decks.index(self.active) + offset) % len(decks)].tab)
 
     def action_maximise(self) -> None:
         self.maximised = not self.maximised
-        self._arrange()
+        self._tile()
         self.follow()
 
-    def on_resize(self, event: events.Resize) -> None:
-        self.call_later(self._rearrange)
+    def action_tour(self, direction: int) -> None:
+        if self.tour_panel is None:
+            raise Stuck("No tour is playing. `gradwalk demo` lists some.")
+        self.tour_panel.advance(direction)
+        self.show_stop()
 
-    def _rearrange(self) -> None:
+    def show_stop(self) -> None:
+        assert self.tour_panel
+        stop, last = self.tour_panel.stop, len(self.session.recording) - 1
+        self.go(Position(min(self.tour_panel.step, last)))
+        self.decks["source"].show("source")
+        self.bring_forward(stop.view or self.session.cursor.step.phase, focus=False)
+        if stop.pane != "graph":
+            self.bring_forward(stop.pane, focus=False)
+        self.follow()
+        self.set_focus(self.tour_panel)
+
+    def action_next_view(self) -> None:
+        shown = self.decks["graph"].display and self.decks["graph"].pane is self.canvas
+        self.action_show(VIEWS[(VIEWS.index(self.view) + shown) % len(VIEWS)])
+
+    async def action_graph(self, action: str) -> None:
+        self.bring_forward(self.view, focus=False)
+        self.follow()
+        await self.canvas.run_action(action)
+
+    async def action_slice(self) -> None:
+        self.session.selected_value()
+        self.action_show("table")
+
+        async def accept(text: str) -> None:
+            self.table.cut(text)
+
+        hint = "Indices as in Python, leaving at most two dimensions: 0, :, 2:10"
+        await self.app.push_screen(Prompt("Slice", hint, text=self.table.slice_text, accept=accept))
+
+    def retile(self) -> None:
+        """Lays the decks out again and redraws them, keeping the message."""
         message = self.message
-        self._arrange()
+        self._tile()
         self.follow(*(message[0] if message else ()))
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
@@ -264,9 +297,9 @@ class Workbench(App[None]):
     def on_graph_canvas_drawn(self, event: GraphCanvas.Drawn) -> None:
         tree = self.decks["run"]
         self._picture_width, shown = event.width, tree.display
-        self._arrange()
+        self._tile()
         if tree.display and not shown:
-            self._rearrange()
+            self.retile()
 
     def on_graph_canvas_selected(self, event: GraphCanvas.Selected) -> None:
         if event.step != NONE:
@@ -277,8 +310,10 @@ class Workbench(App[None]):
         for id_, deck in self.decks.items():
             name = (deck.tab if id_ == "lists" else id_).capitalize()
             ink = "chosen bold" if deck is self.active else ""
-            buttons.append(Button(deck.key, f"[{name}]" if ink else name, f"deck('{id_}')", ink))
-        return buttons, [Button("z", "restore", "maximise")] if self.maximised else []
+            buttons.append(
+                Button(deck.key, f"[{name}]" if ink else name, f"workbench.deck('{id_}')", ink)
+            )
+        return buttons, [Button("z", "restore", "workbench.maximise")] if self.maximised else []
 
     def _footer_buttons(self) -> tuple[list[Button], list[Button]]:
-        return frame.footer(touring=self.tour_panel is not None)
+        return captions.footer(touring=self.tour_panel is not None)

@@ -2,7 +2,7 @@ import pytest
 
 from gradwalk.viz.cursor import Stuck
 from gradwalk.viz.cursor.breakpoints import parse_breakpoint
-from gradwalk.viz.cursor.search import Catalogue
+from gradwalk.viz.cursor.search import search
 from support import record_case
 from support.graphs import TRAINING, recorded
 from support.ui import DOUBLING, where
@@ -10,7 +10,7 @@ from support.ui import DOUBLING, where
 
 def hits(recording, text):
     """Every hit, which must be the same with time and against it."""
-    point = parse_breakpoint(text, Catalogue(recording), next(iter(recording.run.sources)))
+    point = parse_breakpoint(recording, text, next(iter(recording.run.sources)))
     found = {1: [-1], -1: [len(recording)]}
     for direction, steps in found.items():
         while (step := point.next_hit(recording, steps[-1], direction)) is not None:
@@ -65,6 +65,6 @@ def test_a_bad_breakpoint_gets_a_message(text):
 
 
 def test_search_ranks_whole_names_first():
-    found = Catalogue(recorded(DOUBLING)).search("H")
-    assert (found[0].kind, found[0].name) == ("variable", "h")
-    assert "script.py:6  h = z.relu()" in [entry.name for entry in found]
+    found = search(recorded(DOUBLING), "H")
+    assert (found[0].kind, found[0].text) == ("variable", "h")
+    assert "script.py:6  h = z.relu()" in [entry.text for entry in found]

@@ -1,7 +1,7 @@
 import pytest
 
+from gradwalk.tracer.query.counterparts import counterpart
 from gradwalk.viz.cursor import Cursor, Position, Stuck, moves
-from gradwalk.viz.cursor.counterparts import counterpart
 from support import record_case, record_source
 from support.graphs import TRAINING, recorded
 from support.ui import DOUBLING, where
@@ -48,11 +48,11 @@ def test_mirror_goes_there_and_back():
     for step in range(len(recording)):
         phase, op, *within = where(recording, step)
         if phase == "forward" and op in ("mul", "tanh"):
-            backward = moves.mirror(recording, step)
+            backward = moves.to_mirror(recording, step)
             assert where(recording, backward) == ("backward", op, *within)
-            assert moves.mirror(recording, backward) == step
+            assert moves.to_mirror(recording, backward) == step
     with pytest.raises(Stuck, match="autograd did not track it"):
-        moves.mirror(recording, find(recording, "forward", "ones"))
+        moves.to_mirror(recording, find(recording, "forward", "ones"))
 
 
 def test_next_goes_over_a_module_and_step_goes_in():

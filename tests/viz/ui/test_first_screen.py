@@ -7,7 +7,7 @@ import pytest
 from gradwalk.tracer.store import store as recording_module
 from gradwalk.viz.cli.demo import EXAMPLES
 from gradwalk.viz.tours import load_tour
-from gradwalk.viz.ui import background
+from gradwalk.viz.ui.state import background
 from support import record_case, record_file, record_source
 from support.graphs import LSTM, LSTM_CELL, TRANSFORMER, recorded, step_of
 from support.ui import DOUBLING, opened, piloted
@@ -29,7 +29,10 @@ async def test_an_lstm_cell_and_a_transformer_layer_are_seen_whole(name):
         graph = user.text("graph")
         assert [text for text in expected if text not in graph] == []
         assert "more" not in graph or source is TRANSFORMER
-        assert user.app.decks["source"].display and user.app.decks["values"].display
+        assert (
+            user.app.workbench.decks["source"].display
+            and user.app.workbench.decks["values"].display
+        )
 
 
 @piloted
@@ -60,7 +63,7 @@ async def test_the_joint_demo_shows_all_of_f_and_df():
         shown, graphs = user.text("graph"), recording.run.graphs[0]
         assert all(line in shown for key in ("f", "backward") for line in graphs[key].splitlines())
         await user.press(".")
-        assert user.app.decks["lists"].display
+        assert user.app.workbench.decks["lists"].display
 
 
 @piloted

@@ -176,8 +176,8 @@ async def test_space_plays_up_to_a_breakpoint_and_any_key_pauses():
         await user.answer("B", "relu")
         await user.press("space")
         async with asyncio.timeout(60):
-            while user.app.player:
+            while user.app.navigator.player:
                 await asyncio.sleep(0.05)
         assert user.where == ("forward", "relu", 0)
         await user.press("space", "g")
-        assert user.app.player is None and user.step.id == 0
+        assert user.app.navigator.player is None and user.step.id == 0

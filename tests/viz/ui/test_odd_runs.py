@@ -43,7 +43,7 @@ async def test_every_pane_draws_every_step(name):
     async with opened(recording) as user:
         panes = list(user.app.query(Pane))
         for step in range(len(recording)):
-            user.app.go(Position(step))
+            user.app.workbench.go(Position(step))
             for pane in panes:
                 pane.follow()
                 pane.drawn_size = Size(60, 14)

@@ -1,8 +1,8 @@
 import pytest
 
 from gradwalk.viz.tours.tour import Stop, Tour
-from gradwalk.viz.ui import background
 from gradwalk.viz.ui.keys import ALL_COMMANDS
+from gradwalk.viz.ui.state import background
 from support import record_case, record_source
 from support.graphs import LSTM, TRAINING, recorded, step_of
 from support.ui import DOUBLING, LARGE, SMALL, opened, piloted
@@ -36,7 +36,7 @@ async def test_the_tree_folds_and_jumps():
 @piloted
 async def test_the_graph_changes_view_opens_and_takes_clicks():
     async with opened(record_case("scan_particle_drag")) as user:
-        canvas = user.app.canvas
+        canvas = user.app.workbench.canvas
 
         def nodes():
             return len(canvas.drawing.structure.nodes)
@@ -71,7 +71,7 @@ async def test_the_graph_changes_view_opens_and_takes_clicks():
 async def test_a_wide_graph_takes_the_trees_room():
     recording = recorded(LSTM)
     async with opened(recording, at=step_of(recording, "tanh_backward", "backward", 2)) as user:
-        assert not user.app.decks["run"].display
+        assert not user.app.workbench.decks["run"].display
         assert user.text("graph").count("∇sigmoid") == 3
         await user.press("1")
         assert "▶" in user.text("run")
@@ -81,7 +81,7 @@ async def test_a_wide_graph_takes_the_trees_room():
 async def test_the_timeline_shows_norms_and_branches_and_takes_clicks():
     async with opened(recorded(DOUBLING), at=3) as user:
         assert "▲ 8" in user.text("timeline") and "min 2" in user.text("timeline")
-        region = user.app.decks["timeline"].region
+        region = user.app.workbench.decks["timeline"].region
         await user.click(region.x + 1 + 15 + 2 * 4, region.y + 2)
         assert user.where == ("forward", "relu", 2) and "▲ 2" in user.text("timeline")
         await user.press("left")
@@ -149,10 +149,10 @@ async def test_the_source_runs_to_a_line_and_its_gutter_sets_breakpoints():
 @piloted
 async def test_a_small_or_maximised_screen_shows_one_deck():
     def shown():
-        return [id_ for id_, deck in user.app.decks.items() if deck.region.area]
+        return [id_ for id_, deck in user.app.workbench.decks.items() if deck.region.area]
 
     async with opened(recorded(DOUBLING), SMALL) as user:
-        for key, deck in zip("123456", user.app.decks, strict=True):
+        for key, deck in zip("123456", user.app.workbench.decks, strict=True):
             await user.press(key)
             assert shown() == [deck]
         await user.click_on("Source")
@@ -160,12 +160,12 @@ async def test_a_small_or_maximised_screen_shows_one_deck():
         assert shown() == ["values"]
         await user.pilot.resize_terminal(*LARGE)
         await user.settle()
-        assert shown() == list(user.app.decks)
+        assert shown() == list(user.app.workbench.decks)
         await user.press("z")
         assert shown() == ["values"]
         await user.press("z")
         await user.click_on("s step")
-        assert shown() == list(user.app.decks) and user.step.id == 1
+        assert shown() == list(user.app.workbench.decks) and user.step.id == 1
 
 
 @piloted

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from .channel import Run, assign_tracks
+from .channel import Jog, assign_tracks
 
 TOP, BOTTOM = 0, 1
 _ROUNDS = 4
@@ -98,9 +98,9 @@ def arrange(layers: list[Layer]) -> None:
         pin.x = x
 
 
-def route(upper: Layer, lower: Layer) -> list[tuple[Run, int]]:
+def route(upper: Layer, lower: Layer) -> list[tuple[Jog, int]]:
     above, below = columns(upper, BOTTOM), columns(lower, TOP)
-    return assign_tracks(Run(net, tuple(xs), tuple(below[net])) for net, xs in above.items())
+    return assign_tracks(Jog(net, tuple(xs), tuple(below[net])) for net, xs in above.items())
 
 
 def _cost(layers: list[Layer]) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Places a whole structure in cells. Each frame is laid out alone, then as one shape."""
+"""Places a whole structure in cells. Each box is laid out alone, then as one shape."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from functools import lru_cache
 from ...graph import NodeKind, Structure
 from .faces import MARGIN, Face, is_end, outlet_width
 from .glyphs import DOWN, LEFT, RIGHT, RISING_WIRE, UP, WIRE
+from .interior import Stretch, lay_interior
 from .layers import BOTTOM, TOP, Block, Pin, Shape
-from .sheet import Line, lay_sheet
 
 _ROOT = -1
 _ALIGNED = 40
@@ -23,13 +23,13 @@ class Layout:
     shapes: list[Shape]
     """One for each node."""
     labels: list[list[int]]
-    """For each node, where each outlet's label starts; for a frame, where its title does."""
+    """For each node, where each outlet's label starts; for a box, where its title does."""
     nets: list[tuple[int, int]]
     """The node and outlet at which each wire starts."""
     wires: list[dict[int, tuple[str, int]]]
     """For each row, the sign and the net in each column that a wire takes."""
     rows: list[list[int]]
-    """For each row, the nodes that reach it, frames before what they hold."""
+    """For each row, the nodes that reach it, boxes before what they hold."""
 
     def node_at(self, x: int, y: int) -> int:
         """The innermost node at a cell, or -1."""
@@ -49,18 +49,18 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
     for index, node in enumerate(nodes):
         children[node.parent].append(index)
 
-    lines: dict[int, list[Line]] = {}
-    for frame in reversed([index for index, node in enumerate(nodes) if node.open]):
-        sheet = lay_sheet(_blocks(structure, shapes, children[frame]), crossing[frame], rising)
-        pins = tuple([Pin(pin.net, pin.x + MARGIN) for pin in side] for side in sheet.pins)
-        start = _title_start([pin.x for pin in pins[TOP]], faces[frame].width)
-        width = max(sheet.width + 2 * MARGIN, start + faces[frame].width + 1)
-        shapes[frame] = Shape(frame, width, sheet.height + 2, (pins[TOP], pins[BOTTOM]))
-        lines[frame], labels[frame] = sheet.lines, [start]
-    sheet = lay_sheet(_blocks(structure, shapes, children[_ROOT]), ([], []), rising)
+    lines: dict[int, list[Stretch]] = {}
+    for box in reversed([index for index, node in enumerate(nodes) if node.open]):
+        interior = lay_interior(_blocks(structure, shapes, children[box]), crossing[box], rising)
+        pins = tuple([Pin(pin.net, pin.x + MARGIN) for pin in side] for side in interior.pins)
+        start = _title_start([pin.x for pin in pins[TOP]], faces[box].width)
+        width = max(interior.width + 2 * MARGIN, start + faces[box].width + 1)
+        shapes[box] = Shape(box, width, interior.height + 2, (pins[TOP], pins[BOTTOM]))
+        lines[box], labels[box] = interior.lines, [start]
+    interior = lay_interior(_blocks(structure, shapes, children[_ROOT]), ([], []), rising)
 
-    placed = list(sheet.lines)
-    rows: list[list[int]] = [[] for _ in range(sheet.height)]
+    placed = list(interior.lines)
+    rows: list[list[int]] = [[] for _ in range(interior.height)]
     for index, (node, shape) in enumerate(zip(nodes, shapes, strict=True)):
         if node.parent != _ROOT:
             shape.x += shapes[node.parent].x + MARGIN
@@ -71,14 +71,14 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
             _follow_pins(shape, faces[index], labels[index])
         for y in range(shape.y, shape.y + shape.height):
             rows[y].append(index)
-    wires = _cells(placed, sheet.height, rising)
-    return Layout(sheet.width, sheet.height, faces, shapes, labels, nets, wires, rows)
+    wires = _cells(placed, interior.height, rising)
+    return Layout(interior.width, interior.height, faces, shapes, labels, nets, wires, rows)
 
 
 def _shapes(
     structure: Structure, faces: tuple[Face, ...], nets: list[tuple[int, int]]
 ) -> tuple[list[Shape], list[list[int]], dict[int, tuple[list[int], list[int]]]]:
-    """Each node's shape and outlet labels, and the nets that cross each frame's top and bottom."""
+    """Each node's shape and outlet labels, and the nets that cross each box's top and bottom."""
     nodes, net_of = structure.nodes, {outlet: net for net, outlet in enumerate(nets)}
     shapes = [Shape(i, face.width, face.height) for i, face in enumerate(faces)]
     starts = [0 if is_end(node) else MARGIN for node in nodes]
@@ -106,9 +106,9 @@ def _shapes(
         enters = BOTTOM if faces[edge.source].rises else TOP
         pins = shapes[edge.target].pins[enters]
         pins.append(Pin(net, starts[edge.target] + 2 * len(pins), index=index))
-        left, entered = _frames(structure, edge.source), _frames(structure, edge.target)
-        for frame in left ^ entered:
-            side = crossing[frame][enters if frame in entered else 1 - enters]
+        left, entered = _boxes(structure, edge.source), _boxes(structure, edge.target)
+        for box in left ^ entered:
+            side = crossing[box][enters if box in entered else 1 - enters]
             if net not in side:
                 side.append(net)
     return shapes, labels, crossing
@@ -119,11 +119,11 @@ def _follow_pins(shape: Shape, face: Face, labels: list[int]) -> None:
         labels[pin.index] = pin.x
 
 
-def _frames(structure: Structure, node: int) -> set[int]:
-    frames = set()
+def _boxes(structure: Structure, node: int) -> set[int]:
+    boxes = set()
     while (node := structure.nodes[node].parent) != _ROOT:
-        frames.add(node)
-    return frames
+        boxes.add(node)
+    return boxes
 
 
 def _blocks(structure: Structure, shapes: list[Shape], children: list[int]) -> list[Block]:
@@ -149,7 +149,9 @@ def _title_start(pins: list[int], width: int) -> int:
     return start
 
 
-def _cells(lines: list[Line], height: int, rising: list[bool]) -> list[dict[int, tuple[str, int]]]:
+def _cells(
+    lines: list[Stretch], height: int, rising: list[bool]
+) -> list[dict[int, tuple[str, int]]]:
     ways: defaultdict[tuple[int, int, int], int] = defaultdict(int)
     for net, x0, y0, x1, y1 in lines:
         for x in range(x0, x1):

@@ -103,11 +103,11 @@ class GraphCanvas(Widget, can_focus=True):
         """Closes the innermost box around the current node."""
         if self.drawing and self._focus != NONE:
             nodes, marks = self.drawing.structure.nodes, self.drawing.marks
-            frame = nodes[self._focus].parent
-            while frame != NONE and not marks[frame].key:
-                frame = nodes[frame].parent
-            if frame != NONE:
-                self._set_open(frame, False)
+            box = nodes[self._focus].parent
+            while box != NONE and not marks[box].key:
+                box = nodes[box].parent
+            if box != NONE:
+                self._set_open(box, False)
 
     def action_toggle_open(self) -> None:
         if self.drawing and self._focus != NONE and self.drawing.marks[self._focus].key:

@@ -1,13 +1,13 @@
 """What is wrong with the run, and the chain of causes behind a value."""
 
 from ....tracer.analysis import Finding
-from ....tracer.query.names import value_name
+from ....tracer.query import value_name
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Position
-from ..labels import SEVERITY_MARKS, place_label, scope_label, site_label, step_label
 from ..widgets.lines import Line, fit, wrap
 from ..widgets.pane import Changed, Listing, Row, Rows, notice
+from .labels import SEVERITY_MARKS, place_label, scope_label, site_label, step_label
 
 _INDENT = ("   ", "")
 
@@ -62,15 +62,13 @@ class FindingsPane(Listing):
 
 
 def _details(finding: Finding, width: int) -> list[Line]:
-    facts = [("where", place_label(finding)), *finding.evidence, ("remedy", finding.remedy)]
-    facts = [(label, text) for label, text in facts if text]
-    label_width = min(max((len(label) for label, _ in facts), default=0), 24)
+    facts = [(*fact, "") for fact in (("where", place_label(finding)), *finding.evidence)]
+    facts = [fact for fact in (*facts, ("remedy", finding.remedy, "good")) if fact[1]]
+    label_width = min(max((len(label) for label, _, _ in facts), default=0), 24)
     return [
         line
-        for label, text in facts
-        for line in wrap(
-            text, width, "good" * (label == "remedy"), (f"   {fit(label, label_width)}  ", "muted")
-        )
+        for label, text, ink in facts
+        for line in wrap(text, width, ink, (f"   {fit(label, label_width)}  ", "muted"))
     ]
 
 
@@ -90,11 +88,11 @@ class WhyPane(Rows):
             return notice("Press w to ask why the selected value is what it is.")
         link = session.chain[index]
         name = value_name(recording, link.value) + (str(list(link.element)) if link.element else "")
-        line, operator = _maker(recording, link.step)
+        line, operator, ink = _maker(recording, link.step)
         spans = (
             ("▶" if index == session.link else " ", "accent"),
             (fit(line, 5), "muted"),
-            (fit(operator, 22) + " ", "gradient" if operator.startswith("∇") else "name"),
+            (fit(operator, 22) + " ", ink),
             (name, ""),
             (f" = {link.number}" if link.number else "", "fault" if link.fault else "bold"),
             (f"  ← {link.arithmetic}" if link.arithmetic else "", "accent"),
@@ -108,12 +106,13 @@ class WhyPane(Rows):
             self.post_message(Changed())
 
 
-def _maker(recording: Recording, id_: int) -> tuple[str, str]:
-    """A step's line, and its operator with the iteration: `:12` and `∇sqrt #2`."""
+def _maker(recording: Recording, id_: int) -> tuple[str, str, str]:
+    """A step's line, its operator with the iteration, and an ink: `:12`, `∇sqrt #2`."""
     if id_ == NONE:
-        return "", "from outside"
+        return "", "from outside", "name"
     step = recording.step(id_)
     is_backward = step.origin != NONE
     label = scope_label(recording, step.scope) if is_backward else step_label(recording, step)
     iteration = "".join(f" #{within.iteration}" for within in recording.within(step.scope)[-1:])
-    return f":{step.site.line}" if step.site else "", label + iteration
+    ink = "gradient" if step.phase == "backward" else "name"
+    return f":{step.site.line}" if step.site else "", label + iteration, ink

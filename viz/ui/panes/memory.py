@@ -1,21 +1,20 @@
-"""What each scope around the cursor saved for the backward."""
+"""What each scope around the cursor saved for the backward, in one training step."""
 
 from functools import partial
+from itertools import takewhile
 
-from ....tracer.query.names import value_name
+from ....tracer import query
+from ....tracer.query import SavedPart
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position
-from ...cursor.caching import per_recording
-from ...cursor.moves import forward_of
 from ...text.words import byte_size, tensor_type
-from ..labels import operator_name, scope_label
-from ..probes.saved import Part, saved_by
 from ..widgets.charts import beam
 from ..widgets.lines import fit
 from ..widgets.pane import Listing, Row, notice
+from .labels import scope_label
 
-_saved_by = per_recording(64)(saved_by)
+_MOST_PARTS = 12
 
 
 class MemoryPane(Listing):
@@ -24,37 +23,48 @@ class MemoryPane(Listing):
     _tree: list[Row] | None = None
 
     def build(self, width: int) -> list[Row]:
-        recording, step = self.session.recording, self.session.cursor.step.id
-        origin = forward_of(recording, step)
-        scope = int(recording.tables.steps.scope[origin if origin != NONE else step])
-        work = partial(_tree, recording, scope, width)
-        self.load((scope, width), work, partial(setattr, self, "_tree"), self.small_run)
+        recording = self.session.recording
+        step = query.first_run_of(recording, self.session.cursor.step.id)
+        scope, training = recording.scope_of(step), query.training_step_of(recording, step)
+        work = partial(_tree, recording, step, width)
+        key = (scope, training and training.number, width)
+        self.load(key, work, partial(setattr, self, "_tree"), self.small_run)
         return self._tree or [notice("Reading…")]
 
 
-def _tree(recording: Recording, scope: int, width: int) -> list[Row]:
-    path = recording.path(scope)
-    total = _saved_by(recording, 0).size
+def _stretch(recording: Recording, step: int) -> tuple[query.StepRange, str]:
+    """The training step around a step, or else all that lies between two; and a title for it."""
+    trainings, title = query.training_steps(recording), "saved for the backward"
+    if training := query.training_step_of(recording, step):
+        where = f" in training step {training.number:,}" * (len(trainings) > 1)
+        return (training.first, training.stop), title + where
+    first = max((training.stop for training in trainings if training.stop <= step), default=0)
+    stop = min((t.first for t in trainings if t.first > step), default=len(recording))
+    return (first, stop), title + " outside training" * bool(trainings)
 
-    def row(part: Part, depth: int, label: str, ink: str) -> Row:
+
+def _tree(recording: Recording, step: int, width: int) -> list[Row]:
+    scopes = map(recording.scope, recording.path(recording.scope_of(step)))
+    path = [scope.id for scope in takewhile(lambda scope: scope.phase == "forward", scopes)]
+    steps, title = _stretch(recording, step)
+    total = query.saved_bytes(recording, 0, steps)
+
+    def row(part: SavedPart, depth: int, label: str, ink: str) -> Row:
         line = (
             (f"{byte_size(part.size):>10} ", ""),
             (fit(beam(part.size / (total or 1), 12), 13), "accent"),
             (fit("  " * depth + label, max(width - 24, 8)), ink),
         )
-        return Row(line, Position(part.step, part.value))
+        return Row(line, Position(max(part.step, steps[0]), part.value))
 
-    before = [row(Part(0, NONE, 0, total), 0, "saved for the backward, parameters aside", "bold")]
+    before = [row(SavedPart(0, NONE, 0, total), 0, f"{title}, parameters aside", "bold")]
     after: list[Row] = []
     for depth, (parent, child) in enumerate(zip(path, [*path[1:], NONE], strict=True), 1):
-        saved = _saved_by(recording, parent)
-        parts, others = saved.parts, saved.others
+        parts, others = query.saved_parts(recording, parent, steps, _MOST_PARTS)
         if child != NONE and all(part.scope != child for part in parts):
-            own = Part(child, NONE, recording.scope(child).first, _saved_by(recording, child).size)
-            parts, others = (
-                sorted([*parts, own], key=lambda part: part.step),
-                others - bool(own.size),
-            )
+            size = query.saved_bytes(recording, child, steps)
+            own = SavedPart(child, NONE, recording.scope(child).first, size)
+            parts, others = sorted([*parts, own], key=lambda part: part.step), others - bool(size)
         rows = [row(part, depth, *_label(recording, part, child)) for part in parts]
         if others > 0:
             rows.append(
@@ -65,17 +75,13 @@ def _tree(recording: Recording, scope: int, width: int) -> list[Row]:
     return before + after
 
 
-def _label(recording: Recording, part: Part, open_scope: int) -> tuple[str, str]:
+def _label(recording: Recording, part: SavedPart, open_scope: int) -> tuple[str, str]:
     if part.scope == NONE:
-        type_ = tensor_type(recording.value(part.value).type)
-        saver = operator_name(recording, part.step)
-        return f"  {value_name(recording, part.value)}  {type_}  for {saver}", ""
+        type_ = tensor_type(recording.type(part.value))
+        saver = query.operator_name(recording.op(part.step))
+        return f"  {query.value_name(recording, part.value)}  {type_}  for {saver}", ""
     label = f"{'▾' if part.scope == open_scope else '▸'} {scope_label(recording, part.scope)}"
     call = recording.operator_call(part.scope)
-    if (
-        call
-        and call.differentiated_by == "core"
-        and recording.scope(part.scope).kind == ScopeKind.LOOP
-    ):
+    if call and call.differentiated_by == "core" and recording.kind(part.scope) == ScopeKind.LOOP:
         label += f"  residuals: {call.residuals}, {byte_size(call.residual_bytes)}"
     return label, "name"

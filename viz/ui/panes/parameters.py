@@ -1,19 +1,23 @@
-"""Each parameter's norm, and its gradient's in the pass at hand."""
+"""Each parameter's norm, its gradient's in the pass at hand, and what the update made of it."""
 
 import math
 from functools import partial
 
-from ....tracer.query.names import value_name
+from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Position
 from ...text.words import number, tensor_type
-from ..probes.gradients import Parameter, parameters, pass_at_hand
+from ..state.background import QUICK_ELEMENTS
 from ..widgets.charts import beam
-from ..widgets.lines import Span, fit
+from ..widgets.lines import Span, fit, fit_name
 from ..widgets.pane import Listing, Row, notice
+from .labels import moment_label
 
 _DECADES = 8
+_HEADINGS = ("‖value‖", "‖gradient‖", "‖update‖")
+_NUMBER, _STATE, _BEAM = 11, 15, 24
+"""The columns' widths. The type and the beam take only what the names leave."""
 
 
 class ParametersPane(Listing):
@@ -23,48 +27,62 @@ class ParametersPane(Listing):
 
     def build(self, width: int) -> list[Row]:
         recording = self.session.recording
-        pass_ = pass_at_hand(recording, self.session.cursor.step.id)
+        pass_ = query.pass_for(recording, self.session.cursor.step.id)
         if pass_ == NONE:
             return [notice("No backward pass ran.")]
+        quick = (
+            self.small_run
+            and sum(
+                recording.type(parameter.value).size
+                for parameter in query.parameters(recording, pass_)
+            )
+            <= QUICK_ELEMENTS
+        )
         work = partial(_table, recording, pass_, width)
-        self.load((pass_, width), work, partial(setattr, self, "_table"), self.small_run)
+        self.load((pass_, width), work, partial(setattr, self, "_table"), quick)
         return self._table or [notice("Reading…")]
 
 
 def _table(recording: Recording, pass_: int, width: int) -> list[Row]:
-    found = parameters(recording, pass_)
+    found, scope = query.parameters(recording, pass_), recording.scope(pass_)
     if not found:
         return [notice("This pass reached no parameter.")]
-    names = [value_name(recording, parameter.value) for parameter in found]
-    name_width = min(max(12, *map(len, names)), max(width - 48, 12))
-    norms = [_norm(recording, parameter.gradient) for parameter in found]
+    title = moment_label(recording, min(scope.first, len(recording) - 1)) or f"pass {scope.index}"
+    names = [query.value_name(recording, parameter.value) for parameter in found]
+    room = width - 1 - len(_HEADINGS) * _NUMBER - _STATE
+    name_width = min(max(map(len, [title, *names])), max(room, 12))
+    types = [f"  {tensor_type(recording.type(parameter.value))}" for parameter in found]
+    type_width = max(map(len, types))
+    type_width *= name_width + type_width <= room
+    beam_width = min(max(room - name_width - type_width - 1, 0), _BEAM)
+    norms = [p.gradient.norm(recording) if p.gradient else None for p in found]
     largest = max((norm for norm in norms if norm and math.isfinite(norm)), default=1)
-    title = fit(f"pass {recording.scope(pass_).index}", name_width)
-    rows = [Row(((f" {title}  {'type':14}{'‖value‖':>10}{'‖gradient‖':>12}  log scale", "muted"),))]
-    for parameter, name, norm in zip(found, names, norms, strict=True):
+    heading = " " + fit(title, name_width) + fit("  type", type_width)
+    heading += "".join(text.rjust(_NUMBER) for text in _HEADINGS) + fit("  state", _STATE)
+    rows = [Row(((heading + " log scale" * (beam_width >= 9), "muted"),))]
+    for parameter, name, type_, norm in zip(found, names, types, norms, strict=True):
+        value, gradient = parameter.value, parameter.gradient
         level = 1 + math.log10(norm / largest) / _DECADES if norm and math.isfinite(norm) else 0
-        own = _norm(recording, parameter.value)
-        text, ink = _gradient_label(parameter, norm)
+        is_trained = parameter.state == query.ParameterState.TRAINED
         line = (
-            (f" {fit(name, name_width)}  ", "name"),
-            (fit(tensor_type(recording.value(parameter.value).type), 14), "muted"),
-            (f"{'' if own is None else number(own):>10}", ""),
-            (f"{text:>12}  ", ink),
-            (beam(max(level, 0), min(width - name_width - 42, 24)), "gradient"),
+            (f" {fit_name(name, name_width)}", "name"),
+            (fit(type_, type_width), "muted"),
+            _cell(query.norm(recording, value), True),
+            _cell(norm, gradient is not None),
+            _cell(query.distance_moved(recording, parameter), parameter.updated != NONE),
+            (
+                fit(f"  {parameter.state.replace('_', ' ')}", _STATE),
+                "muted" if is_trained else "accent",
+            ),
+            (f" {beam(max(level, 0), beam_width)}" if beam_width else "", "gradient"),
         )
-        shown = parameter.gradient if parameter.gradient != NONE else parameter.value
-        rows.append(Row(line, Position(parameter.step, shown)))
+        rows.append(Row(line, Position(parameter.step, gradient.parts[-1] if gradient else value)))
     return rows
 
 
-def _norm(recording: Recording, value: int) -> float | None:
-    statistics = recording.value(value).statistics if value != NONE else None
-    return statistics.norm if statistics else None
-
-
-def _gradient_label(parameter: Parameter, norm: float | None) -> Span:
+def _cell(norm: float | None, exists: bool) -> Span:
     if norm is None:
-        return (
-            (f"{parameter.shares} shares", "muted") if parameter.shares > 1 else ("none", "accent")
-        )
-    return (number(norm), "") if math.isfinite(norm) else (f"✗ {number(norm)}", "fault")
+        return ("not kept" if exists else "none").rjust(_NUMBER), "muted"
+    if math.isfinite(norm):
+        return number(norm).rjust(_NUMBER), ""
+    return f"✗ {number(norm)}".rjust(_NUMBER), "fault"

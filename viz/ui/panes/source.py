@@ -5,15 +5,14 @@ from functools import lru_cache, partial
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from ....tracer.query import source_lines
+from ....tracer.query import OnLine, source_lines
 from ....tracer.store import Site
-from ...cursor import Breakpoint, Position, places
-from ...cursor.scanning import find_step
-from ..background import in_thread
-from ..labels import site_label
-from ..session import Session
+from ...cursor import Breakpoint, Position
+from ..state.background import in_thread
+from ..state.session import Session
 from ..widgets.lines import Line, fit_line, folded, width_of
 from ..widgets.pane import Changed, Row, Rows, notice
+from .labels import site_label
 
 _INKS = (
     (Comment, "muted"),
@@ -43,9 +42,9 @@ class SourcePane(Rows):
         """The index of the line at each height."""
 
     @property
-    def line(self) -> places.Line:
+    def line(self) -> OnLine:
         """The line that the user has chosen, which is the cursor's until they move."""
-        return places.Line(self.file, self.chosen + 1)
+        return OnLine(self.file, self.chosen + 1)
 
     def follow(self) -> None:
         site = self.session.site
@@ -85,7 +84,7 @@ class SourcePane(Rows):
         return Row(tuple((part.replace("\t", "    "), ink) for part, ink in code), fixed=gutter)
 
     def _mark(self, line: int) -> tuple[str, str]:
-        points = self.session.breakpoints.on_line(places.Line(self.file, line))
+        points = self.session.breakpoints.on_line(OnLine(self.file, line))
         if points:
             return "●" if any(point.enabled for point in points) else "○", "fault"
         for finding in self.session.problems:
@@ -149,15 +148,15 @@ class SourcePane(Rows):
             self.chosen = self._numbers[y]
             self.redraw()
             if x < self._gutter:
-                self.app.call_later(self.app.run_action, "toggle_breakpoint")
+                self.app.call_later(self.app.run_action, "navigator.toggle_breakpoint")
 
     async def action_choose(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         recording, step = self.session.recording, self.session.cursor.step.id
-        hits = partial(Breakpoint((self.line,)).hits, recording)
+        find = partial(Breakpoint((self.line,)).next_hit, recording)
 
         def nearest() -> int | None:
-            later = find_step(recording, hits, step + 1, 1)
-            return later if later is not None else find_step(recording, hits, step, -1)
+            later = find(step, 1)
+            return later if later is not None else find(step + 1, -1)
 
         found = await in_thread(nearest)
         if found is None:

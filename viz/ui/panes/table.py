@@ -12,11 +12,11 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Stuck
 from ...text.words import tensor_type
-from ..background import QUICK_ELEMENTS
-from ..labels import element_label, name_at
-from ..probes.slices import Plane, first_fault, parse_plane, plane_through
+from ..state.background import QUICK_ELEMENTS
+from ..state.slices import Plane, first_fault, parse_plane, plane_through
 from ..widgets.lines import Line, justify
 from ..widgets.pane import Pane, notice
+from .labels import element_label
 
 _Read = tuple[NDArray[Any] | None, tuple[int, ...] | None]
 _HEADER = 3
@@ -80,7 +80,7 @@ class TablePane(Pane):
         recording, id_, array = self.session.recording, self.session.cursor.value, self._array
         if id_ == NONE:
             return [notice("This step has no tensor.").line]
-        value, name = recording.value(id_), name_at(recording, self.session.cursor.step.id, id_)
+        value, name = recording.value(id_), self.session.name_of(id_)
         if array is None:
             problem = "Reading…" if value.kept else "Its elements were not kept."
             return [notice(problem if value.type.size else "It has no elements.").line]

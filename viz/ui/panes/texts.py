@@ -4,13 +4,13 @@ from bisect import bisect_right
 from functools import partial
 from typing import NamedTuple
 
+from ....tracer.query import nearest_operator_call
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, ScopeKind
+from ....tracer.store import NONE
 from ...cursor import Position
-from ...cursor.scanning import scopes_around
-from ..labels import scope_label
 from ..widgets.lines import wrap
 from ..widgets.pane import Listing, Row, Rows, notice
+from .labels import scope_label
 
 _GRAPH_TITLES = {"f": "f", "backward": "df", "forward": "forward", "joint": "joint"}
 """What really ran comes first."""
@@ -81,7 +81,7 @@ class CodePane(Listing):
 
     def build(self, width: int) -> list[Row]:
         recording = self.session.recording
-        scope = _nearest_call(recording, self.session.cursor.step.id)
+        scope = nearest_operator_call(recording, self.session.cursor.step.id)
         call = recording.operator_call(scope) if scope != NONE else None
         if call is None:
             return [
@@ -104,17 +104,3 @@ class CodePane(Listing):
 
     def action_travel(self, rows: int) -> None:
         self.wheel(rows)
-
-
-def _nearest_call(recording: Recording, step: int) -> int:
-    kinds = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)
-    around = [row for row in scopes_around(recording, step, *kinds) if recording.operator_call(row)]
-    if around:
-        with_graphs = [
-            r for r in around if (call := recording.operator_call(r)) and call.graphs != NONE
-        ]
-        return (with_graphs or around)[-1]
-    scopes = recording.tables.scopes
-    calls = ((scopes.kind == kinds[0]) | (scopes.kind == kinds[1])) & (scopes.detail != NONE)
-    rows = calls.nonzero()[0]
-    return int(rows[abs(scopes.first[rows] - step).argmin()]) if len(rows) else NONE

@@ -1,18 +1,20 @@
 """Gradient norms across a loop's iterations, and the loss across training steps."""
 
+from bisect import bisect_left
 from functools import partial
 
+import numpy as np
+
+from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position, Stuck, moves
-from ...cursor.scanning import scopes_around
-from ..background import in_thread
-from ..labels import scope_label
-from ..probes.series import Chart, loop_chart, training_chart, training_index
-from ..session import Session
+from ..state.background import in_thread
+from ..state.session import Session
 from ..widgets.lines import Line
 from ..widgets.pane import Changed, Listing, Row, notice
-from ..widgets.plots import LABEL_WIDTH, Plot, plot_lines, plot_of
+from ..widgets.plots import LABEL_WIDTH, Chart, Curve, Plot, plot_lines, plot_of
+from .labels import scope_label
 
 _TALLEST_BAR = 8
 
@@ -25,17 +27,18 @@ class TimelinePane(Listing):
         self._plots: dict[int, Plot] | None = None
         """By the loop's row; the training steps are under -1."""
         self._owners: list[int] = []
-        self._loop = NONE
+        self._loops: dict[int, int] = {}
+        """The loops around the nearest one, innermost first: each visit by its forward's row."""
 
     def follow(self) -> None:
-        self._loop = moves.nearest_loop(self.session.recording, self.session.cursor.step.id)
+        recording = self.session.recording
+        path = recording.path(moves.nearest_loop(recording, self.session.cursor.step.id))
+        around = map(recording.scope, reversed(path))
+        self._loops = {scope.original: scope.id for scope in around if scope.kind == ScopeKind.LOOP}
         self.redraw()
 
     def build(self, width: int) -> list[Row]:
-        recording = self.session.recording
-        scopes = recording.tables.scopes
-        loops = [r for r in recording.path(self._loop) if scopes.kind[r] == ScopeKind.LOOP]
-        originals = tuple(int(scopes.original[loop]) for loop in reversed(loops))
+        recording, originals = self.session.recording, tuple(self._loops)
         size = (max(width - LABEL_WIDTH - 1, 1), self.size.height)
         work = partial(_plots, recording, originals, *size)
         self.load((originals, size), work, partial(setattr, self, "_plots"), self.small_run)
@@ -54,26 +57,24 @@ class TimelinePane(Listing):
     def _index_of(self, owner: int, step: int) -> int:
         recording = self.session.recording
         if owner == NONE:
-            return training_index(recording, step)
-        scopes = recording.tables.scopes
-        around = scopes_around(recording, step, ScopeKind.ITERATION)
-        own = [row for row in around if scopes.original[scopes.parent[row]] == owner]
-        return int(scopes.index[own[0]]) if own else NONE
+            training = query.training_step_of(recording, step)
+            return bisect_left(query.training_steps(recording), training[:1]) if training else NONE
+        around = map(recording.scope, query.enclosing(recording, step, ScopeKind.ITERATION))
+        return next((i.index for i in around if recording.scope(i.parent).original == owner), NONE)
 
     def _plot_lines(self, owner: int, plot: Plot) -> list[Line]:
         session = self.session
         title = "training step" if owner == NONE else scope_label(session.recording, owner)
-        errors = [self._index_of(owner, step) for step in session.faults.errors.tolist()]
+        errors = [self._index_of(owner, step) for step in session.errors]
         return plot_lines(plot, title, self._index_of(owner, session.cursor.step.id), errors)
 
     async def _go(self, owner: int, index: int) -> None:
         recording, step = self.session.recording, self.session.cursor.step.id
         if owner == NONE:
-            find = partial(moves.training_step, recording, step, index)
+            number = query.training_steps(recording)[index].number
+            find = partial(moves.numbered_training_step, recording, step, number)
         else:
-            scopes = recording.tables.scopes
-            loop = next(row for row in recording.path(self._loop) if scopes.original[row] == owner)
-            find = partial(moves.numbered_iteration, recording, step, loop, index)
+            find = partial(moves.numbered_iteration, recording, step, self._loops[owner], index)
         try:
             self.jump(Position(await in_thread(find)))
         except Stuck as stuck:
@@ -94,7 +95,7 @@ class TimelinePane(Listing):
 
 
 def has_timeline(recording: Recording) -> bool:
-    return len(recording.tables.training_steps) > 1 or moves.nearest_loop(recording, 0) != NONE
+    return len(query.training_steps(recording)) > 1 or moves.nearest_loop(recording, 0) != NONE
 
 
 def _plots(
@@ -103,14 +104,14 @@ def _plots(
     """The innermost of the loops that has something to show, then the training steps."""
     charts: dict[int, Chart] = {}
     for loop in loops:
-        chart = loop_chart(recording, loop)
+        chart = _loop_chart(recording, loop)
         if chart.series or chart.branches is not None:
             charts[loop] = chart
             break
     # Two lone passes are not worth the loop's room.
-    if len(recording.tables.training_steps) > 1 + len(charts):
-        charts[NONE] = training_chart(recording)
-    if loops and not charts and len((chart := loop_chart(recording, loops[0])).positions):
+    if len(query.training_steps(recording)) > 1 + len(charts):
+        charts[NONE] = _training_chart(recording)
+    if loops and not charts and len((chart := _loop_chart(recording, loops[0])).positions):
         charts[loops[0]] = chart
     room = height - sum(
         1 + (chart.branches is not None) + bool(chart.note) for chart in charts.values()
@@ -118,3 +119,24 @@ def _plots(
     count = sum(len(chart.series) for chart in charts.values())
     bar_height = min(max(room // max(count, 1), 1), _TALLEST_BAR)
     return {owner: plot_of(chart, width, bar_height) for owner, chart in charts.items()}
+
+
+def _training_chart(recording: Recording) -> Chart:
+    trainings = query.training_steps(recording)
+    losses = Curve.of("loss", [training.loss for training in trainings])
+    norms = Curve.of("‖gradient‖", [training.gradient_norm for training in trainings])
+    return Chart(np.array([training.number for training in trainings]), [losses, norms])
+
+
+def _loop_chart(recording: Recording, loop: int) -> Chart:
+    trips = query.trip_count(recording, loop)
+    curves = (Curve.of(f"‖∇{c.name}‖", c.grad_norms) for c in query.carries(recording, loop))
+    series = [curve for curve in curves if curve.present.any()]
+    visits = map(recording.scope, recording.visits(loop).tolist())
+    passes = {query.pass_of(recording, visit.id) for visit in visits if visit.phase == "backward"}
+    note = f"In the first of {len(passes)} passes through it:" if series and len(passes) > 1 else ""
+    choices, signs = query.choices_in(recording, loop), np.full(trips, " ")
+    for number, choice in choices:
+        sign = str(choice.taken)[0] if choice.taken < 10 else "+"
+        signs[number] = sign if signs[number] in (" ", sign) else "*"
+    return Chart(np.arange(trips), series, signs if choices else None, note)

@@ -8,15 +8,15 @@ from textual.content import Content
 from ...cursor import Stuck
 from ...text.words import plain
 from ...tours.tour import Stop, Tour
-from ..session import Session
+from ..state.session import Session
 from ..widgets.lines import Line, wrap
 from ..widgets.pane import Pane
 
-_FRAME_WIDTH, _FRAME_HEIGHT = 4, 2
+_BORDER_WIDTH, _BORDER_HEIGHT = 4, 2
 
 
 class TourPanel(Pane):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "app.tour(1)")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "workbench.tour(1)")]
 
     def __init__(self, session: Session, tour: Tour) -> None:
         super().__init__(session)
@@ -69,14 +69,14 @@ class TourPanel(Pane):
 
     def _fit(self) -> None:
         """As tall as the stop will be with its answer, so that answering moves nothing."""
-        lines = _text(self.stop, self.app.size.width - _FRAME_WIDTH, answered=True)
-        self.styles.height = max(len(lines), 2) + _FRAME_HEIGHT
+        lines = _text(self.stop, self.app.size.width - _BORDER_WIDTH, answered=True)
+        self.styles.height = max(len(lines), 2) + _BORDER_HEIGHT
 
     def draw(self, width: int, height: int) -> list[Line]:
         return _text(self.stop, width, self.answered)
 
     def clicked(self, x: int, y: int) -> None:
-        self.app.call_later(self.app.run_action, "tour(1)")
+        self.app.call_later(self.app.run_action, "workbench.tour(1)")
 
 
 def _text(stop: Stop, width: int, answered: bool) -> list[Line]:

@@ -5,16 +5,16 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ....tracer.query import Pair, pair_of
+from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, Event, Operand, OperandFlag, ScopeKind, StepFlag, rows_of
+from ....tracer.store import NONE, Event, Operand, OperandFlag, ScopeKind, StepFlag
 from ...cursor import Position
-from ...text.words import number, tensor_type
-from ..background import QUICK_ELEMENTS
-from ..labels import call_label, element_label, magnitude, name_at, scope_label
+from ...text.words import tensor_type
+from ..state.background import QUICK_ELEMENTS
 from ..widgets.charts import heat_map, histogram, real_numbers
-from ..widgets.lines import Line, fit, fit_line, wrap
+from ..widgets.lines import Line, fit_line, fit_name, wrap
 from ..widgets.pane import Changed, Listing, Row, notice
+from .labels import call_label, element_label, measured, scope_label
 
 _MOST_OPERANDS = 8
 _FEW_ELEMENTS = 4
@@ -38,10 +38,10 @@ class ValuesPane(Listing):
         rows = [Row(line) for line in self._heading(width)] + self._operands(width)
         if cursor.value == NONE:
             return rows
-        pair = pair_of(recording, cursor.value, cursor.step.id)
+        pair = query.pair_of(recording, cursor.value, cursor.step.id)
         if self.session.predicting and pair.value == cursor.value:
-            pair = Pair(pair.value, NONE)
-        name = name_at(recording, cursor.step.id, pair.value)
+            pair = query.Pair(pair.value, NONE)
+        name = self.session.name_of(pair.value)
         room = self.drawn_size.height - len(rows) - 2
         work = partial(_side_by_side, recording, pair, name, cursor.value, width, room)
         quick = recording.value(cursor.value).type.size <= QUICK_ELEMENTS
@@ -56,10 +56,10 @@ class ValuesPane(Listing):
         if step.op == Event.RAISE:
             error = f"{step.arguments.get('type')}: {step.arguments.get('message')}"
             return wrap(error, width, "", (" ✗ ", "fault"))
-        lines = wrap(call_label(recording, step)[: 3 * width], width, "bold", (" ", ""))
+        lines = wrap(call_label(step, self.session.name_of)[: 3 * width], width, "bold", (" ", ""))
         if step.op in _EVENTS:
             lines = wrap(_EVENTS[step.op], width, "bold", (" ", ""))
-        if recording.tables.scopes.kind[step.scope] == ScopeKind.OPERATOR:
+        if recording.kind(step.scope) == ScopeKind.OPERATOR:
             operator = (f" {scope_label(recording, step.scope)}", "gradient")
             if step.op == Event.PASS_ON:
                 return [(operator, (" needs no arithmetic", "muted"))]
@@ -79,19 +79,22 @@ class ValuesPane(Listing):
         selected = values.index(cursor.value) if cursor.value in values else NONE
         first = max(min(selected - _MOST_OPERANDS // 2, len(operands) - _MOST_OPERANDS), 0)
         shown = operands[first : first + _MOST_OPERANDS]
-        names = [name_at(recording, cursor.step.id, operand.value) for operand in shown]
-        types = [tensor_type(recording.value(operand.value).type) for operand in shown]
+        cells = [measured(recording.value(o.value), self.session.name_of(o.value)) for o in shown]
+        types = [tensor_type(recording.type(operand.value)) for operand in shown]
         type_width = max(map(len, types), default=0)
-        name_width = min(max(map(len, names), default=0), max(width - type_width - 19, 8))
+        number_width = max((len(text) for _, (text, _) in cells), default=0)
+        longest = max((len(name) for name, _ in cells), default=0)
+        name_width = min(longest, max(width - type_width - number_width - 8, 8))
         rows = []
-        for operand, name, type_ in zip(shown, names, types, strict=True):
+        for operand, (name, (text, ink)), type_ in zip(shown, cells, types, strict=True):
             chosen = operand.value == cursor.value
+            is_gradient = query.primal_at(recording, operand.value, cursor.step.id) != NONE
             line = (
                 ("▶" if chosen else " ", "accent"),
                 ("out " if OperandFlag.OUTPUT in operand.flags else "in  ", "muted"),
-                (fit(name, name_width), "gradient" if name.startswith("∇") else "name"),
-                (f"  {type_:{type_width}}  ", "muted"),
-                magnitude(recording.value(operand.value)),
+                (fit_name(name, name_width), "gradient" if is_gradient else "name"),
+                (f" {text:{number_width}}", ink),
+                (f"  {type_:{type_width}}", "muted"),
                 (f"  {self._remark(operand)}".rstrip(), "accent"),
             )
             line = self.highlight(line, width) if chosen else line
@@ -111,11 +114,8 @@ class ValuesPane(Listing):
             return "overwritten"
         saved = OperandFlag.SAVED in operand.flags
         if step.origin != NONE and OperandFlag.OUTPUT not in operand.flags:
-            operands = session.recording.tables.operands
-            saved = (
-                operand.value
-                in operands.value[rows_of(operands.step, step.origin, step.origin + 1)]
-            )
+            inputs, outputs, _ = query.operands(session.recording, step.origin)
+            saved = operand.value in inputs or operand.value in outputs
         return "saved" if saved else ""
 
     def action_travel(self, rows: int) -> None:
@@ -131,7 +131,7 @@ class ValuesPane(Listing):
 
 
 def _side_by_side(
-    recording: Recording, pair: Pair, name: str, selected: int, width: int, room: int
+    recording: Recording, pair: query.Pair, name: str, selected: int, width: int, room: int
 ) -> list[Line]:
     columns = [(pair.value, name, "name")]
     if pair.gradient != NONE:
@@ -156,27 +156,26 @@ def _describe(recording: Recording, id_: int, ink: str, width: int, room: int) -
     if value.type.size == 0:
         return [(("no elements", "muted"),)]
     if (value.type.size == 1 and not value.type.dtype.startswith("complex")) or not statistics:
-        return [(magnitude(value),)]
+        return [(measured(value, "")[1],)]
     faults = [
         f"{n:,} {kind}" for n, kind in ((statistics.nans, "NaN"), (statistics.infs, "inf")) if n
     ]
-    lines: list[Line] = [_fact("norm", number(statistics.norm, 4))]
+    lines = [_fact("norm", np.float64(statistics.norm))] * value.type.is_inexact
     if faults:
         lines = [((f"✗ {', '.join(faults)}", "fault"), (f" of {value.type.size:,}", "muted"))]
     if statistics.nans + statistics.infs < value.type.size:
         facts = {"mean": statistics.mean, "min": statistics.minimum, "max": statistics.maximum}
-        lines += [_fact(label, number(fact, 4)) for label, fact in facts.items()]
+        lines += [_fact(label, np.float64(fact)) for label, fact in facts.items()]
     array = recording.array(id_)
     if array is None:
         return [*lines, (("elements not kept", "muted"),)]
     numbers = real_numbers(array).reshape(array.shape or 1)
     if array.size <= _FEW_ELEMENTS:
-        lines = lines[:1]
-        elements = np.ndenumerate(array)
-        return [*lines, *(_fact(str(list(at)), element_label(item)) for at, item in elements)]
+        elements = (_fact(str(list(at)), item) for at, item in np.ndenumerate(array))
+        return [*lines[: value.type.is_inexact], *elements]
     lines += histogram(numbers.ravel(), width, ink)
     return [*lines, *heat_map(numbers, width, max(room - len(lines), 3))]
 
 
-def _fact(label: str, text: str) -> Line:
-    return ((f"{label:5} ", "muted"), (text, "fault" if text in ("NaN", "inf", "-inf") else ""))
+def _fact(label: str, item: np.generic) -> Line:
+    return ((f"{label:5} ", "muted"), (element_label(item), "" if np.isfinite(item) else "fault"))

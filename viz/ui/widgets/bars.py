@@ -6,10 +6,10 @@ from typing import NamedTuple
 from textual import events
 
 from .lines import Line, inked, justify, width_of
-from .sheet import Sheet
+from .surface import Surface
 
 
-class Bar(Sheet):
+class Bar(Surface):
     """Shows what `content` gives for a width."""
 
     def __init__(self, id: str, content: Callable[[int], Line]) -> None:
@@ -31,7 +31,7 @@ class Button(NamedTuple):
         return inked(((f" {self.key}", "accent bold"), (f" {self.label} ", "")), self.ink)
 
 
-class Buttons(Sheet):
+class Buttons(Surface):
     """Keys that can be clicked too. Those on the left give way, from the last, if room is short."""
 
     def __init__(self, id: str, content: Callable[[], tuple[list[Button], list[Button]]]) -> None:

@@ -1,4 +1,4 @@
-"""A frame that holds several panes, with their tabs in its top edge."""
+"""A border that holds several panes, with their tabs in its top edge."""
 
 from dataclasses import dataclass
 

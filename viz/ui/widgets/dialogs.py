@@ -16,7 +16,7 @@ from ...text.words import plain
 MOST_CHOICES = 100
 
 
-class Choice(NamedTuple):
+class Offer(NamedTuple):
     kind: str
     text: str
     take: Callable[[], Awaitable[None]]
@@ -39,7 +39,7 @@ class Prompt(ModalScreen[None]):
         *,
         text: str = "",
         accept: Callable[[str], Awaitable[None]] | None = None,
-        choices: Callable[[str], list[Choice]] | None = None,
+        choices: Callable[[str], list[Offer]] | None = None,
     ) -> None:
         super().__init__()
         self._heading, self._accept, self._choices = title, accept, choices
@@ -49,7 +49,7 @@ class Prompt(ModalScreen[None]):
         self._note = Static(Content(hint), id="hint")
         self._list = OptionList(compact=True)
         self._list.can_focus = False
-        self._listed: list[Choice] = []
+        self._listed: list[Offer] = []
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as box:

@@ -25,6 +25,12 @@ def fit(text: str, width: int) -> str:
     return set_cell_size(text, max(width, 0))
 
 
+def fit_name(name: str, width: int) -> str:
+    """As `fit`, but cut near the start: the ends of two paths differ more than their starts."""
+    is_long = len(name) > width > 4
+    return fit(f"{name[:2]}…{name[3 - width :]}" if is_long else name, width)
+
+
 @lru_cache(maxsize=2048)
 def fit_line(line: Line, width: int) -> Line:
     spans = []

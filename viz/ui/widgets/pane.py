@@ -10,10 +10,10 @@ from textual.geometry import Size
 from textual.message import Message
 
 from ...cursor import Position
-from ..background import in_thread, is_short
-from ..session import Session
+from ..state.background import in_thread, is_short
+from ..state.session import Session
 from .lines import Line, fit_line, inked
-from .sheet import Sheet
+from .surface import Surface
 
 T = TypeVar("T")
 _FAR = 10**9
@@ -32,7 +32,7 @@ class Changed(Message):
     message: str = ""
 
 
-class Pane(Sheet, can_focus=True):
+class Pane(Surface, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "travel(-1)"),
         Binding("down,j", "travel(1)"),
@@ -45,7 +45,7 @@ class Pane(Sheet, can_focus=True):
         Binding("enter", "choose"),
     ]
     HINTS: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Its own keys and what they do, for its frame and the help."""
+    """Its own keys and what they do, for its deck's border and the help."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()

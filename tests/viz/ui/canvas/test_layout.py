@@ -14,7 +14,7 @@ from gradwalk.viz.graph import (
     Structure,
     Tag,
 )
-from gradwalk.viz.ui.canvas.channel import Run, assign_tracks
+from gradwalk.viz.ui.canvas.channel import Jog, assign_tracks
 from gradwalk.viz.ui.canvas.faces import Density
 from gradwalk.viz.ui.canvas.paint import Scene
 from support.wires import assert_wires_match
@@ -94,6 +94,6 @@ def test_the_tracer_notices_a_wrong_wire():
 
 
 def test_two_wires_that_swap_columns_are_parted_at_a_free_one():
-    tracks = assign_tracks([Run(0, (0,), (4,)), Run(1, (4,), (0,))])
+    tracks = assign_tracks([Jog(0, (0,), (4,)), Jog(1, (4,), (0,))])
     assert len({track for _, track in tracks}) == 3
     assert [run.joint in (None, 0, 4) for run, _ in tracks] == [False, True, False]

@@ -2,15 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from gradwalk.tracer.query import pair_of
+from gradwalk.tracer.query import pair_of, parameters, pass_for, saved_bytes, saved_parts
 from gradwalk.viz.cursor import Position, Stuck
-from gradwalk.viz.ui.probes.evaluate import Evaluator
-from gradwalk.viz.ui.probes.gradients import parameters, pass_at_hand
-from gradwalk.viz.ui.probes.saved import saved_by
-from gradwalk.viz.ui.probes.series import Chart, Series
-from gradwalk.viz.ui.probes.slices import parse_plane
+from gradwalk.viz.ui.state.evaluate import Evaluator
+from gradwalk.viz.ui.state.slices import parse_plane
 from gradwalk.viz.ui.widgets.charts import heat_map, histogram
-from gradwalk.viz.ui.widgets.plots import plot_of
+from gradwalk.viz.ui.widgets.plots import Chart, Curve, plot_of
 from support import record_source
 from support.graphs import TRAINING, recorded, step_of
 from support.ui import DOUBLING
@@ -49,17 +46,17 @@ def test_a_value_is_paired_with_its_whole_gradient():
 def test_parameters_include_those_that_got_no_gradient():
     recording = recorded(FORK)
     found = {
-        recording.value(p.value).name: p for p in parameters(recording, pass_at_hand(recording, 0))
+        recording.value(p.value).name: p for p in parameters(recording, pass_for(recording, 0))
     }
-    assert found.keys() == {"w", "unused"} and found["unused"].gradient == -1
-    assert recording.array(found["w"].gradient) == 73 * 12 + 73 * 3 * 7
+    assert found.keys() == {"w", "unused"} and found["unused"].gradient is None
+    assert recording.array(*found["w"].gradient.parts) == 73 * 12 + 73 * 3 * 7
 
 
 def test_parameters_are_those_of_the_training_step_at_hand():
     recording, namespace = recorded(TRAINING), {}
     exec("if True:" + TRAINING, namespace)
-    found = parameters(recording, pass_at_hand(recording, len(recording) - 1))
-    gradients = {recording.value(p.value).name: recording.tensor(p.gradient) for p in found}
+    found = parameters(recording, pass_for(recording, len(recording) - 1))
+    gradients = {recording.value(p.value).name: recording.tensor(*p.gradient.parts) for p in found}
     assert len(gradients) == 4
     for name, parameter in namespace["model"].named_parameters():
         (gradient,) = (g for key, g in gradients.items() if key.endswith(name))
@@ -73,9 +70,8 @@ def test_saved_memory_counts_each_tensor_once():
         y = layer(torch.ones(2, 10)).tanh()
         (y.t() @ y).sum().backward()
     """)
-    saved = saved_by(recording, 0)
-    assert saved.size == 2 * 10 * 4 + 2 * 5 * 4
-    assert [part.size for part in saved.parts] == [80, 40]
+    assert saved_bytes(recording, 0) == 2 * 10 * 4 + 2 * 5 * 4
+    assert [part.size for part in saved_parts(recording, 0, None, 9)[0]] == [80, 40]
 
 
 def test_the_console_sees_copies_of_this_iterations_values():
@@ -100,6 +96,7 @@ def test_the_console_finds_a_parameter_through_its_model():
         Evaluator().evaluate(recording, position, "model[2].weight.grad.shape").text
         == "torch.Size([1, 4])"
     )
+    assert Evaluator().evaluate(recording, position, "len(2.weight[0]) + 0.5").text == "4.5"
 
 
 @pytest.mark.parametrize("index", ["1, :, ::2", "-1, 1:", "..., 3", "[0, 0, 0]", "0,"])
@@ -130,6 +127,6 @@ def test_no_fault_is_lost_when_cells_are_pooled():
 def test_the_timeline_holds_100_000_iterations():
     norms = np.logspace(-8, 0, 100_000)
     norms[54_321] = np.nan
-    plot = plot_of(Chart(np.arange(100_000), [Series("h", norms, np.ones(100_000, bool))]), 8, 1)
+    plot = plot_of(Chart(np.arange(100_000), [Curve("h", norms, np.ones(100_000, bool))]), 8, 1)
     assert text(plot.bars[0]) == ["▁▁▃▄✗▆▇█"]
     assert plot.index_under(4) == 54_321

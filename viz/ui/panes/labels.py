@@ -1,19 +1,20 @@
 """What the panes call steps, scopes and values."""
 
 import json
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from ...tracer.analysis import Finding
-from ...tracer.query import result_name, value_name
-from ...tracer.recording import Recording
-from ...tracer.store import NONE, Event, Role, Scope, ScopeKind, Site, Step, StepFlag, Value
-from ..cursor.caching import per_recording
-from ..text.words import number, operator_label
-from .widgets.lines import Span
+from ....tracer import query
+from ....tracer.analysis import Finding
+from ....tracer.plain import count
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Event, Role, Scope, ScopeKind, Site, Step, StepFlag, Value
+from ...text.words import number
+from ..widgets.lines import Span
 
 _MOST_NAMED = 12
 _HOUSEKEEPING = ("layout", "pin_memory", "memory_format")
@@ -33,14 +34,31 @@ def site_label(site: Site | None) -> str:
     return f"{PurePath(site.file).name}:{site.line}" if site else ""
 
 
-def operator_name(recording: Recording, step: int) -> str:
-    return operator_label(recording.text(recording.tables.steps.op[step]))
+def summary(recording: Recording) -> str:
+    ending = recording.run.ending
+    endings = {
+        "raised": f"raised {ending.error_type}",
+        "exited": f"exited with status {ending.exit_code}",
+        "interrupted": "was interrupted",
+        "stopped": "was stopped at a NaN or inf",
+    }
+    trained = len(query.training_steps(recording))
+    parts = [count(len(recording), "step"), count(trained, "training step") * (trained > 1)]
+    return ", ".join(filter(None, [*parts, endings.get(ending.kind, "ran to its end")]))
 
 
-@per_recording(1024)
-def name_at(recording: Recording, step: int, value: int) -> str:
-    """A value's name as the graph has it at a step, where it may be a carry or a gradient."""
-    return value_name(recording, value, step)
+def moment_label(recording: Recording, step: int) -> str:
+    """`training step 3`, then the optimizer step if its number differs, and the pass at hand if
+    it is not the training step's own. Empty in a run of one pass."""
+    training = query.training_step_of(recording, step)
+    if training is None or (len(query.passes(recording)), training.number) == (1, 0):
+        return ""
+    label = f"training step {training.number:,}"
+    if (update := query.optimizer_step_of(recording, step)) not in (None, training.number):
+        label += f", optimizer step {update:,}"
+    if training.pass_ not in (NONE, pass_ := query.pass_for(recording, step)):
+        label += f", pass {recording.scope(pass_).index:,}"
+    return label
 
 
 def step_label(recording: Recording, step: Step) -> str:
@@ -49,49 +67,43 @@ def step_label(recording: Recording, step: Step) -> str:
         return f"raise {step.arguments.get('type', '')}"
     if step.op == Event.DROPPED:
         return "… steps not kept"
-    name = operator_label(step.op)
+    name = query.operator_name(step.op)
     if not step.outputs:
         return name
     result = step.outputs[0].value
     if step.flags & StepFlag.ACCUMULATES and len(step.outputs) == 1:
-        made = value_name(recording, result)
+        made = query.value_name(recording, result)
     else:
-        made = recording.text(recording.tables.values.name[result])
+        made = recording.value(result).name
     return f"{made} = {name}" if made not in ("", name) else name
 
 
-@per_recording(1024)
+@query.cached
 def scope_label(recording: Recording, row: int) -> str:
     scope = recording.scope(row)
     line = f" :{scope.site.line}" if scope.site else ""
     match scope.kind:
-        case ScopeKind.LOOP | ScopeKind.CONDITIONAL:
+        case ScopeKind.LOOP | ScopeKind.CONDITIONAL | ScopeKind.PASS:
             return scope.name + line
         case ScopeKind.ITERATION:
             return f"iteration {scope.index}"
-        case ScopeKind.BRANCH:
-            return f"{branch_name(recording, scope)}: {scope.name}"
-        case ScopeKind.PASS:
-            return scope.name + line
+        case ScopeKind.BRANCH if choice := query.choice(recording, row):
+            return f"{str(choice.taken).lower()}: {scope.name}"
         case ScopeKind.OPERATOR:
             return _backward_label(recording, scope)
         case _:
             return scope.name or scope.detail or scope.kind.name.lower()
 
 
-def branch_name(recording: Recording, branch: Scope) -> str:
-    if recording.scope(branch.parent).name == "cond":
-        return "true" if branch.index else "false"
-    return str(branch.index)
-
-
 def _backward_label(recording: Recording, scope: Scope) -> str:
     if scope.origin != NONE:
-        made = result_name(recording, scope.origin)
-        return " · ".join(filter(None, [f"∇{operator_name(recording, scope.origin)}", made]))
+        made = query.result_name(recording, scope.origin)
+        return " · ".join(
+            filter(None, [f"∇{query.operator_name(recording.op(scope.origin))}", made])
+        )
     leaves = [port.primal for port in recording.ports(scope.id, Role.HANDED)]
-    if scope.name.endswith("AccumulateGrad") and leaves and leaves[0] != NONE:
-        return f"{value_name(recording, leaves[0])}.grad"
+    if scope.is_leaf_node and leaves and leaves[0] != NONE:
+        return f"{query.value_name(recording, leaves[0])}.grad"
     return scope.name
 
 
@@ -101,9 +113,8 @@ def breadcrumbs(recording: Recording, step: Step) -> list[str]:
     crumbs = [] if len(scopes) > 1 and scopes[1].kind == ScopeKind.PASS else [step.phase]
     for parent, scope in pairwise(scopes):
         crumbs.append(scope_label(recording, scope.id))
-        trips = recording.scope(parent.original).index
-        if scope.kind == ScopeKind.ITERATION and trips > scope.index:
-            crumbs[-1] += f" of 0–{trips - 1}"
+        if scope.kind == ScopeKind.ITERATION:
+            crumbs[-1] += f" of 0–{query.trip_count(recording, parent.original) - 1}"
     return crumbs
 
 
@@ -113,24 +124,25 @@ def place_label(finding: Finding) -> str:
     return ", ".join(filter(None, [site_label(finding.site), numbers and f"iteration {numbers}"]))
 
 
-def magnitude(value: Value) -> Span:
-    """A scalar's own value, or else its norm; NaN and inf before either."""
-    statistics = value.statistics
-    if statistics is None:
-        return "not measured", "muted"
-    single = value.type.size == 1
+def measured(value: Value, name: str) -> tuple[str, Span]:
+    """A name with the number to follow it: `‖h‖` and a norm, `loss` and its own value, or `ids` and
+    their range. NaN and inf come before all these."""
+    statistics, type_ = value.statistics, value.type
+    if statistics is None or not type_.size:
+        return name, ("not measured" if type_.size else "empty", "muted")
+    single = type_.size == 1
     if not statistics.finite:
-        kind, count = ("NaN", statistics.nans) if statistics.nans else ("inf", statistics.infs)
-        return f"✗ {kind}" if single else f"✗ {count:,} {kind}", "fault"
-    if single and value.type.dtype == "bool":
-        return str(bool(statistics.mean)), ""
-    if value.type.dtype == "bool":
-        return f"{round(statistics.mean * value.type.size):,} true" if value.type.size else "", ""
-    if single and "int" in value.type.dtype and abs(statistics.mean) < 1e9:
-        return str(int(statistics.mean)), ""
-    if single and not value.type.dtype.startswith("complex"):
-        return number(statistics.mean, 4), ""
-    return f"‖{number(statistics.norm)}‖", ""
+        kind, amount = ("NaN", statistics.nans) if statistics.nans else ("inf", statistics.infs)
+        return name, (f"✗ {kind}" if single else f"✗ {amount:,} {kind}", "fault")
+    if type_.dtype == "bool":
+        trues = round(statistics.mean * type_.size)
+        return name, (str(bool(trues)) if single else f"{trues:,} true", "")
+    if not type_.is_inexact:
+        ends = dict.fromkeys((statistics.minimum, statistics.maximum))
+        return name, (" to ".join(number(end, 9) for end in ends), "")
+    if single and not type_.dtype.startswith("complex"):
+        return name, (number(statistics.mean, 4), "")
+    return f"‖{name}‖", (number(statistics.norm), "")
 
 
 def element_label(element: np.generic, digits: int = 4) -> str:
@@ -140,9 +152,9 @@ def element_label(element: np.generic, digits: int = 4) -> str:
     return number(item, digits) if isinstance(item, float) else str(item)
 
 
-def call_label(recording: Recording, step: Step) -> str:
+def call_label(step: Step, name_of: Callable[[int], str]) -> str:
     """`sum(h, dim=[1])`: the call with its operands' names."""
-    names = [name_at(recording, step.id, operand.value) for operand in step.inputs[:_MOST_NAMED]]
+    names = [name_of(operand.value) for operand in step.inputs[:_MOST_NAMED]]
     parts = []
     for key, argument in step.arguments.items():
         if key in _HOUSEKEEPING:
@@ -152,7 +164,7 @@ def call_label(recording: Recording, step: Step) -> str:
             isinstance(argument, dict) and "tensor" in argument
         )
         parts.append(text if positional else f"{key}={text}")
-    return f"{operator_label(step.op)}({', '.join(parts or names)})"
+    return f"{query.operator_name(step.op)}({', '.join(parts or names)})"
 
 
 def _argument_label(argument: Any, names: list[str]) -> str:

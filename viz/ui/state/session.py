@@ -1,11 +1,11 @@
 """All that the user has done with one recording. The panes only show it."""
 
-from ...tracer.analysis import ChainLink, Finding
-from ...tracer.recording import Recording
-from ...tracer.store import NONE, Site
-from ..cursor import Breakpoints, Cursor, Position, Stuck
-from ..cursor.search import Catalogue
-from .probes.faults import Faults
+from ....tracer import query
+from ....tracer.analysis import ChainLink, Finding
+from ....tracer.recording import Recording
+from ....tracer.store import NONE, Site
+from ...cursor import Breakpoints, Cursor, Position, Stuck
+from . import background
 
 
 class Session:
@@ -19,10 +19,10 @@ class Session:
         """Starts on a recording. Breakpoints stay."""
         self.recording = recording
         self.cursor = Cursor(recording, step)
-        self.catalogue = Catalogue(recording)
         self.findings: list[Finding] | None = None
         """None until the analysis has run."""
-        self.faults = Faults()
+        self.known_loops: set[int] = set()
+        """The long loops whose carries have been found."""
         self.chain: list[ChainLink] = []
         """The latest answer to "why"."""
         self.link = NONE
@@ -39,6 +39,27 @@ class Session:
     def problems(self) -> list[Finding]:
         """The findings that are more than notes."""
         return [finding for finding in self.findings or () if finding.severity != "note"]
+
+    @property
+    def errors(self) -> list[int]:
+        """The steps that an error is blamed on or that raised, in order."""
+        blamed = {finding.step for finding in self.problems if finding.severity == "error"}
+        return sorted((blamed | {self.recording.run.ending.step}) - {NONE})
+
+    @property
+    def unknown_loop(self) -> int:
+        """The loop around the cursor, if finding its carries would keep the screen waiting."""
+        recording = self.recording
+        if (iteration := query.iteration_at(recording, self.cursor.step.id)) == NONE:
+            return NONE
+        loop = recording.scope(recording.scope(recording.scope(iteration).parent).original)
+        is_quick = loop.stop - loop.first <= background.QUICK_STEPS or loop.id in self.known_loops
+        return NONE if is_quick else loop.id
+
+    def name_of(self, value: int) -> str:
+        """At the cursor, where a carry goes by its loop's name for it as soon as that is known."""
+        step = self.cursor.step.id if self.unknown_loop == NONE else NONE
+        return query.value_name(self.recording, value, step)
 
     @property
     def finding_here(self) -> Finding | None:

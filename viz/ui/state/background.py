@@ -6,8 +6,10 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import TypeVar
 
-from ...tracer import query
-from ...tracer.recording import Recording
+from ....tracer import query
+from ....tracer.query.gradients import primals_of
+from ....tracer.recording import Recording
+from ....tracer.store import ScopeKind
 
 T = TypeVar("T")
 
@@ -16,15 +18,21 @@ QUICK_ELEMENTS = 20_000
 
 
 def is_short(recording: Recording) -> bool:
-    """Whether a scan of the whole run fits within a frame."""
+    """Whether a scan of the whole run is too quick to notice."""
     return len(recording) <= QUICK_STEPS
 
 
 def build_indexes(recording: Recording) -> None:
-    """Asks once for each index that a frame reads. The first question sorts a whole column."""
-    query.primal_of(recording, 0)
-    recording.visits(0)
+    """Asks once for each index that a step needs: the first question scans a whole column."""
+    primals_of(recording)
+    query.fault_made(recording, 0, 0)
+    query.pass_for(recording, 0)
+    query.starts_of(recording, ScopeKind.LOOP)
+    query.nearest_operator_call(recording, 0)
+    query.optimizer_step_of(recording, 0)
     recording.backward_scopes(0)
+    recording.children(0)
+    recording.gradients(0)
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -4,22 +4,23 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, ScopeKind
+from ....tracer.store import NONE, Scope, ScopeKind
 from ...cursor import Position
-from ...cursor.caching import per_recording
-from ..labels import scope_label, step_label
-from ..session import Session
+from ..state.session import Session
 from ..widgets.lines import Line, justify
 from ..widgets.pane import Pane
+from .labels import scope_label, step_label
 
 
-class _Entry(NamedTuple):
+class _TreeRow(NamedTuple):
     step: int
     """Its first step."""
     depth: int
     scope: int
     """-1 for a step."""
+    stop: int
 
 
 class RunPane(Pane):
@@ -30,15 +31,16 @@ class RunPane(Pane):
         self._recording: Recording | None = None
         self._open: dict[int, bool] = {}
         """What the user opened or closed. Otherwise the scopes around the cursor are open."""
-        self._around: tuple[int, ...] = ()
-        self._chosen = self._current = _Entry(0, 0, NONE)
-        self._shown: list[_Entry] = []
+        self._around: set[int] = set()
+        self._chosen = self._current = _TreeRow(0, 0, NONE, 1)
+        self._shown: list[_TreeRow] = []
 
     def follow(self) -> None:
         step = self.session.cursor.step
         if self._recording is not self.session.recording:
             self._recording, self._open = self.session.recording, {}
-        self._around = _path(self.session.recording, step.scope)
+        around = _path(self.session.recording, step.scope)
+        self._around = {scope.id for scope in around if scope.kind != ScopeKind.OPERATOR}
         self._chosen = self._current = self._entries_at(step.id)[-1]
         self.redraw()
 
@@ -55,9 +57,10 @@ class RunPane(Pane):
             above = height // 2
         above = min(max(above, height - 1 - len(after)), len(before))
         self._shown = [*reversed(before[:above]), self._chosen, *after][:height]
-        return [self._line(entry, width) for entry in self._pinned()]
+        errors = self.session.errors
+        return [self._line(entry, width, errors) for entry in self._pinned()]
 
-    def _pinned(self) -> list[_Entry]:
+    def _pinned(self) -> list[_TreeRow]:
         """The rows, with the scopes that began above the window written over the first ones."""
         for covered, entry in enumerate(self._shown[: self._shown.index(self._chosen) + 1]):
             if entry.depth <= covered:
@@ -66,20 +69,18 @@ class RunPane(Pane):
         return self._shown
 
     def _is_open(self, scope: int) -> bool:
-        is_operator = self.session.recording.tables.scopes.kind[scope] == ScopeKind.OPERATOR.value
-        return self._open.get(scope, scope in self._around and not is_operator)
+        return self._open.get(scope, scope in self._around)
 
-    def _entries_at(self, step: int) -> list[_Entry]:
+    def _entries_at(self, step: int) -> list[_TreeRow]:
         """The rows that hold a step, outermost first. The last is closed, or the step itself."""
-        tables = self.session.recording.tables
-        entries = []
-        for depth, scope in enumerate(_path(self.session.recording, int(tables.steps.scope[step]))):
-            entries.append(_Entry(int(tables.scopes.first[scope]), depth, scope))
-            if not self._is_open(scope):
+        recording, entries = self.session.recording, []
+        for depth, scope in enumerate(_path(recording, recording.scope_of(step))):
+            entries.append(_TreeRow(scope.first, depth, scope.id, scope.stop))
+            if not self._is_open(scope.id):
                 return entries
-        return [*entries, _Entry(step, len(entries), NONE)]
+        return [*entries, _TreeRow(step, len(entries), NONE, step + 1)]
 
-    def _walk(self, start: _Entry, direction: int) -> Iterator[_Entry]:
+    def _walk(self, start: _TreeRow, direction: int) -> Iterator[_TreeRow]:
         step = start.step
         while 0 <= step < len(self.session.recording):
             entries = self._entries_at(step)
@@ -88,17 +89,18 @@ class RunPane(Pane):
                 beyond = entry[:2] > start[:2] if direction == 1 else entry[:2] < start[:2]
                 if entry.step == last.step and beyond:
                     yield entry
-            step = self._stop(last) if direction == 1 else last.step - 1
+            step = last.stop if direction == 1 else last.step - 1
 
-    def _stop(self, entry: _Entry) -> int:
-        stops = self.session.recording.tables.scopes.stop
-        return entry.step + 1 if entry.scope == NONE else int(stops[entry.scope])
-
-    def _line(self, entry: _Entry, width: int) -> Line:
+    def _line(self, entry: _TreeRow, width: int, errors: list[int]) -> Line:
         label, ink = _label(self.session.recording, entry)
         is_open = entry.scope != NONE and self._is_open(entry.scope)
         arrow = "  " if entry.scope == NONE else "▾ " if is_open else "▸ "
-        mark, mark_ink = self.session.faults.mark(entry.step, self._stop(entry))
+        mark, mark_ink = (
+            str(query.fault_made(self.session.recording, entry.step, entry.stop)),
+            "accent",
+        )
+        if any(entry.step <= error < entry.stop for error in errors):
+            mark, mark_ink = f"✗ {mark}".strip(), "fault"
         current = entry == self._current
         left = (
             ("▶" if current else " ", "accent"),
@@ -140,18 +142,19 @@ class RunPane(Pane):
             self.action_choose()
 
 
-@per_recording(4096)
-def _path(recording: Recording, scope: int) -> tuple[int, ...]:
-    return tuple(recording.path(scope)[1:])
+@query.cached
+def _path(recording: Recording, scope: int) -> tuple[Scope, ...]:
+    """The scopes from just below the run down to this one."""
+    return tuple(map(recording.scope, recording.path(scope)[1:]))
 
 
-@per_recording(1024)
-def _label(recording: Recording, entry: _Entry) -> tuple[str, str]:
+@query.cached
+def _label(recording: Recording, entry: _TreeRow) -> tuple[str, str]:
     if entry.scope == NONE:
         step = recording.step(entry.step)
         return step_label(recording, step), "gradient" if step.phase == "backward" else ""
     scope = recording.scope(entry.scope)
     label = scope_label(recording, entry.scope)
     if scope.kind == ScopeKind.LOOP:
-        label += f" ×{recording.scope(scope.original).index:,}"
+        label += f" ×{query.trip_count(recording, scope.original):,}"
     return label, "gradient" if scope.kind == ScopeKind.OPERATOR else "name"

@@ -7,9 +7,9 @@ from textual.binding import Binding, BindingType
 from textual.widget import Widget
 from textual.widgets import Input
 
-from ..background import in_thread
-from ..probes.evaluate import Evaluator, Reply
-from ..session import Session
+from ..state.background import in_thread
+from ..state.evaluate import Evaluator, Reply
+from ..state.session import Session
 from ..widgets.lines import wrap, wrap_code
 from ..widgets.pane import Listing, Row
 
@@ -48,7 +48,7 @@ class ConsolePane(Widget):
         Binding("down", "recall(1)"),
         Binding("pageup", "scroll_transcript(-5)"),
         Binding("pagedown", "scroll_transcript(5)"),
-        Binding("escape", "app.show('values')"),
+        Binding("escape", "workbench.show('values')"),
     ]
     HINTS = (("↑↓", "history"), ("esc", "leave"))
 

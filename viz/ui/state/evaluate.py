@@ -3,21 +3,21 @@
 import ast
 import builtins
 import io
-from collections.abc import Sequence
+import re
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ....tracer.query import pair_of
+from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, Operand, ScopeKind
+from ....tracer.store import NONE, ScopeKind, ValueFlag
 from ...cursor import Position, Stuck
-from ...cursor.moves import forward_of
-from ...cursor.scanning import enclosing
 
 _NEED_THE_TERMINAL = ("exit", "quit", "input", "help", "breakpoint")
 _LONGEST_REPLY = 20_000
+_STRING_OR_PATH = re.compile(r"""(["']).*?\1|(?<![\w.])\w+(?:\.\w+|\[\d+\])+""")
+_NUMBERED_PART = re.compile(r"(?:^|\.)\d")
 
 
 class Reply(NamedTuple):
@@ -38,7 +38,7 @@ class Evaluator:
         own = {name for name, (_, at) in self._kept.items() if at.step == position.step}
         names = _Names(recording, position, own)
         try:
-            tree = ast.fix_missing_locations(names.visit(ast.parse(code.strip(), "<console>")))
+            tree = names.parse(code)
             given = {name: value for name, (value, _) in self._kept.items()} | names.tensors
             namespace = _base_namespace(printed) | given
             result = _run(tree, namespace)
@@ -81,6 +81,23 @@ class _Names(ast.NodeTransformer):
         self.tensors: dict[str, Any] = {}
         self.assigned: set[str] = set()
         self.notes: list[str] = []
+        self._paths: dict[str, str] = {}
+        """By the identifier that stands for each."""
+
+    def parse(self, code: str) -> ast.Module:
+        code = _STRING_OR_PATH.sub(self._as_python, code.strip())
+        return ast.fix_missing_locations(self.visit(ast.parse(code, "<console>")))
+
+    def _as_python(self, match: re.Match[str]) -> str:
+        """`h.1.weight` and `0.bias` are names but not Python, so an identifier replaces each."""
+        ends = [] if match[1] else [part.end() for part in re.finditer(r"\w+\]?", match[0])]
+        for end in reversed(ends):
+            path = match[0][:end]
+            is_invalid = _NUMBERED_PART.search(path) and not re.fullmatch(r"[\d.]+", path)
+            if is_invalid and query.resolve(self._recording, path):
+                self._paths[identifier := f"_path{len(self._paths)}"] = path
+                return identifier + match[0][end:]
+        return match[0]
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> ast.AST:
         self.assigned.update((alias.asname or alias.name).partition(".")[0] for alias in node.names)
@@ -99,9 +116,8 @@ class _Names(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.AST:
-        # A state_dict writes layers[0].weight as layers.0.weight.
-        path = ast.unparse(node).replace("[", ".").replace("]", "")
-        readable = isinstance(node.ctx, ast.Load) and path.partition(".")[0] not in self._shadowed
+        path = ast.unparse(node)
+        readable = isinstance(node.ctx, ast.Load) and re.split(r"\W", path)[0] not in self._shadowed
         if readable and self._bind(path):
             return ast.Name(path, ast.Load())
         return self.generic_visit(node)
@@ -109,55 +125,62 @@ class _Names(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         return self.visit_Attribute(node)
 
-    def _bind(self, name: str) -> bool:
-        if name in self.tensors:
+    def _bind(self, code: str) -> bool:
+        if code in self.tensors:
             return True
-        value = self._find(name)
-        if value != NONE:
-            self.tensors[name] = self._copy(value, name)
-        elif name.endswith(".grad") and (value := self._find(name.removesuffix(".grad"))) != NONE:
-            pair = pair_of(self._recording, value, self._step.id)
-            found = pair.value == value and pair.gradient != NONE
-            self.tensors[name] = self._copy(pair.gradient, name) if found else None
-        return name in self.tensors
+        name = re.sub(r"^\w+", lambda first: self._paths.get(first[0], first[0]), code)
+        primal = name.removesuffix(".grad")
+        if (value := self._find(name)) != NONE:
+            self.tensors[code] = self._copy(value, name)
+        elif primal != name and (value := self._find(primal, for_gradient=True)) != NONE:
+            whole = query.gradient_at(self._recording, value, self._step.id)
+            parts = [self._copy(part, name) for part in whole.parts] if whole else []
+            self.tensors[code] = sum(parts[1:], parts[0]) if parts else None
+        elif not primal.isidentifier() and query.resolve(self._recording, primal):
+            raise Stuck(f"{primal} has no value yet at this step.")
+        return code in self.tensors
 
-    def _find(self, name: str) -> int:
-        """An operand of this name, or else the latest value that had it when the forward ran."""
+    def _find(self, name: str, for_gradient: bool = False) -> int:
+        """An operand of this name, or else the value that had it when the forward ran."""
         recording, step = self._recording, self._step
-        values, operands = recording.tables.values, recording.tables.operands
         if name == "_":
             return self._position.value
-        own: Sequence[Operand] = (*step.outputs, *step.inputs)
-        for operand in own:
-            if recording.text(values.name[operand.value]) == name:
-                return operand.value
-        if name not in recording.texts:
-            # Parameters are named from within their outermost module.
-            root, _, rest = name.partition(".")
-            return self._find(rest) if rest and self._is_only_root(root) else NONE
-        origin = forward_of(recording, step.id)
-        now = origin if origin != NONE else step.id
-        newest = operands.value[: operands.step.searchsorted(now, "right")].max(initial=NONE)
-        named = np.flatnonzero(values.name[: newest + 1] == recording.texts.index(name))
-        if not len(named):
+        if (meant := query.resolve(recording, name)) is None:
             return NONE
-        producer = values.producer[named[-1]]
-        if producer != NONE:
-            self.notes.append(f"{name} is from step {producer}")
-        return int(named[-1])
-
-    def _is_only_root(self, name: str) -> bool:
-        """With two, `a.weight` and `b.weight` could not be told apart."""
-        recording, scopes = self._recording, self._recording.tables.scopes
-        modules = np.flatnonzero(scopes.kind == ScopeKind.MODULE)
-        around = enclosing(
-            recording, scopes.parent[modules], lambda rows: scopes.kind[rows] == ScopeKind.MODULE
-        )
-        roots = np.unique(scopes.name[modules[around == NONE]]).tolist()
-        return list(map(recording.text, roots)) == [name]
+        # Two models may each have a `weight`, so an operand's name does not say whose it is.
+        operands = () if meant[1] else (*step.outputs, *step.inputs)
+        for value in (operand.value for operand in operands):
+            # An update makes a new value, but the gradient is still that of the one before.
+            is_update = for_gradient and recording.is_flagged(value, ValueFlag.PARAMETER)
+            if (
+                not is_update
+                and query.given_name(recording, value, query.iteration_at(recording, step.id))
+                == meant[0]
+            ):
+                return value
+        value = _value_named(recording, name, query.first_run_of(recording, step.id))
+        if value != NONE and (made := recording.producer(value)) != NONE:
+            self.notes.append(f"{name} is from step {made}")
+        return value
 
     def _copy(self, value: int, name: str) -> Any:
         tensor = self._recording.tensor(value)
         if tensor is None:
             raise Stuck(f"The elements of {name} were not kept.")
         return tensor
+
+
+def _value_named(recording: Recording, name: str, now: int) -> int:
+    """The latest by the step `now`. A parameter is the one that this training step reads, and a
+    module that is running stands for the result of this call, though both may be still to come."""
+    training = query.training_step_of(recording, now)
+    wanted = query.Wanted(name, training_step=training.number if training else None)
+    read = next(query.sightings(recording, wanted, latest_first=True), None)
+    if training and read and recording.is_flagged(read.value, ValueFlag.PARAMETER):
+        return read.value
+    running = query.enclosing(recording, now, ScopeKind.MODULE)
+    path, _ = query.resolve(recording, name) or (name, "")
+    calls = [call for call in map(recording.scope, running) if call.name == path]
+    until = calls[-1].stop - 1 if calls else now
+    latest = query.sightings(recording, query.Wanted(name), until, latest_first=True)
+    return next((sighting.value for sighting in latest), NONE)

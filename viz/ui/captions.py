@@ -1,27 +1,26 @@
 """What the header, the status line and the footer say."""
 
-from ...tracer.query import source_lines
-from .labels import SEVERITY_MARKS, breadcrumbs, place_label, run_title
-from .panes.overview import summary
-from .session import Session
+from ...tracer.query import source_line
+from .panes.labels import SEVERITY_MARKS, breadcrumbs, moment_label, place_label, run_title, summary
+from .state.session import Session
 from .widgets.bars import Button
 from .widgets.lines import Line, justify, width_of
 
 _WIDE = 120
 _SHORTEST_SOURCE = 16
 _FOOTER = [
-    Button("s", "step", "step(1)"),
-    Button("n", "next", "next(1)"),
-    Button("S N", "rewind", "step(-1)"),
-    Button("[ ]", "iteration", "iteration(1)"),
-    Button("m", "mirror", "mirror"),
-    Button("w", "why", "why(1)"),
-    Button("c", "continue", "continue(1)"),
-    Button("b", "break", "toggle_breakpoint"),
-    Button("/", "search", "search"),
-    Button("v", "view", "next_view"),
-    Button("z", "maximise", "maximise"),
-    Button("e", "export", "export"),
+    Button("s", "step", "navigator.step(1)"),
+    Button("n", "next", "navigator.next(1)"),
+    Button("S N", "rewind", "navigator.step(-1)"),
+    Button("[ ]", "iteration", "navigator.iteration(1)"),
+    Button("m", "mirror", "navigator.mirror"),
+    Button("w", "why", "navigator.why(1)"),
+    Button("c", "continue", "navigator.continue(1)"),
+    Button("b", "break", "navigator.toggle_breakpoint"),
+    Button("/", "search", "navigator.search"),
+    Button("v", "view", "workbench.next_view"),
+    Button("z", "maximise", "workbench.maximise"),
+    Button("e", "export", "tools.export"),
     Button("^p", "commands", "command_palette"),
 ]
 
@@ -41,13 +40,16 @@ def header(session: Session, width: int, with_source: bool) -> Line:
             right = ((f"  ✗ raised {recording.run.ending.error_type}", "fault"), *right)
     crumbs = breadcrumbs(recording, step)
     room = width - width_of(left) - width_of(right) - 1
+    moment = moment_label(recording, step.id)
+    if moment and (width >= _WIDE or len(" › ".join([*crumbs, moment])) <= room):
+        right, room = ((f"  {moment}", "accent"), *right), room - len(moment) - 2
     while len(crumbs) > 3 and len(" › ".join(crumbs)) > room:
         crumbs[1:3] = ["…"] if crumbs[1] == "…" else ["…", crumbs[2]]
     left += ((f" {crumbs[0]}", "gradient bold" if step.phase == "backward" else "good bold"),)
     left += tuple(span for crumb in crumbs[1:] for span in ((" › ", "muted"), (crumb, "")))
     site = session.site
     if with_source and site and width - width_of(left + right) > _SHORTEST_SOURCE:
-        code = "".join(source_lines(recording, site.file)[site.line - 1 : site.line])
+        code = source_line(recording, site)
         left += ((f"   {site.line} ", "accent"), (code.strip(), "muted"))
     return tuple((text, f"bar {ink}") for text, ink in justify(left, right, width))
 
@@ -82,5 +84,5 @@ def status(session: Session, message: Line, width: int, can_rerun: bool, touring
 
 
 def footer(touring: bool) -> tuple[list[Button], list[Button]]:
-    tour = [Button(".", "next stop", "tour(1)")] if touring else []
+    tour = [Button(".", "next stop", "workbench.tour(1)")] if touring else []
     return tour + _FOOTER, [Button("?", "help", "help"), Button("q", "quit", "quit")]

@@ -10,11 +10,11 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from ...text.words import plain
-from ..theme import ink_style
 from .lines import Line
+from .theme import ink_style
 
 
-class Sheet(Widget):
+class Surface(Widget):
     ALLOW_SELECT = False
 
     _lines: list[Line] | None = None

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 
+from textual.dom import DOMNode
 from textual.timer import Timer
 
 from ...tracer.analysis import why
 from ...tracer.plain import count
-from ...tracer.query import pair_of
-from ...tracer.query.names import value_name
+from ...tracer.query import Direction, StepFilter, pair_of, value_name
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
-from ..cursor import Breakpoint, Direction, Position, Stuck, moves
+from ..cursor import Breakpoint, Breakpoints, Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
-from ..cursor.search import Entry
-from .background import in_thread
-from .labels import breadcrumbs, site_label, step_label
-from .widgets.dialogs import MOST_CHOICES, Choice, Prompt
+from ..cursor.search import search
+from .panes.labels import breadcrumbs, site_label, step_label
+from .state.background import in_thread
+from .widgets.dialogs import MOST_CHOICES, Offer, Prompt
 from .workbench import Workbench
 
 _PLAY_INTERVAL = 0.15
@@ -26,18 +26,23 @@ _CHAIN_ENDS = {
 }
 
 
-class Moving(Workbench):
-    player: Timer | None = None
-    _sought: Breakpoint | None = None
+class Navigator(DOMNode):
+    """A node with nothing to show, since Textual runs actions on nodes."""
+
+    def __init__(self, workbench: Workbench) -> None:
+        super().__init__()
+        self._bench, self.session = workbench, workbench.session
+        self.player: Timer | None = None
+        self._sought: Breakpoint | None = None
 
     async def _move(self, find: Callable[[Recording, int], int], *, jump: bool) -> None:
         """Later keys wait for the search, and the screen does not."""
         step = await in_thread(partial(find, self.session.recording, self.session.cursor.step.id))
-        self.go(Position(step), jump=jump)
+        self._bench.go(Position(step), jump=jump)
 
     def action_step(self, direction: Direction) -> None:
         step = moves.step_once(self.session.recording, self.session.cursor.step.id, direction)
-        self.go(Position(step), jump=False)
+        self._bench.go(Position(step), jump=False)
 
     async def action_next(self, direction: Direction) -> None:
         await self._move(partial(moves.step_over, direction=direction), jump=False)
@@ -51,20 +56,20 @@ class Moving(Workbench):
         )
 
     async def action_mirror(self) -> None:
-        await self._move(moves.mirror, jump=True)
+        await self._move(moves.to_mirror, jump=True)
 
     async def action_next_pass(self) -> None:
         await self._move(moves.next_backward, jump=True)
 
     def action_start(self) -> None:
-        self.go(Position(0))
+        self._bench.go(Position(0))
 
     def action_end(self) -> None:
-        self.go(Position(len(self.session.recording) - 1))
+        self._bench.go(Position(len(self.session.recording) - 1))
 
     def action_retrace(self, direction: Direction) -> None:
         self.session.cursor.retrace(direction)
-        self.go(self.session.cursor.position, jump=False)
+        self._bench.go(self.session.cursor.position, jump=False)
 
     async def action_continue(self, direction: Direction) -> None:
         session, step = self.session, self.session.cursor.step.id
@@ -72,24 +77,25 @@ class Moving(Workbench):
         hit = await in_thread(
             partial(session.breakpoints.next_hit, session.recording, step, direction)
         )
-        errors = [
-            at for at in session.faults.errors.tolist()[::direction] if (at - step) * direction > 0
-        ]
-        if hit:
-            self.go(Position(hit[0]), f"● Breakpoint on {hit[1]}.")
+        errors = [at for at in session.errors[::direction] if (at - step) * direction > 0]
+        if hit is not None:
+            point = session.breakpoints.hit_at(session.recording, hit)
+            self._bench.go(Position(hit), f"● Breakpoint on {point}.")
         elif errors and not any(point.enabled for point in session.breakpoints):
-            self.go(Position(errors[0]))
+            self._bench.go(Position(errors[0]))
         elif direction == 1:
-            self.go(Position(len(session.recording) - 1), "No breakpoint was hit: this is the end.")
+            self._bench.go(
+                Position(len(session.recording) - 1), "No breakpoint was hit: this is the end."
+            )
         else:
-            self.go(Position(0), "No breakpoint was hit: this is the start.")
+            self._bench.go(Position(0), "No breakpoint was hit: this is the start.")
 
     def action_play(self) -> None:
         if self.pause():
-            self.follow()
+            self._bench.follow()
         else:
             moves.step_once(self.session.recording, self.session.cursor.step.id, 1)
-            self.player = self.set_interval(_PLAY_INTERVAL, self.play_one)
+            self.player = self.app.set_interval(_PLAY_INTERVAL, self.play_one)
 
     def pause(self) -> bool:
         player, self.player = self.player, None
@@ -100,49 +106,49 @@ class Moving(Workbench):
     def play_one(self) -> None:
         session, recording = self.session, self.session.recording
         step = min(session.cursor.step.id + 1, len(recording) - 1)
-        hits = [
-            p for p in session.breakpoints if p.enabled and p.hits(recording, step, step + 1)[0]
-        ]
-        ends = bool(hits) or step in session.faults.errors or step == len(recording) - 1
-        message = (
-            f"● Breakpoint on {hits[0]}." if hits else "" if ends else "Playing. Space pauses."
-        )
-        self.go(Position(step), message, jump=False)
+        hit = session.breakpoints.hit_at(recording, step)
+        ends = hit or step in session.errors or step == len(recording) - 1
+        message = f"● Breakpoint on {hit}." if hit else "" if ends else "Playing. Space pauses."
+        self._bench.go(Position(step), message, jump=False)
         if ends:
             self.pause()
 
     def action_next_finding(self) -> None:
         """The first press shows the details of the finding at the cursor, if they are hidden."""
         steps = list(dict.fromkeys(f.step for f in self.session.problems if f.step != NONE))
-        unread = not (self.decks["lists"].display and self.decks["lists"].tab == "findings")
-        self.bring_forward("findings", focus=False)
+        unread = not (
+            self._bench.decks["lists"].display and self._bench.decks["lists"].tab == "findings"
+        )
+        self._bench.bring_forward("findings", focus=False)
         if not steps or (unread and self.session.finding_here):
-            self.follow()
+            self._bench.follow()
             return
         here = self.session.cursor.step.id
-        self.go(Position(steps[(steps.index(here) + 1) % len(steps) if here in steps else 0]))
+        self._bench.go(
+            Position(steps[(steps.index(here) + 1) % len(steps) if here in steps else 0])
+        )
 
     async def action_why(self, direction: Direction) -> None:
         session = self.session
-        asks_of_cell = self.active.pane is self.table
+        asks_of_cell = self._bench.active.pane is self._bench.table
         fresh = not session.on_chain or (
-            asks_of_cell and session.chain[session.link].element != self.table.element
+            asks_of_cell and session.chain[session.link].element != self._bench.table.element
         )
         if fresh:
-            await self._ask_why(self.table.element if asks_of_cell else None)
+            await self._ask_why(self._bench.table.element if asks_of_cell else None)
         elif 0 <= session.link + direction < len(session.chain):
             session.follow_link(session.link + direction)
         else:
             raise Stuck(_CHAIN_ENDS[direction])
-        self.bring_forward("why", focus=False)
+        self._bench.bring_forward("why", focus=False)
         link = session.chain[session.link]
         parts = (value_name(session.recording, link.value), link.arithmetic, link.number)
         remark = f": {link.remark}" if link.remark else ""
         equation = " = ".join(filter(None, parts))
-        self.follow(f"Why {session.link + 1} of {len(session.chain)}:  {equation}{remark}")
+        self._bench.follow(f"Why {session.link + 1} of {len(session.chain)}:  {equation}{remark}")
 
     async def _ask_why(self, element: tuple[int, ...] | None) -> None:
-        """At a finding, the chain starts from the harm that it did, and the cursor is part way."""
+        """At a finding this joins the finding's own chain, so that `W` can lead to the harm."""
         session = self.session
         value, finding = session.selected_value(), session.finding_here
         chain = list(finding.chain) if finding and element is None else []
@@ -162,7 +168,7 @@ class Moving(Workbench):
         producer, name = recording.value(value).producer, value_name(recording, value)
         if producer in (NONE, cursor.step.id):
             raise Stuck(f"No earlier step made {name}.")
-        self.go(Position(producer, value), f"This step made {name}.")
+        self._bench.go(Position(producer, value), f"This step made {name}.")
 
     async def action_consumers(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
@@ -171,11 +177,11 @@ class Moving(Workbench):
         if not steps:
             raise Stuck(f"No step reads {name}.")
         if len(steps) == 1:
-            self.go(Position(steps[0], value), f"This is the only step that reads {name}.")
+            self._bench.go(Position(steps[0], value), f"This is the only step that reads {name}.")
             return
 
         async def take(step: int) -> None:
-            self.go(Position(step, value))
+            self._bench.go(Position(step, value))
 
         later = [step for step in steps if step >= self.session.cursor.step.id]
         listed = steps if len(steps) <= MOST_CHOICES else (later + steps)[:MOST_CHOICES]
@@ -183,9 +189,9 @@ class Moving(Workbench):
         for step in map(recording.step, listed):
             place = " › ".join(breadcrumbs(recording, step))
             text = f"{step_label(recording, step)}  {site_label(step.site)}  {place}"
-            choices.append(Choice(f"{step.id:,}", text, partial(take, step.id)))
+            choices.append(Offer(f"{step.id:,}", text, partial(take, step.id)))
         title = f"{name} is read by {count(len(steps), 'step')}"
-        await self.push_screen(
+        await self.app.push_screen(
             Prompt(
                 title,
                 "Type to filter.",
@@ -196,7 +202,7 @@ class Moving(Workbench):
     def action_next_value(self) -> None:
         self.session.selected_value()
         self.session.cursor.select_operand(1)
-        self.follow()
+        self._bench.follow()
 
     def action_partner(self) -> None:
         cursor, value = self.session.cursor, self.session.selected_value()
@@ -204,37 +210,38 @@ class Moving(Workbench):
         if pair.gradient == NONE:
             raise Stuck(f"{value_name(self.session.recording, value)} has no gradient.")
         cursor.value = pair.gradient if value == pair.value else pair.value
-        self.follow()
+        self._bench.follow()
 
     def action_frame(self, offset: int) -> None:
         frame = self.session.frame + offset
         if not 0 <= frame < len(self.session.cursor.step.stack):
             raise Stuck(f"This is the {'outermost' if offset == 1 else 'innermost'} frame.")
         self.session.frame = frame
-        self.bring_forward("source", focus=False)
-        self.follow()
+        self._bench.bring_forward("source", focus=False)
+        self._bench.follow()
 
     async def action_go_to(self) -> None:
         async def accept(text: str) -> None:
             await self._move(partial(moves.numbered, text=text), jump=True)
 
         hint = "120 for a step, i 3 for an iteration of this loop, t 5 for a training step."
-        await self.push_screen(Prompt("Go to", hint, accept=accept))
+        await self.app.push_screen(Prompt("Go to", hint, accept=accept))
 
     async def action_search(self) -> None:
-        catalogue = self.session.catalogue
-        await in_thread(lambda: catalogue.entries)
+        recording = self.session.recording
+        # The first search scans the whole run; the others take no time.
+        await in_thread(partial(search, recording, ""))
 
-        async def take(entry: Entry) -> None:
-            self._sought = Breakpoint((entry.place,))
+        async def take(place: StepFilter) -> None:
+            self._sought = Breakpoint((place,))
             await self.action_search_again(1)
 
-        def choices(query: str) -> list[Choice]:
-            found = catalogue.search(query)[:MOST_CHOICES]
-            return [Choice(entry.kind, entry.name, partial(take, entry)) for entry in found]
+        def choices(text: str) -> list[Offer]:
+            found = search(recording, text)[:MOST_CHOICES]
+            return [Offer(match.kind, match.text, partial(take, match.place)) for match in found]
 
         hint = "Variables, operators, modules and lines. Then ; and ' find the next and previous."
-        await self.push_screen(Prompt("Search", hint, choices=choices))
+        await self.app.push_screen(Prompt("Search", hint, choices=choices))
 
     async def action_search_again(self, direction: Direction) -> None:
         sought, recording = self._sought, self.session.recording
@@ -244,17 +251,19 @@ class Moving(Workbench):
         for start, note in ((self.session.cursor.step.id, ""), (far_end, ", from the other end")):
             step = await in_thread(partial(sought.next_hit, recording, start, direction))
             if step is not None:
-                self.go(Position(step), f"Found {sought}{note}. ; finds the next, ' the previous.")
+                self._bench.go(
+                    Position(step), f"Found {sought}{note}. ; finds the next, ' the previous."
+                )
                 return
         raise Stuck(f"No step matches {sought}.")
 
     async def action_toggle_breakpoint(self) -> None:
-        session, line = self.session, self.source.line
+        session, line = self.session, self._bench.source.line
         existing = session.breakpoints.on_line(line)
         for point in existing:
             session.breakpoints.remove(point)
         if existing:
-            self.follow(f"Removed the breakpoint on {line}.")
+            self._bench.follow(f"Removed the breakpoint on {line}.")
         else:
             await self._add_breakpoint(str(line.line))
 
@@ -264,13 +273,14 @@ class Moving(Workbench):
             "12    utils.py:40    op sqrt    module encoder    iteration 3\n"
             "nan    norm > 1e3    op mul if backward and absmax > 10"
         )
-        await self.push_screen(Prompt("Breakpoint", hint, accept=self._add_breakpoint))
+        await self.app.push_screen(Prompt("Breakpoint", hint, accept=self._add_breakpoint))
 
     async def _add_breakpoint(self, text: str) -> None:
-        point = await in_thread(
-            partial(parse_breakpoint, text, self.session.catalogue, self.source.file)
-        )
+        recording = self.session.recording
+        point = await in_thread(partial(parse_breakpoint, recording, text, self._bench.source.file))
+        # Playing asks on the UI thread, so the first question, which may be slow, is asked here.
+        await in_thread(partial(Breakpoints([point]).hit_at, recording, 0))
         self.session.breakpoints.append(point)
-        if self.tiled:
-            self.bring_forward("breakpoints", focus=False)
-        self.follow(f"Breakpoint on {point}. c continues to it, and C rewinds to it.")
+        if self._bench.tiled:
+            self._bench.bring_forward("breakpoints", focus=False)
+        self._bench.follow(f"Breakpoint on {point}. c continues to it, and C rewinds to it.")

@@ -1,4 +1,4 @@
-"""Lays out what lies directly in one frame: in layers, with the wires routed between them."""
+"""Lays out what lies directly in one box: in layers, with the wires routed between them."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -6,14 +6,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...graph.ranks import ranks
-from .channel import Run
+from .channel import Jog
 from .layers import BOTTOM, TOP, Block, Layer, Pin, Shape, arrange, route
 
 _SHELF = 76
 """Pieces that no wire joins stand side by side up to this width."""
 
 
-class Line(NamedTuple):
+class Stretch(NamedTuple):
     """A straight stretch of a wire, with both its end cells."""
 
     net: int
@@ -22,21 +22,21 @@ class Line(NamedTuple):
     x1: int
     y1: int
 
-    def moved(self, right: int, down: int) -> "Line":
-        return Line(self.net, self.x0 + right, self.y0 + down, self.x1 + right, self.y1 + down)
+    def moved(self, right: int, down: int) -> "Stretch":
+        return Stretch(self.net, self.x0 + right, self.y0 + down, self.x1 + right, self.y1 + down)
 
 
 @dataclass
-class Sheet:
+class Interior:
     """Its wires to the outside end just above row 0 and just below the last row, at `pins`."""
 
     width: int = 0
     height: int = 0
     shapes: list[Shape] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
+    lines: list[Stretch] = field(default_factory=list)
     pins: tuple[list[Pin], list[Pin]] = field(default_factory=lambda: ([], []))
 
-    def add(self, other: "Sheet", right: int, down: int) -> None:
+    def add(self, other: "Interior", right: int, down: int) -> None:
         for shape in other.shapes:
             shape.x, shape.y = shape.x + right, shape.y + down
         self.shapes += other.shapes
@@ -45,21 +45,25 @@ class Sheet:
         self.height = max(self.height, down + other.height)
 
 
-def lay_sheet(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
-    """`outer` holds the nets that cross the frame's top, and those that cross its bottom.
+def lay_interior(
+    blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]
+) -> Interior:
+    """`outer` holds the nets that cross the box's top, and those that cross its bottom.
     `rising` says of each net whether it runs upwards."""
     attached, loose = _pieces(blocks, {*outer[TOP], *outer[BOTTOM]})
-    sheet = _layered(attached, outer, rising) if attached else Sheet()
-    left, wired_height = sheet.width + 1 if attached else 0, sheet.height
+    interior = _layered(attached, outer, rising) if attached else Interior()
+    left, wired_height = interior.width + 1 if attached else 0, interior.height
     x, y, bottom = left, 0, 0
     for piece in loose:
         laid = _layered(piece, ([], []), rising)
         if x > left and x + laid.width > _SHELF:
             x, y = left, bottom
-        sheet.add(laid, x, y)
+        interior.add(laid, x, y)
         x, bottom = x + laid.width + 1, max(bottom, y + laid.height)
-    sheet.lines += [Line(p.net, p.x, wired_height, p.x, sheet.height) for p in sheet.pins[BOTTOM]]
-    return sheet
+    interior.lines += [
+        Stretch(p.net, p.x, wired_height, p.x, interior.height) for p in interior.pins[BOTTOM]
+    ]
+    return interior
 
 
 def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[list[Block]]]:
@@ -83,7 +87,9 @@ def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[lis
     return pieces[0], sorted(filter(None, pieces[1:]), key=lambda piece: order[piece[-1]])
 
 
-def _layered(blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]) -> Sheet:
+def _layered(
+    blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]
+) -> Interior:
     layers = _layers(blocks, outer)
     for block in (block for layer in layers for block in layer):
         ways = {rising[pin.net] for side in (TOP, BOTTOM) for _, pin in block.pins(side)}
@@ -93,7 +99,7 @@ def _layered(blocks: list[Block], outer: tuple[list[int], list[int]], rising: li
     for layer in layers:
         for block in layer:
             block.move(block.x - left)
-    sheet = Sheet()
+    interior = Interior()
     for block in layers[0]:
         block.members[0][0].y = -1
     y = 0
@@ -103,15 +109,15 @@ def _layered(blocks: list[Block], outer: tuple[list[int], list[int]], rising: li
         shapes = [shape for block in lower for shape, _ in block.members]
         for shape in shapes:
             shape.y = top
-        sheet.lines += _lines(upper, tracks, y, top)
-        sheet.shapes += [shape for shape in shapes if shape.node >= 0]
-        sheet.height = top
+        interior.lines += _lines(upper, tracks, y, top)
+        interior.shapes += [shape for shape in shapes if shape.node >= 0]
+        interior.height = top
         y = top + max((shape.height for shape in shapes), default=0)
     rights = [block.x + block.width for layer in layers for block in layer]
-    sheet.width = max(rights + [line.x1 + 1 for line in sheet.lines])
+    interior.width = max(rights + [line.x1 + 1 for line in interior.lines])
     for side, layer in ((TOP, layers[0]), (BOTTOM, layers[-1])):
-        sheet.pins[side].extend(Pin(block.pins(1 - side)[0][1].net, block.x) for block in layer)
-    return sheet
+        interior.pins[side].extend(Pin(block.pins(1 - side)[0][1].net, block.x) for block in layer)
+    return interior
 
 
 def _layers(blocks: list[Block], outer: tuple[list[int], list[int]]) -> list[Layer]:
@@ -136,7 +142,7 @@ def _layers(blocks: list[Block], outer: tuple[list[int], list[int]]) -> list[Lay
     return layers
 
 
-def _lines(upper: Layer, tracks: list[tuple[Run, int]], first: int, bottom: int) -> list[Line]:
+def _lines(upper: Layer, tracks: list[tuple[Jog, int]], first: int, bottom: int) -> list[Stretch]:
     """The wires from a layer's pins, by the tracks that start at row `first`, to row `bottom`."""
     rows = {
         shape.x + pin.x: shape.y + shape.height - 1
@@ -145,11 +151,11 @@ def _lines(upper: Layer, tracks: list[tuple[Run, int]], first: int, bottom: int)
     }
     lines = []
     joints: dict[int, int] = {}
-    for run, track in tracks:
+    for jog, track in tracks:
         y = first + track if track >= 0 else bottom
-        lines += [Line(run.net, x, rows[x], x, y) for x in run.above]
-        lines += [Line(run.net, x, y, x, bottom) for x in run.below]
-        lines.append(Line(run.net, min(run.columns), y, max(run.columns), y))
-        if run.joint is not None:
-            lines.append(Line(run.net, run.joint, joints.setdefault(run.joint, y), run.joint, y))
+        lines += [Stretch(jog.net, x, rows[x], x, y) for x in jog.above]
+        lines += [Stretch(jog.net, x, y, x, bottom) for x in jog.below]
+        lines.append(Stretch(jog.net, min(jog.columns), y, max(jog.columns), y))
+        if jog.joint is not None:
+            lines.append(Stretch(jog.net, jog.joint, joints.setdefault(jog.joint, y), jog.joint, y))
     return lines

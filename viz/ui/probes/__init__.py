@@ -1,1 +1,0 @@
-"""What the panes read out of a recording, as plain data. Nothing here knows of Textual."""

@@ -1,0 +1,1 @@
+"""What the user has done, and the work behind the panes. Nothing here knows of Textual."""
