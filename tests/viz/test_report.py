@@ -85,6 +85,8 @@ def test_json_has_the_fixed_keys():
         "line": 12,
         "step": recording.findings()[0].step,
         "within": [{"file": file, "line": 16, "iteration": 2}],
+        "training_step": 0,
+        "optimizer_step": None,
         "message": recording.findings()[0].message,
     }
     assert {key: finding[key] for key in expected} == expected

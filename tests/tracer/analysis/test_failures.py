@@ -130,11 +130,12 @@ def test_freed_graph_names_the_pass_and_the_variable():
     [
         "x.exp()",
         "Square.apply(x)",
-        "scan(lambda c, r: (c.exp(), c.clone()), x, torch.ones(1))[0]",
+        "core.scan(lambda c, r: (c.exp(), c.clone()), x, torch.ones(1))[0]",
     ],
 )
 def test_a_tensor_computed_once_outside_the_loop(shared):
     finding = Checked(
+        "from gradwalk import core",  # PyTorch's own scan allows a second backward.
         LEAF,
         SQUARE,
         f"""

@@ -159,6 +159,23 @@ def test_format_1_still_opens():
     assert list(recording.run.sources) == ["product.py"]
 
 
+def test_format_1_gives_the_numbers_that_it_had_only_in_words(path):
+    run, texts = (json.loads(members()[name]) for name in ("run.json", "texts.json"))
+    run["ending"] |= {"kind": "stopped", "message": "a NaN or inf reached training step 12"}
+    run["verdicts"] = [
+        {"kind": "wrong_backward", "op": "F", "site": None, "within": [], "step": -1, "message": "",
+         "details": {"remedy": "Mend it.", "evidence": [["x", "1"]], "phase": "backward"}}
+    ]  # fmt: skip
+    arguments = np.load(io.BytesIO(members()["steps/arguments.npy"]))
+    texts[arguments.max()] = json.dumps({"process_group": {"torch": "rank 3"}})
+    path.write_bytes(zipped({"run.json": json.dumps(run), "texts.json": json.dumps(texts)}))
+    recording = load(path)
+    assert recording.arguments(arguments.argmax()) == {"process_group": {"rank": 3}}
+    stop, wrong = recording.findings()[:2]
+    assert (stop.training_step, stop.remedy) == (12, "Record again with --passes 12.")
+    assert (wrong.phase, wrong.remedy, wrong.evidence) == ("backward", "Mend it.", (("x", "1"),))
+
+
 def test_numpy_and_safetensors_read_the_members():
     for name, data in members().items():
         if name.endswith(".npy"):

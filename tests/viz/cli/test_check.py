@@ -54,6 +54,16 @@ def test_the_command_that_it_prints_opens_the_same_run(capfd):
     assert (step.op, step.phase, step.site.line) == ("aten.div.Tensor", "backward", 12)
 
 
+def test_it_adds_only_the_open_line_to_a_findings_text(tmp_path, capfd, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    recording, path = record_case("rnn_state_buffer", verify=True), tmp_path / "run.gradwalk"
+    recording.save(path)
+    main(["check", str(path)])
+    (finding,) = recording.findings()
+    opener = f"   = open: gradwalk view {path} --at {finding.step}"
+    assert capfd.readouterr().out.startswith(f"{finding}\n{opener}\n\n1 error (")
+
+
 def test_a_saved_file_is_checked_without_torch_even_on_an_ascii_terminal(tmp_path):
     path = tmp_path / "run.gradwalk"
     record_case("scan_particle_drag", verify=True).save(path)

@@ -1,0 +1,73 @@
+"""The training step and the optimizer step of a finding, against the script's own counters."""
+
+import pytest
+
+from support.findings import Checked
+
+LOOP = """
+w = torch.ones(2, requires_grad=True)
+optimizer, updates = {optimizer}, 0
+for step in range(7):
+    poison = torch.tensor(float(step != {bad}))
+    if step == {bad}:
+        print(step, updates)
+    loss = {loss}
+    loss.backward()
+    {clip}
+    if step % {every} == {every} - 1:
+        {update}
+        w.grad, updates = None, updates + 1
+"""
+SOUND = {"loss": "(w * w).sum()", "clip": "pass", "update": "optimizer.step()"}
+BY_HAND = "with torch.no_grad(): w -= 0.1 * w.grad"
+FAULTS = {
+    "forward": {"loss": "(w / poison).sum()  # here"},
+    "backward": {"loss": "(w * w * poison).sqrt().sum()  # here"},
+    "clipping by hand": {"clip": "w.grad /= w.grad.norm() * poison  # here"},
+    "clip_grad_norm_": {
+        "loss": "(w * 1e25 ** (1 - poison)).sum()",
+        "clip": "nn.utils.clip_grad_norm_([w], 1.0)  # here",
+    },
+    "update": {"update": "optimizer.param_groups[0]['lr'] /= poison; optimizer.step()  # here"},
+}
+
+
+def run(fault, bad, every=1, optimizer="torch.optim.SGD([w], lr=0.1)", **options):
+    source = LOOP.format(**SOUND | fault, bad=bad, every=every, optimizer=optimizer)
+    checked = Checked(source, **options)
+    return checked, tuple(map(int, "".join(o.text for o in checked.recording.run.output).split()))
+
+
+@pytest.mark.parametrize(("bad", "every"), [(1, 1), (5, 3)])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_both_are_the_scripts_own_counts(fault, bad, every):
+    checked, (step, updates) = run(FAULTS[fault], bad, every)
+    finding = checked.only("nonfinite")
+    assert (finding.training_step, finding.optimizer_step) == (step, updates)
+    assert f"= training step: {step}\n" in str(finding)
+    assert (f"= optimizer step: {updates}\n" in str(finding)) == (step != updates)
+
+
+def test_a_hand_written_update_belongs_to_the_step_whose_gradient_it_applies():
+    checked, _ = run({"update": f"{BY_HAND} / poison  # here"}, bad=1, optimizer="None")
+    finding = checked.only("nonfinite")
+    assert (finding.training_step, finding.optimizer_step) == (1, None)
+    assert "= training step: 1\n" in str(finding)
+    assert "optimizer step" not in str(finding)
+
+
+def test_they_count_what_was_not_recorded():
+    checked, counts = run(FAULTS["backward"], bad=5, every=2, passes=(5, 6))
+    finding, gap = checked.findings
+    assert (finding.training_step, finding.optimizer_step) == counts == (5, 2)
+    assert (gap.kind, gap.training_step, gap.optimizer_step) == ("undecided", None, None)
+
+
+def test_a_stop_outside_the_recorded_passes_has_its_training_step():
+    checked, _ = run(FAULTS["backward"], bad=5, passes=(0, 2), stop_on="nonfinite")
+    assert (checked.findings[0].kind, checked.findings[0].training_step) == ("nonfinite", 5)
+
+
+def test_there_is_neither_without_a_backward_pass():
+    (finding,) = Checked("x = torch.zeros(2)\nprint(x / x)").findings
+    assert (finding.training_step, finding.optimizer_step) == (None, None)
