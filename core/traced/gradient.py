@@ -28,11 +28,11 @@ class Gradient:
         """Takes the graph's arguments. Returns its outputs, then the temporaries for `df`."""
         self.df = Graph(parted.df, forward=block)
         """Takes `[output cotangents][temporary cotangents][saved inputs][saved outputs]`."""
-        self.cotangents = parted.cotangents
+        self.vjps = parted.cotangents
         """The outputs of `f` whose cotangents `df` takes. Any of them may be None."""
-        self.saved_inputs = parted.saved_inputs
+        self.captured_inputs = parted.saved_inputs
         """Positions in `f.inputs(*args)`."""
-        self.saved_outputs = parted.saved_outputs
+        self.captured_outputs = parted.saved_outputs
         """Positions in `f(*args)`."""
 
     def __call__(self, *args: Any) -> Any:
@@ -44,7 +44,7 @@ class Gradient:
         with torch.no_grad():
             outputs = self.f(*args)
         held: list[Tensor] = []
-        map_residuals([outputs[p] for p in self.saved_outputs], Tensor, held.append)
+        map_residuals([outputs[p] for p in self.captured_outputs], Tensor, held.append)
         sizes = {torch_private.storage_id(each): each.untyped_storage().nbytes() for each in held}
         inputs = {*map(torch_private.storage_id, self.f.inputs(*args))}
         return sum(size for memory, size in sizes.items() if memory not in inputs)

@@ -94,8 +94,8 @@ def test_the_layout_of_f_and_df():
     y, again, product = outputs = gradient.f(a, b)
     assert y is again
     assert_close(product, (a * b).exp())
-    assert (gradient.cotangents, gradient.saved_inputs) == ([0, 1, 2], [0, 1])
-    assert gradient.saved_outputs == [0, 2]
+    assert (gradient.vjps, gradient.captured_inputs) == ([0, 1, 2], [0, 1])
+    assert gradient.captured_outputs == [0, 2]
     cotangents = [torch.full_like(y, n) for n in (1, 2, 3)]
     assert_close(
         gradient.df(*cotangents, a, b, y, product), torch.autograd.grad(outputs, (a, b), cotangents)
