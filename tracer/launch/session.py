@@ -82,7 +82,9 @@ class Session(ExitStack):
         self.enter_context(signals_caught(last_words))
         self.enter_context(compile_runs_eagerly(self.notice, not run.target))
         self.enter_context(recorder)
-        self.enter_context(stand_in(recorder, verifier))
+        self.enter_context(stand_in(recorder, verifier and verifier.operator_called))
+        if verifier:
+            self.callback(verifier.close)
         self.enter_context(runtime.listening(recorder.python, ownership.owns))
         self._standby.hand_over(recorder.python)
         if watched:

@@ -1,12 +1,25 @@
-"""A loop's body may return its carries in other containers than it was given."""
+"""The tuples, lists and dicts that hold a call's tensors."""
 
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from ...core.torch_private import TreeSpec, leaf_paths, tree_flatten, tree_unflatten
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    leaves, spec = tree_flatten(tree)
+    return tree_unflatten([function(x) if isinstance(x, Tensor) else x for x in leaves], spec)
+
+
 class Carries:
-    """PyTorch's loops pair the leaves up by position, and return the body's containers."""
+    """A loop's body may return its carries in other containers than it was given. PyTorch's loops
+    pair the leaves up by position, and return the body's containers."""
 
     def __init__(self, given: Any) -> None:
         self._given: TreeSpec = tree_flatten(given)[1]

@@ -37,8 +37,7 @@ class DryRunner:
 
     def run(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> DryRun | None:
         """None if PyTorch refuses the call."""
-        callers = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
-        key = callers, *(code_of(arg) for arg in args if callable(arg))
+        key = running_lines(), *(code_of(arg) for arg in args if callable(arg))
         if key in self._refused:
             return None
         inputs: list[Any] = []
@@ -59,6 +58,11 @@ class DryRunner:
         finally:
             random.setstate(state)
         return DryRun([item for item in inputs if isinstance(item, Tensor)], result)
+
+
+def running_lines() -> Hashable:
+    """Equal whenever the same lines have led to the caller."""
+    return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
 
 
 def code_of(function: Any) -> Hashable:

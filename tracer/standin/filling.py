@@ -22,6 +22,7 @@ from ...core.operators.scan import Scan
 from ...core.operators.while_loop import WhileLoop
 from ...core.taping.pytrees import is_differentiable
 from ...core.torch_private import storage_id, tree_flatten, tree_unflatten, without_torch_function
+from ..torch_private import next_sequence_number
 from . import hop_private
 from .dry_run import DryRun
 from .reach import may_reach_others
@@ -31,23 +32,23 @@ class Reads(NamedTuple):
     """How to learn what a call's bodies read."""
 
     sources: Sequence[Any]
-    """The bodies, and the operands that count only if a body reads them."""
+    """The bodies, and the operands that get a gradient only if a body reads them."""
     dry_run: Callable[[], DryRun | None]
     arguments: Sequence[Any] = ()
-    """Those that count anyway, besides the carries and `xs`."""
+    """The operands that get a gradient even if no body reads them, besides carries and `xs`."""
 
 
 class Zeros:
-    """The `Terms` of one outermost call."""
+    """The `Terms` on which core runs one outermost call."""
 
     def __init__(self) -> None:
         self.reason = ""
         self.reads: Reads | None = None
-        """None for a call that PyTorch runs as plain Python."""
+        """None for a call that fills in no zeros."""
         self._outcome: CallOutcome | None = None
         self._has_node = False
         self._observer = observer.current()
-        self._first_node = hop_private.next_node_number()
+        self._first_node = next_sequence_number()
 
     def ran(self, outcome: CallOutcome) -> None:
         self._outcome = outcome
@@ -55,6 +56,8 @@ class Zeros:
     def amend(self, spec: NodeSpec) -> NodeSpec:
         assert self._outcome
         self._has_node, operator = True, self._outcome.operator
+        if not self.reads:
+            return spec
         inputs = [*spec.inputs, *self._inputs(spec.inputs)]
         editable = list(spec.outputs)
         if isinstance(operator, Scan):  # PyTorch's copies `init`, and flips `xs` to reverse.
@@ -71,8 +74,10 @@ class Zeros:
         )
 
     def finish(self, result: Any, copy: bool = False) -> Any:
-        """Adds a node to a call that has none of core's. With `copy` the results are new tensors,
-        whether or not they need a gradient."""
+        """If core made no autograd node for the call, adds one that fills in the zeros.
+
+        With `copy`, all the results are new tensors, also those that need no gradient.
+        """
         if self._has_node:
             return result
         leaves, spec = tree_flatten(result)
@@ -106,7 +111,7 @@ class Zeros:
         return tied
 
     def _inputs(self, besides: Sequence[Tensor] = ()) -> list[Tensor]:
-        """What PyTorch's node would hand a gradient."""
+        """The tensors to which PyTorch's own node would hand a gradient."""
         if not (self.reads and self._outcome):
             return []
         found = self._seen()
@@ -138,7 +143,7 @@ def _why_unread(outcome: CallOutcome) -> ZeroReason:
 
 
 def _maker_of_zeros(tensor: Tensor) -> Callable[[], Tensor]:
-    """It keeps an ordinary tensor's memory no longer than the script does."""
+    """For an ordinary tensor it holds only the shape, so the script can free the memory."""
     if type(tensor) in (Tensor, nn.Parameter):
         return partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return partial(torch.zeros_like, tensor.detach())
@@ -180,7 +185,7 @@ class Tie(torch.autograd.Function):
         edges, count = ctx.next_functions, len(cotangents)
         passed = [None if e[0] is None else c for e, c in zip(edges, cotangents, strict=False)]
         roots = [edge for edge, found in zip(edges, passed, strict=False) if found is not None]
-        # A custom Function may hand on None.
+        # A custom Function may give None, so an input behind one gets zeros just in case.
         surely = hop_private.edges_behind(roots, ctx.first_node, through_functions=False)
         maybe = hop_private.edges_behind(roots, ctx.first_node, through_functions=True)
         zeros = [

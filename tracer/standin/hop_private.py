@@ -109,11 +109,6 @@ def keeping_distribution_checks() -> Iterator[None]:
         Distribution.set_default_validate_args(checks)
 
 
-def next_node_number() -> int:
-    """The sequence number of this thread's next autograd node."""
-    return torch._C._autograd._get_sequence_nr()
-
-
 def edges_behind(
     roots: Iterable[NodeInput], first_node: int, through_functions: bool
 ) -> set[NodeInput]:

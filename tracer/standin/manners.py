@@ -16,43 +16,40 @@ from ...core.taping import handler
 from ...core.torch_private import tree_flatten, tree_unflatten
 from .. import torch_private
 from . import hop_private, own_operator
-from .containers import Carries
+from .containers import Carries, map_tensors, tensors_in
 from .dry_run import DryRun, DryRunner, code_of
 from .filling import Reads, Zeros
 
-Function = Callable[..., Any]
 
+class Manners:
+    """One call of a script. The methods have the signatures of PyTorch's operators."""
 
-def call_as_pytorch(original: FunctionType, runner: DryRunner, /, *args: Any, **kwargs: Any) -> Any:
-    call = _Manners(original, runner)
-    run = getattr(call, original.__name__)
-    with offering(call.zeros) if call.is_outermost else nullcontext():
-        try:
-            return run(*args, **kwargs)
-        except core.OperatorError as error:
-            if not call.is_outermost or take_terms() is None:  # The call had begun.
-                raise
-            complaint = str(error)
-        finally:
-            # It refers to `call`, and that cycle would keep the operands alive after the call.
-            call.zeros.reads = None
-    # PyTorch's own takes a few odd arguments, and for the others its error is the one to raise.
-    try:
-        with own_operator.as_without_gradwalk(recorded=True):
-            return original(*args, **kwargs)
-    except Exception as error:
-        error.add_note(complaint)
-        raise
-
-
-class _Manners:
-    """Only an outermost call has a node of its own, so only that one fills in zeros."""
-
-    def __init__(self, original: FunctionType, runner: DryRunner) -> None:
-        self._original, self._runner = original, runner
+    def __init__(self, original: FunctionType, runner: DryRunner, fills_zeros: bool) -> None:
+        """Without `fills_zeros`, the call has no edge in autograd to what it did not read."""
+        self._original, self._runner, self._fills_zeros = original, runner, fills_zeros
         self._dry_run = partial(runner.run, original)
-        self.is_outermost = handler.current() is None
-        self.zeros = Zeros()
+        self._is_outermost = handler.current() is None
+        """Only an outermost call has an autograd node, so only that one fills in zeros."""
+        self._zeros = Zeros()
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        with offering(self._zeros) if self._is_outermost else nullcontext():
+            try:
+                return getattr(self, self._original.__name__)(*args, **kwargs)
+            except core.OperatorError as error:
+                if not self._is_outermost or take_terms() is None:  # A body may have run.
+                    raise
+                complaint = str(error)
+            finally:
+                # It refers to `self`, and that cycle would keep the operands alive after the call.
+                self._zeros.reads = None
+        # PyTorch's own takes a few odd arguments, and for the others its error is the one to raise.
+        try:
+            with own_operator.as_without_gradwalk(recorded=True):
+                return self._original(*args, **kwargs)
+        except Exception as error:
+            error.add_note(complaint)
+            raise
 
     def cond(self, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
         if not isinstance(pred, Tensor):
@@ -62,10 +59,10 @@ class _Manners:
             return returned.pop()
         sources = true_fn, false_fn, operands
         self._compiles(Reads(sources, lambda: self._dry_run(_detached(pred), *sources)))
-        return self.zeros.finish(core.cond(pred, true_fn, false_fn, operands))
+        return self._zeros.finish(core.cond(pred, true_fn, false_fn, operands))
 
     def switch(self, index: Any, branches: Any, operands: Any = ()) -> Any:
-        operands = _in_new_containers(operands)
+        operands = tree_unflatten(*tree_flatten(operands))  # A branch gets new containers.
         if isinstance(branches, tuple | list) and (len(branches) == 1 or isinstance(index, int)):
             returned: list[Any] = []
             core.switch(index, [self._plain(branch, returned) for branch in branches], operands)
@@ -73,7 +70,7 @@ class _Manners:
         self._compiles(
             Reads((branches, operands), lambda: self._dry_run(index, branches, operands))
         )
-        return self.zeros.finish(core.switch(index, branches, operands))
+        return self._zeros.finish(core.switch(index, branches, operands))
 
     def while_loop(self, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
         dry_run = cache(lambda: self._dry_run(cond_fn, body_fn, carried_inputs))
@@ -92,8 +89,8 @@ class _Manners:
                 return dry.result  # The test is always false, so PyTorch skips the operator.
         else:
             carries.returned = self._runner.results.get(key)
-        result = self.zeros.finish(carries.as_returned(result), copy=no_trips)
-        return _map_tensors(lambda t: t.contiguous() if t.requires_grad else t, result)
+        result = self._zeros.finish(carries.as_returned(result), copy=no_trips)
+        return map_tensors(lambda t: t.contiguous() if t.requires_grad else t, result)
 
     def scan(
         self,
@@ -106,7 +103,7 @@ class _Manners:
         length: Any = None,
     ) -> Any:
         run = partial(core.scan, init=init, xs=xs, dim=dim, reverse=reverse, length=length)
-        if not (length or any(isinstance(leaf, Tensor) for leaf in tree_flatten(xs)[0])):
+        if not (length or tensors_in(xs)):
             return init, run(combine_fn)[1]
         carries = Carries(init)
 
@@ -115,21 +112,21 @@ class _Manners:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 return result  # Core says what is wrong.
             # PyTorch's ys are contiguous, and a stack of channels-last tensors is not.
-            return carries.as_given(result[0]), _map_tensors(Tensor.contiguous, result[1])
+            return carries.as_given(result[0]), map_tensors(Tensor.contiguous, result[1])
 
         def dry_run() -> DryRun | None:
             options = {} if length is None else {"length": length}
-            return self._dry_run(combine_fn, init, _map_tensors(_detached, xs), dim=dim, **options)
+            return self._dry_run(combine_fn, init, map_tensors(_detached, xs), dim=dim, **options)
 
         self._compiles(Reads([combine_fn], dry_run))
         carry, ys = run(_standing_for(combine_fn, body))
-        return self.zeros.finish((carries.as_returned(carry), ys))
+        return self._zeros.finish((carries.as_returned(carry), ys))
 
     def map(self, f: Any, xs: Any, *args: Any) -> Any:
         leaves, spec = tree_flatten(args)
         self._compiles(Reads((f, args), lambda: self._dry_run(f, xs, *args), leaves))
         body = _standing_for(f, lambda x, *_: f(x, *tree_unflatten(leaves, spec)))
-        return self.zeros.finish(core.map(body, xs, *args))
+        return self._zeros.finish(core.map(body, xs, *args))
 
     def associative_scan(
         self,
@@ -143,26 +140,27 @@ class _Manners:
         body = _standing_for(combine_fn, lambda *pair: elements.as_given(combine_fn(*pair)))
         if combine_mode != "generic":
             self._compiles(Reads((), lambda: None))  # It refuses captures that need a gradient.
-            return self.zeros.finish(core.associative_scan(body, xs, dim, reverse, combine_mode))
+            return self._zeros.finish(core.associative_scan(body, xs, dim, reverse, combine_mode))
         result = core.associative_scan(self._plain(body), xs, dim, reverse, combine_mode)
         length = tree_flatten(xs)[0][0].shape[dim]
         if length == 1:  # Its results are views of `xs`.
             return self._original(combine_fn, xs, dim, reverse, combine_mode)
-        if f"{length:b}".startswith("10") and self.is_outermost:
+        # Halving such a length again and again comes to 2, and not to 3.
+        if f"{length:b}".startswith("10") and self._is_outermost:
             _combine_no_pairs(combine_fn, xs, dim)
         return result
 
     def _compiles(self, reads: Reads) -> None:
         """PyTorch's own would hand this call to Dynamo."""
         hop_private.stop_distribution_checks()
-        self.zeros.reads = reads
+        self._zeros.reads = reads if self._fills_zeros else None
 
     def _plain(self, function: Any, returned: list[Any] | None = None) -> Any:
         """PyTorch's own only calls this function, so a call inside it is an outermost one."""
-        self.zeros.reason = "PyTorch's own runs such a call as plain Python"
+        self._zeros.reason = "PyTorch's own runs such a call as plain Python"
 
         def body(*args: Any) -> Any:
-            alone = self.is_outermost and not handler.is_batching()
+            alone = self._is_outermost and not handler.is_batching()
             with handler.handling(None) if alone else nullcontext():
                 result = function(*args)
             if returned is not None:
@@ -172,28 +170,19 @@ class _Manners:
         return _standing_for(function, body)
 
 
-def _standing_for(function: Any, wrapper: Function) -> Any:
+def _standing_for(function: Any, wrapper: Callable[..., Any]) -> Any:
     """Core names things after the user's function, and rejects one that is not callable."""
     vars(wrapper)["__wrapped__"] = function
     return wrapper if callable(function) else function
 
 
-def _combine_no_pairs(combine_fn: Function, xs: Any, dim: int) -> None:
+def _combine_no_pairs(combine_fn: Any, xs: Any, dim: int) -> None:
     """At a level of two elements PyTorch calls the function on an empty batch, and core does not.
     Only the function's side effects matter."""
     with unobserved(), torch_private.dispatch_modes_removed(), suppress(RuntimeError):
-        empty = _map_tensors(lambda x: x.movedim(dim, 0)[:0], xs)
+        empty = map_tensors(lambda x: x.movedim(dim, 0)[:0], xs)
         with handler.handling(handler.Batching()):
             torch.vmap(combine_fn)(empty, empty)
-
-
-def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    leaves, spec = tree_flatten(tree)
-    return tree_unflatten([function(x) if isinstance(x, Tensor) else x for x in leaves], spec)
-
-
-def _in_new_containers(tree: Any) -> Any:
-    return tree_unflatten(*tree_flatten(tree))
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -7,18 +7,16 @@ alone and each function's code is swapped for a trampoline.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core.taping.handler import is_batching
 from .. import torch_private
+from ..recorder import Recorder
 from . import hop_private, own_operator
 from .dry_run import DryRunner
-from .manners import call_as_pytorch
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
-    from ..verify import Verifier
+from .manners import Manners
 
 NOTICE = (
     "PyTorch's control-flow operators ran through gradwalk, with the plain Python loop's "
@@ -33,25 +31,25 @@ def {name}(*args, **kwargs):
     return _gradwalk_stand_in(_gradwalk_original, args, kwargs)
 """
 
-Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
+OnCall = Callable[[Callable[..., Any], FunctionType, tuple[Any, ...], dict[str, Any]], Any]
+"""Takes the stand-in, PyTorch's own operator and the arguments, and makes the call:
+`stand_in(args, kwargs, fills_zeros=True)`."""
 
 
 @contextmanager
-def stand_in(recorder: "Recorder", verifier: "Verifier | None") -> Iterator[None]:
+def stand_in(recorder: Recorder, on_call: OnCall | None) -> Iterator[None]:
     """Inside, `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` are core's."""
-    handler = _StandIn(recorder, verifier)
+    handler = _StandIn(recorder, on_call)
     hop_private.refresh_dynamo_caches()
     with ExitStack() as stack:
         stack.callback(hop_private.refresh_dynamo_caches)
         for operator in hop_private.control_flow_operators():
             stack.enter_context(_redirected(operator, handler))
-        if verifier:
-            stack.callback(verifier.close)
         yield
 
 
 @contextmanager
-def _redirected(operator: FunctionType, handler: Handler) -> Iterator[None]:
+def _redirected(operator: FunctionType, handler: "_StandIn") -> Iterator[None]:
     namespace = operator.__globals__
     with ExitStack() as undo:
         if outer := namespace.get("_gradwalk_stand_in"):
@@ -82,9 +80,9 @@ def _copy_code(source: FunctionType, target: FunctionType) -> None:
 
 
 class _StandIn(threading.local):
-    def __init__(self, recorder: "Recorder", verifier: "Verifier | None") -> None:
+    def __init__(self, recorder: Recorder, on_call: OnCall | None) -> None:
         self._recorder = recorder
-        self._verifier = verifier
+        self._on_call = on_call
         self._in_core = False
         self._runner = DryRunner()
 
@@ -97,19 +95,20 @@ class _StandIn(threading.local):
         if not self._in_core and torch_private.is_tracing():
             with self._recorder.hidden(), own_operator.as_without_gradwalk():
                 return original(*args, **kwargs)
-        # Where core batches a level itself, it redoes a nested call pair by pair.
+        # The `vmap` of core's associative_scan does not count: core falls back on a loop there.
         if torch_private.is_transforming() and not is_batching():
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)
+        if self._on_call and self._recorder.active:
+            return self._on_call(partial(self._through_core, original), original, args, kwargs)
+        return self._through_core(original, args, kwargs)
 
-        def ours(*args: Any, **kwargs: Any) -> Any:
-            outer, self._in_core = self._in_core, True
-            try:
-                return call_as_pytorch(original, self._runner, *args, **kwargs)
-            finally:
-                self._in_core = outer
-
-        if self._verifier and self._recorder.active:
-            return self._verifier.operator_called(ours, original, args, kwargs)
-        return ours(*args, **kwargs)
+    def _through_core(
+        self, original: FunctionType, args: Any, kwargs: Any, fills_zeros: bool = True
+    ) -> Any:
+        outer, self._in_core = self._in_core, True
+        try:
+            return Manners(original, self._runner, fills_zeros).call(args, kwargs)
+        finally:
+            self._in_core = outer

@@ -3,18 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ...core.torch_private import backward_pass_id
 from .. import torch_private
+from ..recorder import Recorder
 from . import autograd_private
 from .hosts import unseen
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
 
 
 @dataclass
@@ -32,7 +30,7 @@ class CotangentWatch:
 
     def __init__(
         self,
-        recorder: "Recorder",
+        recorder: Recorder,
         outputs: list[object],
         inputs: list[Tensor | None],
         arrived: Callable[[Arrival], None],
@@ -57,7 +55,7 @@ class CotangentWatch:
     def _at_output(self, slot: int, cotangent: Tensor | None) -> None:
         if cotangent is None or not self._recorder.active or torch_private.is_batched(cotangent):
             return
-        number = autograd_private.running_pass()
+        number = backward_pass_id()
         if number not in self._passes:
             self._passes[number] = Arrival(torch.is_grad_enabled())
             autograd_private.at_end_of_pass(partial(self._finish, number))
@@ -67,7 +65,7 @@ class CotangentWatch:
             arrival.cotangents[slot] = cotangent if arrival.create_graph else cotangent.clone()
 
     def _at_input(self, slot: int, gradient: Tensor | None) -> None:
-        if arrival := self._passes.get(autograd_private.running_pass()):
+        if arrival := self._passes.get(backward_pass_id()):
             arrival.gradients[slot] = gradient if arrival.create_graph else None
 
     def _finish(self, number: int) -> None:

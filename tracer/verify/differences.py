@@ -23,6 +23,8 @@ _DIRECTIONS = 3
 _TOLERANCE = 1e-2
 FLOAT64_TOLERANCE = 1e-3
 """As `torch.autograd.gradcheck` allows."""
+SEED = 0x5EED_D1FF
+"""Not one that a script would choose: noise that equals its `randn` input hides faults."""
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Compares core with PyTorch's own operator on one call. This is the part that a host runs."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,26 +11,30 @@ from ...core.torch_private import without_autocast
 from ..standin import own_operator
 from . import operator_results
 from .comparison import Mismatch, mismatches
-from .errors import RefusalError, UnverifiableError
+from .differences import widened
 from .random_state import RandomState
-from .replicas import Replica, ReplicaPair, ScriptCall, refusing, replicate, rounding_of
-from .result import Result, unverified
+from .replicas import (
+    RefusalError,
+    Replica,
+    ReplicaPair,
+    ScriptCall,
+    refusing,
+    replicate,
+    rounding_of,
+)
+from .result import Result, UnverifiableError, unverified
 from .tensor_names import names_of
 
 
-@dataclass
-class Opening:
+class Opening(NamedTuple):
     """What comparing the forward showed."""
 
     result: Result
-    if_trained: Result | None = None
-    """What holds instead if the script goes on to train."""
-    input_ids: list[int] = field(default_factory=list)
+    input_ids: Sequence[int] = ()
     """The `id` of each tensor that the call reads and that needs a gradient."""
 
 
-@dataclass
-class _Order:
+class _Order(NamedTuple):
     """The call itself, or one of its backwards, whose outputs are then the gradients."""
 
     number: int
@@ -66,6 +70,14 @@ class Examination:
             _require_a_working_operator()
             return operator_results.refusal(self._call.name, error.cause, "backward")
 
+    def rehearse_backward(self) -> None:
+        """Raises now if this host could not differentiate the call later."""
+        for pair in (order.pairs[0] for order in self._orders):
+            outputs = enumerate(pair.ours.outputs)
+            ones = {slot: torch.ones_like(t) for slot, t in outputs if t is not None}
+            with suppress(RefusalError):
+                _differentiated(pair, ones, again=False)
+
     def _compare_forward(self) -> Opening:
         call, replicated = self._call, replicate(self._call)
         pairs, inputs = [replicated.pair], replicated.inputs
@@ -85,40 +97,18 @@ class Examination:
             return Opening(operator_results.mismatch(call.name, 0, differing, labels))
         else:
             result = operator_results.agreement(call.name, 0)
-        names = names_of(inputs, call)
         if call.name == "associative_scan" and inputs:
             pairs.append(replicate(call, inputs).pair)
-        self._orders.append(_Order(1, pairs, names))
-        return Opening(result, self._spurious_gradient(pairs[0], names), [*map(id, inputs)])
-
-    def _spurious_gradient(self, pair: ReplicaPair, names: list[str]) -> Result | None:
-        """PyTorch may differentiate an output that is a constant, as after a loop with no trips.
-        No cotangent will reach that output under gradwalk, so it gets ones."""
-        ones = {
-            slot: torch.ones_like(theirs)
-            for slot, (ours, theirs) in enumerate(zip(*(r.outputs for r in pair), strict=True))
-            if ours is not None and theirs is not None and theirs.requires_grad > ours.requires_grad
-        }
-        try:
-            gradients = refusing(lambda: pair.theirs.gradients(ones, create_graph=False))
-        except RefusalError:
-            return None  # That matters only if the script differentiates this call.
-        # A NaN here may come from the zeros that it pushes through the other outputs.
-        differing = mismatches([None] * len(names), gradients, self._eps, ones.values())
-        if not (differing := [mismatch for mismatch in differing if not mismatch.nonfinite]):
-            return None
-        labels = [f"∇{name}" for name in names]
-        result = operator_results.mismatch(self._call.name, 1, differing, labels)
-        result.evidence.append(["cotangent", "ones, for an output that should be a constant"])
-        return result
+        self._orders.append(_Order(1, pairs, names_of(inputs, call)))
+        return Opening(result, [*map(id, inputs)])
 
     def _compare_backward(
         self, order: _Order, cotangents: dict[int, Tensor], reached: Collection[int], again: bool
     ) -> Result | None:
         name, state = self._call.name, RandomState(self._call.random_state.devices)
-        derived = [*map(partial(_differentiated, cotangents=cotangents, again=again), order.pairs)]
+        derived = [_differentiated(pair, cotangents, again) for pair in order.pairs]
         redraws = state.has_advanced()
-        differing = self._differing(derived, cotangents, reached)
+        differing = self._differing(order, derived, cotangents, reached)
         if again:
             # The gradients are now outputs in their turn, and the cotangents are inputs.
             seeds = [
@@ -128,12 +118,19 @@ class Examination:
         if differing and (redraws or not self._other_draws):
             labels = [f"∇{name}" for name in order.names]
             return operator_results.mismatch(name, order.number, differing, labels, redraws)
-        return None if self._other_draws else operator_results.agreement(name, order.number)
+        # Under zeros, such as a later call fills in, even a wrong backward gives the right answer.
+        if self._other_draws or not any(widened(seed).any() for seed in cotangents.values()):
+            return None
+        return operator_results.agreement(name, order.number)
 
     def _differing(
-        self, derived: list[ReplicaPair], cotangents: dict[int, Tensor], reached: Collection[int]
+        self,
+        order: _Order,
+        derived: list[ReplicaPair],
+        cotangents: dict[int, Tensor],
+        reached: Collection[int],
     ) -> list[Mismatch]:
-        if not all(bool(cotangent.isfinite().all()) for cotangent in cotangents.values()):
+        if not all(widened(cotangent).isfinite().all() for cotangent in cotangents.values()):
             raise UnverifiableError("the gradient that reached it was not finite")
         found, *shaken = (
             [
@@ -141,8 +138,9 @@ class Examination:
                 for mismatch in mismatches(
                     ours.outputs, theirs.outputs, self._eps, cotangents.values()
                 )
-                # A pass may ask for only some gradients.
-                if mismatch.slot in reached or mismatch.ours is None
+                # A pass may ask for only some gradients. A second derivative gets no zeros
+                # filled in, so its pass does not reach an input that only PyTorch gives a share.
+                if mismatch.slot in reached or (mismatch.ours is None and order.number > 1)
             ]
             for ours, theirs in derived
         )

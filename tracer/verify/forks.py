@@ -4,22 +4,23 @@ import gc
 import logging
 import os
 import pickle
+import random
 import select
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from . import evidence, sandbox, scratch_files
-from .errors import NoSafeWayError, UnverifiableError
-from .other_threads import fork_while_they_rest
+from .other_threads import activity, fork_while_they_rest
+from .result import NoSafeWayError, UnverifiableError
 
 Subject = TypeVar("Subject")
 Answer = TypeVar("Answer")
@@ -27,6 +28,11 @@ Answer = TypeVar("Answer")
 _POLLS_A_SECOND = 4
 _LONGEST_SECONDS = 120
 _LONGEST_IDLE_SECONDS = 2
+
+_forking = threading.local()
+if sys.platform == "linux":
+    # Handlers run in the order of their registration, so the script's own run confined.
+    os.register_at_fork(after_in_child=lambda: vars(_forking).pop("prepare", bool)())
 
 
 class Fork(Generic[Subject]):
@@ -39,12 +45,15 @@ class Fork(Generic[Subject]):
         try:
             with ExitStack() as on_failure:
                 self._socket, theirs = map(on_failure.enter_context, socket.socketpair())
+                prepare = _forking.prepare = cache(partial(_prepare, theirs, random.getstate()))
                 self._child = fork_while_they_rest()
                 on_failure.pop_all()
         except OSError as error:
             raise NoSafeWayError(f"the process could not be copied ({error.strerror})") from None
+        finally:
+            vars(_forking).clear()
         if not self._child:
-            _serve(subject, theirs)
+            _serve(subject, theirs, prepare)
         theirs.close()
         self._socket.setblocking(True)
 
@@ -84,20 +93,11 @@ class Fork(Generic[Subject]):
         for _ in range(_LONGEST_SECONDS * _POLLS_A_SECOND):
             if answer.poll(1000 // _POLLS_A_SECOND):
                 return
-            before, (is_asleep, ticks) = ticks, _activity(self._child)
+            before, (is_asleep, ticks) = ticks, activity(str(self._child))
             idle_polls = idle_polls + 1 if is_asleep and ticks <= before + 1 else 0
             if idle_polls >= _LONGEST_IDLE_SECONDS * _POLLS_A_SECOND and not may_idle:
                 raise NoSafeWayError("it waits, as for another thread or process")
         raise NoSafeWayError(f"a copy of the process took over {_LONGEST_SECONDS} s")
-
-
-def _activity(process: int) -> tuple[bool, int]:
-    """Whether it is asleep, and the clock ticks that it has computed for. See proc_pid_stat(5)."""
-    try:
-        fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return False, 0
-    return fields[0] == b"S", int(fields[11]) + int(fields[12])
 
 
 def in_a_further_fork(run: Callable[[], Answer]) -> Answer:
@@ -141,12 +141,13 @@ def _pickled_answer(run: Callable[[], Any]) -> bytes:
         return pickle.dumps(_AnswerOrError(None, _RaisedInForkError(evidence.cause(error))))
 
 
-def _serve(subject: Any, connection: socket.socket) -> NoReturn:
-    """Never returns into the script, and runs none of its exit handlers."""
+def _serve(subject: Any, connection: socket.socket, prepare: Callable[[], None]) -> NoReturn:
+    """Never returns into the script, and runs none of its exit handlers.
+
+    `prepare` has run already. If it failed, it fails again here, and that is the answer.
+    """
     try:
-        connection.setblocking(True)
         questions = connection.makefile("rb")
-        prepare = cache(partial(_prepare, connection))
         while questions.peek():
             connection.sendall(
                 _pickled_answer(lambda: prepare() or pickle.load(questions)(subject))
@@ -155,7 +156,9 @@ def _serve(subject: Any, connection: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def _prepare(connection: socket.socket) -> None:
+def _prepare(connection: socket.socket, random_state: Any) -> None:
+    connection.setblocking(True)
+    random.setstate(random_state)  # A fork seeds it anew, so verdicts would differ between runs.
     gc.freeze()  # A collection would touch, and so copy, every page of the script's objects.
     sys.settrace(None)
     sys.setprofile(None)

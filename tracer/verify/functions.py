@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.taping.pytrees import parameter_names
 from .. import torch_private
-from . import autograd_private, evidence
-from .autograd_private import tensors_in
+from ..standin.containers import map_tensors, tensors_in
+from . import evidence
 from .differences import (
     FLOAT64_TOLERANCE,
+    SEED,
     Judgement,
     Slopes,
     dot,
@@ -23,14 +25,11 @@ from .differences import (
     scale_of,
     widened,
 )
-from .errors import UnverifiableError
 from .forks import in_a_further_fork
 from .random_state import AllRandomStates
-from .result import Result, argument_names
+from .result import Result, UnverifiableError
 
 _MOST_PROBES = 8
-_SEED = 0x5EED_D1FF
-"""Not one that a script would choose: a cotangent equal to its `randn` input hides faults."""
 
 
 Evaluation = tuple[list[Tensor], dict[int, Tensor | None]]
@@ -52,7 +51,7 @@ class FunctionCall:
 
         exact = all(t.dtype == torch.float64 for t in tensors if t.requires_grad)
         try:
-            doubles = autograd_private.map_tensors(_in_double, args)
+            doubles = map_tensors(_in_double, args)
             return _verify(_FunctionAtPoint(cls, doubles, from_the_same_draws, exact))
         except UnverifiableError:
             raise
@@ -152,7 +151,7 @@ class _FunctionAtPoint:
         ]
         self._args = args
         self._runner = runner
-        self._generator = torch.Generator().manual_seed(_SEED)
+        self._generator = torch.Generator().manual_seed(SEED)
         self._outputs: list[Tensor] = []
         self._cotangents: dict[int, Tensor] = {}
 
@@ -276,7 +275,7 @@ class _FunctionAtPoint:
 
     def _name(self, index: int) -> str:
         has_ctx = self.cls.setup_context is torch.autograd.Function.setup_context
-        return argument_names(self.cls.forward, len(self._args) + has_ctx)[index + has_ctx]
+        return parameter_names(self.cls.forward, [f"argument {index}"] * (index + has_ctx + 1))[-1]
 
     def _change(self, replaced: dict[int, Tensor]) -> float:
         try:
@@ -298,7 +297,7 @@ class _FunctionAtPoint:
     ) -> Evaluation:
         def run() -> Evaluation:
             given = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
-            args: list[Any] = autograd_private.map_tensors(_copy, given)
+            args: list[Any] = map_tensors(_copy, given)
             leaves = {i: args[i].requires_grad_() for i in self.differentiable}
             with torch.enable_grad(), _Guard(self._rounds):
                 # A Function may write to an argument, which autograd forbids for a leaf.

@@ -4,24 +4,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Generic
+from typing import Generic
 
 import torch
 
 from ...core.observer import observing
 from ...core.taping.handler import handling
 from .. import torch_private
+from ..recorder import Recorder
 from . import autograd_private, evidence
-from .errors import NoSafeWayError, UnverifiableError
 from .forks import Answer, Fork, Subject
 from .random_state import AllRandomStates
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
+from .result import NoSafeWayError, UnverifiableError
 
 
 @contextmanager
-def unseen(recorder: "Recorder") -> Iterator[None]:
+def unseen(recorder: Recorder) -> Iterator[None]:
     """Neither the recorder, nor core, nor a mode of the user's sees what runs inside."""
     with recorder.hidden(), torch_private.dispatch_modes_removed():
         yield
@@ -32,7 +30,7 @@ class LiveHost(Generic[Subject]):
     """Answers about `subject` in this process, and puts back only the random generators."""
 
     subject: Subject
-    recorder: "Recorder"
+    recorder: Recorder
     devices: set[torch.device]
 
     def ask(self, question: Callable[[Subject], Answer]) -> Answer:

@@ -14,10 +14,10 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
-from .errors import NoSafeWayError
+from .result import NoSafeWayError
 
 _PATIENCE_SECONDS = 0.25
-_POLL_SECONDS = 0.001
+_ATTEMPTS = 8
 # From 3.12 on, Python warns of a fork beside threads, and the warning would land on the script.
 _NO_WARNING = ("ignore", None, DeprecationWarning, re.compile(re.escape(__name__)), 0)
 
@@ -29,13 +29,8 @@ def fork_while_they_rest() -> int:
         if others:
             undo.callback(sys.setswitchinterval, usual := sys.getswitchinterval())
             sys.setswitchinterval(2 * _PATIENCE_SECONDS)
-            # A thread that is already waiting for the lock still asks for it after the usual time.
-            _pause(min(2 * usual, _PATIENCE_SECONDS))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while any(map(_is_running, others)):
-            if time.monotonic() > deadline:
+            if not any(_come_to_rest(others, usual) for _ in range(_ATTEMPTS)):
                 raise NoSafeWayError("another thread keeps computing in native code")
-            _pause(_POLL_SECONDS)
         filters.insert(0, _NO_WARNING)
         try:
             return os.fork()
@@ -43,15 +38,23 @@ def fork_while_they_rest() -> int:
             filters[:] = [entry for entry in filters if entry is not _NO_WARNING]
 
 
-def _pause(seconds: float) -> None:
-    """A call through `PyDLL` keeps the lock, which `time.sleep` and `open` let go of."""
-    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+def _come_to_rest(threads: list[int | None], usual_interval: float) -> bool:
+    # A thread that is already waiting for the lock would demand it after the usual time.
+    time.sleep(min(2 * usual_interval, _PATIENCE_SECONDS))
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if all(activity(f"self/task/{thread}")[0] for thread in threads):
+            return True
+        ctypes.PyDLL(None).usleep(1000)
+    return False
 
 
-def _is_running(thread: int | None) -> bool:
-    """See proc_pid_stat(5). A thread that has ended has no such file."""
-    libc, stat = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
-    if (file := libc.open(f"/proc/self/task/{thread}/stat".encode(), os.O_RDONLY)) >= 0:
+def activity(task: str) -> tuple[bool, int]:
+    """Whether `/proc/task` is asleep or gone, and the clock ticks that it has computed for."""
+    # A call through `PyDLL` keeps the lock, which `open` lets go of.
+    libc, stat = ctypes.PyDLL(None), ctypes.create_string_buffer(1024)
+    if (file := libc.open(f"/proc/{task}/stat".encode(), os.O_RDONLY)) >= 0:
         libc.read(file, stat, ctypes.c_size_t(len(stat)))
         libc.close(file)
-    return stat.raw.rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"])
+    fields = stat.value.rpartition(b")")[2].split()  # See proc_pid_stat(5).
+    return (fields[0] not in b"RD", int(fields[11]) + int(fields[12])) if fields else (True, 0)

@@ -1,6 +1,6 @@
 """One control-flow call, run again twice on twins: by PyTorch's own operator and by core."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.torch_private import tree_flatten
 from ..standin import own_operator
-from . import autograd_private
-from .autograd_private import tensors_in
-from .errors import RefusalError, UnverifiableError
+from ..standin.containers import map_tensors, tensors_in
 from .random_state import AllRandomStates, RandomState
+from .result import UnverifiableError
 from .twins import OnTwins, Twins
+
+
+class RefusalError(Exception):
+    """PyTorch's own operator raised."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__()
+        self.cause = cause
 
 
 class ScriptCall(NamedTuple):
@@ -79,12 +87,12 @@ class Replicated(NamedTuple):
 
 
 def output_leaves(outputs: Any) -> list[Any]:
-    return [leaf for leaf in autograd_private.flatten(outputs) if leaf is not None]
+    return [leaf for leaf in tree_flatten(outputs)[0] if leaf is not None]
 
 
-def replicate(call: ScriptCall, shaken_inputs: list[Tensor] | None = None) -> Replicated:
+def replicate(call: ScriptCall, shaken_inputs: Sequence[Tensor] = ()) -> Replicated:
     """Given the inputs that an earlier replica found, it runs on shaken twins of them."""
-    their_twins, our_twins = Twins(shaken_inputs is not None), Twins(shaken_inputs is not None)
+    their_twins, our_twins = Twins(shaken_inputs), Twins(shaken_inputs)
     states = AllRandomStates(call.random_state.devices)
     theirs = _run_theirs(call, their_twins)
     states.restore()
@@ -92,11 +100,12 @@ def replicate(call: ScriptCall, shaken_inputs: list[Tensor] | None = None) -> Re
         our_twins.of(tensor)
     call.random_state.restore()
     with OnTwins(our_twins):
-        args, kwargs = autograd_private.map_tensors(our_twins.of, (call.args, call.kwargs))
-        ours = call.ours(*args, **kwargs)
+        args, kwargs = map_tensors(our_twins.of, (call.args, call.kwargs))
+        # Zeros would go to the script's own tensors, and from there into the script's graph.
+        ours = call.ours(args, kwargs, fills_zeros=False)
     is_random = call.random_state.has_advanced()
     states.restore()
-    inputs = shaken_inputs or [t for t in our_twins.originals.values() if t.requires_grad]
+    inputs = [*shaken_inputs] or [t for t in our_twins.originals.values() if t.requires_grad]
 
     def replica(outputs: Any, twins: Twins) -> Replica:
         leaves: list[Tensor | None] = [torch.as_tensor(leaf) for leaf in output_leaves(outputs)]
@@ -111,7 +120,7 @@ def _run_theirs(call: ScriptCall, twins: Twins) -> Any:
     # Dynamo gets the script's own tensors where it can, to see which of them alias a closure.
     args, kwargs = call.args, call.kwargs
     if call.rearranges:
-        args, kwargs = autograd_private.map_tensors(twins.of, (args, kwargs))
+        args, kwargs = map_tensors(twins.of, (args, kwargs))
     call.random_state.restore()
     with (
         own_operator.as_without_gradwalk(substitute=twins.for_graph_input),

@@ -1,13 +1,17 @@
 """What verifying one call comes to."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..store import Phase, Verdict
 from ..store.run import Observation, VerdictDetails
-from .errors import NoSafeWayError, UnverifiableError
+
+
+class UnverifiableError(Exception):
+    """Its message says why nothing could be decided."""
+
+
+class NoSafeWayError(UnverifiableError):
+    """Only the script's own process could run the call again."""
 
 
 @dataclass
@@ -36,10 +40,3 @@ def unverified(name: str, error: UnverifiableError) -> Result:
         f"{name} could not be verified without touching the script: {error}",
         "Pass --verify to run it again in the script's own process, which repeats its effects.",
     )
-
-
-def argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    """The names of the first `count` positional arguments; those of `*args` are numbered."""
-    spec = inspect.getfullargspec(inspect.unwrap(function))
-    extra = [f"{spec.varargs}[{i}]" for i in range(count - len(spec.args))]
-    return [*spec.args, *extra][:count]

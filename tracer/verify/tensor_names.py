@@ -1,35 +1,30 @@
 """The names by which the user's functions know the tensors that a control-flow call reads."""
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from . import autograd_private
+from ...core.taping.input_names import variables
+from ...core.taping.pytrees import argument_names
+from ...core.torch_private import leaf_paths, tree_flatten
+from ..standin.reach import is_library
 from .replicas import ScriptCall
-from .result import argument_names
 
 _MOST_OBJECTS = 20_000
-_LIBRARIES = sys.stdlib_module_names | {"gradwalk", "numpy", "torch"}
 
 
 def names_of(inputs: list[Tensor], call: ScriptCall) -> list[str]:
     """The user's name for each input if there is one, or else the operator's."""
-    arguments = dict(zip(argument_names(call.theirs, len(call.args)), call.args, strict=True))
-    arguments |= call.kwargs
-    functions = [leaf for leaf in autograd_private.flatten(arguments) if callable(leaf)]
-    names = {
-        id(leaf): name + path
-        for name, argument in arguments.items()
-        for path, leaf in autograd_private.flatten_with_paths(argument)
-    }
+    leaves, _ = tree_flatten((call.args, call.kwargs))
+    labels = argument_names(call.theirs, call.args)
+    labels += [name + path for name, tree in call.kwargs.items() for path in leaf_paths(tree)]
+    names = dict(zip(map(id, leaves), labels, strict=True))
+    functions = [leaf for leaf in leaves if callable(leaf)]
     for function in functions:
         names |= {id(obj): name for name, obj in getattr(function, "__globals__", {}).items()}
     names |= {id(obj): name for name, obj in _reachable(functions) if name}
@@ -56,20 +51,15 @@ def _members(name: str, obj: Any) -> list[tuple[str, Any]]:
         return [(name, obj.func), *obj.keywords.items(), *((name, arg) for arg in obj.args)]
     if isinstance(obj, MethodType):
         return [("self", obj.__self__), (name, obj.__func__)]
-    members: dict[str, Any] = {}
     if isinstance(obj, FunctionType):
-        if not _is_library(obj):
-            with suppress(ValueError):  # A variable of its closure is not yet assigned.
-                variables = inspect.getclosurevars(obj)
-                members = {**variables.globals, **variables.nonlocals}
-        return [(name, inspect.unwrap(obj)), *members.items()]
-    if isinstance(obj, torch.nn.Module):
+        return [
+            (name, inspect.unwrap(obj)),
+            *(() if is_library(obj.__module__) else variables(obj)),
+        ]
+    members: dict[str, Any] = {}
+    if isinstance(obj, nn.Module):
         members.update(obj.named_parameters(recurse=False))
         members.update(obj.named_children())
-    if isinstance(obj, torch.nn.Module) or not _is_library(type(obj)):
+    if isinstance(obj, nn.Module) or not is_library(type(obj).__module__):
         members.update(getattr(obj, "__dict__", {}))
     return [(f"{name}.{key}" if name else key, member) for key, member in members.items()]
-
-
-def _is_library(definition: Any) -> bool:
-    return (definition.__module__ or "").partition(".")[0] in _LIBRARIES

@@ -5,42 +5,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from ..recorder import Recorder
 from ..store import Verdict
 from .cotangents import Arrival, CotangentWatch
-from .errors import NoSafeWayError, UnverifiableError
 from .examination import Examination, Opening
 from .hosts import ForkedHost, Host, LiveHost, unseen
 from .replicas import ScriptCall, output_leaves
-from .result import Result, unverified
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
+from .result import NoSafeWayError, Result, UnverifiableError, unverified
 
 _MOST_PASSES = 6
 
 
 class Trial:
-    """Keeps `verdict` up to date until it is finished. Its host lives while gradients may come."""
+    """Keeps `verdict` up to date until it is closed. Its host lives while gradients may come."""
 
     def __init__(
-        self, recorder: "Recorder", call: ScriptCall, outputs: Any, verdict: Verdict, insists: bool
+        self, recorder: Recorder, call: ScriptCall, outputs: Any, verdict: Verdict, insists: bool
     ) -> None:
-        self.verdict = verdict
+        self._verdict = verdict
         self.is_final = False
         """Whether trying the same situation again would be of no use."""
         self._recorder, self._name = recorder, call.name
         self._passes, self._passes_before, self._stages = 0, recorder.passes_done, 0
         self._watches: list[CotangentWatch] = []
         self._host: Host[Examination] | None = None
-        self._if_trained: Result | None = None
+        self._has_compared_gradients = False
         outputs, tensors = output_leaves(outputs), _living_tensors()
         with self._attempt():
             opening = self._open(call, len(outputs), insists)
-            self._if_trained = opening.if_trained
             if self._note(opening.result):
                 self._listen(outputs, [*map(tensors.get, opening.input_ids)])
         self.close_if_idle()
@@ -48,20 +44,21 @@ class Trial:
     @property
     def passed_over(self) -> bool:
         """Whether a training step has gone by without its gradients being compared."""
-        waiting = self._stages and not self._passes
-        undecided = waiting or self.verdict.kind == "unverified"
+        waiting = self._stages and not self._has_compared_gradients
+        undecided = waiting or self._verdict.kind == "unverified"
         return undecided and self._recorder.passes_done > self._passes_before
 
     def close_if_idle(self) -> None:
         if not any(watch.can_hear for watch in self._watches):
-            self._close()
+            self.close()
 
-    def finish(self) -> None:
-        """At the end of the run."""
-        trained = self._recorder.passes_done > self._passes_before
-        if self._if_trained and trained and self.verdict.kind == "verified":
-            self._if_trained.write_to(self.verdict)
-        self._close()
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+        self._watches.clear()
+        if self._host:
+            self._host.close()
+        self._host = None
 
     def _open(self, call: ScriptCall, outputs: int, insists: bool) -> Opening:
         if call.compiles:
@@ -71,7 +68,10 @@ class Trial:
         live = LiveHost(Examination(call, outputs), self._recorder, call.random_state.devices)
         try:
             self._host = ForkedHost(live)
-            return self._host.ask(Examination.compare_forward)
+            opening = self._host.ask(Examination.compare_forward)
+            if insists:  # Later, it would be too late to start again in the live process.
+                self._host.ask(Examination.rehearse_backward)
+            return opening
         except NoSafeWayError:
             if not insists:
                 raise
@@ -88,7 +88,7 @@ class Trial:
             with self._attempt():
                 self._compare(stage, inputs, arrival)
             if self._passes >= _MOST_PASSES:
-                self._close()
+                self.close()
             elif not arrival.create_graph:
                 watch.close()
                 self.close_if_idle()
@@ -114,17 +114,19 @@ class Trial:
             reached=reached,
             again=again,
         )
-        if self._note(self._host.ask(question)) and again:
+        result = self._host.ask(question)
+        self._has_compared_gradients |= result is not None
+        if self._note(result) and again:
             seeds = [seed for seed in arrival.cotangents.values() if seed.requires_grad]
             self._listen(gradients, [*inputs, *seeds])
 
     def _note(self, result: Result | None) -> bool:
         """Whether to go on: a fault ends the trial."""
         if result:
-            result.write_to(self.verdict)
+            result.write_to(self._verdict)
             self.is_final = result.is_fault
         if self.is_final:
-            self._close()
+            self.close()
         return not self.is_final
 
     @contextmanager
@@ -132,17 +134,12 @@ class Trial:
         try:
             yield
         except UnverifiableError as error:
-            unverified(self._name, error).write_to(self.verdict)
+            unverified(self._name, error).write_to(self._verdict)
             self.is_final = isinstance(error, NoSafeWayError)
-            self._close()
-
-    def _close(self) -> None:
-        for watch in self._watches:
-            watch.close()
-        self._watches.clear()
-        if self._host:
-            self._host.close()
-        self._host = None
+            self.close()
+        except BaseException:  # Such as Ctrl-C, which the script may catch. The host is gone.
+            self.close()
+            raise
 
 
 def _living_tensors() -> dict[int, Tensor]:

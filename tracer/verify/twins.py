@@ -4,6 +4,7 @@ On twins, both runs of the call start from the same buffers, and fire none of th
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,21 +12,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
+from ..standin.containers import map_tensors
 from . import autograd_private
-from .differences import noise_like, scale_of
-from .errors import UnverifiableError
+from .differences import SEED, noise_like, scale_of
+from .result import UnverifiableError
 
 
 class Twins:
-    """With `shaken`, the twins that need a gradient move a little, which breaks their ties."""
+    """The twins of the `shaken` tensors move a little, which breaks their ties."""
 
-    def __init__(self, shaken: bool) -> None:
+    def __init__(self, shaken: Sequence[Tensor]) -> None:
         self.originals: dict[int, Tensor] = {}
         self._twins: dict[int, Tensor] = {}
         self._own: set[int] = set()
         self._storages: dict[int, Any] = {}
         self._first_node = torch_private.next_sequence_number()
-        self._shaken = shaken
+        self._seeds = {id(tensor): seed for seed, tensor in enumerate(shaken)}
 
     def of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._twins:
@@ -56,8 +58,8 @@ class Twins:
         with torch_private.dispatch_modes_removed(), autograd_private.transforms_suspended():
             # The shared memo keeps views of one storage as views, which PyTorch may refuse.
             twin = copy.deepcopy(tensor.detach(), self._storages)
-            if self._shaken and tensor.requires_grad:
-                noise = noise_like(twin, torch.Generator().manual_seed(id(tensor) % 2**32))
+            if (seed := self._seeds.get(id(tensor))) is not None:
+                noise = noise_like(twin, torch.Generator().manual_seed(SEED + seed))
                 twin = (twin + noise * scale_of(twin) / 100).to(twin.dtype)
             return twin.requires_grad_(tensor.requires_grad)
 
@@ -72,5 +74,5 @@ class OnTwins(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = autograd_private.map_tensors(self._twins.for_operand, (args, kwargs or {}))
+        args, kwargs = map_tensors(self._twins.for_operand, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))

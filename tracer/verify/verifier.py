@@ -1,29 +1,26 @@
 """Receives the calls that a script makes, and picks those to verify."""
 
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core import observer
 from .. import torch_private
+from ..recorder import Recorder
+from ..standin.containers import tensors_in
+from ..standin.dry_run import running_lines
 from ..store import Verdict
-from .autograd_private import tensors_in
-from .errors import NoSafeWayError, UnverifiableError
 from .functions import FunctionCall
 from .hosts import ForkedHost, LiveHost, unseen
 from .random_state import RandomState
 from .replicas import ScriptCall
-from .result import Result, unverified
+from .result import NoSafeWayError, Result, UnverifiableError, unverified
 from .situations import SituationObserver
 from .trial import Trial
-
-if TYPE_CHECKING:
-    from ..recorder import Recorder
 
 _MOST_TRIALS = 4
 """Of one situation."""
@@ -32,7 +29,7 @@ _MOST_TRIALS = 4
 class Verifier:
     """Adds a `Verdict` to the recorder's run for each call that it verifies."""
 
-    def __init__(self, recorder: "Recorder", insists: bool) -> None:
+    def __init__(self, recorder: Recorder, insists: bool) -> None:
         """`insists`: where no fork can run a call again, the script's own process does."""
         self._recorder, self._insists = recorder, insists
         self._settled: set[Hashable] = set()
@@ -82,7 +79,7 @@ class Verifier:
         as part of the outermost one."""
         current = observer.current()
         if self._in_operator or current is None or _is_plain_python(theirs, args, kwargs):
-            return ours(*args, **kwargs)
+            return ours(args, kwargs)
         verdict = self._new_verdict(theirs.__name__)
         with unseen(self._recorder):
             call = ScriptCall(ours, theirs, args, kwargs, RandomState(_devices((args, kwargs))))
@@ -90,12 +87,12 @@ class Verifier:
         self._in_operator = True
         try:
             with observer.observing(watcher):
-                outputs = ours(*args, **kwargs)
+                outputs = ours(args, kwargs)
         finally:
             self._in_operator = False
         needs = tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs, outputs)))
         keys = [(verdict.site, needs, situation) for situation in watcher.situations]
-        callers = _callers()
+        callers = running_lines()
         if new := [key for key in keys if self._is_due(key, callers)]:
             self._recorder.add_verdict(verdict)
             for earlier in self._all_trials():
@@ -107,7 +104,7 @@ class Verifier:
 
     def close(self) -> None:
         for trial in self._all_trials():
-            trial.finish()
+            trial.close()
 
     def _all_trials(self) -> list[Trial]:
         return [trial for trials in self._trials.values() for _, trial in trials]
@@ -154,7 +151,3 @@ def _is_plain_python(operator: Callable[..., Any], args: Any, kwargs: dict[str, 
 
 def _devices(tree: Any) -> set[torch.device]:
     return {tensor.device for tensor in tensors_in(tree)}
-
-
-def _callers() -> Hashable:
-    return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))

@@ -7,7 +7,9 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
+from gradwalk.tracer import record
 from gradwalk.tracer.verify import forks, sandbox
 from support import record_source
 from support.processes import run, script
@@ -220,16 +222,58 @@ def test_with_no_sandbox_only_an_outright_verify_runs_it_again(verify, kind, mon
     assert (verdict.kind, output) == (kind, str(verify is True))
 
 
+LOOP = """
+import torch
+w = torch.tensor(2.0, requires_grad=True)
+start = torch.tensor(0), torch.ones(())
+y = torch.while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s * w), start)[1]
+"""
+
+
 def test_with_no_sandbox_an_outright_verify_compares_operators(monkeypatch):
     monkeypatch.setattr(sandbox, "is_available", lambda: False)
-    source = """
-        import torch
-        w = torch.tensor(2.0, requires_grad=True)
-        start = torch.tensor(0), torch.ones(())
-        torch.while_loop(lambda i, s: i < 3, lambda i, s: (i + 1, s * w), start)[1].backward()
-        """
-    (verdict,) = record_source(source, verify=True).run.verdicts
+    (verdict,) = record_source(LOOP + "y.backward()", verify=True).run.verdicts
     assert dict(verdict.details.evidence)["∇w, right"] == "12"
+
+
+def test_an_outright_verify_compares_operators_where_a_fork_cannot_differentiate(monkeypatch):
+    """As on a machine with a GPU, once a backward pass has run."""
+    me, grad = os.getpid(), torch.autograd.grad
+
+    def only_here(*args, **kwargs):
+        if os.getpid() != me and kwargs.get("retain_graph") and kwargs.get("allow_unused"):
+            raise RuntimeError("Unable to handle autograd's threading")
+        return grad(*args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "grad", only_here)
+    (verdict,) = record_source(LOOP + "y.backward()", verify=True).run.verdicts
+    assert dict(verdict.details.evidence)["∇w, right"] == "12"
+
+
+def test_a_script_goes_on_after_a_timeout_of_its_own_during_verification(monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    with record(verify="auto"):
+        exec(LOOP, script := {})
+        monkeypatch.setattr(forks.Fork, "_wait", time_out)
+        with pytest.raises(TimeoutError):
+            script["y"].backward(retain_graph=True)
+        script["y"].backward()
+    assert script["w"].grad == 24
+
+
+def test_a_copy_starts_from_the_scripts_random_state():
+    setup = "import random; random.seed(1); first = random.Random(1).random()"
+    verdict, _ = square(setup, "assert random.random() == first", "")
+    assert verdict.kind == "verified"
+
+
+def test_the_scripts_own_handler_for_a_fork_is_confined(tmp_path):
+    setup = f"import os; paths = [{str(tmp_path / 'made')!r}]; "
+    setup += "os.register_at_fork(after_in_child=lambda: [*map(os.mkdir, paths)])"
+    verdict, _ = square(setup, "", "paths.clear()")
+    assert (verdict.kind, os.listdir(tmp_path)) == ("verified", [])
 
 
 def test_threads_go_on_and_no_child_is_left(tmp_path):

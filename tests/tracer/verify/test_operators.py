@@ -203,6 +203,11 @@ FAULTY = {
         "torch_refusal",
         "torch.cond(x[0] < 9, lambda v: v, lambda v: v * 2, (x,)).sum().backward()",
     ),
+    "a sparse gradient": (
+        "torch_refusal",
+        "table = torch.nn.Embedding(2, 3, sparse=True); "
+        "torch.cond(x[0] < 9, lambda: table(i0) * x, lambda: x * w).sum().backward()",
+    ),
     "a print in a body": ("torch_refusal", "map(lambda r: print('row') or r * 2, xs)"),
     "an if on a tensor": ("torch_refusal", "map(lambda r: r * 2 if r.sum() > 0 else r * 3, xs)"),
     "a fault in the branch not taken": (
@@ -247,6 +252,29 @@ def test_a_first_call_that_is_never_differentiated_hides_nothing():
         """
     )
     assert [verdict.kind for verdict in found] == ["verified", "torch_mismatch"]
+
+
+def test_a_filled_in_zero_hides_no_fault_of_an_earlier_call():
+    found = verdicts(
+        """
+        for used in torch.tensor([False, True]):
+            body = lambda i, s: (i + 1, s * w)
+            _, s = while_loop(lambda i, s: i < 3, body, (i0, torch.ones(3)))
+            torch.cond(used, lambda: s * x, lambda: x * 2).sum().backward()
+        """
+    )
+    assert [(v.op, v.kind) for v in faults(found)] == [("while_loop", "torch_mismatch")]
+
+
+def test_the_zeros_of_a_branch_not_taken_stay_out_of_the_scripts_graph():
+    (verdict,) = verdicts(
+        """
+        root = (w - w.detach()).sqrt()
+        y = torch.cond(x[0] < 9, lambda: torch.randn(3) * w, lambda: root * 2)
+        torch.autograd.grad(y.sum(), w)
+        """
+    )
+    assert verdict.kind == "torch_mismatch"
 
 
 def test_a_branch_that_is_wrong_only_when_taken_inside_a_loop():
