@@ -1,68 +1,129 @@
-"""Replaces attributes of PyTorch for the time of a recording, in ways that a script cannot feel."""
+"""Every patch of PyTorch: its targets, the file and the name of its wrapper, and the reason."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import update_wrapper
-from types import MethodType
+from enum import Enum
+from pkgutil import resolve_name
 from typing import Any
 
 _ABSENT = object()
 
 
-def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    """Sets an attribute until `undo` closes, unless the script has set its own by then."""
-    original = vars(owner).get(name, _ABSENT)
+class Patch(Enum):
+    """A target is written `module:owner.attribute`. A comma parts attributes of one owner."""
 
-    def restore() -> None:
-        if vars(owner).get(name) is not replacement:
-            return
-        if original is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    # fmt: off
+    # The tap.
+    OPERATOR_LOOKUP = ("torch:_C._jit_get_operation", "tap_private:_announcing",
+        "An operator that the script defines must be announced to the dispatcher.")
+    HIGHER_ORDER = ("torch._ops:HigherOrderOperator.dispatch", "tap_private:_dispatching",
+        "These are dispatched in Python, which knows of no kernel for all operators.")
+    FORMATTING = ("torch:_tensor_str._str", "tap_private:untapped",
+        "Printing a tensor runs operators that are no part of the computation.")
+    NEW = ("torch:Tensor.__new__", "constructors:construct",
+        "A tensor that has passed the tap can no longer become an instance of a subclass.")
+    AS_SUBCLASS = ("torch:Tensor.as_subclass", "constructors:untapped", "As for `__new__`.")
+    MAKE_SUBCLASS = ("torch:Tensor._make_subclass", "constructors:adopt",
+        "As for `__new__`. It also detaches, so `Parameter(h)` cuts a gradient.")
+    JIT_TRACE = (
+        "torch:_C._create_function_from_trace,_create_function_from_trace_with_dict "
+        "torch:_C._create_graph_by_tracing "
+        "torch:_C.ScriptModule._create_method_from_trace,_create_method_from_trace_with_dict",
+        "exits:hidden", "What the recorder asks of a tensor would become part of the trace.")
 
-    undo.callback(restore)
-    setattr(owner, name, replacement)
+    # Ways past the dispatcher.
+    NUMPY = ("torch:Tensor.numpy", "exits:_leave",
+        "It cuts a gradient, and the array can be written to.")
+    TOLIST = ("torch:Tensor.tolist", "exits:_leave", "It cuts a gradient.")
+    DETACH_IN_PLACE = ("torch:Tensor.detach_", "exits:_detach_in_place", "It cuts a gradient.")
+    PYTHON_WRITES = ("torch:Tensor.apply_,map_,map2_", "exits:_write", "They write to a tensor.")
+    DATA = ("torch:Tensor.data", "exits:_get_data",
+        "Reading it cuts a gradient, and setting it moves the tensor to other memory.")
+    SWAP_CHECK = ("torch:utils.weakref", "exits:_letting_go",
+        "`swap_tensors` refuses a tensor that has a weak reference, as the ledger's handles are.")
+    SWAP = ("torch:_C._swap_tensor_impl", "exits:_letting_go", "It moves both tensors.")
+    THREAD_START = ("threading:Thread.start", "exits:_starting",
+        "Another thread's writes show only in version counters, which are slow to ask.")
+
+    # Scopes.
+    MODULE_CALL = ("torch:nn.Module._call_impl", "modules:call_in_scope",
+        "Global hooks would make `torch.compile` warn, and Ctrl-C would skip them.")
+    CHECKPOINT_INPUTS = ("torch.utils.checkpoint:_CheckpointFrame.save_inputs",
+        "modules:keep_inputs", "No node shows the arguments that a checkpoint keeps.")
+    FUNCTION_LOOKUP = ("torch:autograd.function.FunctionMeta.__getattribute__",
+        "custom_functions:look_up_and_watch",
+        "`apply` may be bound before the recording, but it looks `forward` up on each call.")
+    PROFILER_LABEL = ("torch:autograd.profiler.record_function.__exit__", "updates:leave_update",
+        "An exception skips an optimizer's hook, but not the profiler's label around its step.")
+    LOSS_SCALE = ("torch:amp.GradScaler.scale", "exits:_scaling",
+        "Scaled gradients may overflow, and must be divided to give the true norm.")
+
+    # Autograd.
+    ENGINE = ("torch:autograd._engine_run_backward", "engine:_run", "Every pass begins here.")
+    NODE_HOOKS = ("torch:autograd.Function._register_hook", "node_hooks:register_cheaply",
+        "The handles that PyTorch makes for hooks cost more than the hooks' own work.")
+    SAVING_HOOKS = ("torch:_C._autograd._push_saved_tensors_default_hooks",
+        "saved_operands:push_hooks", "With these hooks, equal calls may save different tensors.")
+    SLOT_HOOKS = ("torch:_C._autograd.SavedTensor.register_hooks", "links:settle_and_register",
+        "Reading a saved tensor while its hook is packing it would crash the process.")
+
+    # Compiling.
+    COMPILE = ("torch:compile", "eager:compile_", "A fused kernel has no operators to show.")
+    COMPILE_CALLBACK = ("torch._dynamo:eval_frame._callback_from_stance", "dynamo_private:choose",
+        "`export` and the higher-order operators need Dynamo even while `compile` is eager.")
+    COMPILE_BACKEND = (
+        "torch:_TorchCompileWrapper.__call__ torch:_TorchCompileInductorWrapper.__call__",
+        "dynamo_private:trace", "`fullgraph` needs a trace, but no compiled kernel.")
+
+    # Standing in for the control-flow operators.
+    CONTROL_FLOW = ("torch:_higher_order_ops.cond,switch,while_loop,scan,map,associative_scan",
+        "redirect:_trampoline", "They go by many names, so each function's code is swapped.")
+    OPERATOR_COMPILATION = ("torch._higher_order_ops:utils.setup_compilation_env",
+        "own_operator:_compilation", "PyTorch's own operator must compile as without gradwalk.")
+    EAGER_BACKEND = ("torch._dynamo.backends.registry:_COMPILER_FNS.eager",
+        "own_operator:_recorded_backend", "Under `vmap`, Dynamo refuses every other backend.")
+
+    # Only in the forked child that verifies a call.
+    SAVE = ("torch:save", "scratch_files:_save_through_python",
+        "The child may not write files, and PyTorch would open this one in C++.")
+    HAS_CUDA = ("torch:cuda.is_available", "forks:_prepare",
+        "Dynamo would ask the driver, which a forked process cannot.")
+    # fmt: on
+
+    def __init__(self, targets: str, wrapper: str, reason: str) -> None:
+        self._targets, self.wrapper, self.reason = targets, wrapper, reason
+
+    def targets(self) -> Iterator[tuple[Any, str]]:
+        """Each owner, with the name of its attribute."""
+        for target in self._targets.split():
+            module, _, path = target.partition(":")
+            owner, _, names = path.rpartition(".")
+            for name in names.split(","):
+                yield resolve_name(f"{module}:{owner}"), name
+
+    def original(self) -> Any:
+        """What the first target is now."""
+        return getattr(*next(self.targets()))
+
+    def set(self, undo: ExitStack, replacement: Any) -> None:
+        self.wrap(undo, lambda _: replacement)
+
+    def wrap(self, undo: ExitStack, replacing: Callable[[Any], Any]) -> None:
+        """Until `undo` closes, each target is what `replacing` makes of it."""
+        for owner, name in self.targets():
+            if isinstance(owner, dict):
+                undo.callback(owner.update, {name: owner[name]})
+                owner[name] = replacing(owner[name])
+            else:
+                replacement = replacing(getattr(owner, name))
+                undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT), replacement)
+                setattr(owner, name, replacement)
 
 
-class WrappedMethod:
-    """Compares, hashes and pickles as the builtin method that it wraps. A `__torch_function__`
-    often looks methods up in a table, which may be older than the recording."""
-
-    def __init__(self, method: Any, wrapper: Callable[..., Any]) -> None:
-        update_wrapper(self, method)
-        self._method, self._wrapper = method, wrapper
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._method, *args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return self._method == getattr(other, "_method", other)
-
-    def __hash__(self) -> int:
-        return hash(self._method)
-
-    def __reduce__(self) -> Any:
-        return self._method.__reduce__()
-
-    def __repr__(self) -> str:
-        return repr(self._method)
-
-
-class WrappedAttribute:
-    """Wraps reading and setting on instances. The class still shows the original descriptor."""
-
-    def __init__(self, original: Any, get: Callable[..., Any], set_: Callable[..., None]) -> None:
-        self._original, self._get, self._set = original, get, set_
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self._original if instance is None else self._get(self._original.__get__, instance)
-
-    def __set__(self, instance: Any, value: Any) -> None:
-        self._set(self._original.__set__, instance, value)
-
-    def __delete__(self, instance: Any) -> None:
-        self._original.__delete__(instance)
+def _restore(owner: Any, name: str, original: Any, replacement: Any) -> None:
+    if vars(owner).get(name) is not replacement:  # The script has set its own since.
+        return
+    if original is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

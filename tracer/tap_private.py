@@ -9,11 +9,13 @@ modes and tensor subclasses, and counts only in threads that have switched it on
 # pyright: reportAttributeAccessIssue=false
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import torch
+
+from .patches import Patch
 
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Takes an operator with its arguments and keywords, calls it, and returns its result."""
@@ -62,34 +64,26 @@ def listen(listener: Listener = _only_call) -> None:
     _listener = listener
 
 
-def prepare() -> None:
+def install(undo: ExitStack) -> None:
     """Call before the tap is switched on."""
     _register()
     _announce(_C._dispatch_get_all_op_names())
+    undo.callback(listen)
+    Patch.OPERATOR_LOOKUP.wrap(undo, lambda look_up: partial(_announcing, look_up))
+    Patch.HIGHER_ORDER.wrap(undo, lambda dispatch: partialmethod(_dispatching, dispatch))
+    Patch.FORMATTING.wrap(undo, lambda format_: partial(untapped, format_))
 
 
-def patches() -> list[tuple[Any, str, Any]]:
-    """Attributes to set while the tap is in use."""
-    look_up, dispatch = _C._jit_get_operation, torch._ops.HigherOrderOperator.dispatch
+def _announcing(look_up: Any, name: str) -> Any:
+    _, overloads = found = look_up(name)
+    _announce(f"{name}.{overload}" if overload else name for overload in overloads or ())
+    return found
 
-    def look_up_and_announce(name: str) -> Any:
-        """For operators that the script defines or loads."""
-        _, overloads = found = look_up(name)
-        _announce(f"{name}.{overload}" if overload else name for overload in overloads or ())
-        return found
 
-    def dispatch_higher_order(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """These are dispatched in Python, which knows of no kernel for all operators."""
-        if key == _KEY:
-            return _kernel(operator, *args, **kwargs)
-        return dispatch(operator, key, *args, **kwargs)
-
-    return [
-        (_C, "_jit_get_operation", look_up_and_announce),
-        (torch._ops.HigherOrderOperator, "dispatch", dispatch_higher_order),
-        # Formatting a tensor runs operators, which are no part of the script's computation.
-        (torch._tensor_str, "_str", partial(untapped, torch._tensor_str._str)),
-    ]
+def _dispatching(operator: Any, dispatch: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if key == _KEY:
+        return _kernel(operator, *args, **kwargs)
+    return dispatch(operator, key, *args, **kwargs)
 
 
 def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +97,7 @@ def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _register() -> torch.library.Library:
-    """For good: autograd's threads may have copied the key, and then need a kernel for it."""
+    """The kernel is never taken out: autograd's threads may have copied the key, and need it."""
     frames = _C._dynamo.eval_frame
     never_compiled = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(_kernel.__code__, never_compiled)

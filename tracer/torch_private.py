@@ -3,15 +3,13 @@
 # pyright: reportAttributeAccessIssue=false
 
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch.utils import _python_dispatch
 
 from . import tap_private
@@ -71,27 +69,8 @@ class QuietDispatchMode(_python_dispatch.TorchDispatchMode):
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The last Python frame before autograd's engine."""
 CHECKPOINT_FILE = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
-FunctionMeta = torch.autograd.function.FunctionMeta
 FunctionNode = torch.autograd.function.BackwardCFunction
 AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[reportAttributeAccessIssue]
-ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
-HOOK_ENTRY = (torch.autograd.Function, "_register_hook")
-"""Called by every node's `register_hook` and `register_prehook`, with its table of such hooks if
-it has one, and the hook. It returns the table, and what the caller gets."""
-SAVING_HOOKS_ENTRY = (torch._C._autograd, "_push_saved_tensors_default_hooks")
-SLOT_HOOKS_ENTRY = (torch._C._autograd.SavedTensor, "register_hooks")
-MAKE_SUBCLASS_ENTRY = (torch.Tensor, "_make_subclass")
-"""Takes a class and a tensor, and gives the tensor detached, as an instance of that class."""
-CHECKPOINT_INPUTS_ENTRY = (torch.utils.checkpoint._CheckpointFrame, "save_inputs")
-"""Takes the arguments that a checkpoint keeps, unless it is reentrant and so a custom Function."""
-MODULE_ENTRY = (torch.nn.Module, "_call_impl")
-JIT_TRACE_ENTRIES = [
-    (torch._C, "_create_function_from_trace"),
-    (torch._C, "_create_function_from_trace_with_dict"),
-    (torch._C, "_create_graph_by_tracing"),
-    (torch._C.ScriptModule, "_create_method_from_trace"),
-    (torch._C.ScriptModule, "_create_method_from_trace_with_dict"),
-]
 
 past_overrides = torch._C.DisableTorchFunction
 """Outside the tap, even reading a shape would run the user's `__torch_function__`."""
@@ -160,23 +139,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_only_owner(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
-
-
-def swap_patches(let_go: Callable[..., None]) -> list[tuple[Any, str, Any]]:
-    """`swap_tensors` refuses a tensor that has a weak reference. With these attributes in place it
-    calls `let_go` with its tensors before it looks, and again before it swaps, under whatever name
-    it is called."""
-
-    def after_letting_go(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*tensors: Any) -> Any:
-            let_go(*tensors)
-            return function(*tensors)
-
-        return call
-
-    references = SimpleNamespace(getweakrefs=after_letting_go(weakref.getweakrefs))
-    swap = after_letting_go(torch._C._swap_tensor_impl)
-    return [(torch.utils, "weakref", references), (torch._C, "_swap_tensor_impl", swap)]
 
 
 def is_control_signal(error: BaseException) -> bool:

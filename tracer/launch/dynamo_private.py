@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..patches import patch
+from ..patches import Patch
 from .ownership import is_ours
 
 Callback = Any
@@ -21,13 +21,9 @@ Callback = Any
 
 def choose_callbacks(undo: ExitStack, choose: Callable[[Callback], Callback | None]) -> None:
     """Where the stance gives a compiled function no callback, `choose` is asked with its own."""
-    eval_frame = import_module("torch._dynamo.eval_frame")
-    by_stance = eval_frame._callback_from_stance
-    patch(
-        undo,
-        eval_frame,
-        "_callback_from_stance",
-        lambda own: choose(own) if (given := by_stance(own)) is None and own else given,
+    by_stance = Patch.COMPILE_CALLBACK.original()
+    Patch.COMPILE_CALLBACK.set(
+        undo, lambda own: choose(own) if (given := by_stance(own)) is None and own else given
     )
 
 
@@ -58,7 +54,7 @@ def tracing_only(callback: Callback, on_refusal: Callable[[], None]) -> Callback
         if is_ours(frame.f_code.co_filename) and not calls_a_module:
             return as_it_is
         with ExitStack() as undo:
-            patch(undo, type(_backend(callback)), "__call__", lambda _, graph, *_a, **_k: graph)
+            Patch.COMPILE_BACKEND.set(undo, lambda _, graph, *_a, **_k: graph)
             try:
                 outcome = callback(frame, *rest)
             except errors.TorchDynamoException as error:

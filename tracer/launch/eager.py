@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 
+from ..patches import Patch
 from . import dynamo_private
 from .dynamo_private import Callback
 
@@ -56,10 +57,8 @@ def compile_runs_eagerly(notice: Callable[[str], None], compiled_before: bool) -
 
         if compiled_before and "torch._dynamo" in sys.modules:
             force_eager()
-        torch.compile = compile_
+        Patch.COMPILE.set(undo, compile_)
         try:
             yield
         finally:
             recording = False
-            if torch.compile is compile_:
-                torch.compile = original

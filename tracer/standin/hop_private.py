@@ -14,14 +14,14 @@ import torch
 from torch.distributions import Distribution
 
 from .. import tap_private
+from ..patches import Patch
 
 NodeInput = tuple[Any, int]
 
 
 def control_flow_operators() -> list[FunctionType]:
     """The public functions. torch 2.13 has no `switch`."""
-    names = ("cond", "switch", "while_loop", "scan", "map", "associative_scan")
-    found = (getattr(torch._higher_order_ops, name, None) for name in names)
+    found = (getattr(owner, name, None) for owner, name in Patch.CONTROL_FLOW.targets())
     return [operator for operator in found if isinstance(operator, FunctionType)]
 
 
@@ -35,19 +35,6 @@ def dispatch_modes_added(modes: list[Any]) -> Iterator[None]:
     finally:
         for _ in modes:
             torch.utils._python_dispatch._pop_mode()
-
-
-@contextmanager
-def operator_compilation_wrapped(wrapper: Callable[[Any], Any]) -> Iterator[None]:
-    """An operator compiles and runs inside a context that gives it Dynamo's backend. `wrapper`
-    takes that context and returns the one to use."""
-    utils: Any = torch._higher_order_ops.utils
-    original = utils.setup_compilation_env
-    utils.setup_compilation_env = lambda: wrapper(original())
-    try:
-        yield
-    finally:
-        utils.setup_compilation_env = original
 
 
 def refresh_dynamo_caches() -> None:
@@ -72,18 +59,6 @@ def replace_module_call(module: torch.nn.Module, function: Callable[..., Any]) -
 def static_shapes() -> Any:
     """A context in which what Dynamo makes of a call does not depend on the calls before it."""
     return import_module("torch._dynamo.config").patch(automatic_dynamic_shapes=False)
-
-
-@contextmanager
-def as_eager_backend(backend: Any) -> Iterator[None]:
-    """Under `vmap`, Dynamo refuses every backend but the one of this name."""
-    registry = import_module("torch._dynamo.backends.registry")
-    original = registry.lookup_backend("eager")
-    registry._COMPILER_FNS["eager"] = backend
-    try:
-        yield
-    finally:
-        registry._COMPILER_FNS["eager"] = original
 
 
 def ignoring_prints() -> Any:

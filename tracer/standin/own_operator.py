@@ -7,7 +7,7 @@ loses the gradients of its closures. So the modes are taken off while it compile
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ...core.torch_private import tree_flatten
 from .. import torch_private
+from ..patches import Patch
 from . import hop_private
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -57,7 +58,8 @@ def as_without_gradwalk(
         _OwnCall(recorded, substitute, only_inputs),
     )
     try:
-        with hop_private.operator_compilation_wrapped(_compilation):
+        with ExitStack() as undo:
+            Patch.OPERATOR_COMPILATION.wrap(undo, lambda set_up: lambda: _compilation(set_up()))
             yield
     finally:
         _thread.call = previous
@@ -76,7 +78,8 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
         own as backend,
     ):
         if call.recorded:
-            with hop_private.as_eager_backend(_recorded_backend):
+            with ExitStack() as undo:
+                Patch.EAGER_BACKEND.set(undo, _recorded_backend)
                 yield _recorded_backend
         elif call.substitute:
             with hop_private.static_shapes():

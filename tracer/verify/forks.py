@@ -18,6 +18,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 
+from ..patches import Patch
 from . import evidence, sandbox, scratch_files
 from .other_threads import activity, fork_while_they_rest
 from .result import NoSafeWayError, UnverifiableError
@@ -174,4 +175,4 @@ def _prepare(connection: socket.socket, random_state: Any) -> None:
     logging.disable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP would wait for workers that were not copied.
-    torch.cuda.is_available = lambda: False  # Dynamo would ask the driver, which a fork cannot.
+    Patch.HAS_CUDA.set(ExitStack(), lambda: False)

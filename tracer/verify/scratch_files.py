@@ -4,9 +4,12 @@ import builtins
 import io
 import os
 import tempfile
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+
+from ..patches import Patch
 
 _written: dict[str, bytes] = {}
 _open, _save = io.open, torch.save
@@ -14,7 +17,7 @@ _open, _save = io.open, torch.save
 
 def install() -> None:
     builtins.open = io.open = _open_in_memory
-    torch.save = _save_through_python
+    Patch.SAVE.set(ExitStack(), _save_through_python)
     # Looking for the temporary folder, as importing Inductor does, would try to write to it.
     tempfile.tempdir = tempfile.tempdir or "/tmp"
 
@@ -42,7 +45,6 @@ def _open_in_memory(
 
 
 def _save_through_python(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    """Given a path, PyTorch would open the file in C++."""
     if not isinstance(f, str | os.PathLike):
         return _save(obj, f, *args, **kwargs)
     with _open_in_memory(f, "wb") as file:

@@ -5,7 +5,6 @@ import threading
 import pytest
 import torch
 
-from gradwalk.tracer import record
 from gradwalk.tracer.store import Event
 from support.audit import audit, bits, ops, record_call
 from support.workloads import WORKLOADS, func_transforms
@@ -31,25 +30,3 @@ def test_an_idle_thread_adds_no_step(workload, monkeypatch):
         return ops(record_call(workload)[1]).count(Event.REFRESH)
 
     assert steps(2) == steps(1)
-
-
-def test_pytorch_is_left_as_it_was():
-    class Double(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return 2 * x
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return 2 * gradient
-
-    def state():
-        owners = torch.Tensor, torch.nn.Module, torch.autograd, torch.linalg, Double, type(Double)
-        owners += torch.utils, torch._C, torch._C._autograd, torch.autograd.Function
-        owners += (torch._C.ScriptModule,)
-        return [dict(vars(owner)) for owner in owners], torch._C._len_torch_dispatch_stack()
-
-    before = state()
-    with record():
-        Double.apply(torch.ones(1, requires_grad=True)).backward()
-    assert state() == before

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from ... import tap_private, torch_private
-from ...patches import patch
 from ...store import NONE, OperandFlag, StepFlag
 from ...tap_private import is_beneath_python
 from ...torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
@@ -42,11 +41,8 @@ class Dispatch(RunWatcher):
         self._last_scope = state.scopes.root
 
     def install(self, undo: ExitStack) -> None:
-        tap_private.prepare()
-        undo.callback(tap_private.listen)
+        tap_private.install(undo)
         tap_private.listen(self._handle)
-        for owner, name, replacement in tap_private.patches():
-            patch(undo, owner, name, replacement)
         self._sequence_number = next_sequence_number()
 
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ...patches import patch
+from ...patches import Patch
 from ...store import NONE, Role, ScopeFlag, ScopeKind
 from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
@@ -27,8 +27,7 @@ class Passes(RunWatcher):
         self._hooks: NodeHooks | None = None
 
     def install(self, undo: ExitStack) -> None:
-        owner, name = torch_private.ENGINE_ENTRY
-        patch(undo, owner, name, partial(self._run, getattr(owner, name)))
+        Patch.ENGINE.wrap(undo, lambda engine: partial(self._run, engine))
 
     def _run(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         gate, training = self._gate, self._training

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...patches import patch
+from ...patches import Patch
 from ...store import NONE, ScopeKind
-from ...torch_private import HOOK_ENTRY, AccumulateGrad, past_overrides, running_node
+from ...torch_private import AccumulateGrad, past_overrides, running_node
 from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden, untraced
 from ..state.links import Edges, NodeLink
@@ -56,10 +56,10 @@ class NodeHooks(RunWatcher):
         """While a nested pass runs, which may go through the same nodes."""
 
     def install(self, undo: ExitStack, roots: Sequence[Any]) -> None:
-        register, enter, leave = getattr(*HOOK_ENTRY), self._enter, self._leave
+        register, enter, leave = Patch.NODE_HOOKS.original(), self._enter, self._leave
 
         def register_cheaply(table: HookTable | None, hook: Any) -> tuple[HookTable, Any]:
-            """PyTorch's handles cost more than the hooks' own work."""
+            """Takes the node's table of hooks if it has one. Gives the table, and the handle."""
             if hook is not enter and hook is not leave:
                 return register(table, _LateHook(hook) if self._is_late(table) else hook)
             if table is None:
@@ -67,7 +67,7 @@ class NodeHooks(RunWatcher):
             table[self] = hook
             return table, table
 
-        patch(undo, *HOOK_ENTRY, staticmethod(register_cheaply))
+        Patch.NODE_HOOKS.set(undo, staticmethod(register_cheaply))
         undo.callback(self._remove)
         self._hook([(root, 0) for root in roots])
 

@@ -8,15 +8,9 @@ from weakref import ref
 
 from torch import Tensor
 
-from ...patches import patch
+from ...patches import Patch
 from ...store import NONE, StepFlag
-from ...torch_private import (
-    SAVED_ATTRIBUTES,
-    SLOT_HOOKS_ENTRY,
-    past_overrides,
-    sequence_number,
-    view_base,
-)
+from ...torch_private import SAVED_ATTRIBUTES, past_overrides, sequence_number, view_base
 from ..journal.pending import PendingStep
 from ..journal.scopes import LiveScope
 from ..tensors.ledger import Ledger
@@ -56,15 +50,14 @@ class Links:
         self._wrapped: dict[int, NodeLink] = {}
 
     def install(self, undo: ExitStack) -> None:
-        register = getattr(*SLOT_HOOKS_ENTRY)
+        register = Patch.SLOT_HOOKS.original()
 
         def settle_and_register(*args: Any, **kwargs: Any) -> None:
-            """Reading the slot while its hook is packing would crash the process."""
             if self._gate.is_owner():
                 self.settle()
             register(*args, **kwargs)
 
-        patch(undo, *SLOT_HOOKS_ENTRY, settle_and_register)
+        Patch.SLOT_HOOKS.set(undo, settle_and_register)
         self._saved.install(undo)
 
     def of(self, node: Any) -> NodeLink | None:

@@ -1,12 +1,11 @@
 """Flags the operands that autograd saved for a step's backward."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ...patches import patch
+from ...patches import Patch
 from ...store import OperandFlag
-from ...torch_private import SAVING_HOOKS_ENTRY, has_saving_hooks, saved_tensors
+from ...torch_private import has_saving_hooks, saved_tensors
 from ..journal.pending import PendingStep
 from ..tensors.ledger import Ledger
 
@@ -25,8 +24,7 @@ class SavedOperands:
         self._learns = True
 
     def install(self, undo: ExitStack) -> None:
-        """With hooks, as under a checkpoint, a node may save something else or nothing."""
-        push: Callable[..., None] = getattr(*SAVING_HOOKS_ENTRY)
+        push = Patch.SAVING_HOOKS.original()
 
         def push_hooks(*args: Any) -> None:
             self._learns = False
@@ -34,7 +32,7 @@ class SavedOperands:
             push(*args)
 
         self._learns = not has_saving_hooks()
-        patch(undo, *SAVING_HOOKS_ENTRY, push_hooks)
+        Patch.SAVING_HOOKS.set(undo, push_hooks)
 
     def mark(self, node: Any, step: PendingStep, is_only_node: bool) -> None:
         kind = (type(node), step.op, step.arguments, step.requiring, len(step.outputs))

@@ -12,13 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from ... import tap_private, torch_private
-from ...patches import WrappedMethod, patch
+from ...patches import Patch
 from ...tap_private import untapped
+from .descriptors import WrappedMethod
 
 
 def install(undo: ExitStack, on_detach: Callable[[Tensor, Tensor], None]) -> None:
     """`on_detach` is told of a tensor and the detached instance that was made of it."""
-    new, make_subclass = Tensor.__new__, getattr(*torch_private.MAKE_SUBCLASS_ENTRY)
+    new, make_subclass = Tensor.__new__, Patch.MAKE_SUBCLASS.original()
 
     def construct(cls: type[Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         if cls is Tensor:
@@ -33,9 +34,9 @@ def install(undo: ExitStack, on_detach: Callable[[Tensor, Tensor], None]) -> Non
         on_detach(args[1] if len(args) > 1 else kwargs["data"], result)
         return result
 
-    patch(undo, Tensor, "__new__", _WhileTapped(new, construct))
-    patch(undo, *torch_private.MAKE_SUBCLASS_ENTRY, _WhileTapped(make_subclass, adopt))
-    patch(undo, Tensor, "as_subclass", WrappedMethod(Tensor.as_subclass, untapped))
+    Patch.NEW.set(undo, _WhileTapped(new, construct))
+    Patch.MAKE_SUBCLASS.set(undo, _WhileTapped(make_subclass, adopt))
+    Patch.AS_SUBCLASS.set(undo, WrappedMethod(untapped, Tensor.as_subclass))
 
 
 class _WhileTapped:

@@ -1,8 +1,4 @@
-"""Makes a scope of each call of a custom autograd Function.
-
-`apply` may be a builtin, and may be bound before recording began, so it is watched as it
-looks up the class's `forward`. That finds one of any kind and from any base, and changes no class.
-"""
+"""Makes a scope of each call of a custom autograd Function, and leaves its class alone."""
 
 import sys
 from collections.abc import Callable
@@ -14,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ... import tap_private, torch_private
-from ...patches import patch
+from ...patches import Patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
-from ...torch_private import FunctionMeta, FunctionNode
+from ...torch_private import FunctionNode
 from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
 from ..state.links import NodeLink
@@ -39,7 +35,7 @@ class Functions(RunWatcher):
         self._running: list[Any] = []
 
     def install(self, undo: ExitStack) -> None:
-        look_up, inherited = FunctionMeta.__getattribute__, torch.autograd.Function.setup_context
+        look_up, inherited = Patch.FUNCTION_LOOKUP.original(), torch.autograd.Function.setup_context
 
         def look_up_and_watch(cls: Any, name: str) -> Any:
             found = look_up(cls, name)
@@ -50,7 +46,7 @@ class Functions(RunWatcher):
                 return wraps(found)(partial(self._setup_context, found))
             return found
 
-        patch(undo, FunctionMeta, "__getattribute__", look_up_and_watch)
+        Patch.FUNCTION_LOOKUP.set(undo, look_up_and_watch)
 
     def _watches(self, cls: type) -> bool:
         return (

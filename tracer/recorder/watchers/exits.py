@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
+from weakref import getweakrefs
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from ... import tap_private, torch_private
-from ...patches import WrappedAttribute, WrappedMethod, patch
+from ...patches import Patch
 from ...store import NONE, Event, StepFlag, ValueFlag
 from ...torch_private import is_plain, is_tracing, past_overrides
 from ..state.state import RunWatcher
@@ -21,6 +23,7 @@ from ..tensors import unseen
 from ..tensors.held import Held
 from ..tensors.uses import Use
 from . import constructors
+from .descriptors import WrappedAttribute, WrappedMethod
 
 _OUR_THREAD = "gradwalk"
 _DETACH = "aten.detach.default"
@@ -30,24 +33,19 @@ Method = Callable[..., Any]
 
 class Exits(RunWatcher):
     def install(self, undo: ExitStack) -> None:
-        wrappers = {
-            "numpy": partial(self._leave, Event.NUMPY),
-            "tolist": partial(self._leave, Event.TOLIST),
-            "detach_": self._detach_in_place,
-            **dict.fromkeys(("apply_", "map_", "map2_"), self._write),
-        }
-        for name, wrapper in wrappers.items():
-            patch(undo, Tensor, name, WrappedMethod(getattr(Tensor, name), wrapper))
-        patch(undo, Tensor, "data", WrappedAttribute(Tensor.data, self._get_data, self._set_data))
+        Patch.NUMPY.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.NUMPY)))
+        Patch.TOLIST.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.TOLIST)))
+        Patch.DETACH_IN_PLACE.wrap(undo, partial(WrappedMethod, self._detach_in_place))
+        Patch.PYTHON_WRITES.wrap(undo, partial(WrappedMethod, self._write))
+        Patch.DATA.set(undo, WrappedAttribute(Tensor.data, self._get_data, self._set_data))
         constructors.install(undo, self._adopted)
-        for owner, name, replacement in torch_private.swap_patches(self._let_go):
-            patch(undo, owner, name, replacement)
-        for owner, name in torch_private.JIT_TRACE_ENTRIES:
-            patch(undo, owner, name, self._gate.hidden()(getattr(owner, name)))
-        patch(undo, torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale))
+        Patch.SWAP_CHECK.set(undo, SimpleNamespace(getweakrefs=self._letting_go(getweakrefs)))
+        Patch.SWAP.wrap(undo, self._letting_go)
+        Patch.JIT_TRACE.wrap(undo, lambda trace: self._gate.hidden()(trace))
+        Patch.LOSS_SCALE.wrap(undo, self._scaling)
+        Patch.THREAD_START.wrap(undo, self._starting)
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
             self._inputs.expect_threads()
-        patch(undo, threading.Thread, "start", self._starting(threading.Thread.start))
 
     def _is_watching(self) -> bool:
         return self._gate.records() and tap_private.is_open() and not is_tracing()
@@ -57,9 +55,13 @@ class Exits(RunWatcher):
         if self._gate.is_owner():
             self._links.settle()
 
-    def _let_go(self, *tensors: Tensor) -> None:
-        self._before_move()
-        self._ledger.let_go(*tensors)
+    def _letting_go(self, function: Method) -> Method:
+        def let_go_and_call(*tensors: Tensor) -> Any:
+            self._before_move()
+            self._ledger.let_go(*tensors)
+            return function(*tensors)
+
+        return let_go_and_call
 
     def _adopted(self, data: Tensor, instance: Tensor) -> None:
         """`Parameter(h)` cuts the gradient to `h`."""

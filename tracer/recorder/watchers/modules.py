@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ... import torch_private
-from ...patches import patch
+from ...patches import Patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
 from ..journal.scopes import LiveScope
@@ -33,9 +33,7 @@ class Modules(RunWatcher):
         self._running: list[Module] = []
 
     def install(self, undo: ExitStack) -> None:
-        # Global hooks would do, but `torch.compile` warns of them and Ctrl-C skips them.
-        owner, name = torch_private.MODULE_ENTRY
-        call, gate, stacks = getattr(owner, name), self._gate, self._stacks
+        call, gate, stacks = Patch.MODULE_CALL.original(), self._gate, self._stacks
 
         @wraps(call)
         def call_in_scope(module: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,8 +57,8 @@ class Modules(RunWatcher):
             self._leave(scope, result)
             return result
 
-        patch(undo, owner, name, call_in_scope)
-        keep = getattr(*torch_private.CHECKPOINT_INPUTS_ENTRY)
+        Patch.MODULE_CALL.set(undo, call_in_scope)
+        keep = Patch.CHECKPOINT_INPUTS.original()
 
         @wraps(keep)
         def keep_inputs(checkpoint: Any, *args: Any) -> None:
@@ -68,7 +66,7 @@ class Modules(RunWatcher):
                 self._add_ports(Role.SAVED, _tensors_in(args, "", depth=1))
             keep(checkpoint, *args)
 
-        patch(undo, *torch_private.CHECKPOINT_INPUTS_ENTRY, keep_inputs)
+        Patch.CHECKPOINT_INPUTS.set(undo, keep_inputs)
 
     @unoverridden
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LiveScope:

@@ -5,13 +5,12 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
-from torch.autograd.profiler import record_function
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...patches import patch
+from ...patches import Patch
 from ...store import Role, ScopeKind
 from ..journal.scopes import LiveScope
 from ..state.gate import unoverridden
@@ -28,8 +27,7 @@ class Updates(RunWatcher):
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(register_optimizer_step_pre_hook(self._before).remove)
-        # An exception skips an optimizer's other hook, but not the profiler's label around it.
-        leave_label = record_function.__exit__
+        leave_label = Patch.PROFILER_LABEL.original()
 
         @wraps(leave_label)
         def leave_update(*args: Any) -> Any:
@@ -37,7 +35,7 @@ class Updates(RunWatcher):
                 self._after(args[2])
             return leave_label(*args)
 
-        patch(undo, record_function, "__exit__", leave_update)
+        Patch.PROFILER_LABEL.set(undo, leave_update)
 
     def _before(self, optimizer: Any, *_: Any) -> None:
         if not is_dynamo_compiling() and self._gate.follows():
