@@ -8,7 +8,7 @@ from .arrays import arrays_of, births, dtypes, gaps
 from .boundary import Boundary, Crossings, Handed
 from .cache import cached
 from .carries import carries
-from .code import site_of, source_line, source_lines
+from .code import operator_sites, site_of, source_line, source_lines
 from .counterparts import counterpart
 from .dataflow import (
     Fault,
@@ -28,6 +28,7 @@ from .dataflow import (
     producers,
     read_from_outside,
     read_later,
+    sum_of,
     without_empty,
 )
 from .filters import (
@@ -59,8 +60,9 @@ from .gradients import (
     primal_of,
     share,
 )
+from .groups import ScopeGroup, scope_groups
 from .levels import Level, levels
-from .lookup import Sighting, Wanted, nearest_names, resolve, sightings
+from .lookup import Sighting, Wanted, nearest_names, resolve, sightings, steps_fitting
 from .model import Module, Parameter, ParameterState, distance_moved, modules, parameters, results
 from .names import (
     as_named,
@@ -73,6 +75,7 @@ from .names import (
     iteration_at,
     operator_name,
     primal_name,
+    renamed,
     result_name,
     short_op,
     value_name,
@@ -109,6 +112,7 @@ from .structure import (
     choices_in,
     enclosing,
     forward_ranges,
+    numbered_iterations,
     runs_by_site,
     scope_names,
     scopes_of_kind,

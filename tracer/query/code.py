@@ -2,12 +2,30 @@
 
 import re
 
-from ..store import Site, Store
+import numpy as np
+
+from ..store import Event, Site, Store, decode_stack
 from .cache import cached
+from .scanning import has_text
 
 
 def site_of(recording: Store, step: int) -> Site | None:
     return next(iter(recording.stack(step)), None)
+
+
+def operator_sites(recording: Store) -> tuple[set[Site], set[Site]]:
+    """The user's places that called an operator themselves, and those that led to one."""
+    steps, scopes = recording.tables.steps, recording.tables.scopes
+    is_operator = ~has_text(recording, steps.op, (Event.RAISE, Event.DROPPED).__contains__)
+    so_far = np.concatenate([[0], is_operator.cumsum()])
+    # A backward step has its forward's stack, so only the pass knows the line that began it.
+    of_scopes = scopes.stack[so_far[scopes.stop] > so_far[scopes.first]]
+    called, led = (
+        [decode_stack(recording.text(id_)) for id_ in np.unique(ids).tolist()]
+        for ids in (steps.stack[is_operator], of_scopes)
+    )
+    led += [stack[1:] for stack in called]
+    return {site for stack in called for site in stack[:1]}, {s for stack in led for s in stack}
 
 
 @cached

@@ -99,6 +99,12 @@ def resolve(recording: Store, name: str) -> tuple[str, str] | None:
     return None
 
 
+def steps_fitting(recording: Store, wanted: Wanted) -> Column:
+    """The forward steps of an operator or a line, with those that make no value."""
+    steps = np.flatnonzero(~has(recording.tables.steps.flags, StepFlag.BACKWARD))
+    return steps[_fits(recording, steps, wanted)]
+
+
 def nearest_names(recording: Store, name: str) -> list[str]:
     names = list(_spellings(recording))
     endings = sorted((known for known in names if known.endswith(f".{name}")), key=len)
@@ -142,7 +148,9 @@ def _parameter_paths(recording: Store) -> set[tuple[str, str]]:
 def _matching(recording: Store, wanted: Wanted) -> _Sightings:
     tables = recording.tables
     if wanted.name is None:
-        found = _as_made(recording, np.flatnonzero(tables.values.producer != NONE))
+        values = np.flatnonzero(tables.values.producer != NONE)
+        steps = tables.values.producer[values]
+        found = _Sightings(values, steps, tables.steps.scope[steps])
     elif meant := resolve(recording, wanted.name):
         found = _named(recording, *meant)
     else:
@@ -150,22 +158,27 @@ def _matching(recording: Store, wanted: Wanted) -> _Sightings:
     # What a backward made counts only by a name, as the result of `grad` has. No second run does.
     barred = StepFlag.BACKWARD if wanted.name is None else StepFlag.RECOMPUTED
     found = found.where(~has(tables.steps.flags[found.steps], barred))
-    if (op := wanted.op) is not None:
-        ops = tables.steps.op[found.steps]
-        found = found.where(has_text(recording, ops, lambda text: is_operator(text, op)))
-    if wanted.line is not None or wanted.file is not None:
-        stacks = tables.steps.stack[found.steps]
-        found = found.where(has_text(recording, stacks, lambda text: _lies_on(text, wanted)))
+    # A leaf is seen where it is read, but the line that made it is its line too.
+    made = np.where(found.values == NONE, NONE, tables.values.producer[found.values])
+    fits = _fits(recording, found.steps, wanted)
+    elsewhere = ~fits & (made != NONE) & (made != found.steps)
+    fits[elsewhere] = _fits(recording, made[elsewhere], wanted)
+    found = found.where(fits)
     return found.where(np.lexsort([found.values, found.steps]))
 
 
-def _lies_on(stack: str, wanted: Wanted) -> bool:
-    """On the line itself, or in a call that was made there."""
-    return any(
-        wanted.line in (None, site.line)
-        and (wanted.file is None or f"/{site.file}".endswith(f"/{wanted.file}"))
-        for site in decode_stack(stack)
-    )
+def _fits(recording: Store, steps: Column, wanted: Wanted) -> Column:
+    """For each step, whether it is of the operator, and on the line or in a call made there."""
+
+    def lies_there(stack: str) -> bool:
+        return any(site.is_at(wanted.file, wanted.line) for site in decode_stack(stack))
+
+    table, fits = recording.tables.steps, np.ones(len(steps), bool)
+    if (op := wanted.op) is not None:
+        fits &= has_text(recording, table.op[steps], lambda text: is_operator(text, op))
+    if wanted.line is not None or wanted.file is not None:
+        fits &= has_text(recording, table.stack[steps], lies_there)
+    return fits
 
 
 def _named(recording: Store, name: str, root: str) -> _Sightings:

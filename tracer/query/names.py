@@ -1,6 +1,10 @@
 """What to call operators and values, the same on every screen and in every message."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
 
 from ..store import NONE, Event, ScopeKind, Store, Zero
 from .cache import cached
@@ -8,6 +12,8 @@ from .carries import carries
 from .dataflow import arity, is_view, operands
 from .gradients import primal_at, primal_of
 from .structure import enclosing
+
+AnyStore = TypeVar("AnyStore", bound=Store)
 
 _FAMILIAR_NAMES = {
     "lift_fresh": "tensor",
@@ -159,6 +165,17 @@ def carry_names(recording: Store, iteration: int) -> dict[int, str]:
         for value in reversed(carry.values[row.index : row.index + 2])
         if value != NONE
     }
+
+
+def renamed(recording: AnyStore, rename: Callable[[str], str]) -> AnyStore:
+    """The same run, with other names for its values and scopes. Itself, if none changes."""
+    tables, texts = recording.tables, list(recording.texts)
+    names = np.concatenate([tables.values.name, tables.ports.name, tables.scopes.name])
+    for name in np.unique(names[names != NONE]).tolist():
+        texts[name] = rename(texts[name])
+    if texts == recording.texts:
+        return recording
+    return type(recording)(tables, texts, recording.blobs, recording.run)
 
 
 def _own_name(recording: Store, value: int, iteration: int) -> str:

@@ -38,6 +38,12 @@ def enclosing(recording: Store, step: int, *kinds: ScopeKind) -> list[int]:
     return [s for s in recording.path(recording.scope_of(step)) if recording.kind(s) in kinds]
 
 
+def numbered_iterations(recording: Store, loop: int) -> dict[int, int]:
+    """The scopes of a loop's iterations, by number. One that ran nothing may be missing."""
+    rows = recording.iterations(loop)
+    return dict(zip(recording.tables.scopes.index[rows].tolist(), rows.tolist(), strict=True))
+
+
 def forward_ranges(recording: Store, scope: int) -> list[StepRange]:
     """The steps that a scope first ran, which only a generator's loop does in several stretches."""
     visits = map(recording.scope, recording.visits(scope).tolist())

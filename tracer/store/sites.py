@@ -18,6 +18,10 @@ class Site(NamedTuple):
     end_line: int = -1
     end_column: int = -1
 
+    def is_at(self, file: str | None, line: int | None) -> bool:
+        """`file` is the end of a path. None stands for any file, or any line."""
+        return line in (None, self.line) and (not file or f"/{self.file}".endswith(f"/{file}"))
+
 
 class Within(NamedTuple):
     """One enclosing iteration: its loop's place, and its number."""

@@ -184,6 +184,8 @@ class Opened(NamedTuple):
     """Open every operator's backward into its ATen steps."""
     views: bool = False
     """Draw views and `detach` as nodes."""
+    loops: bool = True
+    """With False, every loop inside the scope stays closed."""
 
     def setting(self, key: str, open_: bool) -> "Opened":
         """The same, with one node opened or closed."""

@@ -169,7 +169,7 @@ class Plan:
             box.key = ""
         # A loop and its iteration, or a conditional and its branch, are one level.
         inner = not box.key or kind == ScopeKind.BRANCH
-        if box.key in self._opened.closed:
+        if box.key in self._opened.closed or (kind == ScopeKind.LOOP and not self._opened.loops):
             open_ = False
         elif inner or box.key in self._opened.opened:
             open_ = True

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from ...tracer.plain import count
 from ...tracer.recording import Recording
-from .choosing.catalogue import Picture, plan
+from .choosing.catalogue import Picture, catalogue
 from .choosing.finding_index import FindingIndex
 from .choosing.selection import LIMIT, Selection, parse_iterations
 from .disclosure.policy import SOURCES, Disclosure
@@ -64,7 +64,7 @@ def export(
     target.require_writable()
     shown = Disclosure(recording, source)
     flagged = FindingIndex(shown.recording, shown.findings)
-    pictures, notes = plan(shown.recording, selection, flagged)
+    pictures, notes = catalogue(shown.recording, selection, flagged)
     names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
     target.require_free(names)
 

@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Scope, ScopeKind
 
 
 def outline_data(recording: Recording) -> dict[str, Any]:
-    run, summary = recording.run, recording.tables.training_steps
-    columns = summary.number, summary.loss, summary.gradient_norm, summary.scope
-    rows = zip(*(column.tolist() for column in columns), strict=True)
+    run = recording.run
     return {
         "steps": len(recording),
         "exit_code": run.ending.exit_code,
@@ -27,40 +23,34 @@ def outline_data(recording: Recording) -> dict[str, Any]:
             "step": None if run.ending.step == NONE else run.ending.step,
         },
         "training_steps": [
-            {"number": number, "loss": loss, "gradient_norm": norm, "kept": scope != NONE}
-            for number, loss, norm, scope in rows
+            {
+                "number": training.number,
+                "loss": training.loss,
+                "gradient_norm": training.gradient_norm,
+                "kept": training.pass_ != NONE,
+            }
+            for training in query.training_steps(recording)
         ],
         "notices": run.notices,
     }
 
 
 def executions(recording: Recording, *kinds: ScopeKind) -> list[int]:
-    """The first row of each scope of these kinds, in the order in which they started."""
-    scopes = recording.tables.scopes
-    first = scopes.original == np.arange(len(scopes))
-    return np.flatnonzero(first & np.isin(scopes.kind, [kind.value for kind in kinds])).tolist()
-
-
-def trip_count(recording: Recording, loop: int) -> int:
-    """A generator's loop may have gone on in a later row."""
-    return max(0, int(recording.tables.scopes.index[recording.visits(loop)].max()))
+    """The scopes of these kinds, in the order in which they started."""
+    return sorted(row for kind in kinds for row in query.scopes_of_kind(recording, kind).tolist())
 
 
 def taken(recording: Recording, conditional: int) -> bool | int | None:
     """The predicate, or switch's index. None if the call failed before it chose."""
-    scopes = recording.tables.scopes
-    for row in recording.children(conditional).tolist():
-        if scopes.kind[row] == ScopeKind.BRANCH:
-            index = int(scopes.index[row])
-            return index if recording.text(scopes.name[conditional]) == "switch" else bool(index)
-    return None
+    choice = query.choice(recording, conditional)
+    return choice.taken if choice else None
 
 
 def _loop(recording: Recording, row: int) -> dict[str, Any]:
     carries = query.carries(recording, row)
     return {
         **_execution(recording, recording.scope(row)),
-        "iterations": trip_count(recording, row),
+        "iterations": query.trip_count(recording, row),
         "carries": [{"name": carry.name, "grad_norms": carry.grad_norms} for carry in carries],
     }
 

@@ -1,7 +1,8 @@
 """A run's graphs as text: what `gradwalk show --graph` prints."""
 
+from ...tracer import query
 from ...tracer.recording import Recording
-from ...tracer.store import NONE, ScopeFlag, ScopeKind
+from ...tracer.store import NONE, ScopeKind
 from ..graph import Opened, View, draw, listing
 from .outline import executions
 from .outline_text import place
@@ -36,11 +37,8 @@ def graphs_as_text(recording: Recording, view: View) -> dict[str, str]:
 
 def _typical(recording: Recording, iterations: list[int]) -> int:
     """The first iteration often starts from a constant, so the second has more of a backward."""
-    flags = recording.tables.scopes.flags
-    for row in iterations[1:] + iterations[:1]:
-        if (flags[recording.visits(row)] & ScopeFlag.BACKWARD.value).any():
-            return row
-    return iterations[0]
+    order = iterations[1:] + iterations[:1]
+    return next((row for row in order if query.passes_through(recording, row)), iterations[0])
 
 
 def _listing(recording: Recording, scope: int, view: View) -> str:

@@ -1,32 +1,20 @@
 """A run's outline as text. Executions of the same code share a line, so a long run stays short."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 from ...tracer import query
 from ...tracer.plain import count
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Carry, Scope, ScopeFlag, ScopeKind
-from .outline import taken, trip_count
+from .outline import taken
 from .words import number, plain
 
 _NORMS_SHOWN = 8
-_CALLS = (ScopeKind.LOOP, ScopeKind.CONDITIONAL)
-_ALWAYS_SHOWN = (*_CALLS, ScopeKind.PASS, ScopeKind.FUNCTION, ScopeKind.OPTIMIZER)
-
-
-@dataclass
-class _Group:
-    """The rows of one kind, name and place that lie in the rows of one parent group."""
-
-    in_module: bool = False
-    rows: list[int] = field(default_factory=list)
-    children: dict[tuple[int, int, int], "_Group"] = field(default_factory=dict)
 
 
 def outline_text(recording: Recording) -> str:
     lines = [_headline(recording)]
-    pending = [(group, 0) for group in reversed(_group(recording).children.values())]
+    pending = [(group, 0) for group in reversed(query.scope_groups(recording).children.values())]
     lines += [""] if pending else []
     while pending:
         group, depth = pending.pop()
@@ -42,25 +30,9 @@ def place(scope: Scope) -> str:
     return f"{scope.site.file}:{scope.site.line}" if scope.site else ""
 
 
-def _group(recording: Recording) -> _Group:
-    scopes, root = recording.tables.scopes, _Group()
-    groups = [root]
-    columns = scopes.kind, scopes.parent, scopes.name, scopes.stack, scopes.flags
-    for kind, parent, name, stack, flags in zip(*(c[1:].tolist() for c in columns), strict=True):
-        group = groups[parent]
-        outermost_module = kind == ScopeKind.MODULE and not group.in_module
-        if kind in _ALWAYS_SHOWN or (outermost_module and not flags & ScopeFlag.BACKWARD.value):
-            group = group.children.setdefault(
-                (kind, name, stack), _Group(group.in_module or outermost_module)
-            )
-            group.rows.append(len(groups))
-        groups.append(group)
-    return root
-
-
 def _headline(recording: Recording) -> str:
     run = recording.run
-    passes = int((recording.tables.scopes.kind == ScopeKind.PASS.value).sum())
+    passes = len(query.scopes_of_kind(recording, ScopeKind.PASS))
     return (
         f"{' '.join([*run.target, *run.arguments]) or 'with record()'}: "
         f"{count(len(recording), 'step')}, {count(passes, 'backward pass', 'backward passes')}"
@@ -68,23 +40,23 @@ def _headline(recording: Recording) -> str:
 
 
 def _describe(recording: Recording, rows: list[int]) -> list[str]:
-    scopes, first = recording.tables.scopes, recording.scope(rows[0])
-    originals = list(dict.fromkeys(scopes.original[rows].tolist()))
+    scopes = [recording.scope(row) for row in rows]
+    first, originals = scopes[0], list(dict.fromkeys(scope.original for scope in scopes))
     mirrored = first.original != first.id and first.phase == "backward"
     title = first.name
     if first.kind == ScopeKind.MODULE and first.detail != first.name:
         title = f"{first.name} ({first.detail})".strip()
     facts = [count(len(originals), "time")] if len(originals) > 1 else []
     if first.kind == ScopeKind.LOOP:
-        trips = [trip_count(recording, row) for row in originals]
+        trips = [query.trip_count(recording, row) for row in originals]
         spread = f"{min(trips):,} to " if min(trips) < max(trips) else ""
         facts.append(spread + count(max(trips), "iteration"))
     if first.kind == ScopeKind.CONDITIONAL:
         facts.append(_choices(recording, originals))
-    facts.append(count(int((scopes.stop[rows] - scopes.first[rows]).sum()), "step"))
+    facts.append(count(sum(scope.stop - scope.first for scope in scopes), "step"))
     if not mirrored:
-        facts += _differentiation(recording, originals) if first.kind in _CALLS else []
-    if (scopes.flags[rows] & ScopeFlag.FAILED.value).any():
+        facts += _differentiation(recording, originals)
+    if any(ScopeFlag.FAILED in scope.flags for scope in scopes):
         facts.append("failed")
     heading = "  ".join(filter(None, [f"∇{title}" if mirrored else title, place(first)]))
     carries = (
@@ -115,14 +87,12 @@ def _norms(carry: Carry, which: str) -> str:
 
 
 def _training(recording: Recording) -> list[str]:
-    summary = recording.tables.training_steps
+    summary = query.training_steps(recording)
     if len(summary) < 2:
         return []
-    kept = int((summary.scope != NONE).sum())
-    loss, norm = (
-        f"{number(column[0])} → {number(column[-1])}"
-        for column in (summary.loss, summary.gradient_norm)
-    )
+    first, last, kept = summary[0], summary[-1], sum(one.pass_ != NONE for one in summary)
+    loss = f"{number(first.loss)} → {number(last.loss)}"
+    norm = f"{number(first.gradient_norm)} → {number(last.gradient_norm)}"
     dropped = f" ({kept:,} kept)" if kept < len(summary) else ""
     return [f"{count(len(summary), 'training step')}{dropped}: loss {loss}, gradient norm {norm}"]
 

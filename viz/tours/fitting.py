@@ -3,14 +3,13 @@
 import os
 import re
 
-import numpy as np
-
+from ...tracer import query
 from ...tracer.recording import Recording
 from ..text.words import plain
-from .locating import is_named, step_at
+from .locating import named, step_at
 from .numbers import number_at
 from .tour import Stop, Tour
-from .written import PLACEHOLDER, Locator, TourError, WrittenStop, read_tour
+from .written import ASPECTS, PLACEHOLDER, Locator, TourError, WrittenStop, read_tour
 
 
 def load_tour(path: str | os.PathLike[str], recording: Recording) -> Tour:
@@ -54,6 +53,8 @@ def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Locator]
 
 def _variable(recording: Recording, name: str, stop: WrittenStop) -> Locator:
     """A name that `numbers` lacks is a variable of the stop's iteration, or one made only once."""
-    values = recording.tables.values
-    is_unique = is_named(recording, np.arange(len(values)), name).sum() == 1
+    own, later = named(recording, query.Wanted(name))
+    if not (own or later) and query.resolve(recording, name.rpartition(".")[0]):
+        raise TourError(f"nothing has that name; after the dot comes {', '.join(ASPECTS)}")
+    is_unique = len({sighting.value for sighting in own or later}) == 1
     return Locator(name=name, iteration=() if is_unique else stop.at.iteration, pass_=stop.at.pass_)

@@ -1,90 +1,90 @@
-"""Finds the step, loop or backward that a tour means."""
+"""Finds the step, value, loop or backward that a tour means."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from ...tracer.query import pass_of, short_op
-from ...tracer.query.scanning import has_text
+from ...tracer import query
 from ...tracer.recording import Recording
-from ...tracer.store import Column, OperandFlag, ScopeKind, Site, StepFlag, decode_stack
+from ...tracer.store import NONE, ScopeKind, ValueFlag
 from .written import Locator, TourError
+
+
+class Located(NamedTuple):
+    step: int
+    value: int
+    """The one that was named, or else the step's first result; -1 if it has none."""
 
 
 def step_at(recording: Recording, place: Locator) -> int:
     """A backward's last step is meant, where its result is there to see."""
-    step = forward_step(recording, place)
+    step = locate(recording, place).step
     if place.phase == "forward":
         return step
-    return recording.scope(backward_of(recording, step, place)).stop - 1
+    return recording.scope(backward_at(recording, step, place)).stop - 1
 
 
-def forward_step(recording: Recording, place: Locator) -> int:
-    steps, operands = recording.tables.steps, recording.tables.operands
-    fits = steps.flags & StepFlag.BACKWARD.value == 0
-    if place.line or place.file:
-        fits &= has_text(recording, steps.stack, _lies_on(place.file, place.line))
-    if place.op:
-        fits &= has_text(recording, steps.op, lambda op: place.op in (op, short_op(op)))
-    if place.name:
-        makes = operands.flags & OperandFlag.OUTPUT.value != 0
-        makes &= is_named(recording, operands.value, place.name)
-        fits &= np.isin(np.arange(len(steps)), operands.step[makes])
-    if place.phase == "backward":
-        fits &= np.isin(np.arange(len(steps)), recording.tables.scopes.origin)
-    for step in np.flatnonzero(fits).tolist():
-        if lies_within(recording, steps.scope[step], place.iteration):
-            return step
-    raise TourError(f"no step fits {describe(place)}")
+def locate(recording: Recording, place: Locator) -> Located:
+    for found in _fitting(recording, place):
+        if place.phase == "forward" or query.backwards_of(recording, found.step):
+            return found
+    if place.name and not query.resolve(recording, place.name):
+        nearest = ", ".join(query.nearest_names(recording, place.name))
+        raise TourError(f"no step fits {place}" + (f"; nearest: {nearest}" if nearest else ""))
+    raise TourError(f"no step fits {place}")
 
 
-def backward_of(recording: Recording, step: int, place: Locator) -> int:
-    for row in recording.backward_scopes(step).tolist():
-        if is_in_pass(recording, row, place):
+def named(recording: Recording, wanted: query.Wanted) -> list[list[query.Sighting]]:
+    """The values that were made under a name, and then those that only came by it later, as the
+    carry `h` does that enters an iteration before the body assigns to `h`."""
+    meant, own, later = query.resolve(recording, wanted.name or ""), [], []
+    for sighting in query.sightings(recording, wanted):
+        is_own = meant and recording.value(sighting.value).name == meant[0]
+        (own if is_own else later).append(sighting)
+    return [own, later]
+
+
+def backward_at(recording: Recording, step: int, place: Locator) -> int:
+    for row in query.backwards_of(recording, step):
+        if is_chosen_pass(recording, query.pass_of(recording, row), place):
             return row
-    raise TourError(f"no backward ran for {describe(place)}")
+    raise TourError(f"no backward ran for {place}")
 
 
 def loop_at(recording: Recording, place: Locator, outer: tuple[int, ...]) -> int:
-    scopes = recording.tables.scopes
-    fits = (scopes.kind == ScopeKind.LOOP.value) & (scopes.original == np.arange(len(scopes)))
-    for row in np.flatnonzero(fits).tolist():
+    for row in query.scopes_of_kind(recording, ScopeKind.LOOP).tolist():
         site = recording.scope(row).site
-        if site and _is_at(site, place.file, place.loop) and lies_within(recording, row, outer):
+        if site and site.is_at(place.file, place.loop) and _lies_within(recording, row, outer):
             return row
-    raise TourError(f"no loop fits {describe(place)}")
+    raise TourError(f"no loop fits {place}")
 
 
-def is_named(recording: Recording, values: Column, name: str) -> Column:
-    return has_text(recording, recording.tables.values.name[values], name.__eq__)
+def is_chosen_pass(recording: Recording, pass_: int, place: Locator) -> bool:
+    return place.pass_ in (None, recording.scope(pass_).index)
 
 
-def is_in_pass(recording: Recording, row: int, place: Locator) -> bool:
-    return place.pass_ in (None, recording.tables.scopes.index[pass_of(recording, row)])
+def _fitting(recording: Recording, place: Locator) -> Iterator[Located]:
+    def fits(scope: int) -> bool:
+        return _lies_within(recording, scope, place.iteration)
+
+    wanted = query.Wanted(place.name, place.op, place.line, place.file)
+    if not place.name:
+        for step in query.steps_fitting(recording, wanted).tolist():
+            if fits(recording.scope_of(step)):
+                yield Located(step, next(iter(query.operands(recording, step).outputs), NONE))
+        return
+    for sightings in named(recording, wanted):
+        for value, step, _ in (sighting for sighting in sightings if fits(sighting.scope)):
+            # A leaf is sighted where it is read, but a tour means where it was assigned.
+            made = recording.producer(value)
+            is_assigned = made != NONE and not recording.is_flagged(value, ValueFlag.PARAMETER)
+            yield Located(made if is_assigned and fits(recording.scope_of(made)) else step, value)
 
 
-def lies_within(recording: Recording, scope: int, iteration: tuple[int, ...]) -> bool:
+def _lies_within(recording: Recording, scope: int, iteration: tuple[int, ...]) -> bool:
     """A negative number counts from its loop's end."""
-    rows = [recording.scope(row) for row in recording.path(scope)] if iteration else []
-    rows = [row for row in rows if row.kind == ScopeKind.ITERATION][-len(iteration) :]
+    path = recording.path(scope) if iteration else []
+    rows = [row for row in path if recording.kind(row) == ScopeKind.ITERATION][-len(iteration) :]
     return len(rows) == len(iteration) and all(
-        number in (row.index, row.index - recording.scope(row.parent).index)
-        for row, number in zip(rows, iteration, strict=True)
+        row.index == (number if number >= 0 else number + query.trip_count(recording, row.parent))
+        for row, number in zip(map(recording.scope, rows), iteration, strict=True)
     )
-
-
-def describe(place: Locator) -> str:
-    given = {
-        key.rstrip("_"): list(value) if isinstance(value, tuple) else value
-        for key, value in place._asdict().items()
-        if value != Locator._field_defaults[key]
-    }
-    return "{ " + ", ".join(f"{key} = {value!r}" for key, value in given.items()) + " }"
-
-
-def _lies_on(file: str, line: int) -> Callable[[str], bool]:
-    return lambda stack: any(_is_at(site, file, line) for site in decode_stack(stack))
-
-
-def _is_at(site: Site, file: str, line: int) -> bool:
-    return line in (0, site.line) and (not file or f"/{site.file}".endswith(f"/{file}"))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-View = Literal["forward", "joint", "backward"]
-Pane = Literal[
+from ..graph import View
+
+PaneName = Literal[
     "run", "graph", "source", "values", "timeline",
     "findings", "why", "breakpoints", "parameters", "memory", "output", "console", "code",
 ]  # fmt: skip
@@ -17,7 +18,7 @@ class Stop:
     """Two or three sentences of plain text."""
     view: View | None = None
     """The graph's tab; None follows the step's phase."""
-    pane: Pane = "graph"
+    pane: PaneName = "graph"
     """The pane to bring forward. `code` holds core's graphs as text: `f`, `df` and the joint."""
     question: str = ""
     answer: str = ""

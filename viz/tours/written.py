@@ -6,16 +6,18 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
-from .tour import Pane, View
+from ..graph import View
+from .tour import PaneName
 
-PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}.]*)(?:\.([^{}]*))?\}")
 ASPECTS = ("grad", "backward_steps", "iterations", "residual_bytes")
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?:\.(" + "|".join(ASPECTS) + r"))?\}")
+"""`{{`, `}}`, or a name in braces, which may hold dots and end in an aspect."""
 
 _STEP_KEYS = {"file": str, "line": int, "op": str, "name": str, "iteration": list, "pass": int}
 _PLACE_KEYS = {**_STEP_KEYS, "phase": ("forward", "backward")}
 _NUMBER_KEYS = {**_STEP_KEYS, "operand": int, "carry": str, "loop": int}
 _STOP_KEYS = {
-    "at": dict, "text": str, "view": get_args(View), "pane": get_args(Pane),
+    "at": dict, "text": str, "view": get_args(View), "pane": get_args(PaneName),
     "question": str, "answer": str, "answer_at": dict,
 }  # fmt: skip
 _TYPE_NAMES = {str: "text", int: "a whole number", dict: "a table", list: "a list"}
@@ -28,10 +30,10 @@ class TourError(Exception):
 class Locator(NamedTuple):
     """Picks the first step that fits all that is given."""
 
-    file: str = ""
-    line: int = 0
-    op: str = ""
-    name: str = ""
+    file: str | None = None
+    line: int | None = None
+    op: str | None = None
+    name: str | None = None
     iteration: tuple[int, ...] = ()
     """Of the enclosing loops, outermost first; or of the innermost ones alone."""
     pass_: int | None = None
@@ -41,12 +43,20 @@ class Locator(NamedTuple):
     loop: int = 0
     """A loop's line."""
 
+    def __str__(self) -> str:
+        given = (
+            f"{key.rstrip('_')} = {list(value) if isinstance(value, tuple) else value!r}"
+            for key, value in self._asdict().items()
+            if value != self._field_defaults[key]
+        )
+        return f"{{ {', '.join(given)} }}"
+
 
 class WrittenStop(NamedTuple):
     at: Locator
     text: str
     view: View | None = None
-    pane: Pane = "graph"
+    pane: PaneName = "graph"
     question: str = ""
     answer: str = ""
     answer_at: Locator | None = None
@@ -90,9 +100,6 @@ def _stop(table: Any, where: str) -> WrittenStop:
         fields[key] = _place(table[key], _PLACE_KEYS, f"`{key}` of {where}")
     for key in table.keys() & {"text", "question", "answer"}:
         fields[key] = " ".join(table[key].split())
-        for match in PLACEHOLDER.finditer(fields[key]):
-            if match[2] is not None and match[2] not in ASPECTS:
-                raise TourError(f"{where} has {match[0]}; after the dot comes {', '.join(ASPECTS)}")
     return WrittenStop(**fields)
 
 

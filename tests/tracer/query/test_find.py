@@ -201,3 +201,15 @@ def test_forward_and_backward_mirror_each_other_through_a_function():
     sum_ = steps_of(recording, "add")[-1]
     assert query.mirror(recording, sum_) == -1
     assert query.value_name(recording, query.operands(recording, sum_).outputs[0]) == "∇x"
+
+
+def test_a_leaf_belongs_to_the_line_that_made_it_and_not_to_its_reader():
+    recording = record_source("""
+        import torch
+        x = torch.tensor(3.0, requires_grad=True)
+        y = x * 2
+        y.backward()
+    """)
+    assert [found.name for found in recording.find_all(op="mul")] == ["y"]
+    assert [found.name for found in recording.find_all(line=3)] == ["y"]
+    assert recording.find(line=2).tensor() == recording.find("x", line=2).tensor() == 3

@@ -95,6 +95,28 @@ def test_the_outline_has_one_line_for_all_executions_of_a_loop(gradwalk):
     assert any("took true ×2" in line for line in lines)
 
 
+def test_modules_that_ran_no_operator_are_in_no_outline_and_break_no_picture(gradwalk):
+    Path("idle.py").write_text(
+        textwrap.dedent("""\
+            import torch
+            skip, act = torch.nn.Identity(), torch.nn.Tanh()
+            h = torch.ones(2, requires_grad=True)
+            for layer in (act, skip, skip, act):
+                h = layer(h)
+            h.sum().backward()
+            for _ in range(2):
+                h = skip(h)
+        """)
+    )
+    status, out, _ = gradwalk("show", "idle.py")
+    assert status == 0 and "act (Tanh)" in out and "4 iterations" in out
+    assert "Identity" not in out and "idle.py:7  2 iterations, 0 steps" in out
+    assert gradwalk("show", "idle.py", "--graph", "joint")[0] == 0
+    assert gradwalk("export", "idle.py", "-o", "out", "--format", "dot")[0] == 0
+    assert "Tanh" in Path("out/for-L4/forward.dot").read_text()
+    assert not Path("out/for-L7").exists()
+
+
 def test_the_outline_says_where_a_run_raised_and_keeps_its_text_inert(gradwalk):
     status, out, _ = gradwalk(
         "show", script("import torch\ntorch.ones(1)\nraise OSError('\\x1b[2J')")

@@ -66,7 +66,7 @@ def test_the_page_opens_at_the_finding_and_its_controls_work(tmp_path):
         seen.faults = all("#timeline .fault").length;
         one("#slider").value = 4;
         fire(one("#slider"), new Event("input"));
-        seen.slid = [title(), texts("#picture text").includes("norm 1.5"), texts(".faulty")];
+        seen.slid = [title(), texts("#picture text").includes("1.5"), texts(".faulty")];
         fire(document, new KeyboardEvent("keydown", { key: "[" }));
         seen.key = title();
         const chart = one("#timeline svg");

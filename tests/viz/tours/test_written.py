@@ -20,10 +20,10 @@ SCRIPT = """
 recorded = cache(record_source)
 
 
-def tour(folder, text):
+def tour(folder, text, script=SCRIPT):
     path = folder / "tour.toml"
     path.write_text(text, encoding="utf-8")
-    return load_tour(path, recorded(SCRIPT))
+    return load_tour(path, recorded(script))
 
 
 def one_stop(text, at="{ line = 8 }", number="{ line = 8 }"):
@@ -59,6 +59,51 @@ def test_a_bare_name_is_of_the_stops_iteration(tmp_path):
     assert recording.array(step.outputs[0].value) == 15360
 
 
+MODEL = """
+    import torch
+    from torch import nn
+    from gradwalk.core import scan
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Identity())
+    nn.init.constant_(model[0].weight, 2.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.25)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = 3 * model(torch.ones(1))
+        loss.backward()
+        optimizer.step()
+    loss.item()
+    def double(h, _):
+        h = h * 2
+        return h, ()
+    start = torch.tensor(1.0, requires_grad=True)
+    scan(double, start, torch.ones(3))
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "text", "expected"),
+    [
+        ('{ name = "model.0.weight", iteration = 1 }', "{n} {n.grad}", "1.25 3"),
+        ('{ name = "model[0]", iteration = 0 }', "{n} {n.grad}", "2 3"),
+        ('{ name = "model.1", iteration = -1 }', "{n}", "1.25"),
+        ('{ name = "h", iteration = 0 }', "{n}", "2"),
+        ('{ name = "start", line = 16 }', "{n}", "1"),
+        ("{ line = 9 }", "{model.0.weight} {model.0.weight.grad} {model}", "1.25 3 1.25"),
+    ],
+)
+def test_a_name_means_what_it_means_to_find(tmp_path, number, text, expected):
+    written = one_stop(text, "{ line = 9, iteration = 1 }", number)
+    assert tour(tmp_path, written, MODEL).stops[0].text == expected
+
+
+@pytest.mark.parametrize(
+    ("at", "line"), [('{ op = "item" }', 12), ('{ name = "start" }', 16), ('{ name = "model" }', 9)]
+)
+def test_a_place_may_be_a_leaf_a_module_or_a_step_with_no_result(tmp_path, at, line):
+    (stop,) = tour(tmp_path, one_stop("a", at), MODEL).stops
+    assert recorded(MODEL).step(stop.step).site.line == line
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -74,6 +119,7 @@ def test_a_bare_name_is_of_the_stops_iteration(tmp_path):
         (one_stop("a", "{ line = 7, iteration = 3 }"), "no step fits"),
         (one_stop("a", '{ line = 8, phase = "backward", pass = 5 }'), "no backward ran"),
         (one_stop("{y}"), "stop 1: {y}: no step fits"),
+        (one_stop("{sqare}"), "nearest: square"),
         (one_stop("{}"), "it names nothing"),
         (one_stop("{x.shape}"), "after the dot comes grad"),
         (one_stop("{n.iterations}"), "needs a number with a `loop`"),

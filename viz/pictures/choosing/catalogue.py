@@ -7,32 +7,28 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import numpy as np
-
 from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, Scope, ScopeFlag, ScopeKind
+from ....tracer.store import NONE, Scope, ScopeKind
 from ..errors import ExportError
 from .finding_index import FindingIndex
-from .selection import Selection
+from .selection import PictureView, Selection
 
-_BODY_VIEWS = ("forward", "joint", "f-df")
+_BODY_VIEWS: tuple[PictureView, ...] = ("forward", "joint", "f-df")
 
 
 class Picture(NamedTuple):
     path: PurePosixPath
     """Without a suffix."""
-    view: str
+    view: PictureView
     scope: int
     pass_: int = NONE
 
 
-class Plan(NamedTuple):
-    pictures: list[Picture]
-    notes: list[str]
-
-
-def plan(recording: Recording, selection: Selection, flagged: FindingIndex) -> Plan:
+def catalogue(
+    recording: Recording, selection: Selection, flagged: FindingIndex
+) -> tuple[list[Picture], list[str]]:
+    """The pictures, and a note if some were left out."""
     if not len(recording):
         raise ExportError("the recording holds no step to draw")
     lister = _Lister(recording, selection, flagged)
@@ -41,19 +37,19 @@ def plan(recording: Recording, selection: Selection, flagged: FindingIndex) -> P
     if not pictures:
         raise ExportError("no picture fits that choice of loop, pass, view and iterations")
     if limit is None or len(pictures) <= limit:
-        return Plan(pictures, [])
+        return pictures, []
     lister.thin = True
     pictures = list(lister.pictures())
     drawn = "the first and last iterations and those with findings"
     if len(pictures) > limit and not selection.iterations:
-        # Very many loops stay too many. The sort is stable, so the first stay beside the faults.
+        # Still too many, as with thousands of loops: keep those with findings, then the first.
         kept = set(sorted(pictures, key=lambda picture: picture.scope not in flagged)[:limit])
         pictures = [picture for picture in pictures if picture in kept]
         drawn += ", of the first loops,"
     elif not lister.thinned:
-        return Plan(pictures, [])
+        return pictures, []
     advice = "choose with --loop and --iterations, or take all with --all"
-    return Plan(pictures, [f"there are over {limit} pictures, so only {drawn} are drawn: {advice}"])
+    return pictures, [f"there are over {limit} pictures, so only {drawn} are drawn: {advice}"]
 
 
 def folder_name(scope: Scope) -> str:
@@ -62,21 +58,19 @@ def folder_name(scope: Scope) -> str:
     return re.sub(r"[^\w-]", "_", name)[:64] or "_"
 
 
-def padded(number: int, trips: int) -> str:
-    return f"{number:0{max(3, len(str(trips - 1)))}}"
-
-
 class _Lister:
     def __init__(self, recording: Recording, selection: Selection, flagged: FindingIndex) -> None:
         self._recording, self._selection, self._flagged = recording, selection, flagged
         self.thin = self.thinned = False
-        scopes = recording.tables.scopes
-        is_call = np.isin(scopes.kind, (ScopeKind.LOOP, ScopeKind.CONDITIONAL))
-        is_call &= scopes.original == np.arange(len(scopes))
-        is_call &= scopes.flags & ScopeFlag.BACKWARD.value == 0
         self._calls: dict[int, list[Scope]] = defaultdict(list)
-        for row in np.flatnonzero(is_call).tolist():
-            self._calls[self._holder(row)].append(recording.scope(row))
+        """The loops and conditionals, by the run, iteration or conditional that holds them."""
+        kinds = ScopeKind.LOOP, ScopeKind.CONDITIONAL
+        rows = sorted(
+            row for kind in kinds for row in query.scopes_of_kind(recording, kind).tolist()
+        )
+        for call in map(recording.scope, rows):
+            if call.phase == "forward" and (call.first < call.stop or not call.is_python_loop):
+                self._calls[self._holder(call.id)].append(call)
         self._refuse_unknown()
 
     def pictures(self) -> Iterator[Picture]:
@@ -96,7 +90,7 @@ class _Lister:
                 yield from self._of_loop(call, iterations, folder)
             for number, row in reversed(iterations.items()):
                 if row in self._calls:
-                    inner = folder / f"iteration-{padded(number, call.index)}"
+                    inner = folder / f"iteration-{self._padded(number, call)}"
                     pending += self._inside(row, inner)[::-1]
 
     def _of_whole(self, scope: int, folder: PurePosixPath) -> Iterator[Picture]:
@@ -124,7 +118,7 @@ class _Lister:
             row = self._representative(list(iterations.values()), bool(passes))
             yield from self._of_body(row, self._passes(row), folder, "")
         for number, row in iterations.items():
-            suffix, reached = f"-{padded(number, loop.index)}", self._passes(row)
+            suffix, reached = f"-{self._padded(number, loop)}", self._passes(row)
             if one_each:
                 yield from self._of_body(row, reached, folder, suffix)
             yield from self._backwards(row, reached, folder, f"backward{suffix}")
@@ -133,15 +127,15 @@ class _Lister:
         """One with a finding; or else from the middle, as the ends are seldom typical."""
         middle = len(rows) // 2
         order = [row for row in rows if row in self._flagged] + rows[middle:] + rows[:middle]
-        is_forward_fault = any(f.phase == "forward" for f in self._flagged.within(order[0]))
-        if is_forward_fault or not has_backward:
+        if any(finding.phase == "forward" for finding in self._flagged.within(order[0])):
             return order[0]
-        return next((row for row in order if self._passes(row)), order[0])
+        ran = (s.id for s in map(self._recording.scope, order) if s.first < s.stop)
+        return next((row for row in ran if not has_backward or self._passes(row)), order[0])
 
     def _of_body(
         self, scope: int, passes: list[int], folder: PurePosixPath, suffix: str
     ) -> Iterator[Picture]:
-        for view in filter(self._selection.wants, _BODY_VIEWS):
+        for view in (view for view in _BODY_VIEWS if self._selection.wants(view)):
             if view == "forward":
                 yield Picture(folder / f"{view}{suffix}", view, scope)
             elif passes:
@@ -161,14 +155,15 @@ class _Lister:
 
     def _iterations(self, loop: Scope) -> dict[int, int]:
         """The rows of the iterations to draw or look inside, by number."""
-        rows = self._recording.iterations(loop.id)
-        numbers = self._recording.tables.scopes.index[rows]
-        iterations = dict(zip(numbers.tolist(), rows.tolist(), strict=True))
+        iterations = query.numbered_iterations(self._recording, loop.id)
         if self._selection.iterations and self._is_chosen(loop):
-            chosen = self._selection.numbers(max(loop.index, max(iterations, default=-1) + 1))
+            chosen = self._selection.numbers(query.trip_count(self._recording, loop.id))
             return {number: row for number, row in iterations.items() if number in chosen}
-        kept = set(self._thinned(rows.tolist(), self._flagged))
+        kept = set(self._thinned([*iterations.values()], self._flagged))
         return {number: row for number, row in iterations.items() if row in kept}
+
+    def _padded(self, number: int, loop: Scope) -> str:
+        return f"{number:0{max(3, len(str(query.trip_count(self._recording, loop.id) - 1)))}}"
 
     def _thinned(self, rows: list[int], faulty: Container[int]) -> list[int]:
         if not self.thin:
@@ -178,9 +173,8 @@ class _Lister:
         return kept
 
     def _passes(self, scope: int) -> list[int]:
-        numbers, chosen = self._recording.tables.scopes.index, self._selection.passes
-        rows = query.passes_through(self._recording, scope)
-        return [row for row in rows if not chosen or numbers[row] in chosen]
+        rows, chosen = query.passes_through(self._recording, scope), self._selection.passes
+        return [row for row in rows if not chosen or self._recording.scope(row).index in chosen]
 
     def _inside(self, holder: int, folder: PurePosixPath) -> list[tuple[Scope, PurePosixPath]]:
         """A call that shares its kind and line with an earlier one gets `-2`, `-3` and so on."""
@@ -194,10 +188,9 @@ class _Lister:
 
     def _holder(self, row: int) -> int:
         """The nearest iteration or conditional around a row, or else the run."""
-        scopes = self._recording.tables.scopes
         holders = (ScopeKind.ITERATION, ScopeKind.CONDITIONAL, ScopeKind.RUN)
         around = reversed(self._recording.path(row)[:-1])
-        return next(int(scopes.original[r]) for r in around if scopes.kind[r] in holders)
+        return next(s.original for s in map(self._recording.scope, around) if s.kind in holders)
 
     def _stands_alone(self, conditional: Scope) -> bool:
         """One inside a loop is part of its iteration's pictures, unless it is asked for."""
@@ -216,13 +209,14 @@ class _Lister:
             if not any(name in _names(call) for call in self._all_calls()):
                 known = ", ".join(list(dict.fromkeys(map(folder_name, self._all_calls())))[:12])
                 raise ExportError(f"no loop is called {name}; this run has {known or 'none'}")
-        loops = [call for call in self._all_calls() if call.kind == ScopeKind.LOOP]
-        trips = max((loop.index for loop in loops if self._is_chosen(loop)), default=0)
+        loops = [c.id for c in self._all_calls() if c.kind == ScopeKind.LOOP and self._is_chosen(c)]
+        counts = (query.trip_count(self._recording, loop) for loop in loops)
+        trips = max(counts, default=0) if self._selection.iterations else 0
         if self._selection.iterations and not self._selection.numbers(trips):
             have = f"they run from 0 to {trips - 1}" if trips else "no loop ran any"
             raise ExportError(f"no such iteration: {have}")
-        scopes = self._recording.tables.scopes
-        numbers = scopes.index[scopes.kind == ScopeKind.PASS.value].tolist()
+        rows = query.scopes_of_kind(self._recording, ScopeKind.PASS).tolist()
+        numbers = [self._recording.scope(row).index for row in rows if self._selection.passes]
         for number in self._selection.passes:
             if number not in numbers:
                 have = f"passes {numbers[0]} to {numbers[-1]}" if numbers else "none"

@@ -15,15 +15,12 @@ class FindingIndex:
     def __init__(self, recording: Recording, findings: list[Finding]) -> None:
         self._recording = recording
         self._by_scope: dict[int, list[Finding]] = defaultdict(list)
-        steps, scopes = recording.tables.steps, recording.tables.scopes
-        for finding in findings:
-            if finding.severity == "note":
-                continue
+        for finding in (finding for finding in findings if finding.severity != "note"):
             rows = [0]
             if finding.step != NONE:
-                for step in {finding.step, int(steps.origin[finding.step])} - {NONE}:
-                    rows += recording.path(steps.scope[step])
-            for scope in set(scopes.original[rows].tolist()):
+                for step in {finding.step, query.forward_of(recording, finding.step)} - {NONE}:
+                    rows += recording.path(recording.scope_of(step))
+            for scope in {recording.scope(row).original for row in rows}:
                 self._by_scope[scope].append(finding)
 
     def __contains__(self, scope: int) -> bool:

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from ..errors import ExportError
 
-VIEWS = ("forward", "joint", "f-df", "backward", "overview", "tree")
+PictureView = Literal["forward", "joint", "f-df", "backward", "overview", "tree"]
+VIEWS = get_args(PictureView)
 LIMIT = 200
 """Past this many pictures, only the first and last iterations and those with findings are drawn."""
 
@@ -28,7 +30,7 @@ class Selection:
         if self.depth is not None and self.depth < 0:
             raise ExportError(f"the depth is {self.depth}, but cannot be below 0")
 
-    def wants(self, view: str) -> bool:
+    def wants(self, view: PictureView) -> bool:
         return not self.views or view in self.views
 
     def numbers(self, trips: int) -> set[int]:

@@ -1,12 +1,10 @@
 """Composes each planned picture, as DOT."""
 
-from functools import partial
-
 from ....tracer import query
 from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
-from ...graph import Drawing, Opened, View, draw
+from ...graph import Opened, View, draw
 from ..choosing.catalogue import Picture
 from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
@@ -22,7 +20,6 @@ from .overview import carry_overview, training_overview
 from .tree import tree
 
 Figure = GraphFigure | Sheet
-_LOOPS = ("scan", "while_loop", "map", "associative_scan", "for", "while")
 _DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "overview": "backward"}
 
 
@@ -52,11 +49,9 @@ def figure_of(
 
     view = _DRAWN_AS.get(picture.view, "joint") if picture.pass_ != NONE else "forward"
     step = _focus(recording, picture, findings)
-    drawn = partial(draw, recording, picture.scope, view, pass_=picture.pass_, step=step)
-    drawing = drawn(opened=Opened(depth))
-    if view == "joint" and depth is None and (loops := _open_loops(drawing)):
-        # Rolled on both sides, a loop fills no readable page. It has a joint graph of its own.
-        drawing = drawn(opened=Opened(closed=loops))
+    # Rolled on both sides, a loop fills no readable page. It has a joint graph of its own.
+    opened = Opened(depth, loops=view != "joint" or depth is not None)
+    drawing = draw(recording, picture.scope, view, pass_=picture.pass_, opened=opened, step=step)
     return GraphFigure(
         heading_of(recording, picture, findings, drawing.notes),
         entries_for(drawing, theme),
@@ -74,11 +69,6 @@ def placed(figure: Figure, placer: Placer, bitmap: bool = False) -> str:
 def loose(figure: Figure) -> str:
     """DOT that is written without running Graphviz."""
     return figure.source() if isinstance(figure, Sheet) else figure.loose()
-
-
-def _open_loops(drawing: Drawing) -> frozenset[str]:
-    nodes = zip(drawing.structure.nodes, drawing.marks, strict=True)
-    return frozenset(marks.key for node, marks in nodes if node.open and node.label in _LOOPS)
 
 
 def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:

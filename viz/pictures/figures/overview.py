@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...text.words import number
@@ -13,7 +14,7 @@ from ..graphviz.markup import Text, shortened
 from ..graphviz.sheet import MARGIN, Sheet
 from ..parts import heading, styles
 from ..parts.chart import paint_chart, series_entries
-from ..parts.curves import Curve, branches_taken
+from ..parts.curves import Curve
 from ..parts.heading import Heading
 from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
 from ..theme import Theme
@@ -32,9 +33,8 @@ def carry_overview(
     theme: Theme,
 ) -> Sheet:
     series = every[: len(theme.series)]
-    rows = recording.iterations(loop)
-    numbers = recording.tables.scopes.index[rows]
-    iterations = dict(zip(numbers.tolist(), rows.tolist(), strict=True))
+    iterations = query.numbered_iterations(recording, loop)
+    choices = query.choices_in(recording, loop)
     trips = len(series[0].norms)
     faulty = [number for number, row in iterations.items() if row in flagged]
     stretches = _stretches(trips, faulty)
@@ -59,9 +59,9 @@ def carry_overview(
         x = chart.left + pitch * (index + 0.5)
         row = iterations.get(stretch[0], NONE) if len(stretch) == 1 else NONE
         _paint_box(sheet, stretch, row in flagged, (x, top + height / 2), height)
-        taken = branches_taken(recording, row) if row != NONE else []
-        for line, name in enumerate(taken[:3]):
-            words = Text(f"✓ {shortened(name, 14)}", theme.text, 10)
+        branches = [choice.branch for n, choice in choices if row != NONE and n == stretch[0]]
+        for line, branch in enumerate(branches[:3]):
+            words = Text(f"✓ {shortened(recording.scope(branch).name, 14)}", theme.text, 10)
             sheet.text(words, (x, top + height + 12 + 14 * line), "center")
         start = x - pitch + _BOX / 2 if index else left
         _paint_links(sheet, series, stretch[0], (start, x - _BOX / 2), top)

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from ....tracer import query
 from ....tracer.analysis import Finding
 from ....tracer.plain import count
 from ....tracer.query import source_lines
@@ -94,12 +95,12 @@ def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
     scope = recording.scope(one.picture.scope)
     is_iteration = scope.kind == ScopeKind.ITERATION
     loop = recording.scope(scope.parent).original if is_iteration else scope.id
-    folder = one.picture.path.parent
-    # The timeline is of the first pass, and later ones have folders of their own.
-    has_timeline = recording.scope(loop).kind == ScopeKind.LOOP and "pass-" not in folder.name
+    # A timeline shows what the first pass to reach each iteration gave it.
+    is_first = one.picture.pass_ in (NONE, *query.passes_through(recording, scope.id)[:1])
+    has_timeline = recording.kind(loop) == ScopeKind.LOOP and is_first
     code = one.figure.code if isinstance(one.figure, GraphFigure) else []
     return {
-        "folder": " › ".join(folder.parts) or "the run",
+        "folder": " › ".join(one.picture.path.parent.parts) or "the run",
         "view": one.picture.view,
         "iteration": scope.index if is_iteration else None,
         "loop": loop if has_timeline else NONE,
@@ -127,7 +128,7 @@ def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
 def _by_iteration(recording: Recording, loop: int) -> list[Curve]:
     """The training steps of a loop in which each iteration is one."""
     series = training_series(recording, loop)
-    return [one for one in series if len(one.norms) == recording.scope(loop).index]
+    return [one for one in series if len(one.norms) == query.trip_count(recording, loop)]
 
 
 def _finding(

@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, ScopeKind
 
 MOST_POINTS = 240
 
@@ -29,24 +26,20 @@ def carry_series(recording: Recording, loop: int) -> list[Curve]:
 
 def training_series(recording: Recording, loop: int) -> list[Curve]:
     """The loss and the gradient norm by training step, if the loop holds several."""
-    table, row = recording.tables.training_steps, recording.scope(loop)
-    starts = recording.tables.scopes.first[table.scope]
-    inside = np.flatnonzero((table.scope != NONE) & (row.first <= starts) & (starts < row.stop))
+    row, every = recording.scope(loop), query.training_steps(recording)
+    passes = map(recording.scope, query.passes_through(recording, loop))
+    called = {pass_.id for pass_ in passes if row.first <= pass_.first < row.stop}
+    inside = [training.number for training in every if training.pass_ in called]
     if len(inside) < 2:
         return []
     # Those between them may have been dropped, but their summaries stay.
-    rows = slice(inside[0], inside[-1] + 1)
-    numbers, losses = table.number[rows].tolist(), table.loss[rows]
-    columns = {
-        "|loss|" if (losses < 0).any() else "loss": np.abs(losses),
-        "gradient norm": table.gradient_norm[rows],
-    }
-    series = []
-    for name, column in columns.items():
-        known = dict(zip(numbers, column.tolist(), strict=True))
-        every = range(numbers[0], numbers[-1] + 1)
-        series.append(Curve(name, [known.get(number) for number in every], numbers[0]))
-    return series
+    numbered = {training.number: training for training in every}
+    drawn = [numbered.get(number) for number in range(inside[0], inside[-1] + 1)]
+    name = "|loss|" if any(one and one.loss < 0 for one in drawn) else "loss"
+    return [
+        Curve(name, [abs(one.loss) if one else None for one in drawn], inside[0]),
+        Curve("gradient norm", [one.gradient_norm if one else None for one in drawn], inside[0]),
+    ]
 
 
 def sampled(norms: Sequence[float | None]) -> list[tuple[int, float | None]]:
@@ -62,11 +55,3 @@ def sampled(norms: Sequence[float | None]) -> list[tuple[int, float | None]]:
         kept.update((min(finite)[1], max(finite)[1]) if finite else (start,))
         kept.update([index for norm, index in known if not math.isfinite(norm)][:1])
     return [(index, norms[index]) for index in sorted(kept)]
-
-
-def branches_taken(recording: Recording, iteration: int) -> list[str]:
-    """The names of the branches that ran in an iteration's forward, in order."""
-    scopes = recording.tables.scopes
-    stop = scopes.first.searchsorted(scopes.stop[iteration])
-    rows = iteration + np.flatnonzero(scopes.kind[iteration:stop] == ScopeKind.BRANCH.value)
-    return [recording.text(scopes.name[row]) for row in rows if scopes.original[row] == row]

@@ -3,7 +3,6 @@
 import textwrap
 from typing import NamedTuple
 
-from ....tracer.store import decode_stack
 from ...graph import Drawing, NodeKind
 from ..disclosure.policy import Disclosure
 from ..graphviz.layout import Point
@@ -26,12 +25,11 @@ class CodeLine(NamedTuple):
 def lines_of(shown: Disclosure, drawing: Drawing) -> list[CodeLine]:
     """In the order of the source."""
     recording = shown.recording
-    stacks = recording.tables.steps.stack
     faulty: dict[tuple[str, int], bool] = {}
     for node, marks in zip(drawing.structure.nodes, drawing.marks, strict=True):
-        if node.kind in (NodeKind.INPUT, NodeKind.OUTPUT) or not 0 <= marks.first < len(stacks):
+        if node.kind in (NodeKind.INPUT, NodeKind.OUTPUT) or not 0 <= marks.first < len(recording):
             continue
-        sites = decode_stack(recording.text(stacks[marks.first]))
+        sites = recording.stack(marks.first)
         if site := next((site for site in sites if site.line == node.line), None):
             is_culprit = bool(marks.born or marks.failed) and not node.open
             faulty[site.file, site.line] = faulty.get((site.file, site.line)) or is_culprit

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ....tracer import query
 from ....tracer.analysis import Finding
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Scope, ScopeKind
@@ -60,14 +61,13 @@ def heading_of(
     kinds = (ScopeKind.LOOP, ScopeKind.ITERATION, ScopeKind.CONDITIONAL)
     place = " › ".join([script, *(_step_of_path(s) for s in path if s.kind in kinds)])
     if path[-1].kind == ScopeKind.ITERATION:
-        loop = recording.scope(recording.scope(path[-1].parent).original)
-        place += f" of 0–{max(loop.index - 1, path[-1].index)}"
+        place += f" of 0–{query.trip_count(recording, path[-1].parent) - 1}"
     if picture.pass_ != NONE:
         place += f"  ·  backward pass {recording.scope(picture.pass_).index}"
-    if path[-1].kind == ScopeKind.LOOP and path[-1].index == 0:
+    if path[-1].kind == ScopeKind.LOOP and not query.trip_count(recording, picture.scope):
         notes = ("The loop ran no iteration.", *notes)
     title = _SUBJECTS[picture.view].format(_subject(path[-1]))
-    remarks = [f"✗ {f.message} ({place_of(f)})".removesuffix(" ()") for f in findings[:1]]
+    remarks = [f"✗ {f.message}" + (f" ({at})" if (at := place_of(f)) else "") for f in findings[:1]]
     # Notes come first: a reader must not miss that part of the graph is left out.
     return Heading(title, place, "  ".join([*notes, *remarks]), alarming=bool(findings))
 
@@ -81,7 +81,7 @@ def _subject(scope: Scope) -> str:
         return "the run"
     if scope.kind == ScopeKind.ITERATION:
         return f"iteration {scope.index}"
-    return f"the {scope.name} loop" if scope.name in ("for", "while") else f"the {scope.name}"
+    return f"the {scope.name} loop" if scope.is_python_loop else f"the {scope.name}"
 
 
 def _step_of_path(scope: Scope) -> str:
