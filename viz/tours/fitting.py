@@ -52,7 +52,7 @@ def _fitted(recording: Recording, stop: WrittenStop, numbers: dict[str, Locator]
 
 
 def _variable(recording: Recording, name: str, stop: WrittenStop) -> Locator:
-    """A name that `numbers` lacks is a variable of the stop's iteration, or one made only once."""
+    """A name that `[numbers]` lacks is sought in the stop's iteration, unless it has one value."""
     own, later = named(recording, query.Wanted(name))
     if not (own or later) and query.resolve(recording, name.rpartition(".")[0]):
         raise TourError(f"nothing has that name; after the dot comes {', '.join(ASPECTS)}")

@@ -62,6 +62,7 @@ class _Lister:
     def __init__(self, recording: Recording, selection: Selection, flagged: FindingIndex) -> None:
         self._recording, self._selection, self._flagged = recording, selection, flagged
         self.thin = self.thinned = False
+        """Whether to keep only the first, the last and those with findings; whether any went."""
         self._calls: dict[int, list[Scope]] = defaultdict(list)
         """The loops and conditionals, by the run, iteration or conditional that holds them."""
         kinds = ScopeKind.LOOP, ScopeKind.CONDITIONAL
@@ -94,7 +95,7 @@ class _Lister:
                     pending += self._inside(row, inner)[::-1]
 
     def _of_whole(self, scope: int, folder: PurePosixPath) -> Iterator[Picture]:
-        """The run, or a conditional. Passes inside a loop have their pictures in its folder."""
+        """Of the run, or a conditional. A later pass inside a loop is drawn with that loop."""
         passes = self._passes(scope)
         yield from self._of_body(scope, passes, folder, "")
         if scope == 0 and not self._selection.passes:
@@ -124,7 +125,8 @@ class _Lister:
             yield from self._backwards(row, reached, folder, f"backward{suffix}")
 
     def _representative(self, rows: list[int], has_backward: bool) -> int:
-        """One with a finding; or else from the middle, as the ends are seldom typical."""
+        """The iteration to draw as the loop's body: one with a finding, or else one from the
+        middle, since the first and last are seldom typical."""
         middle = len(rows) // 2
         order = [row for row in rows if row in self._flagged] + rows[middle:] + rows[:middle]
         if any(finding.phase == "forward" for finding in self._flagged.within(order[0])):
@@ -144,7 +146,7 @@ class _Lister:
     def _backwards(
         self, scope: int, passes: list[int], folder: PurePosixPath, name: str
     ) -> Iterator[Picture]:
-        """The first pass to reach a scope has the plain path, whichever passes are chosen."""
+        """Each pass but the first to reach the scope gets a folder of its own, `pass-N`."""
         if not (passes and self._selection.wants("backward")):
             return
         first = query.passes_through(self._recording, scope)[0]

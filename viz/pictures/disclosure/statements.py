@@ -124,7 +124,7 @@ def _censored(token: TokenInfo, with_strings: bool) -> str:
 
 
 class _Page:
-    """Tokens are written onto an empty page, so nothing shows that was not asked for."""
+    """Starts empty and takes only chosen tokens, so no other text can slip through."""
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines

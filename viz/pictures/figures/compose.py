@@ -8,8 +8,8 @@ from ...graph import Opened, View, draw
 from ..choosing.catalogue import Picture
 from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
-from ..graphviz.layout import Placer
-from ..graphviz.sheet import Sheet
+from ..graphviz.artboard import Artboard
+from ..graphviz.placement import Placer
 from ..parts.curves import carry_series, training_series
 from ..parts.excerpt import lines_of
 from ..parts.heading import heading_of
@@ -19,7 +19,7 @@ from .graph import GraphFigure, arrange
 from .overview import carry_overview, training_overview
 from .tree import tree
 
-Figure = GraphFigure | Sheet
+Figure = GraphFigure | Artboard
 _DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "overview": "backward"}
 
 
@@ -63,12 +63,12 @@ def figure_of(
 
 def placed(figure: Figure, placer: Placer, bitmap: bool = False) -> str:
     """DOT in which everything has its position."""
-    return (figure if isinstance(figure, Sheet) else figure.sheet(placer)).source(bitmap)
+    return (figure if isinstance(figure, Artboard) else figure.board(placer)).source(bitmap)
 
 
 def loose(figure: Figure) -> str:
     """DOT that is written without running Graphviz."""
-    return figure.source() if isinstance(figure, Sheet) else figure.loose()
+    return figure.source() if isinstance(figure, Artboard) else figure.loose()
 
 
 def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:

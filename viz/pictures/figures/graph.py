@@ -6,16 +6,16 @@ from typing import NamedTuple
 from graphviz import Digraph
 
 from ...graph import Drawing
+from ..graphviz.artboard import MARGIN, Artboard
 from ..graphviz.diagram import Card, Diagram, new_graph
-from ..graphviz.layout import Placer, Point, Rectangle
 from ..graphviz.markup import Text, cell, table
-from ..graphviz.sheet import MARGIN, Sheet
+from ..graphviz.placement import Placer, Point, Rectangle
 from ..parts import heading, styles
 from ..parts.excerpt import CodeLine, paint_excerpt
 from ..parts.heading import Heading
-from ..parts.legend import Entry, legend_rows, paint_legend
+from ..parts.legend import LegendEntry, legend_rows, paint_legend
 from ..parts.residuals import Residual, column_height, paint_residuals, residuals_of
-from ..parts.wiring import diagram_of
+from ..parts.to_diagram import diagram_of
 from ..theme import Theme
 
 _PADDING = 14
@@ -33,7 +33,7 @@ class Panel(NamedTuple):
 @dataclass
 class GraphFigure:
     heading: Heading
-    legend: list[Entry]
+    legend: list[LegendEntry]
     theme: Theme
     panels: list[Panel]
     residuals: list[Residual] = field(default_factory=list)
@@ -46,7 +46,7 @@ class GraphFigure:
         graph = new_graph(bgcolor=self.theme.paper, label=f"<{title}>", labelloc="t", labeljust="l")
         for index, panel in enumerate(self.panels):
             label = f"<{self._title(panel.title).markup()}>"
-            style = {"label": label, **styles.frame(self.theme.forward.line)}
+            style = {"label": label, **styles.cluster(self.theme.forward.line)}
             part = Digraph(f"cluster_{index}", graph_attr=style) if panel.title else graph
             panel.diagram.write(part)
             if panel.title:
@@ -59,39 +59,39 @@ class GraphFigure:
         graph.node("legend", f"<{legend}>", shape="none")
         return graph.source
 
-    def sheet(self, placer: Placer) -> Sheet:
-        sheet = Sheet(self.theme)
+    def board(self, placer: Placer) -> Artboard:
+        board = Artboard(self.theme)
         placed = [placer.of(panel.diagram) for panel in self.panels]
-        height = max(column_height(self.residuals), *(layout.height for layout in placed))
+        height = max(column_height(self.residuals), *(placement.height for placement in placed))
         areas: list[dict[str, Rectangle]] = []
         left, gap = float(MARGIN), None
-        for index, (panel, layout) in enumerate(zip(self.panels, placed, strict=True)):
+        for index, (panel, placement) in enumerate(zip(self.panels, placed, strict=True)):
             if index == 1 and self.residuals:
                 between = max(card.width for card, _, _ in self.residuals) + 2 * _GAP
                 gap = Rectangle(left - _GAP / 2, heading.HEIGHT + _TITLE, between, height)
                 left += between - _GAP / 2
-            corner, width = (left, float(heading.HEIGHT)), layout.width
+            corner, width = (left, float(heading.HEIGHT)), placement.width
             if panel.title:
                 title = self._title(panel.title)
                 width = max(width, title.width) + 2 * _PADDING
                 area = Rectangle(*corner, width, height + _TITLE + _PADDING)
                 ink = self.theme.gradient if panel.diagram.upward else self.theme.forward
-                sheet.frame(area, styles.frame(ink.line), title)
-                spare = (width - layout.width, height - layout.height)
+                board.cluster(area, styles.cluster(ink.line), title)
+                spare = (width - placement.width, height - placement.height)
                 corner = (left + spare[0] / 2, heading.HEIGHT + _TITLE + spare[1] / 2)
-            sheet.diagram(panel.diagram, layout, corner)
+            board.diagram(panel.diagram, placement, corner)
             areas.append(
-                {c.id: _area(c, layout.centres[c.id], corner) for c in panel.diagram.cards}
+                {c.id: _area(c, placement.centres[c.id], corner) for c in panel.diagram.cards}
             )
             left += width + (_GAP / 2 if panel.title else _GAP)
         if gap:
             above = (gap.left + gap.width / 2, heading.HEIGHT + 13)
-            sheet.text(self._title("residuals"), above, "center")
-            paint_residuals(sheet, self.residuals, gap, *areas)
-        top = paint_excerpt(sheet, self.code, (left, heading.HEIGHT))
-        paint_legend(sheet, self.legend, (left, top))
-        self.heading.paint(sheet)
-        return sheet
+            board.text(self._title("residuals"), above, "center")
+            paint_residuals(board, self.residuals, gap, *areas)
+        top = paint_excerpt(board, self.code, (left, heading.HEIGHT))
+        paint_legend(board, self.legend, (left, top))
+        self.heading.paint(board)
+        return board
 
     def _title(self, words: str) -> Text:
         return Text(words, self.theme.text, 13, bold=True)

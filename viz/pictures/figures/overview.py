@@ -8,15 +8,15 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...text.words import number
 from ..choosing.finding_index import FindingIndex
-from ..graphviz.diagram import Card, Row
-from ..graphviz.layout import Rectangle
+from ..graphviz.artboard import MARGIN, Artboard
+from ..graphviz.diagram import Card, CardRow
 from ..graphviz.markup import Text, shortened
-from ..graphviz.sheet import MARGIN, Sheet
+from ..graphviz.placement import Rectangle
 from ..parts import heading, styles
 from ..parts.chart import paint_chart, series_entries
 from ..parts.curves import Curve
 from ..parts.heading import Heading
-from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
+from ..parts.legend import LegendEntry, fault_entry, gradient_entries, paint_legend
 from ..theme import Theme
 
 _MOST_BOXES = 12
@@ -31,7 +31,7 @@ def carry_overview(
     title: Heading,
     flagged: FindingIndex,
     theme: Theme,
-) -> Sheet:
+) -> Artboard:
     series = every[: len(theme.series)]
     iterations = query.numbered_iterations(recording, loop)
     choices = query.choices_in(recording, loop)
@@ -39,7 +39,7 @@ def carry_overview(
     faulty = [number for number, row in iterations.items() if row in flagged]
     stretches = _stretches(trips, faulty)
 
-    sheet = Sheet(theme)
+    board = Artboard(theme)
     names = [Text(shortened(one.name, 18), theme.text, 11, bold=True) for one in series]
     left = MARGIN + max(56, *(name.width + 10 for name in names))
     pitch = max(_BOX + _LINK, 480 / len(stretches))
@@ -47,56 +47,57 @@ def carry_overview(
     caption = (
         "The norm of the gradient that each iteration hands back, in the first pass to reach it"
     )
-    sheet.text(Text(caption, theme.text, 11, bold=True), (MARGIN, heading.HEIGHT + 7))
-    paint_chart(sheet, series, chart)
+    board.text(Text(caption, theme.text, 11, bold=True), (MARGIN, heading.HEIGHT + 7))
+    paint_chart(board, series, chart)
 
     top = chart.top + chart.height + 46
     height = _LANE * (len(series) + 1) + 8
-    sheet.text(Text("forward", theme.muted, 11), (MARGIN, top + _LANE * 0.6))
+    board.text(Text("forward", theme.muted, 11), (MARGIN, top + _LANE * 0.6))
     for lane, name in enumerate(names, 1):
-        sheet.text(name, (MARGIN, top + _LANE * (lane + 0.6)))
+        board.text(name, (MARGIN, top + _LANE * (lane + 0.6)))
     for index, stretch in enumerate(stretches):
         x = chart.left + pitch * (index + 0.5)
         row = iterations.get(stretch[0], NONE) if len(stretch) == 1 else NONE
-        _paint_box(sheet, stretch, row in flagged, (x, top + height / 2), height)
+        _paint_box(board, stretch, row in flagged, (x, top + height / 2), height)
         branches = [choice.branch for n, choice in choices if row != NONE and n == stretch[0]]
         for line, branch in enumerate(branches[:3]):
             words = Text(f"✓ {shortened(recording.scope(branch).name, 14)}", theme.text, 10)
-            sheet.text(words, (x, top + height + 12 + 14 * line), "center")
+            board.text(words, (x, top + height + 12 + 14 * line), "center")
         start = x - pitch + _BOX / 2 if index else left
-        _paint_links(sheet, series, stretch[0], (start, x - _BOX / 2), top)
+        _paint_links(board, series, stretch[0], (start, x - _BOX / 2), top)
 
     entries = [
         *series_entries(series, theme),
-        Entry("an iteration", styles.operator(theme, False)),
-        Entry("one with a finding", styles.tainted(theme, styles.operator(theme, False))),
-        Entry("the carries", styles.value_wire(theme), True),
+        LegendEntry("an iteration", styles.operator(theme, False)),
+        LegendEntry("one with a finding", styles.tainted(theme, styles.operator(theme, False))),
+        LegendEntry("the carries", styles.value_wire(theme), True),
         *gradient_entries(theme),
         fault_entry(theme),
     ]
-    paint_legend(sheet, entries, (chart.left + chart.width + 30, heading.HEIGHT))
+    paint_legend(board, entries, (chart.left + chart.width + 30, heading.HEIGHT))
     if left_out := len(every) - len(series):
         title = title._replace(remark=f"{left_out} more carries are not drawn.  {title.remark}")
-    title.paint(sheet)
-    return sheet
+    title.paint(board)
+    return board
 
 
-def training_overview(series: list[Curve], title: Heading, theme: Theme) -> Sheet:
+def training_overview(series: list[Curve], title: Heading, theme: Theme) -> Artboard:
     """No gradient crosses the iterations of a training loop, so it has only the chart."""
-    sheet = Sheet(theme)
+    board = Artboard(theme)
     chart = Rectangle(MARGIN + 56, heading.HEIGHT + 34, 600, 280)
     caption = Text("Each training step", theme.text, 11, bold=True)
-    sheet.text(caption, (MARGIN, heading.HEIGHT + 7))
-    paint_chart(sheet, series, chart)
+    board.text(caption, (MARGIN, heading.HEIGHT + 7))
+    paint_chart(board, series, chart)
     paint_legend(
-        sheet, series_entries(series, theme), (chart.left + chart.width + 30, heading.HEIGHT)
+        board, series_entries(series, theme), (chart.left + chart.width + 30, heading.HEIGHT)
     )
-    title.paint(sheet)
-    return sheet
+    title.paint(board)
+    return board
 
 
 def _stretches(trips: int, faulty: list[int]) -> list[range]:
-    """A box for each iteration; or for the ends and the faults, with the rest in between."""
+    """The iterations that each box stands for. In a long loop only the ends and the first findings
+    have boxes of their own."""
     alone = set(range(trips)) if trips <= _MOST_BOXES else {0, 1, trips - 2, trips - 1}
     alone.update(n for fault in faulty[:2] for n in (fault, fault + 1) if n < trips)
     cuts = sorted({0, trips, *alone, *(number + 1 for number in alone)})
@@ -104,34 +105,36 @@ def _stretches(trips: int, faulty: list[int]) -> list[range]:
 
 
 def _paint_box(
-    sheet: Sheet, stretch: range, faulty: bool, centre: tuple[float, float], height: float
+    board: Artboard, stretch: range, faulty: bool, centre: tuple[float, float], height: float
 ) -> None:
-    theme = sheet.theme
+    theme = board.theme
     style = styles.operator(theme, False) if len(stretch) == 1 else styles.absent(theme)
     words = [f"{stretch[0]}"] if len(stretch) == 1 else [f"{stretch[0]}", "⋮", f"{stretch[-1]}"]
     lines = [Text(word, theme.text, 13 if len(stretch) == 1 else 10, bold=True) for word in words]
     if faulty:
         style = styles.tainted(theme, style)
         lines.append(Text("✗", theme.fault.line, 13, bold=True))
-    card = Card(f"iteration{stretch[0]}", style, tuple(Row((line,), _BOX - 16) for line in lines))
-    sheet.card(card._replace(style={**style, "height": f"{height / 72:.4f}"}), centre)
+    card = Card(
+        f"iteration{stretch[0]}", style, tuple(CardRow((line,), _BOX - 16) for line in lines)
+    )
+    board.card(card._replace(style={**style, "height": f"{height / 72:.4f}"}), centre)
 
 
 def _paint_links(
-    sheet: Sheet, series: list[Curve], iteration: int, span: tuple[float, float], top: float
+    board: Artboard, series: list[Curve], iteration: int, span: tuple[float, float], top: float
 ) -> None:
     """What passes between an iteration and the one before."""
-    theme, (start, end) = sheet.theme, span
+    theme, (start, end) = board.theme, span
     y = top + _LANE * 0.6
-    sheet.arrow((start, y), (end, y), styles.value_wire(theme))
+    board.arrow((start, y), (end, y), styles.value_wire(theme))
     for one in series:
         y += _LANE
         norm = one.norms[iteration]
         if norm is None:
-            sheet.text(Text("none", theme.muted, 10), ((start + end) / 2, y), "center")
+            board.text(Text("none", theme.muted, 10), ((start + end) / 2, y), "center")
             continue
-        sheet.arrow((end, y), (start, y), styles.gradient_wire(theme, norm))
+        board.arrow((end, y), (start, y), styles.gradient_wire(theme, norm))
         words = Text(number(norm), theme.text, 10)
         if not math.isfinite(norm):
             words = Text(f"✗ {number(norm)}", theme.fault.line, 10, bold=True)
-        sheet.text(words, ((start + end) / 2 + 2, y - 11), "center")
+        board.text(words, ((start + end) / 2 + 2, y - 11), "center")

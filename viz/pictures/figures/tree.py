@@ -11,13 +11,13 @@ from ....tracer.store import NONE, Column
 from ...text.words import number
 from ..choosing.catalogue import Picture
 from ..choosing.finding_index import FindingIndex
+from ..graphviz.artboard import MARGIN, Artboard
 from ..graphviz.diagram import Style
-from ..graphviz.layout import Point
 from ..graphviz.markup import Text
-from ..graphviz.sheet import MARGIN, Sheet
+from ..graphviz.placement import Point
 from ..parts import heading, styles
 from ..parts.heading import Heading
-from ..parts.legend import Entry, fault_entry, gradient_entries, paint_legend
+from ..parts.legend import LegendEntry, fault_entry, gradient_entries, paint_legend
 from ..theme import Theme
 
 _MOST_ELEMENTS = 16
@@ -43,43 +43,43 @@ class Sizes(NamedTuple):
 
 def tree(
     recording: Recording, picture: Picture, title: Heading, flagged: FindingIndex, theme: Theme
-) -> Sheet:
+) -> Artboard:
     levels = query.levels(recording, picture.scope)
     length = levels[0].targets.stop
     shown = min(length, _MOST_ELEMENTS)
-    sheet = Sheet(theme)
+    board = Artboard(theme)
     top = heading.HEIGHT + 66
     for index, level in enumerate(levels):
         y = top + _ROW * (index + 1)
         color, mark = (theme.fault.line, " ✗") if level.iteration in flagged else (theme.text, "")
-        sheet.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
+        board.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
         pairs = f"{len(level.targets):,} {'pair' if len(level.targets) == 1 else 'pairs'}"
-        sheet.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
+        board.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
 
     left = _LABELS
     entries = [
-        Entry("combine two elements", _joint(theme, False)),
-        Entry("value", styles.value_wire(theme), True),
+        LegendEntry("combine two elements", _joint(theme, False)),
+        LegendEntry("value", styles.value_wire(theme), True),
     ]
     for backward in (False, True)[: 1 + (picture.pass_ != NONE)]:
         name = "backward ↑" if backward else "forward ↓"
-        sheet.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
+        board.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
         sizes = sizes_of(recording, picture.scope, shown, picture.pass_ if backward else NONE)
         columns = [left + _PITCH * i for i in range(shown)]
-        _paint_network(sheet, levels, sizes, columns, top, backward)
+        _paint_network(board, levels, sizes, columns, top, backward)
         left += _PITCH * shown + 36
     if picture.pass_ != NONE:
-        entries.insert(1, Entry("split a gradient between them", _joint(theme, True)))
+        entries.insert(1, LegendEntry("split a gradient between them", _joint(theme, True)))
         entries += [*gradient_entries(theme)[:-1], fault_entry(theme)]
-    paint_legend(sheet, entries, (left - _PITCH / 2, heading.HEIGHT))
+    paint_legend(board, entries, (left - _PITCH / 2, heading.HEIGHT))
 
     work = sum(len(level.targets) for level in levels)
     remark = f"{length:,} elements, in scan order, take {work:,} pairs in {len(levels)} levels."
     if shown < length:
         remark += f" The first {shown} are drawn."
     remark += " The numbers are the values, or norms, of an element's first two tensors."
-    title._replace(remark=f"{remark}  {title.remark}").paint(sheet)
-    return sheet
+    title._replace(remark=f"{remark}  {title.remark}").paint(board)
+    return board
 
 
 def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> Sizes:
@@ -120,7 +120,7 @@ def _joint(theme: Theme, backward: bool) -> Style:
 
 
 def _paint_network(
-    sheet: Sheet,
+    board: Artboard,
     levels: list[query.Level],
     sizes: Sizes,
     columns: list[int],
@@ -129,32 +129,32 @@ def _paint_network(
 ) -> None:
     def connect(above: Point, below: Point, style: Style) -> None:
         start, end = (below, above) if backward else (above, below)
-        sheet.arrow(start, end, style)
+        board.arrow(start, end, style)
 
     def write(size: Size, x: float, y: float, centred: bool = True) -> None:
         for line, value in enumerate(size):
             ink = theme.gradient.line if backward else theme.text
             ink = ink if math.isfinite(value or 0) else theme.fault.line
             text = Text("–" if value is None else number(value), ink, 9)
-            sheet.text(text, (x - centred * text.width / 2, y + _LINE * line))
+            board.text(text, (x - centred * text.width / 2, y + _LINE * line))
 
-    theme = sheet.theme
+    theme = board.theme
     wire = {"color": (theme.gradient if backward else theme.forward).line, "penwidth": "0.8"}
     bottom = top + _ROW * (len(levels) + 0.7)
     for element, x in enumerate(columns):
-        sheet.text(Text(str(element), theme.muted, 10), (x, top - 30), "center")
+        board.text(Text(str(element), theme.muted, 10), (x, top - 30), "center")
         write(sizes.inputs[element], x, top - 16)
         connect((x, top + 4), (x, bottom), wire)
         write(sizes.results[element], x, bottom + 10)
         words = f"0–{element}" if element else "0"
-        sheet.text(Text(words, theme.muted, 10), (x, bottom + 36), "center")
+        board.text(Text(words, theme.muted, 10), (x, bottom + 36), "center")
     for index, (level, joints) in enumerate(zip(levels, sizes.joints, strict=True)):
         y = top + _ROW * (index + 1)
         for target, size in joints.items():
             x, style = columns[target], _joint(theme, backward)
             whole = math.hypot(*(part or 0 for part in size))
             style = style if math.isfinite(whole) else styles.tainted(theme, style)
-            sheet.shape((x, y), 2 * _RADIUS, 2 * _RADIUS, style)
+            board.shape((x, y), 2 * _RADIUS, 2 * _RADIUS, style)
             write(size, x + _RADIUS + 3, y - 3, centred=False)
             fork = (columns[target - level.span], y - _ROW * 0.62)
             connect(fork, (x - _RADIUS, y - _RADIUS / 2), wire)

@@ -1,4 +1,4 @@
-"""What is to be laid out: cards joined by wires, inside frames. It knows nothing of recordings."""
+"""What is to be laid out: cards joined by wires, inside clusters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _PADDING = 4
 _MARGIN = 9
 
 
-class Row(NamedTuple):
+class CardRow(NamedTuple):
     """One centred text; or two, of which the second stands at the right."""
 
     texts: tuple[Text, ...]
@@ -33,20 +33,20 @@ class Row(NamedTuple):
         return table([margin + first + cell(right, right.width, self.height, "right") + margin])
 
 
-def row_of(text: Text) -> Row:
-    return Row((text,), text.width)
+def row_of(text: Text) -> CardRow:
+    return CardRow((text,), text.width)
 
 
-Column = tuple[Row, ...]
+CardRows = tuple[CardRow, ...]
 
 
 class Card(NamedTuple):
     id: str
     style: Style
-    head: Column
-    outlets: tuple[Column, ...] = ()
+    head: CardRows
+    outlets: tuple[CardRows, ...] = ()
     """Side by side, one for each value that leaves the card."""
-    frame: str = ""
+    cluster: str = ""
 
     @property
     def width(self) -> int:
@@ -60,7 +60,7 @@ class Card(NamedTuple):
         """Outlets are on the side where the wires leave. A blank card has only its geometry."""
         span = f' colspan="{max(len(self.outlets), 1)}"'
 
-        def column(rows: Column, width: int, more: str) -> str:
+        def column(rows: CardRows, width: int, more: str) -> str:
             inner = [f"<td>{row.markup(width, blank)}</td>" for row in rows]
             return f'<td width="{width}"{more}>{table(inner)}</td>'
 
@@ -76,11 +76,11 @@ class Card(NamedTuple):
         return {**box(self.width, self.height), **style, "label": f"<{label}>"}
 
 
-def _width(column: Column) -> int:
+def _width(column: CardRows) -> int:
     return max(row.width for row in column) + 2 * _MARGIN
 
 
-def _height(column: Column) -> int:
+def _height(column: CardRows) -> int:
     return sum(row.height for row in column)
 
 
@@ -97,7 +97,9 @@ class Wire(NamedTuple):
     """Which of several outlets it leaves from."""
 
 
-class Frame(NamedTuple):
+class Cluster(NamedTuple):
+    """A titled outline around some cards."""
+
     id: str
     title: Text
     width: int
@@ -112,22 +114,28 @@ class Diagram:
     """The wires run up the page, as those of a reverse block do beside its forward."""
     cards: list[Card] = field(default_factory=list)
     wires: list[Wire] = field(default_factory=list)
-    frames: list[Frame] = field(default_factory=list)
+    clusters: list[Cluster] = field(default_factory=list)
     """A parent comes before its children."""
 
     def write(self, graph: Digraph, blank: bool = False) -> None:
-        """Adds it to a graph for `dot` to lay out. Blank, it is the same in every iteration."""
+        """Adds it to a graph for `dot` to lay out.
+
+        `blank` leaves out words and colours, so that iterations of one shape give the same DOT
+        and share one layout.
+        """
         clusters = {"": graph}
-        for frame in self.frames:
-            title = cell(None if blank else frame.title, frame.width, frame.title.height, "left")
-            style = {} if blank else frame.style
+        for cluster in self.clusters:
+            title = cell(
+                None if blank else cluster.title, cluster.width, cluster.title.height, "left"
+            )
+            style = {} if blank else cluster.style
             attributes = {"label": f"<{table([title])}>", "labeljust": "l", "margin": "10", **style}
-            clusters[frame.id] = Digraph(f"cluster_{frame.id}", graph_attr=attributes)
+            clusters[cluster.id] = Digraph(f"cluster_{cluster.id}", graph_attr=attributes)
         for card in self.cards:
             order = {"ordering": "in" if self.upward else "out"} if len(card.outlets) > 1 else {}
-            clusters[card.frame].node(card.id, **card.attributes(self.upward, blank), **order)
-        for frame in reversed(self.frames):
-            clusters[frame.parent].subgraph(clusters[frame.id])
+            clusters[card.cluster].node(card.id, **card.attributes(self.upward, blank), **order)
+        for cluster in reversed(self.clusters):
+            clusters[cluster.parent].subgraph(clusters[cluster.id])
         for index, wire in enumerate(self.wires):
             self._write_wire(graph, wire, {"id": f"w{index}"} if blank else wire.style)
 

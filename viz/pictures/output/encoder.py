@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..choosing.catalogue import Picture
 from ..figures.compose import Figure, loose, placed
-from ..graphviz.layout import Placer
+from ..graphviz.placement import Placer
 from ..graphviz.renderer import Renderer, RenderError, TooSlow
 
 _BATCH = 16

@@ -81,7 +81,7 @@ def _comment(stamp: bytes, suffix: str) -> bytes:
 
 
 def _stamped(content: bytes, suffix: str) -> bytes:
-    """The comment goes where it moves nothing that the format counts in bytes."""
+    """Near the end: a PDF lists the offsets of its parts, and a PNG must end in its last chunk."""
     at = len(content)
     if suffix == ".png":
         at -= _PNG_END

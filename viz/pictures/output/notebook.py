@@ -17,7 +17,7 @@ from ..figures.compose import Figure, figure_of
 from ..figures.graph import GraphFigure, Panel
 from ..parts.heading import Heading
 from ..parts.legend import entries_for
-from ..parts.wiring import diagram_of
+from ..parts.to_diagram import diagram_of
 from ..theme import LIGHT
 from .encoder import FigureEncoder
 

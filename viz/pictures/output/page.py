@@ -110,7 +110,7 @@ def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
 
 
 def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
-    """A norm that JSON cannot hold is its text."""
+    """JSON has no NaN or inf, so those norms are given as text."""
     return [
         {
             "name": plain(name),

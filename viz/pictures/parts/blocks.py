@@ -33,16 +33,16 @@ class _BlockDrawer:
         self._made: dict[Var, tuple[int, int]] = {}
 
     def add_block(self, block: Block, parent: int) -> list[tuple[Block, int]]:
-        """Returns the blocks nested in it, each with its frame."""
+        """Returns the blocks nested in it, each with its cluster."""
         nested = []
         for value in block.inputs:
             end = Node(NodeKind.INPUT, "", self._name(value), backward=bool(value.primal))
             self._add(end._replace(parent=parent), [], [value])
         for node in block.nodes:
             blocks = [] if isinstance(node.op, Pullback) else node.blocks
-            around = self._frame(node.op.name, parent) if blocks else parent
+            around = self._cluster(node.op.name, parent) if blocks else parent
             self._add(self._operator(node)._replace(parent=around), node.inputs, list(node.outputs))
-            nested += [(inner, self._frame(inner.name, around)) for inner in blocks]
+            nested += [(inner, self._cluster(inner.name, around)) for inner in blocks]
         for value in filter(None, block.outputs):
             end = Node(NodeKind.OUTPUT, "", self._name(value), backward=bool(value.primal))
             self._add(end._replace(parent=parent), [value], [])
@@ -58,7 +58,7 @@ class _BlockDrawer:
         backward = bool(node.origin) or any(value.primal for value in node.outputs)
         return Node(NodeKind.STEP, label, name, line, backward)
 
-    def _frame(self, label: str, parent: int) -> int:
+    def _cluster(self, label: str, parent: int) -> int:
         self.nodes.append(Node(NodeKind.BOX, plain(label), parent=parent, open=True))
         return len(self.nodes) - 1
 

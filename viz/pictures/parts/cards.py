@@ -1,9 +1,9 @@
-"""What the nodes, tags and frames of a drawable graph say, and how they look."""
+"""What the nodes, tags and clusters of a drawable graph say, and how they look."""
 
 from ....tracer.query import Fault
 from ...graph import Caption, Marks, Node, NodeKind, Quantity
 from ...text.words import number
-from ..graphviz.diagram import Card, Frame, Row, row_of
+from ..graphviz.diagram import Card, CardRow, Cluster, row_of
 from ..graphviz.markup import Text, shortened
 from ..theme import Theme
 from . import styles
@@ -34,12 +34,12 @@ def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int
     return text, max(text.width, widest.width)
 
 
-def frame_of(id_: str, node: Node, marks: Marks, theme: Theme) -> Frame:
+def cluster_of(id_: str, node: Node, marks: Marks, theme: Theme) -> Cluster:
     title, width = _title(node, marks, theme.muted, 11)
     line = f"   line {node.line}" if node.line else ""
     width += title._replace(words=line).width
     title = title._replace(words=title.words + line)
-    return Frame(id_, title, width, styles.frame(theme.forward.line))
+    return Cluster(id_, title, width, styles.cluster(theme.forward.line))
 
 
 def node_card(
@@ -61,7 +61,7 @@ def node_card(
     if marks.failed or (marks.born and not is_tainted):
         title = title._replace(words=f"✗ {title.words} {'raised' if marks.failed else marks.born}")
     width = max(title.width, width) + _BETWEEN
-    head = Row((title, note), width + note.width) if note.words else Row((title,), width)
+    head = CardRow((title, note), width + note.width) if note.words else CardRow((title,), width)
     rows = [
         _value(
             outlet._replace(name="") if outlet.name == node.name else outlet,
@@ -84,7 +84,7 @@ def _note(node: Node) -> str:
 
 def _value(
     caption: Caption, quantity: Quantity, theme: Theme, ink: str, born: Fault = Fault.NONE
-) -> tuple[Row, Row]:
+) -> tuple[CardRow, CardRow]:
     """Its caption, and its number."""
     words = caption._replace(name=shortened(caption.name, _LONGEST_NAME)).words(quantity)
     about = Text(" ".join(filter(None, ("saved" * caption.saved, words))), ink, 10)
@@ -93,10 +93,10 @@ def _value(
         size = Text(f"✗ {quantity.fault}" + " born" * (born == quantity.fault), color, bold=True)
     else:
         size = Text("" if quantity.magnitude is None else number(quantity.magnitude + 0), ink)
-    return row_of(about), Row((size,), Text(_WIDEST_NUMBER, ink).width if size.words else 0)
+    return row_of(about), CardRow((size,), Text(_WIDEST_NUMBER, ink).width if size.words else 0)
 
 
-def _level(about: Row, size: Row) -> Row:
+def _level(about: CardRow, size: CardRow) -> CardRow:
     if not (about.width and size.width):
         return about if about.width else size
-    return Row((*about.texts, *size.texts), about.width + _BETWEEN + size.width)
+    return CardRow((*about.texts, *size.texts), about.width + _BETWEEN + size.width)

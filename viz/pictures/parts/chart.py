@@ -4,12 +4,12 @@ import math
 from itertools import groupby
 
 from ...text.words import number
-from ..graphviz.layout import Point, Rectangle
+from ..graphviz.artboard import Artboard
 from ..graphviz.markup import Text, shortened
-from ..graphviz.sheet import Sheet
+from ..graphviz.placement import Point, Rectangle
 from ..theme import Theme
 from .curves import Curve, sampled
-from .legend import Entry
+from .legend import LegendEntry
 
 _MARKERS = ("circle", "square", "diamond", "triangle")
 _MOST_MARKED = 48
@@ -17,15 +17,16 @@ _BAND = 22
 """The height of the rows above and below the scale, for what a logarithm cannot place."""
 
 
-def series_entries(series: list[Curve], theme: Theme) -> list[Entry]:
+def series_entries(series: list[Curve], theme: Theme) -> list[LegendEntry]:
     return [
-        Entry(shortened(one.name, 24), _marker(theme, index)) for index, one in enumerate(series)
+        LegendEntry(shortened(one.name, 24), _marker(theme, index))
+        for index, one in enumerate(series)
     ]
 
 
-def paint_chart(sheet: Sheet, series: list[Curve], area: Rectangle) -> None:
+def paint_chart(board: Artboard, series: list[Curve], area: Rectangle) -> None:
     """The iterations divide the area's width equally."""
-    theme = sheet.theme
+    theme = board.theme
     trips = len(series[0].norms)
     points = [sampled(one.norms) for one in series]
     norms = [norm for one in points for _, norm in one if norm is not None]
@@ -48,23 +49,23 @@ def paint_chart(sheet: Sheet, series: list[Curve], area: Rectangle) -> None:
     rules = {height(log): _power(log) for log in range(low, high + 1, stride)}
     rules = {area.top: "NaN, inf", area.top + area.height: "0", **rules}
     for y, words in rules.items():
-        sheet.line([(area.left, y), (area.left + area.width, y)], {"color": theme.rule})
-        sheet.text(Text(words, theme.muted, 10), (area.left - 8, y), "right")
+        board.line([(area.left, y), (area.left + area.width, y)], {"color": theme.rule})
+        board.text(Text(words, theme.muted, 10), (area.left - 8, y), "right")
     for iteration in _ticks(trips):
         at = (place(iteration, 1)[0], area.top + area.height + 14)
-        sheet.text(Text(f"{series[0].first + iteration:,}", theme.muted, 10), at, "center")
+        board.text(Text(f"{series[0].first + iteration:,}", theme.muted, 10), at, "center")
 
     for index, one in enumerate(points):
         marker = _marker(theme, index)
         for is_plain, run in groupby(one, key=lambda p: p[1] is not None and math.isfinite(p[1])):
             spots = [place(iteration, norm) for iteration, norm in run if norm is not None]
             if is_plain and len(spots) > 1:
-                sheet.line(spots, {"color": marker["color"], "penwidth": "1.8"})
+                board.line(spots, {"color": marker["color"], "penwidth": "1.8"})
             for spot in spots[:: math.ceil(len(one) / _MOST_MARKED)]:
                 if is_plain:
-                    sheet.shape(spot, 7, 7, marker)
+                    board.shape(spot, 7, 7, marker)
                 else:
-                    sheet.text(Text("✗", theme.fault.line, 14, bold=True), spot, "center")
+                    board.text(Text("✗", theme.fault.line, 14, bold=True), spot, "center")
 
 
 def _marker(theme: Theme, index: int) -> dict[str, str]:

@@ -43,7 +43,7 @@ def training_series(recording: Recording, loop: int) -> list[Curve]:
 
 
 def sampled(norms: Sequence[float | None]) -> list[tuple[int, float | None]]:
-    """At most about MOST_POINTS iterations. Each stretch keeps its extremes and its first fault."""
+    """Thins to about MOST_POINTS, keeping of each stretch the extremes and the first NaN or inf."""
     if len(norms) <= MOST_POINTS:
         return list(enumerate(norms))
     width = math.ceil(2 * len(norms) / MOST_POINTS)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ...graph import Drawing, NodeKind
 from ..disclosure.policy import Disclosure
-from ..graphviz.layout import Point
+from ..graphviz.artboard import Artboard
 from ..graphviz.markup import Text
-from ..graphviz.sheet import Sheet
+from ..graphviz.placement import Point
 
 _MOST_LINES = 16
 _MOST_COLUMNS = 60
@@ -40,24 +40,24 @@ def lines_of(shown: Disclosure, drawing: Drawing) -> list[CodeLine]:
     ]
 
 
-def paint_excerpt(sheet: Sheet, lines: list[CodeLine], corner: Point) -> float:
+def paint_excerpt(board: Artboard, lines: list[CodeLine], corner: Point) -> float:
     """Returns the top of the free space below it."""
-    theme, (left, top) = sheet.theme, corner
+    theme, (left, top) = board.theme, corner
     shown = lines[:_MOST_LINES]
     for file in dict.fromkeys(line.file for line in shown):
         own = [line for line in shown if line.file == file]
         codes = [line.code.expandtabs(4) for line in own]
-        sheet.text(Text(file, theme.text, 11, bold=True), (left, top + 7))
+        board.text(Text(file, theme.text, 11, bold=True), (left, top + 7))
         top += 26
         for line, code in zip(own, textwrap.dedent("\n".join(codes)).split("\n"), strict=False):
             code = code if len(code) <= _MOST_COLUMNS else code[: _MOST_COLUMNS - 1] + "…"
             ink, faint = (theme.fault.line,) * 2 if line.faulty else (theme.text, theme.muted)
-            sheet.text(Text(str(line.number), faint, 10, line.faulty), (left + 22, top), "right")
-            sheet.text(Text(code, ink, 10, line.faulty, code=True), (left + 32, top))
+            board.text(Text(str(line.number), faint, 10, line.faulty), (left + 22, top), "right")
+            board.text(Text(code, ink, 10, line.faulty, code=True), (left + 32, top))
             top += _ROW
         top += 8
     if len(lines) > len(shown):
         more = Text(f"and {len(lines) - len(shown)} more", theme.muted, 10)
-        sheet.text(more, (left + 32, top - 8))
+        board.text(more, (left + 32, top - 8))
         top += _ROW
     return top

@@ -10,12 +10,12 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE, Scope, ScopeKind
 from ..choosing.catalogue import Picture
 from ..choosing.finding_index import place_of
+from ..graphviz.artboard import MARGIN, Artboard
 from ..graphviz.markup import Text
-from ..graphviz.sheet import MARGIN, Sheet
 from ..theme import Theme
 
 HEIGHT = 104
-"""Room for a remark is always left, so that nothing moves from one iteration to the next."""
+"""With room for a remark even if there is none, so that all iterations' pictures line up."""
 _REMARK_LINES = 2
 _SUBJECTS = {
     "forward": "Forward of {}",
@@ -44,11 +44,11 @@ class Heading(NamedTuple):
             *(Text(line, color, 11, bold=self.alarming) for line in remarks),
         ]
 
-    def paint(self, sheet: Sheet) -> None:
+    def paint(self, board: Artboard) -> None:
         """Call it last: the remark is wrapped to the width of all else."""
         top = MARGIN - 4
-        for line in self.lines(sheet.theme, max(sheet.right - MARGIN, 480)):
-            sheet.text(line, (MARGIN, top + line.height / 2))
+        for line in self.lines(board.theme, max(board.right - MARGIN, 480)):
+            board.text(line, (MARGIN, top + line.height / 2))
             top += line.height + (3 if line.size > 11 else 0)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ....tracer.store import NONE
 from ...graph import Drawing
+from ..graphviz.artboard import Artboard
 from ..graphviz.diagram import Card
-from ..graphviz.layout import Point, Rectangle
-from ..graphviz.sheet import Sheet
+from ..graphviz.placement import Point, Rectangle
 from ..theme import Theme
 from . import styles
 from .cards import node_id, tag_card
@@ -23,7 +23,7 @@ class Residual(NamedTuple):
     maker: str
     """A card of `f`, or empty if it came from outside."""
     readers: list[str]
-    """With none, it is wired only to the two frames."""
+    """With none, it is wired only to the outlines of `f` and `df`."""
 
 
 def residuals_of(drawing: Drawing, theme: Theme) -> list[Residual]:
@@ -47,7 +47,7 @@ def column_height(residuals: list[Residual]) -> int:
 
 
 def paint_residuals(
-    sheet: Sheet,
+    board: Artboard,
     residuals: list[Residual],
     gap: Rectangle,
     f: dict[str, Rectangle],
@@ -63,7 +63,7 @@ def paint_residuals(
         return sum(end.top for end in ends) / len(ends) if ends else centred
 
     x, free, needed = gap.left + gap.width / 2, gap.top, column_height(residuals)
-    wire = styles.saved_wire(sheet.theme)
+    wire = styles.saved_wire(board.theme)
     leaving: Counter[float] = Counter()
     arriving: Counter[float] = Counter()
     for residual in sorted(residuals, key=level):
@@ -71,17 +71,17 @@ def paint_residuals(
         top = min(max(level(residual), free), gap.top + gap.height - needed)
         free, needed = top + card.height + _SPACING, needed - card.height - _SPACING
         y = top + card.height / 2
-        sheet.card(card, (x, y))
+        board.card(card, (x, y))
         if not residual.readers:
-            sheet.arrow((gap.left, y), (x - card.width / 2, y), wire)
-            sheet.arrow((x + card.width / 2, y), (gap.left + gap.width, y), wire)
+            board.arrow((gap.left, y), (x - card.width / 2, y), wire)
+            board.arrow((x + card.width / 2, y), (gap.left + gap.width, y), wire)
         if residual.maker:
             way = _way_out(f[residual.maker], f, leaving)
             tip = (x - card.width / 2, y)
-            sheet.curve([*way, (gap.left, way[-1][1]), (tip[0] - 8, y), tip], wire)
+            board.curve([*way, (gap.left, way[-1][1]), (tip[0] - 8, y), tip], wire)
         for reader in residual.readers:
             way = _way_in(df[reader], df, arriving)
-            sheet.curve([(x + card.width / 2, y), (gap.left + gap.width, way[0][1]), *way], wire)
+            board.curve([(x + card.width / 2, y), (gap.left + gap.width, way[0][1]), *way], wire)
 
 
 def _row(card: Rectangle, cards: dict[str, Rectangle]) -> list[Rectangle]:

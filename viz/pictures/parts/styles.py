@@ -36,7 +36,7 @@ def absent(theme: Theme) -> Style:
     return {"style": "filled,dashed", "color": theme.muted, "fillcolor": theme.paper}
 
 
-def frame(color: str) -> Style:
+def cluster(color: str) -> Style:
     """See-through, because wires are painted first."""
     return {"style": "filled", "color": f"{color}70", "fillcolor": f"{color}0d", "penwidth": "0.8"}
 

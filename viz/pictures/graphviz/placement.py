@@ -32,7 +32,7 @@ class Placement(NamedTuple):
     width: float
     height: float
     centres: dict[str, Point]
-    frames: dict[str, Rectangle]
+    clusters: dict[str, Rectangle]
     routes: dict[int, Route]
     """By the wire's index."""
 
@@ -43,7 +43,7 @@ class Placer:
         self._known: dict[str, Placement | RenderError] = {}
 
     def of(self, diagram: Diagram) -> Placement:
-        """A shape that failed fails again at once, so a slow one costs its time limit only once."""
+        """Failures are remembered too, so a shape that is too slow is waited for only once."""
         graph = new_graph()
         diagram.write(graph, blank=True)
         source = graph.source
@@ -58,9 +58,9 @@ class Placer:
         return known
 
     def _lay_out(self, graph: Digraph) -> Placement:
-        layout = _read(json.loads(self._renderer.lay_out(graph.source)))
-        if layout.width < max(_WIDE * layout.height, 600):
-            return layout
+        placement = _read(json.loads(self._renderer.lay_out(graph.source)))
+        if placement.width < max(_WIDE * placement.height, 600):
+            return placement
         # In a wide graph, wires run nearly level and merge unless the rows stand further apart.
         graph.graph_attr["ranksep"] = "0.7"
         return _read(json.loads(self._renderer.lay_out(graph.source)))
@@ -73,19 +73,19 @@ def _read(graph: dict[str, Any]) -> Placement:
         x, y = text.split(",")[-2:]
         return float(x) - left, top - float(y)
 
-    layout = Placement(right - left, top - bottom, {}, {}, {})
+    placement = Placement(right - left, top - bottom, {}, {}, {})
     for item in graph.get("objects", []):
         if "pos" in item:
-            layout.centres[item["name"]] = point(item["pos"])
+            placement.centres[item["name"]] = point(item["pos"])
         elif "bb" in item:
             x0, y0, x1, y1 = map(float, item["bb"].split(","))
-            frame = Rectangle(x0 - left, top - y1, x1 - x0, y1 - y0)
-            layout.frames[item["name"].removeprefix("cluster_")] = frame
+            cluster = Rectangle(x0 - left, top - y1, x1 - x0, y1 - y0)
+            placement.clusters[item["name"].removeprefix("cluster_")] = cluster
     for edge in graph.get("edges", []):
         if "pos" in edge:
             tip, *controls = edge["pos"].split(";")[0].split()
             points = [point(control) for control in controls]
             # `s` marks an arrow at the spline's start: the wire runs upward.
             ordered = points[::-1] if tip.startswith("s") else points
-            layout.routes[int(edge["id"][1:])] = Route(ordered, point(tip))
-    return layout
+            placement.routes[int(edge["id"][1:])] = Route(ordered, point(tip))
+    return placement

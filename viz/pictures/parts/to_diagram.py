@@ -5,7 +5,7 @@ from ...graph import Drawing, Edge, Quantity, Tag
 from ..graphviz.diagram import Diagram, Style, Wire
 from ..theme import Theme
 from . import styles
-from .cards import frame_of, node_card, node_id, tag_card
+from .cards import cluster_of, node_card, node_id, tag_card
 
 _MOST_WIRED = 24
 """Up to this many nodes, even a far-away operand gets a wire instead of a tag."""
@@ -16,7 +16,7 @@ def diagram_of(
 ) -> Diagram:
     """All of a drawing; or with `backward` one half of a joint one, the backward running upward."""
     wiring = _Wiring(drawing, theme, backward)
-    wiring.add_frames()
+    wiring.add_clusters()
     for index in sorted(wiring.shown):
         wiring.add_node(index)
         pairs = zip(drawing.structure.nodes[index].tags, drawing.marks[index].tags, strict=True)
@@ -38,7 +38,7 @@ class _Wiring:
         nodes = enumerate(self._nodes)
         self.shown = {i for i, node in nodes if not node.open and backward in (None, node.backward)}
 
-    def add_frames(self) -> None:
+    def add_clusters(self) -> None:
         """Only those around a node that is shown."""
         needed = {self._nodes[index].parent for index in self.shown}
         for index in reversed(range(len(self._nodes))):
@@ -46,14 +46,14 @@ class _Wiring:
                 needed.add(self._nodes[index].parent)
         for index in sorted(needed - {NONE}):
             id_, node = f"{self._side}{index}", self._nodes[index]
-            frame = frame_of(id_, node, self._marks[index], self._theme)
-            self.diagram.frames.append(frame._replace(parent=self._frame_around(index)))
+            cluster = cluster_of(id_, node, self._marks[index], self._theme)
+            self.diagram.clusters.append(cluster._replace(parent=self._cluster_around(index)))
 
     def add_node(self, index: int) -> None:
         node, marks = self._nodes[index], self._marks[index]
         values = list(zip(node.outlets, marks.outlets, strict=True))
         card = node_card(node_id(index), node, marks, values, self._theme)
-        self.diagram.cards.append(card._replace(frame=self._frame_around(index)))
+        self.diagram.cards.append(card._replace(cluster=self._cluster_around(index)))
 
     def add_tag(self, reader: int, tag: Tag, quantity: Quantity) -> None:
         if tag.source in self.shown and len(self.shown) <= _MOST_WIRED and not tag.caption.saved:
@@ -66,7 +66,7 @@ class _Wiring:
         card = tag_card(
             f"t{self._side}{len(self.diagram.cards)}", tag.caption, quantity, self._theme
         )
-        self.diagram.cards.append(card._replace(frame=self._frame_around(reader)))
+        self.diagram.cards.append(card._replace(cluster=self._cluster_around(reader)))
         style = self._style(quantity, tag.caption.is_gradient)
         if tag.caption.saved and not quantity.fault:
             style = styles.saved_wire(self._theme)
@@ -84,7 +84,7 @@ class _Wiring:
         outlet = edge.outlet if len(source.outlets) > 1 else None
         self.diagram.wires.append(Wire(node_id(edge.source), node_id(edge.target), style, outlet))
 
-    def _frame_around(self, index: int) -> str:
+    def _cluster_around(self, index: int) -> str:
         parent = self._nodes[index].parent
         return "" if parent == NONE else f"{self._side}{parent}"
 

@@ -9,15 +9,15 @@ from graphviz import Digraph
 
 from ..theme import FONT, Theme
 from .diagram import Card, Diagram, Style, box
-from .layout import Placement, Point, Rectangle, Route
 from .markup import Text, cell, table
+from .placement import Placement, Point, Rectangle, Route
 
 MARGIN = 24
 _ARROW = 7
 _LARGEST_BITMAP = 6000
 
 
-class Sheet:
+class Artboard:
     def __init__(self, theme: Theme) -> None:
         self.theme = theme
         self.right = self.bottom = 0.0
@@ -54,7 +54,7 @@ class Sheet:
         self._node(centre, {**box(width, height), **style})
         self._reach(centre[0] + width / 2, centre[1] + height / 2)
 
-    def frame(self, area: Rectangle, style: Style, title: Text | None = None) -> None:
+    def cluster(self, area: Rectangle, style: Style, title: Text | None = None) -> None:
         centre = (area.left + area.width / 2, area.top + area.height / 2)
         self.shape(centre, area.width, area.height, style)
         if title:
@@ -91,24 +91,24 @@ class Sheet:
             controls += [(tip[0], last[1]), (tip[0], last[1]), neck]
         self._spline(Route(controls, tip), style)
 
-    def diagram(self, diagram: Diagram, layout: Placement, corner: Point) -> None:
+    def diagram(self, diagram: Diagram, placement: Placement, corner: Point) -> None:
         def moved(point: Point) -> Point:
             return point[0] + corner[0], point[1] + corner[1]
 
-        for frame in diagram.frames:
-            if area := layout.frames.get(frame.id):
-                self.frame(Rectangle(*moved(area[:2]), *area[2:]), frame.style, frame.title)
+        for cluster in diagram.clusters:
+            if area := placement.clusters.get(cluster.id):
+                self.cluster(Rectangle(*moved(area[:2]), *area[2:]), cluster.style, cluster.title)
         for card in diagram.cards:
-            self.card(card, moved(layout.centres[card.id]), diagram.upward)
+            self.card(card, moved(placement.centres[card.id]), diagram.upward)
         for index, wire in enumerate(diagram.wires):
-            if route := layout.routes.get(index):
+            if route := placement.routes.get(index):
                 route = Route([*map(moved, route.controls)], route.tip and moved(route.tip))
                 self._spline(route, wire.style, (wire.source, wire.target))
             else:
                 # dot now and then gives up on one route; a missing wire would be a wrong graph.
-                ends = (moved(layout.centres[end]) for end in (wire.source, wire.target))
+                ends = (moved(placement.centres[end]) for end in (wire.source, wire.target))
                 self.line([*ends], wire.style)
-        self._reach(*moved((layout.width, layout.height)))
+        self._reach(*moved((placement.width, placement.height)))
 
     def _spline(self, route: Route, style: Style, ends: Sequence[str] = ()) -> None:
         anchor = {**box(1, 1), "style": "invis"}
