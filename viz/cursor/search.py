@@ -9,33 +9,33 @@ from ...tracer.store import Site
 KINDS = {query.AtVariable: "variable", query.InOperator: "operator", query.InModule: "module"}
 
 
-class Match(NamedTuple):
+class SearchHit(NamedTuple):
     kind: str
     text: str
     place: query.StepFilter
 
 
-def search(recording: Recording, text: str) -> list[Match]:
+def search(recording: Recording, text: str) -> list[SearchHit]:
     """What the text names in any spelling, then all that holds it: whole names, then prefixes."""
     text, folded = text.strip(), text.strip().lower()
 
-    def rank(match: Match) -> tuple[bool, bool]:
+    def rank(match: SearchHit) -> tuple[bool, bool]:
         is_number = isinstance(match.place, query.OnLine) and folded == str(match.place.line)
         name = match.text.lower()
         return not (is_number or name == folded), not name.startswith(folded)
 
-    named = [Match(KINDS[type(p)], text, p) for p in query.filters_named(recording, text)]
+    named = [SearchHit(KINDS[type(p)], text, p) for p in query.filters_named(recording, text)]
     holding = (match for match in all_matches(recording) if folded in match.text.lower())
     return list(dict.fromkeys([*named, *sorted(holding, key=rank)]))
 
 
 @query.cached
-def all_matches(recording: Recording) -> list[Match]:
+def all_matches(recording: Recording) -> list[SearchHit]:
     matches = []
     for place in query.catalogue(recording):
         if isinstance(place, query.OnLine):
             code = query.source_line(recording, Site(place.file, place.line)).strip()
-            matches.append(Match("line", f"{place}  {code}", place))
+            matches.append(SearchHit("line", f"{place}  {code}", place))
         else:
-            matches.append(Match(KINDS[type(place)], place.name, place))
+            matches.append(SearchHit(KINDS[type(place)], place.name, place))
     return matches

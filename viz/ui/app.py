@@ -16,9 +16,9 @@ from .help import HelpScreen, Palette
 from .keys import bindings
 from .navigator import Navigator
 from .state.background import build_indexes, in_thread, is_short
-from .state.session import Session
+from .state.debug_session import DebugSession
 from .tools import Tools
-from .widgets.theme import DARK, LIGHT, THEMES
+from .widgets.inks import DARK, LIGHT, THEMES
 from .workbench import Workbench
 
 _CAUSES_OF_A_RAISE = ("exception", "inplace", "freed_graph")
@@ -43,7 +43,7 @@ class Debugger(App[None]):
         for theme in THEMES.values():
             self.register_theme(theme)
         self.theme = DARK.name
-        self.session = Session(recording)
+        self.session = DebugSession(recording)
         self.workbench = Workbench(self.session, tour, can_rerun=rerun is not None)
         self.navigator = Navigator(self.workbench)
         self.tools = Tools(self.workbench, rerun)

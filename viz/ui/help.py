@@ -13,9 +13,9 @@ from textual.screen import ModalScreen
 
 from .canvas import LEGEND
 from .keys import ALL_COMMANDS, COMMANDS
-from .state.session import Session
+from .state.debug_session import DebugSession
 from .widgets.lines import Line, fit, fit_line, wrap
-from .widgets.pane import Listing, Row
+from .widgets.pane import Listing, ListRow
 
 _COLUMN = 50
 _INTRODUCTION = (
@@ -27,7 +27,7 @@ _SIGNS = (("‖h‖ 2.5", "the L2 norm of h"),)
 
 
 class _HelpText(Listing):
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         blocks = [
             _block(title, [(" ".join(c.keys), c.title) for c in group if c.keys])
             for title, group in COMMANDS.items()
@@ -40,7 +40,7 @@ class _HelpText(Listing):
         lines = [*wrap(_INTRODUCTION, width, "muted"), ()]
         for parts in zip_longest(*columns, fillvalue=()):
             lines.append(tuple(span for part in parts for span in fit_line(part, column_width)))
-        return [Row(line) for line in lines]
+        return [ListRow(line) for line in lines]
 
     def action_travel(self, rows: int) -> None:
         self.wheel(rows)
@@ -60,7 +60,7 @@ class HelpScreen(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,question_mark", "dismiss")]
     AUTO_FOCUS = "*"
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__()
         self._session = session
 

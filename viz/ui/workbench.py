@@ -18,16 +18,16 @@ from ...tracer.store import NONE
 from ..cursor import Position, Stuck
 from ..graph import View
 from ..tours.tour import Tour
-from . import captions
+from . import bar_texts
 from .canvas import GraphCanvas
 from .panes.breakpoints import BreakpointsPane
 from .panes.findings import FindingsPane, WhyPane
 from .panes.graph import GraphPane
 from .panes.labels import summary
 from .panes.memory import MemoryPane
-from .panes.overview import OverviewPane
 from .panes.parameters import ParametersPane
 from .panes.python_console import ConsolePane
+from .panes.run_overview import OverviewPane
 from .panes.run_tree import RunPane
 from .panes.source import SourcePane
 from .panes.table import TablePane
@@ -36,7 +36,7 @@ from .panes.timeline import TimelinePane, has_timeline
 from .panes.tour import TourPanel
 from .panes.values import ValuesPane
 from .state.background import in_thread
-from .state.session import Session
+from .state.debug_session import DebugSession
 from .widgets.bars import Bar, Button, Buttons
 from .widgets.deck import Deck
 from .widgets.dialogs import Prompt
@@ -51,7 +51,7 @@ _BORDER = 2
 
 
 class Workbench(Screen[None]):
-    def __init__(self, session: Session, tour: Tour | None, can_rerun: bool) -> None:
+    def __init__(self, session: DebugSession, tour: Tour | None, can_rerun: bool) -> None:
         super().__init__()
         self.session = session
         self.canvas, self.source, self.table = (
@@ -93,12 +93,12 @@ class Workbench(Screen[None]):
         self._bars = (
             Bar(
                 "header",
-                lambda width: captions.header(session, width, not self.decks["source"].display),
+                lambda width: bar_texts.header(session, width, not self.decks["source"].display),
             ),
             Buttons("tabs", self._tab_buttons),
             Bar(
                 "status",
-                lambda width: captions.status(session, self.message, width, can_rerun, bool(tour)),
+                lambda width: bar_texts.status(session, self.message, width, can_rerun, bool(tour)),
             ),
             Buttons("footer", self._footer_buttons),
         )
@@ -316,4 +316,4 @@ class Workbench(Screen[None]):
         return buttons, [Button("z", "restore", "workbench.maximise")] if self.maximised else []
 
     def _footer_buttons(self) -> tuple[list[Button], list[Button]]:
-        return captions.footer(touring=self.tour_panel is not None)
+        return bar_texts.footer(touring=self.tour_panel is not None)

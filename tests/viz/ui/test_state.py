@@ -7,7 +7,7 @@ from gradwalk.viz.cursor import Position, Stuck
 from gradwalk.viz.ui.state.evaluate import Evaluator
 from gradwalk.viz.ui.state.slices import parse_plane
 from gradwalk.viz.ui.widgets.charts import heat_map, histogram
-from gradwalk.viz.ui.widgets.plots import Chart, Curve, plot_of
+from gradwalk.viz.ui.widgets.plots import Chart, Series, plot_of
 from support import record_source
 from support.graphs import TRAINING, recorded, step_of
 from support.ui import DOUBLING
@@ -127,6 +127,6 @@ def test_no_fault_is_lost_when_cells_are_pooled():
 def test_the_timeline_holds_100_000_iterations():
     norms = np.logspace(-8, 0, 100_000)
     norms[54_321] = np.nan
-    plot = plot_of(Chart(np.arange(100_000), [Curve("h", norms, np.ones(100_000, bool))]), 8, 1)
+    plot = plot_of(Chart(np.arange(100_000), [Series("h", norms, np.ones(100_000, bool))]), 8, 1)
     assert text(plot.bars[0]) == ["▁▁▃▄✗▆▇█"]
     assert plot.index_under(4) == 54_321

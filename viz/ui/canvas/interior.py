@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...graph.ranks import ranks
 from .channel import Jog
-from .layers import BOTTOM, TOP, Block, Layer, Pin, Shape, arrange, route
+from .layers import BOTTOM, TOP, Cluster, Footprint, Layer, Pin, arrange, route
 
 _SHELF = 76
 """Pieces that no wire joins stand side by side up to this width."""
@@ -32,7 +32,7 @@ class Interior:
 
     width: int = 0
     height: int = 0
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[Footprint] = field(default_factory=list)
     lines: list[Stretch] = field(default_factory=list)
     pins: tuple[list[Pin], list[Pin]] = field(default_factory=lambda: ([], []))
 
@@ -46,11 +46,11 @@ class Interior:
 
 
 def lay_interior(
-    blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]
+    clusters: list[Cluster], outer: tuple[list[int], list[int]], rising: list[bool]
 ) -> Interior:
     """`outer` holds the nets that cross the box's top, and those that cross its bottom.
     `rising` says of each net whether it runs upwards."""
-    attached, loose = _pieces(blocks, {*outer[TOP], *outer[BOTTOM]})
+    attached, loose = _pieces(clusters, {*outer[TOP], *outer[BOTTOM]})
     interior = _layered(attached, outer, rising) if attached else Interior()
     left, wired_height = interior.width + 1 if attached else 0, interior.height
     x, y, bottom = left, 0, 0
@@ -66,69 +66,71 @@ def lay_interior(
     return interior
 
 
-def _pieces(blocks: list[Block], outer: set[int]) -> tuple[list[Block], list[list[Block]]]:
-    """The blocks that are wired to the outside, and the connected pieces of the rest."""
+def _pieces(clusters: list[Cluster], outer: set[int]) -> tuple[list[Cluster], list[list[Cluster]]]:
+    """The clusters that are wired to the outside, and the connected pieces of the rest."""
     on_net: defaultdict[int, list[int]] = defaultdict(list)
-    nets = [{pin.net for side in (TOP, BOTTOM) for _, pin in b.pins(side)} for b in blocks]
+    nets = [{pin.net for side in (TOP, BOTTOM) for _, pin in b.pins(side)} for b in clusters]
     for index, own in enumerate(nets):
         for net in own:
             on_net[net].append(index)
     seen: set[int] = set()
-    order = {block: index for index, block in enumerate(blocks)}
+    order = {cluster: index for index, cluster in enumerate(clusters)}
     pieces = []
-    for starts in [[i for net in outer for i in on_net[net]], *([i] for i in range(len(blocks)))]:
+    for starts in [[i for net in outer for i in on_net[net]], *([i] for i in range(len(clusters)))]:
         piece = []
         while starts:
             if (index := starts.pop()) not in seen:
                 seen.add(index)
                 piece.append(index)
                 starts += [other for net in nets[index] for other in on_net.pop(net, ())]
-        pieces.append([blocks[index] for index in sorted(piece)])
+        pieces.append([clusters[index] for index in sorted(piece)])
     return pieces[0], sorted(filter(None, pieces[1:]), key=lambda piece: order[piece[-1]])
 
 
 def _layered(
-    blocks: list[Block], outer: tuple[list[int], list[int]], rising: list[bool]
+    clusters: list[Cluster], outer: tuple[list[int], list[int]], rising: list[bool]
 ) -> Interior:
-    layers = _layers(blocks, outer)
-    for block in (block for layer in layers for block in layer):
-        ways = {rising[pin.net] for side in (TOP, BOTTOM) for _, pin in block.pins(side)}
-        block.lane = (True in ways) - (False in ways) if len(block.members) == 1 else 0
+    layers = _layers(clusters, outer)
+    for cluster in (cluster for layer in layers for cluster in layer):
+        ways = {rising[pin.net] for side in (TOP, BOTTOM) for _, pin in cluster.pins(side)}
+        cluster.lane = (True in ways) - (False in ways) if len(cluster.members) == 1 else 0
     arrange(layers)
-    left = min(block.x for layer in layers for block in layer)
+    left = min(cluster.x for layer in layers for cluster in layer)
     for layer in layers:
-        for block in layer:
-            block.move(block.x - left)
+        for cluster in layer:
+            cluster.move(cluster.x - left)
     interior = Interior()
-    for block in layers[0]:
-        block.members[0][0].y = -1
+    for cluster in layers[0]:
+        cluster.members[0][0].y = -1
     y = 0
     for upper, lower in pairwise(layers):
         tracks = route(upper, lower)
         top = y + 1 + max((track for _, track in tracks), default=-1)
-        shapes = [shape for block in lower for shape, _ in block.members]
+        shapes = [shape for cluster in lower for shape, _ in cluster.members]
         for shape in shapes:
             shape.y = top
         interior.lines += _lines(upper, tracks, y, top)
         interior.shapes += [shape for shape in shapes if shape.node >= 0]
         interior.height = top
         y = top + max((shape.height for shape in shapes), default=0)
-    rights = [block.x + block.width for layer in layers for block in layer]
+    rights = [cluster.x + cluster.width for layer in layers for cluster in layer]
     interior.width = max(rights + [line.x1 + 1 for line in interior.lines])
     for side, layer in ((TOP, layers[0]), (BOTTOM, layers[-1])):
-        interior.pins[side].extend(Pin(block.pins(1 - side)[0][1].net, block.x) for block in layer)
+        interior.pins[side].extend(
+            Pin(cluster.pins(1 - side)[0][1].net, cluster.x) for cluster in layer
+        )
     return interior
 
 
-def _layers(blocks: list[Block], outer: tuple[list[int], list[int]]) -> list[Layer]:
-    """The blocks in layers, between a first and a last that hold only the outer wires."""
+def _layers(clusters: list[Cluster], outer: tuple[list[int], list[int]]) -> list[Layer]:
+    """The clusters in layers, between a first and a last that hold only the outer wires."""
     ends: tuple[defaultdict[int, list[int]], ...] = defaultdict(list), defaultdict(list)
-    for index, block in enumerate(blocks):
+    for index, cluster in enumerate(clusters):
         for side in (TOP, BOTTOM):
-            for _, pin in block.pins(side):
+            for _, pin in cluster.pins(side):
                 ends[side][pin.net].append(index)
     edges = [(a, b) for net, uppers in ends[BOTTOM].items() for a in uppers for b in ends[TOP][net]]
-    rank = [1 + layer for layer in ranks(len(blocks), edges)]
+    rank = [1 + layer for layer in ranks(len(clusters), edges)]
     last = max(rank) + 1
     layers: list[Layer] = [[] for _ in range(last + 1)]
     for net in dict.fromkeys([*outer[TOP], *ends[BOTTOM]]):
@@ -136,9 +138,9 @@ def _layers(blocks: list[Block], outer: tuple[list[int], list[int]]) -> list[Lay
         stop = last if net in outer[BOTTOM] else max(rank[i] for i in ends[TOP][net])
         for layer in range(first + (first > 0), stop + (stop == last)):
             pins = [Pin(net, 0)] * (layer > 0), [Pin(net, 0)] * (layer < last)
-            layers[layer].append(Block([(Shape(-1, 1, 1, pins), 0)]))
-    for block, layer in zip(blocks, rank, strict=True):
-        layers[layer].append(block)
+            layers[layer].append(Cluster([(Footprint(-1, 1, 1, pins), 0)]))
+    for cluster, layer in zip(clusters, rank, strict=True):
+        layers[layer].append(cluster)
     return layers
 
 
@@ -146,8 +148,8 @@ def _lines(upper: Layer, tracks: list[tuple[Jog, int]], first: int, bottom: int)
     """The wires from a layer's pins, by the tracks that start at row `first`, to row `bottom`."""
     rows = {
         shape.x + pin.x: shape.y + shape.height - 1
-        for block in upper
-        for shape, pin in block.pins(BOTTOM)
+        for cluster in upper
+        for shape, pin in cluster.pins(BOTTOM)
     }
     lines = []
     joints: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""Orders the blocks of each layer, and slides them sideways so that wires run straight."""
+"""Orders the clusters of each layer, and slides them sideways so that wires run straight."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Pin:
 
 
 @dataclass(eq=False)
-class Shape:
+class Footprint:
     """A node, or with `node` -1 a wire on its way through a layer."""
 
     node: int
@@ -39,10 +39,10 @@ class Shape:
 
 
 @dataclass(eq=False)
-class Block:
+class Cluster:
     """Shapes that move as one, each at its offset: a node, or a forward and its backward."""
 
-    members: list[tuple[Shape, int]]
+    members: list[tuple[Footprint, int]]
     lane: int = 0
     """In the joint view: -1 if it has only forward wires, 1 if only gradients."""
 
@@ -59,41 +59,41 @@ class Block:
         for shape, offset in self.members:
             shape.x = x + offset
 
-    def pins(self, side: int) -> list[tuple[Shape, Pin]]:
+    def pins(self, side: int) -> list[tuple[Footprint, Pin]]:
         return [(shape, pin) for shape, _ in self.members for pin in shape.pins[side]]
 
 
-Layer = list[Block]
+Layer = list[Cluster]
 
 
 def columns(layer: Layer, side: int) -> dict[int, list[int]]:
     """For each net, the columns of its pins on one side of a layer."""
     found: defaultdict[int, list[int]] = defaultdict(list)
-    for block in layer:
-        for shape, pin in block.pins(side):
+    for cluster in layer:
+        for shape, pin in cluster.pins(side):
             found[pin.net].append(shape.x + pin.x)
     return found
 
 
 def arrange(layers: list[Layer]) -> None:
     """No wire is straightened at the price of a picture much wider than its widest layer."""
-    widest = max(sum(block.width + 1 for block in layer) for layer in layers)
+    widest = max(sum(cluster.width + 1 for cluster in layer) for layer in layers)
     room = max(widest + _SLACK, _NARROW)
     for layer in layers:
         _slide(layer, [[0] for _ in layer], room)
     if any(len(layer) > 1 for layer in layers):
         _untangle(layers, room)
-    blocks = [block for layer in layers for block in layer]
-    pins = [pin for block in blocks for side in (TOP, BOTTOM) for _, pin in block.pins(side)]
+    clusters = [cluster for layer in layers for cluster in layer]
+    pins = [pin for cluster in clusters for side in (TOP, BOTTOM) for _, pin in cluster.pins(side)]
     tries = []
     for side in (TOP, BOTTOM, TOP, BOTTOM, TOP):
         _sweep(layers, side, room, reorder=False)
         if side == TOP:
             _settle_sources(layers, room)
-        tries.append((_cost(layers), [block.x for block in blocks], [pin.x for pin in pins]))
+        tries.append((_cost(layers), [cluster.x for cluster in clusters], [pin.x for pin in pins]))
     _, lefts, offsets = min(tries)
-    for block, x in zip(blocks, lefts, strict=True):
-        block.move(x)
+    for cluster, x in zip(clusters, lefts, strict=True):
+        cluster.move(x)
     for pin, x in zip(pins, offsets, strict=True):
         pin.x = x
 
@@ -114,8 +114,8 @@ def _settle_sources(layers: list[Layer], room: int) -> None:
     for layer, below in reversed(list(pairwise(layers))):
         facing = columns(below, TOP)
         wishes = [
-            [block.x] * _ANCHORED if block.pins(TOP) else _wishes(block, BOTTOM, facing)
-            for block in layer
+            [cluster.x] * _ANCHORED if cluster.pins(TOP) else _wishes(cluster, BOTTOM, facing)
+            for cluster in layer
         ]
         _slide(layer, wishes, room)
 
@@ -131,40 +131,42 @@ def _untangle(layers: list[Layer], room: int) -> None:
             break
     layers[:] = best
     for layer in layers:
-        _slide(layer, [[block.x] for block in layer], room)
+        _slide(layer, [[cluster.x] for cluster in layer], room)
 
 
 def _sweep(layers: list[Layer], side: int, room: int, reorder: bool) -> None:
     """Fits each layer to the one that its `side` faces."""
     for fixed, layer in pairwise(layers if side == TOP else layers[::-1]):
         facing = columns(fixed, 1 - side)
-        for block in layer:
-            _sort_pins(block, side, facing)
+        for cluster in layer:
+            _sort_pins(cluster, side, facing)
         if reorder:
-            layer.sort(key=lambda block: _centre(block, side, facing))
-            if sum(not block.lane for block in layer) <= 1:
-                layer.sort(key=lambda block: block.lane)
-        _slide(layer, [_wishes(block, side, facing) for block in layer], room)
+            layer.sort(key=lambda cluster: _centre(cluster, side, facing))
+            if sum(not cluster.lane for cluster in layer) <= 1:
+                layer.sort(key=lambda cluster: cluster.lane)
+        _slide(layer, [_wishes(cluster, side, facing) for cluster in layer], room)
         facing = columns(layer, side)
-        for block in fixed:
-            _sort_pins(block, 1 - side, facing)
+        for cluster in fixed:
+            _sort_pins(cluster, 1 - side, facing)
 
 
-def _centre(block: Block, side: int, facing: dict[int, list[int]]) -> tuple[float, int]:
-    targets = [x for _, pin in block.pins(side) for x in facing[pin.net]]
-    return sum(targets) / len(targets) if targets else block.x + block.width / 2, block.x
+def _centre(cluster: Cluster, side: int, facing: dict[int, list[int]]) -> tuple[float, int]:
+    targets = [x for _, pin in cluster.pins(side) for x in facing[pin.net]]
+    return sum(targets) / len(targets) if targets else cluster.x + cluster.width / 2, cluster.x
 
 
-def _wishes(block: Block, side: int, facing: dict[int, list[int]]) -> list[int]:
-    """The places at which one of the block's wires would run straight."""
+def _wishes(cluster: Cluster, side: int, facing: dict[int, list[int]]) -> list[int]:
+    """The places at which one of the cluster's wires would run straight."""
     wishes = [
-        block.x + x - shape.x - pin.x for shape, pin in block.pins(side) for x in facing[pin.net]
+        cluster.x + x - shape.x - pin.x
+        for shape, pin in cluster.pins(side)
+        for x in facing[pin.net]
     ]
-    return wishes or [block.x]
+    return wishes or [cluster.x]
 
 
-def _sort_pins(block: Block, side: int, facing: dict[int, list[int]]) -> None:
-    for shape, _ in block.members:
+def _sort_pins(cluster: Cluster, side: int, facing: dict[int, list[int]]) -> None:
+    for shape, _ in cluster.members:
         pins = shape.pins[side]
         if side in shape.movable and len(pins) > 1:
             x = pins[0].x
@@ -176,17 +178,17 @@ def _sort_pins(block: Block, side: int, facing: dict[int, list[int]]) -> None:
 def _slide(layer: Layer, wishes: list[list[int]], room: int) -> None:
     """Grants the wishes as nearly as the order allows, by pooling neighbours that collide."""
     offsets, pools, x = [], [], 0
-    for block, wished in zip(layer, wishes, strict=True):
+    for cluster, wished in zip(layer, wishes, strict=True):
         offsets.append(x)
         size, pool = 1, sorted(wish - x for wish in wished)
         while pools and _median(pools[-1][1]) > _median(pool):
             earlier_size, earlier = pools.pop()
             size, pool = size + earlier_size, sorted(earlier + pool)
         pools.append((size, pool))
-        x += block.width + 1
+        x += cluster.width + 1
     starts = [_median(pool) for size, pool in pools for _ in range(size)]
-    for block, start, offset in zip(layer, starts, offsets, strict=True):
-        block.move(min(max(start, 0), room - x) + offset)
+    for cluster, start, offset in zip(layer, starts, offsets, strict=True):
+        cluster.move(min(max(start, 0), room - x) + offset)
 
 
 def _median(ordered: list[int]) -> int:

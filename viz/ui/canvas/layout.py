@@ -8,7 +8,7 @@ from ...graph import NodeKind, Structure
 from .faces import MARGIN, Face, is_end, outlet_width
 from .glyphs import DOWN, LEFT, RIGHT, RISING_WIRE, UP, WIRE
 from .interior import Stretch, lay_interior
-from .layers import BOTTOM, TOP, Block, Pin, Shape
+from .layers import BOTTOM, TOP, Cluster, Footprint, Pin
 
 _ROOT = -1
 _ALIGNED = 40
@@ -20,7 +20,7 @@ class Layout:
     width: int
     height: int
     faces: tuple[Face, ...]
-    shapes: list[Shape]
+    shapes: list[Footprint]
     """One for each node."""
     labels: list[list[int]]
     """For each node, where each outlet's label starts; for a box, where its title does."""
@@ -51,13 +51,13 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
 
     lines: dict[int, list[Stretch]] = {}
     for box in reversed([index for index, node in enumerate(nodes) if node.open]):
-        interior = lay_interior(_blocks(structure, shapes, children[box]), crossing[box], rising)
+        interior = lay_interior(_clusters(structure, shapes, children[box]), crossing[box], rising)
         pins = tuple([Pin(pin.net, pin.x + MARGIN) for pin in side] for side in interior.pins)
         start = _title_start([pin.x for pin in pins[TOP]], faces[box].width)
         width = max(interior.width + 2 * MARGIN, start + faces[box].width + 1)
-        shapes[box] = Shape(box, width, interior.height + 2, (pins[TOP], pins[BOTTOM]))
+        shapes[box] = Footprint(box, width, interior.height + 2, (pins[TOP], pins[BOTTOM]))
         lines[box], labels[box] = interior.lines, [start]
-    interior = lay_interior(_blocks(structure, shapes, children[_ROOT]), ([], []), rising)
+    interior = lay_interior(_clusters(structure, shapes, children[_ROOT]), ([], []), rising)
 
     placed = list(interior.lines)
     rows: list[list[int]] = [[] for _ in range(interior.height)]
@@ -77,10 +77,10 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
 
 def _shapes(
     structure: Structure, faces: tuple[Face, ...], nets: list[tuple[int, int]]
-) -> tuple[list[Shape], list[list[int]], dict[int, tuple[list[int], list[int]]]]:
+) -> tuple[list[Footprint], list[list[int]], dict[int, tuple[list[int], list[int]]]]:
     """Each node's shape and outlet labels, and the nets that cross each box's top and bottom."""
     nodes, net_of = structure.nodes, {outlet: net for net, outlet in enumerate(nets)}
-    shapes = [Shape(i, face.width, face.height) for i, face in enumerate(faces)]
+    shapes = [Footprint(i, face.width, face.height) for i, face in enumerate(faces)]
     starts = [0 if is_end(node) else MARGIN for node in nodes]
     for index, node in enumerate(nodes):
         if node.kind == NodeKind.SUM:
@@ -114,7 +114,7 @@ def _shapes(
     return shapes, labels, crossing
 
 
-def _follow_pins(shape: Shape, face: Face, labels: list[int]) -> None:
+def _follow_pins(shape: Footprint, face: Face, labels: list[int]) -> None:
     for pin in shape.pins[TOP if face.rises else BOTTOM]:
         labels[pin.index] = pin.x
 
@@ -126,18 +126,18 @@ def _boxes(structure: Structure, node: int) -> set[int]:
     return boxes
 
 
-def _blocks(structure: Structure, shapes: list[Shape], children: list[int]) -> list[Block]:
+def _clusters(structure: Structure, shapes: list[Footprint], children: list[int]) -> list[Cluster]:
     nodes = structure.nodes
     paired = [i for i in children if nodes[i].partner != -1 and not nodes[i].backward]
     column = max((shapes[i].width for i in paired if shapes[i].width <= _ALIGNED), default=0)
-    blocks = []
+    clusters = []
     for index in children:
         shape, partner = shapes[index], nodes[index].partner
         if partner == -1:
-            blocks.append(Block([(shape, 0)]))
+            clusters.append(Cluster([(shape, 0)]))
         elif not nodes[index].backward:
-            blocks.append(Block([(shape, 0), (shapes[partner], max(column, shape.width) + 1)]))
-    return blocks
+            clusters.append(Cluster([(shape, 0), (shapes[partner], max(column, shape.width) + 1)]))
+    return clusters
 
 
 def _title_start(pins: list[int], width: int) -> int:

@@ -13,7 +13,7 @@ from ...graph import Drawing, Node, NodeKind, Quantity
 from ...text.words import number
 from . import glyphs
 from .faces import NUMBER, Density, Face, alarm, faces, is_end, shared_shape, title
-from .layers import BOTTOM, TOP, Shape
+from .layers import BOTTOM, TOP, Footprint
 from .layout import Layout, lay_out
 
 Ink = Literal["text", "title", "faint", "wire", "gradient", "saved", "fault", "current", "twin"]
@@ -185,7 +185,7 @@ class Painter:
         words += [self._size(index, size) for size in marks.outlets]
         yield from _words(shape.x + 3, [*words, (alarm(marks), "fault")], value, trailing=False)
 
-    def _parts(self, index: int) -> tuple[Shape, Node, Face]:
+    def _parts(self, index: int) -> tuple[Footprint, Node, Face]:
         return self._layout.shapes[index], self._nodes[index], self._layout.faces[index]
 
     def _border(self, index: int) -> tuple[glyphs.Border, Ink]:

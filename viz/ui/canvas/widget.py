@@ -12,10 +12,10 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
+from ....tracer.plain import plain
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...graph import Drawing, NodeKind, Opened, View
-from ...text.words import plain
 from . import glyphs
 from .follow import Request
 from .paint import Ink, Painter, Scene

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from ..widgets.pane import Changed, Row, Rows, notice
+from ..widgets.pane import Changed, ListRow, Rows, notice
 
 
 class BreakpointsPane(Rows):
@@ -19,15 +19,15 @@ class BreakpointsPane(Rows):
     def row_count(self) -> int:
         return max(len(self.session.breakpoints), 1)
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         if not self.session.breakpoints:
             return notice(
                 "b sets a breakpoint on a line; B on an operator, a module or a condition."
             )
         point = self.session.breakpoints[index]
         if point.enabled:
-            return Row(((" ● ", "fault"), (str(point), "")))
-        return Row(((f" ○ {point}  (off)", "muted"),))
+            return ListRow(((" ● ", "fault"), (str(point), "")))
+        return ListRow(((f" ○ {point}  (off)", "muted"),))
 
     def action_choose(self) -> None:
         if self.session.breakpoints:

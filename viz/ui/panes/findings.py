@@ -6,7 +6,7 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Position
 from ..widgets.lines import Line, fit, wrap
-from ..widgets.pane import Changed, Listing, Row, Rows, notice
+from ..widgets.pane import Changed, Listing, ListRow, Rows, notice
 from .labels import SEVERITY_MARKS, place_label, scope_label, site_label, step_label
 
 _INDENT = ("   ", "")
@@ -22,7 +22,7 @@ class FindingsPane(Listing):
         self._detailed = finding or self._detailed
         self.redraw_for((self.session.findings, self._detailed))
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         findings = self.session.findings
         if not findings:
             return [notice("Checking the run…" if findings is None else "Nothing wrong was found.")]
@@ -37,27 +37,28 @@ class FindingsPane(Listing):
                     (finding.message, ""),
                     (f"  {place_label(finding)}", "muted"),
                 )
-                rows.append(Row(line, target))
+                rows.append(ListRow(line, target))
                 continue
             lines = wrap(finding.message, width, "bold", (f" {mark}", ink))
-            rows += [Row(line, target) for line in lines + _details(finding, width)]
+            rows += [ListRow(line, target) for line in lines + _details(finding, width)]
             for place in finding.related:
                 line = (
                     _INDENT,
                     (f"→ {place.label}", "name"),
                     (f"  {site_label(place.site)}", "muted"),
                 )
-                rows.append(Row(line, Position(place.step) if place.step != NONE else None))
+                rows.append(ListRow(line, Position(place.step) if place.step != NONE else None))
         return rows + self._failure(width)
 
-    def _failure(self, width: int) -> list[Row]:
+    def _failure(self, width: int) -> list[ListRow]:
         """The exception itself, where a finding stands for its cause."""
         ending = self.session.recording.run.ending
         if ending.step == NONE or any(f.kind == "exception" for f in self.session.problems):
             return []
         text = f"The script raised {ending.error_type}: {ending.message}"
         return [
-            Row(line, Position(ending.step)) for line in wrap(text, width, "muted", (" → ", "name"))
+            ListRow(line, Position(ending.step))
+            for line in wrap(text, width, "muted", (" → ", "name"))
         ]
 
 
@@ -82,7 +83,7 @@ class WhyPane(Rows):
     def row_count(self) -> int:
         return max(len(self.session.chain), 1)
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         session, recording = self.session, self.session.recording
         if not session.chain:
             return notice("Press w to ask why the selected value is what it is.")
@@ -98,7 +99,7 @@ class WhyPane(Rows):
             (f"  ← {link.arithmetic}" if link.arithmetic else "", "accent"),
             (f"  {link.remark}", "bold"),
         )
-        return Row(spans)
+        return ListRow(spans)
 
     def action_choose(self) -> None:
         if 0 <= self.chosen < len(self.session.chain):

@@ -8,8 +8,8 @@ from textual.geometry import Region
 from textual.strip import Strip
 
 from ..canvas import GraphCanvas
+from ..widgets.inks import ink_style
 from ..widgets.surface import filtered
-from ..widgets.theme import ink_style
 
 
 class GraphPane(GraphCanvas):

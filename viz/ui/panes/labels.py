@@ -14,11 +14,11 @@ from ....tracer.plain import count
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Event, Role, Scope, ScopeKind, Site, Step, StepFlag, Value
 from ...text.words import number
-from ..widgets.lines import Span
+from ..widgets.lines import Inked
 
 _MOST_NAMED = 12
 _HOUSEKEEPING = ("layout", "pin_memory", "memory_format")
-SEVERITY_MARKS: dict[str, Span] = {
+SEVERITY_MARKS: dict[str, Inked] = {
     "error": ("✗ ", "fault"),
     "warning": ("! ", "accent bold"),
     "note": ("· ", "muted"),
@@ -124,7 +124,7 @@ def place_label(finding: Finding) -> str:
     return ", ".join(filter(None, [site_label(finding.site), numbers and f"iteration {numbers}"]))
 
 
-def measured(value: Value, name: str) -> tuple[str, Span]:
+def measured(value: Value, name: str) -> tuple[str, Inked]:
     """A name with the number to follow it: `‖h‖` and a norm, `loss` and its own value, or `ids` and
     their range. NaN and inf come before all these."""
     statistics, type_ = value.statistics, value.type

@@ -11,7 +11,7 @@ from ...cursor import Position
 from ...text.words import byte_size, tensor_type
 from ..widgets.charts import beam
 from ..widgets.lines import fit
-from ..widgets.pane import Listing, Row, notice
+from ..widgets.pane import Listing, ListRow, notice
 from .labels import scope_label
 
 _MOST_PARTS = 12
@@ -20,9 +20,9 @@ _MOST_PARTS = 12
 class MemoryPane(Listing):
     HINTS = (("⏎", "go, and open the scope"),)
 
-    _tree: list[Row] | None = None
+    _tree: list[ListRow] | None = None
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         step = query.first_run_of(recording, self.session.cursor.step.id)
         scope, training = recording.scope_of(step), query.training_step_of(recording, step)
@@ -43,22 +43,22 @@ def _stretch(recording: Recording, step: int) -> tuple[query.StepRange, str]:
     return (first, stop), title + " outside training" * bool(trainings)
 
 
-def _tree(recording: Recording, step: int, width: int) -> list[Row]:
+def _tree(recording: Recording, step: int, width: int) -> list[ListRow]:
     scopes = map(recording.scope, recording.path(recording.scope_of(step)))
     path = [scope.id for scope in takewhile(lambda scope: scope.phase == "forward", scopes)]
     steps, title = _stretch(recording, step)
     total = query.saved_bytes(recording, 0, steps)
 
-    def row(part: SavedPart, depth: int, label: str, ink: str) -> Row:
+    def row(part: SavedPart, depth: int, label: str, ink: str) -> ListRow:
         line = (
             (f"{byte_size(part.size):>10} ", ""),
             (fit(beam(part.size / (total or 1), 12), 13), "accent"),
             (fit("  " * depth + label, max(width - 24, 8)), ink),
         )
-        return Row(line, Position(max(part.step, steps[0]), part.value))
+        return ListRow(line, Position(max(part.step, steps[0]), part.value))
 
     before = [row(SavedPart(0, NONE, 0, total), 0, f"{title}, parameters aside", "bold")]
-    after: list[Row] = []
+    after: list[ListRow] = []
     for depth, (parent, child) in enumerate(zip(path, [*path[1:], NONE], strict=True), 1):
         parts, others = query.saved_parts(recording, parent, steps, _MOST_PARTS)
         if child != NONE and all(part.scope != child for part in parts):
@@ -68,7 +68,7 @@ def _tree(recording: Recording, step: int, width: int) -> list[Row]:
         rows = [row(part, depth, *_label(recording, part, child)) for part in parts]
         if others > 0:
             rows.append(
-                Row(((f"{' ' * 24}{'  ' * depth}… {others:,} more, none larger", "muted"),))
+                ListRow(((f"{' ' * 24}{'  ' * depth}… {others:,} more, none larger", "muted"),))
             )
         split = next((i + 1 for i, part in enumerate(parts) if part.scope == child != NONE), 0)
         before, after = before + rows[:split], rows[split:] + after

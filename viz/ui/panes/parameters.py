@@ -10,22 +10,22 @@ from ...cursor import Position
 from ...text.words import number, tensor_type
 from ..state.background import QUICK_ELEMENTS
 from ..widgets.charts import beam
-from ..widgets.lines import Span, fit, fit_name
-from ..widgets.pane import Listing, Row, notice
+from ..widgets.lines import Inked, fit, fit_name
+from ..widgets.pane import Listing, ListRow, notice
 from .labels import moment_label
 
 _DECADES = 8
 _HEADINGS = ("‖value‖", "‖gradient‖", "‖update‖")
-_NUMBER, _STATE, _BEAM = 11, 15, 24
-"""The columns' widths. The type and the beam take only what the names leave."""
+_NUMBER, _STATE, _SHORTEST_BEAM, _LONGEST_BEAM = 11, 15, 9, 24
+"""The columns' widths. The beam, and then the type, take what room the names leave."""
 
 
 class ParametersPane(Listing):
     HINTS = (("⏎", "go to its gradient"),)
 
-    _table: list[Row] | None = None
+    _table: list[ListRow] | None = None
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         pass_ = query.pass_for(recording, self.session.cursor.step.id)
         if pass_ == NONE:
@@ -43,7 +43,7 @@ class ParametersPane(Listing):
         return self._table or [notice("Reading…")]
 
 
-def _table(recording: Recording, pass_: int, width: int) -> list[Row]:
+def _table(recording: Recording, pass_: int, width: int) -> list[ListRow]:
     found, scope = query.parameters(recording, pass_), recording.scope(pass_)
     if not found:
         return [notice("This pass reached no parameter.")]
@@ -53,13 +53,14 @@ def _table(recording: Recording, pass_: int, width: int) -> list[Row]:
     name_width = min(max(map(len, [title, *names])), max(room, 12))
     types = [f"  {tensor_type(recording.type(parameter.value))}" for parameter in found]
     type_width = max(map(len, types))
-    type_width *= name_width + type_width <= room
-    beam_width = min(max(room - name_width - type_width - 1, 0), _BEAM)
+    type_width *= name_width + type_width + _SHORTEST_BEAM < room
+    beam_width = min(room - name_width - type_width - 1, _LONGEST_BEAM)
+    beam_width *= beam_width >= _SHORTEST_BEAM
     norms = [p.gradient.norm(recording) if p.gradient else None for p in found]
     largest = max((norm for norm in norms if norm and math.isfinite(norm)), default=1)
     heading = " " + fit(title, name_width) + fit("  type", type_width)
     heading += "".join(text.rjust(_NUMBER) for text in _HEADINGS) + fit("  state", _STATE)
-    rows = [Row(((heading + " log scale" * (beam_width >= 9), "muted"),))]
+    rows = [ListRow(((heading + " log scale" * bool(beam_width), "muted"),))]
     for parameter, name, type_, norm in zip(found, names, types, norms, strict=True):
         value, gradient = parameter.value, parameter.gradient
         level = 1 + math.log10(norm / largest) / _DECADES if norm and math.isfinite(norm) else 0
@@ -76,11 +77,13 @@ def _table(recording: Recording, pass_: int, width: int) -> list[Row]:
             ),
             (f" {beam(max(level, 0), beam_width)}" if beam_width else "", "gradient"),
         )
-        rows.append(Row(line, Position(parameter.step, gradient.parts[-1] if gradient else value)))
+        rows.append(
+            ListRow(line, Position(parameter.step, gradient.parts[-1] if gradient else value))
+        )
     return rows
 
 
-def _cell(norm: float | None, exists: bool) -> Span:
+def _cell(norm: float | None, exists: bool) -> Inked:
     if norm is None:
         return ("not kept" if exists else "none").rjust(_NUMBER), "muted"
     if math.isfinite(norm):

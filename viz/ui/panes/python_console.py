@@ -8,10 +8,10 @@ from textual.widget import Widget
 from textual.widgets import Input
 
 from ..state.background import in_thread
+from ..state.debug_session import DebugSession
 from ..state.evaluate import Evaluator, Reply
-from ..state.session import Session
 from ..widgets.lines import wrap, wrap_code
-from ..widgets.pane import Listing, Row
+from ..widgets.pane import Listing, ListRow
 
 _GREETING = (
     "Python over copies of this step's tensors: your own names (h, h.grad, cell.weight), "
@@ -20,11 +20,11 @@ _GREETING = (
 
 
 class _Transcript(Listing, can_focus=False):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__(session)
         self.entries: list[tuple[str, Reply | None]] = []
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         lines = wrap(_GREETING, width, "muted", (" ", ""))
         for code, reply in self.entries:
             lines += wrap(code, width, "bold", (" › ", "accent"))
@@ -35,7 +35,7 @@ class _Transcript(Listing, can_focus=False):
                 lines += wrap_code(reply.text, width, "fault" if reply.failed else "")
             if reply.note:
                 lines += wrap(reply.note, width, "muted", ("   ", ""))
-        return [Row(line) for line in lines]
+        return [ListRow(line) for line in lines]
 
     def show_end(self) -> None:
         self.top = 10**9
@@ -52,7 +52,7 @@ class ConsolePane(Widget):
     ]
     HINTS = (("↑↓", "history"), ("esc", "leave"))
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         self.transcript = _Transcript(session)
         self.input = Input(
             placeholder="outputs[0].abs().max()", compact=True, select_on_focus=False

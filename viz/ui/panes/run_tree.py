@@ -8,7 +8,7 @@ from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Scope, ScopeKind
 from ...cursor import Position
-from ..state.session import Session
+from ..state.debug_session import DebugSession
 from ..widgets.lines import Line, justify
 from ..widgets.pane import Pane
 from .labels import scope_label, step_label
@@ -26,7 +26,7 @@ class _TreeRow(NamedTuple):
 class RunPane(Pane):
     HINTS = (("←→", "fold"), ("⏎", "go"))
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__(session)
         self._recording: Recording | None = None
         self._open: dict[int, bool] = {}

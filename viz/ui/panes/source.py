@@ -9,9 +9,9 @@ from ....tracer.query import OnLine, source_lines
 from ....tracer.store import Site
 from ...cursor import Breakpoint, Position
 from ..state.background import in_thread
-from ..state.session import Session
+from ..state.debug_session import DebugSession
 from ..widgets.lines import Line, fit_line, folded, width_of
-from ..widgets.pane import Changed, Row, Rows, notice
+from ..widgets.pane import Changed, ListRow, Rows, notice
 from .labels import site_label
 
 _INKS = (
@@ -33,7 +33,7 @@ _MOST_FOLDS = 4
 class SourcePane(Rows):
     HINTS = (("b", "breakpoint"), ("⏎", "run to line"), ("u d", "stack"))
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__(session)
         self.file = next(iter(session.recording.run.sources), "")
         self._site: Site | None = None
@@ -65,7 +65,7 @@ class SourcePane(Rows):
     def row_count(self) -> int:
         return len(source_lines(self.session.recording, self.file))
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         text = source_lines(self.session.recording, self.file)[index]
         code = self._coloured[index] if self._coloured else ((text, ""),)
         site = self.session.site
@@ -81,7 +81,7 @@ class SourcePane(Rows):
             ("▶" if here else " ", "accent"),
             (f"{index + 1:>{self._gutter - 3}} ", "accent bold" if here else "muted"),
         )
-        return Row(tuple((part.replace("\t", "    "), ink) for part, ink in code), fixed=gutter)
+        return ListRow(tuple((part.replace("\t", "    "), ink) for part, ink in code), fixed=gutter)
 
     def _mark(self, line: int) -> tuple[str, str]:
         points = self.session.breakpoints.on_line(OnLine(self.file, line))

@@ -9,14 +9,14 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Position
 from ..widgets.lines import wrap
-from ..widgets.pane import Listing, Row, Rows, notice
+from ..widgets.pane import Listing, ListRow, Rows, notice
 from .labels import scope_label
 
 _GRAPH_TITLES = {"f": "f", "backward": "df", "forward": "forward", "joint": "joint"}
 """What really ran comes first."""
 
 
-class _Printed(NamedTuple):
+class _OutputLine(NamedTuple):
     step: int
     text: str
     ink: str
@@ -27,7 +27,7 @@ class OutputPane(Rows):
 
     HINTS = (("⏎", "go to where it was printed"),)
 
-    _printed: list[_Printed] | None = None
+    _printed: list[_OutputLine] | None = None
 
     def follow(self) -> None:
         recording = self.session.recording
@@ -36,7 +36,7 @@ class OutputPane(Rows):
         self._show(self._printed)
         self.redraw()
 
-    def _show(self, printed: list[_Printed] | None) -> None:
+    def _show(self, printed: list[_OutputLine] | None) -> None:
         self._printed = printed
         step = self.session.cursor.step.id
         self.choose_row(bisect_right(printed or [], step + 1, key=lambda line: line.step) - 1)
@@ -44,18 +44,18 @@ class OutputPane(Rows):
     def row_count(self) -> int:
         return max(len(self._printed or ()), 1)
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         if not self._printed:
             return notice("Reading…" if self._printed is None else "The script printed nothing.")
         step, text, ink = self._printed[index]
         pending = step > self.session.cursor.step.id + 1
         target = Position(min(max(step - 1, 0), len(self.session.recording) - 1))
         gutter = (("┆ " if pending else "│ ", "faint" if pending else "good"),)
-        return Row(((text.expandtabs(), "muted" if pending else ink),), target, gutter)
+        return ListRow(((text.expandtabs(), "muted" if pending else ink),), target, gutter)
 
 
-def _printed_lines(recording: Recording) -> list[_Printed]:
-    lines: list[_Printed] = []
+def _printed_lines(recording: Recording) -> list[_OutputLine]:
+    lines: list[_OutputLine] = []
     unfinished = ""
     for output in recording.run.output:
         ink = "accent" if output.stream == "stderr" else ""
@@ -65,12 +65,12 @@ def _printed_lines(recording: Recording) -> list[_Printed]:
         # A progress bar rewrites its line after each carriage return.
         *whole, last = (text.rstrip("\r").rpartition("\r")[2] for text in (*whole, unfinished))
         unfinished = last + "\r" * unfinished.endswith("\r")
-        lines += [_Printed(output.step, text, ink) for text in whole + [last] * bool(unfinished)]
+        lines += [_OutputLine(output.step, text, ink) for text in whole + [last] * bool(unfinished)]
     ending = recording.run.ending
     traceback = ending.traceback.splitlines()
     if traceback and not any(line.text == traceback[-1] for line in lines[-len(traceback) :]):
         step = max(ending.step + 1, lines[-1].step if lines else 0)
-        lines += [_Printed(step, text, "fault") for text in traceback]
+        lines += [_OutputLine(step, text, "fault") for text in traceback]
     return lines
 
 
@@ -79,7 +79,7 @@ class CodePane(Listing):
 
     HINTS = (("↑↓←→", "scroll"),)
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         scope = nearest_operator_call(recording, self.session.cursor.step.id)
         call = recording.operator_call(scope) if scope != NONE else None
@@ -90,16 +90,16 @@ class CodePane(Listing):
         title = scope_label(recording, scope)
         if call.graphs == NONE:
             text = f"{title} was differentiated by autograd: {call.reason or 'it has no graph'}."
-            return [Row(line) for line in wrap(text, width, "muted", (" ", ""))]
+            return [ListRow(line) for line in wrap(text, width, "muted", (" ", ""))]
         rows = []
         graphs = recording.run.graphs[call.graphs]
         for key in filter(graphs.__contains__, _GRAPH_TITLES):
             rows.append(
-                Row(((f" {_GRAPH_TITLES[key]}", "accent bold"), (f"  of {title}", "muted")))
+                ListRow(((f" {_GRAPH_TITLES[key]}", "accent bold"), (f"  of {title}", "muted")))
             )
             for line in [*graphs[key].splitlines(), ""]:
                 code, sign, comment = line.partition("#")
-                rows.append(Row(((f" {code}", ""), (sign + comment, "muted"))))
+                rows.append(ListRow(((f" {code}", ""), (sign + comment, "muted"))))
         return rows
 
     def action_travel(self, rows: int) -> None:

@@ -10,10 +10,10 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...cursor import Position, Stuck, moves
 from ..state.background import in_thread
-from ..state.session import Session
+from ..state.debug_session import DebugSession
 from ..widgets.lines import Line
-from ..widgets.pane import Changed, Listing, Row, notice
-from ..widgets.plots import LABEL_WIDTH, Chart, Curve, Plot, plot_lines, plot_of
+from ..widgets.pane import Changed, Listing, ListRow, notice
+from ..widgets.plots import LABEL_WIDTH, Chart, Plot, Series, plot_lines, plot_of
 from .labels import scope_label
 
 _TALLEST_BAR = 8
@@ -22,7 +22,7 @@ _TALLEST_BAR = 8
 class TimelinePane(Listing):
     HINTS = (("←→", "or click to jump"),)
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__(session)
         self._plots: dict[int, Plot] | None = None
         """By the loop's row; the training steps are under -1."""
@@ -37,7 +37,7 @@ class TimelinePane(Listing):
         self._loops = {scope.original: scope.id for scope in around if scope.kind == ScopeKind.LOOP}
         self.redraw()
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording, originals = self.session.recording, tuple(self._loops)
         size = (max(width - LABEL_WIDTH - 1, 1), self.size.height)
         work = partial(_plots, recording, originals, *size)
@@ -50,7 +50,7 @@ class TimelinePane(Listing):
         rows = []
         for owner, plot in self._plots.items():
             lines = self._plot_lines(owner, plot)
-            rows += map(Row, lines)
+            rows += map(ListRow, lines)
             self._owners += [owner] * len(lines)
         return rows
 
@@ -123,14 +123,14 @@ def _plots(
 
 def _training_chart(recording: Recording) -> Chart:
     trainings = query.training_steps(recording)
-    losses = Curve.of("loss", [training.loss for training in trainings])
-    norms = Curve.of("‖gradient‖", [training.gradient_norm for training in trainings])
+    losses = Series.of("loss", [training.loss for training in trainings])
+    norms = Series.of("‖gradient‖", [training.gradient_norm for training in trainings])
     return Chart(np.array([training.number for training in trainings]), [losses, norms])
 
 
 def _loop_chart(recording: Recording, loop: int) -> Chart:
     trips = query.trip_count(recording, loop)
-    curves = (Curve.of(f"‖∇{c.name}‖", c.grad_norms) for c in query.carries(recording, loop))
+    curves = (Series.of(f"‖∇{c.name}‖", c.grad_norms) for c in query.carries(recording, loop))
     series = [curve for curve in curves if curve.present.any()]
     visits = map(recording.scope, recording.visits(loop).tolist())
     passes = {query.pass_of(recording, visit.id) for visit in visits if visit.phase == "backward"}

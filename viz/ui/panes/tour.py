@@ -5,10 +5,10 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
+from ....tracer.plain import plain
 from ...cursor import Stuck
-from ...text.words import plain
 from ...tours.tour import Stop, Tour
-from ..state.session import Session
+from ..state.debug_session import DebugSession
 from ..widgets.lines import Line, wrap
 from ..widgets.pane import Pane
 
@@ -18,7 +18,7 @@ _BORDER_WIDTH, _BORDER_HEIGHT = 4, 2
 class TourPanel(Pane):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "workbench.tour(1)")]
 
-    def __init__(self, session: Session, tour: Tour) -> None:
+    def __init__(self, session: DebugSession, tour: Tour) -> None:
         super().__init__(session)
         self.id = "tour"
         self.tour = tour

@@ -13,7 +13,7 @@ from ...text.words import tensor_type
 from ..state.background import QUICK_ELEMENTS
 from ..widgets.charts import heat_map, histogram, real_numbers
 from ..widgets.lines import Line, fit_line, fit_name, wrap
-from ..widgets.pane import Changed, Listing, Row, notice
+from ..widgets.pane import Changed, Listing, ListRow, notice
 from .labels import call_label, element_label, measured, scope_label
 
 _MOST_OPERANDS = 8
@@ -33,9 +33,9 @@ class ValuesPane(Listing):
         self.top = 0
         self.redraw()
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording, cursor = self.session.recording, self.session.cursor
-        rows = [Row(line) for line in self._heading(width)] + self._operands(width)
+        rows = [ListRow(line) for line in self._heading(width)] + self._operands(width)
         if cursor.value == NONE:
             return rows
         pair = query.pair_of(recording, cursor.value, cursor.step.id)
@@ -48,8 +48,8 @@ class ValuesPane(Listing):
         self.load(
             (pair, name, cursor.value, width, room), work, partial(setattr, self, "_detail"), quick
         )
-        detail = map(Row, self._detail) if self._detail else [notice("Reading…")]
-        return [*rows, Row((("─" * width, "faint"),)), *detail]
+        detail = map(ListRow, self._detail) if self._detail else [notice("Reading…")]
+        return [*rows, ListRow((("─" * width, "faint"),)), *detail]
 
     def _heading(self, width: int) -> list[Line]:
         recording, step = self.session.recording, self.session.cursor.step
@@ -72,7 +72,7 @@ class ValuesPane(Listing):
             lines += wrap(error, width, "", (" ✗ ", "fault"))
         return lines
 
-    def _operands(self, width: int) -> list[Row]:
+    def _operands(self, width: int) -> list[ListRow]:
         recording, cursor = self.session.recording, self.session.cursor
         operands = (*cursor.step.inputs, *cursor.step.outputs)
         values = [operand.value for operand in operands]
@@ -98,7 +98,7 @@ class ValuesPane(Listing):
                 (f"  {self._remark(operand)}".rstrip(), "accent"),
             )
             line = self.highlight(line, width) if chosen else line
-            rows.append(Row(line, Position(cursor.step.id, operand.value)))
+            rows.append(ListRow(line, Position(cursor.step.id, operand.value)))
         if len(shown) < len(operands):
             rows.append(notice(f"{first + 1}–{first + len(shown)} of {len(operands):,} operands"))
         return rows

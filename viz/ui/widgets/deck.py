@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
 
-from ...text.words import plain
+from ....tracer.plain import plain
 
 _TABS_START = len("╭─ 1 ")
 

@@ -10,8 +10,8 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
+from ....tracer.plain import plain
 from ...cursor import Stuck
-from ...text.words import plain
 
 MOST_CHOICES = 100
 

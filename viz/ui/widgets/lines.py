@@ -1,16 +1,19 @@
 """A line of text in several inks. It is never parsed as markup, so users' text stays text."""
 
-import textwrap
 from functools import lru_cache
 from itertools import groupby
 
 from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.console import Console
+from rich.text import Text
 
-from ...text.words import plain
+from ....tracer.plain import plain
 
-Span = tuple[str, str]
-"""Some text, and the names of its inks (see `theme.py`)."""
-Line = tuple[Span, ...]
+Inked = tuple[str, str]
+"""Some text, and the names of its inks (see `inks.py`)."""
+Line = tuple[Inked, ...]
+
+_CONSOLE = Console()
 
 
 def width_of(line: Line) -> int:
@@ -45,23 +48,13 @@ def fit_line(line: Line, width: int) -> Line:
 
 @lru_cache(maxsize=2048)
 def folded(line: Line, width: int) -> list[Line]:
-    """Breaks after a space where there is one in the second half of a row."""
-    rows: list[list[Span]] = [[]]
-    room = width
-    for text, ink in line:
-        for character in plain(text):
-            if cell_len(character) > room:
-                row = rows.pop()
-                spaces = [x + 1 for x in range(len(row) // 2, len(row)) if row[x][0] == " "]
-                end = spaces[-1] if spaces else len(row)
-                rows += [row[:end], row[end:]]
-                room = width - width_of(tuple(rows[-1]))
-            rows[-1].append((character, ink))
-            room -= cell_len(character)
-    return list(map(merged, rows))
+    """Wrapped at spaces. Rich is given the inks as its styles' names, and only hands them back."""
+    text = Text.assemble(*((plain(part), ink or "text") for part, ink in line))
+    rows = text.wrap(_CONSOLE, width)
+    return [tuple((row.plain[a:b], str(ink)) for a, b, ink in row.spans) for row in rows]
 
 
-def merged(spans: list[Span]) -> Line:
+def merged(spans: list[Inked]) -> Line:
     runs = groupby(spans, key=lambda span: span[1])
     return tuple(("".join(text for text, _ in run), ink) for ink, run in runs)
 
@@ -77,12 +70,12 @@ def inked(line: Line, ink: str) -> Line:
     return tuple((text, f"{own} {ink}") for text, own in line)
 
 
-def wrap(text: str, width: int, ink: str = "", lead: Span = ("", "")) -> list[Line]:
+def wrap(text: str, width: int, ink: str = "", lead: Inked = ("", "")) -> list[Line]:
     """A paragraph that hangs from `lead`."""
     indent = cell_len(lead[0])
     room = max(width - indent, 8)
-    rows = [row for part in text.split("\n") for row in textwrap.wrap(part, room) or [""]]
-    return [((" " * indent, "") if i else lead, (row, ink)) for i, row in enumerate(rows)]
+    rows = [row for part in text.split("\n") for row in folded(((part, ink),), room)]
+    return [((" " * indent, "") if i else lead, *row) for i, row in enumerate(rows)]
 
 
 def wrap_code(text: str, width: int, ink: str = "") -> list[Line]:

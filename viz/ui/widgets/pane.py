@@ -11,7 +11,7 @@ from textual.message import Message
 
 from ...cursor import Position
 from ..state.background import in_thread, is_short
-from ..state.session import Session
+from ..state.debug_session import DebugSession
 from .lines import Line, fit_line, inked
 from .surface import Surface
 
@@ -47,7 +47,7 @@ class Pane(Surface, can_focus=True):
     HINTS: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Its own keys and what they do, for its deck's border and the help."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DebugSession) -> None:
         super().__init__()
         self.session = session
         self._wanted: object = None
@@ -119,7 +119,7 @@ class Pane(Surface, can_focus=True):
         return inked(fit_line(line, width), "chosen" if self.has_focus else "bar")
 
 
-class Row(NamedTuple):
+class ListRow(NamedTuple):
     line: Line
     target: Position | None = None
     """Where Enter or a click leads."""
@@ -138,7 +138,7 @@ class Rows(Pane):
     def row_count(self) -> int:
         raise NotImplementedError
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         raise NotImplementedError
 
     def choose_row(self, index: int) -> None:
@@ -194,14 +194,14 @@ class Rows(Pane):
 class Listing(Rows):
     """Rows that are few enough to build all at once."""
 
-    _rows: list[Row] | None = None
+    _rows: list[ListRow] | None = None
     _built_for = Size()
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         raise NotImplementedError
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ListRow]:
         width = self.drawn_size.width - 1
         if self._rows is None or self.drawn_size != self._built_for:
             self._rows, self._built_for = self.build(width), self.drawn_size
@@ -214,12 +214,12 @@ class Listing(Rows):
     def row_count(self) -> int:
         return len(self.rows)
 
-    def row(self, index: int, width: int) -> Row:
+    def row(self, index: int, width: int) -> ListRow:
         return self.rows[index]
 
 
-def notice(text: str) -> Row:
-    return Row(((f" {text}", "muted"),))
+def notice(text: str) -> ListRow:
+    return ListRow(((f" {text}", "muted"),))
 
 
 def _thumb(top: int, height: int, count: int) -> range:

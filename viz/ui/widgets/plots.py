@@ -8,21 +8,21 @@ import numpy as np
 
 from ...text.words import number
 from .charts import bucket_starts, column
-from .lines import Line, Span, fit, fit_line, justify, merged
+from .lines import Inked, Line, fit, fit_line, justify, merged
 
 LABEL_WIDTH = 15
 _WIDEST_BAR = 4
 _BAR_INKS = ("gradient", "name")
 
 
-class Curve(NamedTuple):
+class Series(NamedTuple):
     name: str
     numbers: np.ndarray
     present: np.ndarray
     """False where there is no number, which is not the same as a NaN."""
 
     @classmethod
-    def of(cls, name: str, numbers: Sequence[float | None]) -> "Curve":
+    def of(cls, name: str, numbers: Sequence[float | None]) -> "Series":
         present = np.array([number is not None for number in numbers], bool)
         return cls(name, np.where(present, np.array(numbers, float), 0), present)
 
@@ -30,7 +30,7 @@ class Curve(NamedTuple):
 class Chart(NamedTuple):
     positions: np.ndarray
     """The number of the iteration or training step at each index."""
-    series: list[Curve]
+    series: list[Series]
     branches: np.ndarray | None = None
     """A character for each index: the branch that was taken, `*` for several, a space for none."""
     note: str = ""
@@ -96,7 +96,7 @@ def plot_of(chart: Chart, width: int, height: int) -> Plot:
     return Plot(chart, starts, bar_width, bars, list(map(_extent, chart.series)), branches, width)
 
 
-def _extent(series: Curve) -> list[str]:
+def _extent(series: Series) -> list[str]:
     finite = series.numbers[series.present & np.isfinite(series.numbers)]
     if not len(finite):
         return []
@@ -105,7 +105,7 @@ def _extent(series: Curve) -> list[str]:
 
 
 def _bars(
-    series: Curve, starts: np.ndarray, bar_width: int, height: int, colour: str
+    series: Series, starts: np.ndarray, bar_width: int, height: int, colour: str
 ) -> list[Line]:
     """On a log scale, unless a number is negative, as a loss may be."""
     finite = series.present & np.isfinite(series.numbers)
@@ -150,7 +150,7 @@ def _middle(bar_width: int) -> int:
     return max(bar_width - 2, 0) // 2
 
 
-def _number_at(series: Curve, index: int) -> Span:
+def _number_at(series: Series, index: int) -> Inked:
     if not 0 <= index < len(series.numbers):
         return "", ""
     if not series.present[index]:

@@ -9,9 +9,9 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ...text.words import plain
+from ....tracer.plain import plain
+from .inks import ink_style
 from .lines import Line
-from .theme import ink_style
 
 
 class Surface(Widget):

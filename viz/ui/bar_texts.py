@@ -2,7 +2,7 @@
 
 from ...tracer.query import source_line
 from .panes.labels import SEVERITY_MARKS, breadcrumbs, moment_label, place_label, run_title, summary
-from .state.session import Session
+from .state.debug_session import DebugSession
 from .widgets.bars import Button
 from .widgets.lines import Line, justify, width_of
 
@@ -25,7 +25,7 @@ _FOOTER = [
 ]
 
 
-def header(session: Session, width: int, with_source: bool) -> Line:
+def header(session: DebugSession, width: int, with_source: bool) -> Line:
     """`with_source` adds the current line, for a screen on which the source is not shown."""
     recording, step = session.recording, session.cursor.step
     left: Line = ()
@@ -54,7 +54,9 @@ def header(session: Session, width: int, with_source: bool) -> Line:
     return tuple((text, f"bar {ink}") for text, ink in justify(left, right, width))
 
 
-def status(session: Session, message: Line, width: int, can_rerun: bool, touring: bool) -> Line:
+def status(
+    session: DebugSession, message: Line, width: int, can_rerun: bool, touring: bool
+) -> Line:
     """The latest message, or else the finding at the cursor, or else the most important one."""
     if message:
         return justify(((" ", ""), *message), (), width)

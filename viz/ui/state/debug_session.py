@@ -8,7 +8,7 @@ from ...cursor import Breakpoints, Cursor, Position, Stuck
 from . import background
 
 
-class Session:
+class DebugSession:
     def __init__(self, recording: Recording) -> None:
         self.breakpoints = Breakpoints()
         self.predicting = False

@@ -9,7 +9,7 @@ from ....tracer.store import ScopeKind
 from ...cursor import Position
 from ...text.words import number
 from ..widgets.lines import fit, wrap
-from ..widgets.pane import Listing, Row, notice
+from ..widgets.pane import Listing, ListRow, notice
 from .labels import run_title, scope_label, site_label, summary
 
 _MOST_PLACES = 50
@@ -19,26 +19,26 @@ _LISTED = (ScopeKind.LOOP, ScopeKind.CONDITIONAL, ScopeKind.FUNCTION, ScopeKind.
 class OverviewPane(Listing):
     HINTS = (("⏎", "go"),)
 
-    _places: list[Row] | None = None
+    _places: list[ListRow] | None = None
 
     def follow(self) -> None:
         self.redraw_for(self.session.recording)
 
-    def build(self, width: int) -> list[Row]:
+    def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         self.load(
             None, partial(_places, recording), partial(setattr, self, "_places"), self.small_run
         )
-        rows = [Row(((f" {run_title(recording)}  ", "bold"), (summary(recording), "")))]
+        rows = [ListRow(((f" {run_title(recording)}  ", "bold"), (summary(recording), "")))]
         if len(trainings := query.training_steps(recording)) > 1:
             rows.append(notice(f"loss {number(trainings[0].loss)} → {number(trainings[-1].loss)}"))
         rows += [notice("Reading…")] if self._places is None else self._places
         for text in recording.run.notices:
-            rows += map(Row, wrap(text, width, "muted", (" · ", "muted")))
+            rows += map(ListRow, wrap(text, width, "muted", (" · ", "muted")))
         return rows
 
 
-def _places(recording: Recording) -> list[Row]:
+def _places(recording: Recording) -> list[ListRow]:
     """One row for each loop, conditional, custom Function and backward call in the source."""
     listed = []
     for row, runs in query.runs_by_site(recording, *_LISTED)[:_MOST_PLACES]:
@@ -56,5 +56,5 @@ def _places(recording: Recording) -> list[Row]:
             (", ".join(filter(None, facts)), ""),
             (f"  {site_label(scope.site)}", "muted"),
         )
-        listed.append(Row(line, Position(min(scope.first, len(recording) - 1))))
+        listed.append(ListRow(line, Position(min(scope.first, len(recording) - 1))))
     return listed
