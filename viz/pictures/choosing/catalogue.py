@@ -137,7 +137,9 @@ class _Lister:
     def _of_body(
         self, scope: int, passes: list[int], folder: PurePosixPath, suffix: str
     ) -> Iterator[Picture]:
-        for view in (view for view in _BODY_VIEWS if self._selection.wants(view)):
+        for view in _BODY_VIEWS:
+            if not self._selection.wants(view):
+                continue
             if view == "forward":
                 yield Picture(folder / f"{view}{suffix}", view, scope)
             elif passes:
