@@ -21,10 +21,10 @@ class Choice(NamedTuple):
 
 
 @cached
-def scopes_of_kind(recording: Store, kind: ScopeKind) -> Column:
+def scopes_of_kind(recording: Store, *kinds: ScopeKind) -> Column:
     """In order, each once: without their backwards and resumptions."""
     scopes = recording.tables.scopes
-    rows = np.flatnonzero(scopes.kind == kind.value)
+    rows = np.flatnonzero(np.isin(scopes.kind, [kind.value for kind in kinds]))
     return rows[scopes.original[rows] == rows]
 
 
@@ -84,8 +84,7 @@ def choices_in(recording: Store, loop: int) -> list[tuple[int, Choice]]:
 
 def runs_by_site(recording: Store, *kinds: ScopeKind) -> list[tuple[int, int]]:
     """For each place in the code that opens such a scope, the first one and how many, in order."""
-    scopes = recording.tables.scopes
-    rows = np.concatenate([scopes_of_kind(recording, kind) for kind in kinds])
+    scopes, rows = recording.tables.scopes, scopes_of_kind(recording, *kinds)
     rows = rows[
         ~has(scopes.flags[rows], ScopeFlag.BACKWARD) | (scopes.kind[rows] == ScopeKind.PASS)
     ]

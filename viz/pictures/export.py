@@ -79,9 +79,8 @@ def export(
             result.files.append(target.write(_name(one.picture, one.format), one.content))
         if progress:
             progress(done, len(pictures))
-    result.notes += [
-        f"{cause}, so DOT is written instead: {advice}" for cause, advice in encoder.problems
-    ]
+    for cause, advice in encoder.problems.values():
+        result.notes.append(f"{cause}, so DOT is written instead: {advice}")
     result.complete = not encoder.problems
     if format == "html":
         html = page(shown, embedded, flagged, THEMES[theme], result.notes)

@@ -8,14 +8,13 @@ from ...tracer.store import NONE, Scope, ScopeKind
 
 
 def outline_data(recording: Recording) -> dict[str, Any]:
-    run = recording.run
+    run, loops = recording.run, query.scopes_of_kind(recording, ScopeKind.LOOP)
+    conditionals = query.scopes_of_kind(recording, ScopeKind.CONDITIONAL)
     return {
         "steps": len(recording),
         "exit_code": run.ending.exit_code,
-        "loops": [_loop(recording, row) for row in executions(recording, ScopeKind.LOOP)],
-        "branches": [
-            _branch(recording, row) for row in executions(recording, ScopeKind.CONDITIONAL)
-        ],
+        "loops": [_loop(recording, row) for row in loops.tolist()],
+        "branches": [_branch(recording, row) for row in conditionals.tolist()],
         "ending": {
             "kind": run.ending.kind,
             "error_type": run.ending.error_type or None,
@@ -33,11 +32,6 @@ def outline_data(recording: Recording) -> dict[str, Any]:
         ],
         "notices": run.notices,
     }
-
-
-def executions(recording: Recording, *kinds: ScopeKind) -> list[int]:
-    """The scopes of these kinds, in the order in which they started."""
-    return sorted(row for kind in kinds for row in query.scopes_of_kind(recording, kind).tolist())
 
 
 def taken(recording: Recording, conditional: int) -> bool | int | None:

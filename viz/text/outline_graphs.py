@@ -4,7 +4,6 @@ from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, ScopeKind
 from ..graph import Opened, View, draw, listing
-from .outline import executions
 from .outline_text import place
 from .words import plain
 
@@ -16,7 +15,7 @@ def graphs_as_text(recording: Recording, view: View) -> dict[str, str]:
     autograd differentiated. A run with neither is one graph."""
     graphs: dict[str, str] = {}
     seen: set[tuple[str, str, int]] = set()
-    for row in executions(recording, ScopeKind.LOOP, ScopeKind.CONDITIONAL):
+    for row in query.scopes_of_kind(recording, ScopeKind.LOOP, ScopeKind.CONDITIONAL).tolist():
         scope, call = recording.scope(row), recording.operator_call(row)
         shape = call.graphs if call else NONE
         if (key := (scope.name, place(scope), shape)) in seen:

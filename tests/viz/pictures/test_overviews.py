@@ -8,7 +8,7 @@ from gradwalk.tracer import query
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz import export
 from gradwalk.viz.pictures.figures.tree import sizes_of
-from gradwalk.viz.pictures.parts.curves import MOST_POINTS, sampled
+from gradwalk.viz.pictures.parts.chart import MOST_POINTS, sampled
 from support import record_case, record_source
 from support.graphs import rows
 from support.pictures import card, texts
@@ -112,17 +112,17 @@ def test_the_tree_has_the_sizes_of_the_plain_loop(tmp_path, length):
     (loop,), (pass_,) = rows(recording, ScopeKind.LOOP), rows(recording, ScopeKind.PASS)
     levels, count = query.levels(recording, loop), min(length, 16)
     values, gradients = (sizes_of(recording, loop, count, p) for p in (-1, pass_))
-    assert values.inputs == {i: (i, 2) for i in range(count)}
-    assert gradients.inputs == {i: (length - i, None) for i in range(count)}
-    assert gradients.results == dict.fromkeys(range(count), (1, None))
+    assert values[0] == {i: (i, 2) for i in range(count)}
+    assert gradients[0] == {i: (length - i, None) for i in range(count)}
+    assert gradients[-1] == dict.fromkeys(range(count), (1, None))
     stretches = [[i] for i in range(length)]
-    for level, joints in zip(levels, values.joints, strict=True):
+    for level, joints in zip(levels, values[1:-1], strict=True):
         for target in level.targets:
             stretches[target] = stretches[target - level.span] + stretches[target]
         made = {t: (sum(stretches[t]), 2 * len(stretches[t])) for t in level.targets if t < count}
         assert joints == {target: pytest.approx(size) for target, size in made.items()}
     # A pair of the first level is a part of every prefix from its own on.
-    assert gradients.joints[0] == {t: (length - t, None) for t in range(1, count, 2)}
+    assert gradients[1] == {t: (length - t, None) for t in range(1, count, 2)}
     assert str(sum(range(count))) in texts(shown(recording, tmp_path, "tree"))
 
 

@@ -65,11 +65,8 @@ class _Lister:
         """Whether to keep only the first, the last and those with findings; whether any went."""
         self._calls: dict[int, list[Scope]] = defaultdict(list)
         """The loops and conditionals, by the run, iteration or conditional that holds them."""
-        kinds = ScopeKind.LOOP, ScopeKind.CONDITIONAL
-        rows = sorted(
-            row for kind in kinds for row in query.scopes_of_kind(recording, kind).tolist()
-        )
-        for call in map(recording.scope, rows):
+        rows = query.scopes_of_kind(recording, ScopeKind.LOOP, ScopeKind.CONDITIONAL)
+        for call in map(recording.scope, rows.tolist()):
             if call.phase == "forward" and (call.first < call.stop or not call.is_python_loop):
                 self._calls[self._holder(call.id)].append(call)
         self._refuse_unknown()
@@ -138,12 +135,9 @@ class _Lister:
         self, scope: int, passes: list[int], folder: PurePosixPath, suffix: str
     ) -> Iterator[Picture]:
         for view in _BODY_VIEWS:
-            if not self._selection.wants(view):
-                continue
-            if view == "forward":
-                yield Picture(folder / f"{view}{suffix}", view, scope)
-            elif passes:
-                yield Picture(folder / f"{view}{suffix}", view, scope, passes[0])
+            if self._selection.wants(view) and (view == "forward" or passes):
+                pass_ = NONE if view == "forward" else passes[0]
+                yield Picture(folder / f"{view}{suffix}", view, scope, pass_)
 
     def _backwards(
         self, scope: int, passes: list[int], folder: PurePosixPath, name: str
@@ -205,15 +199,13 @@ class _Lister:
     def _is_chosen(self, call: Scope) -> bool:
         return not self._selection.loops or not _names(call).isdisjoint(self._selection.loops)
 
-    def _all_calls(self) -> list[Scope]:
-        return [call for calls in self._calls.values() for call in calls]
-
     def _refuse_unknown(self) -> None:
+        calls = [call for held in self._calls.values() for call in held]
         for name in self._selection.loops:
-            if not any(name in _names(call) for call in self._all_calls()):
-                known = ", ".join(list(dict.fromkeys(map(folder_name, self._all_calls())))[:12])
+            if not any(name in _names(call) for call in calls):
+                known = ", ".join(list(dict.fromkeys(map(folder_name, calls)))[:12])
                 raise ExportError(f"no loop is called {name}; this run has {known or 'none'}")
-        loops = [c.id for c in self._all_calls() if c.kind == ScopeKind.LOOP and self._is_chosen(c)]
+        loops = [c.id for c in calls if c.kind == ScopeKind.LOOP and self._is_chosen(c)]
         counts = (query.trip_count(self._recording, loop) for loop in loops)
         trips = max(counts, default=0) if self._selection.iterations else 0
         if self._selection.iterations and not self._selection.numbers(trips):

@@ -1,4 +1,4 @@
-"""Composes each planned picture, as DOT."""
+"""Composes each picture of the catalogue, as DOT."""
 
 from ....tracer import query
 from ....tracer.analysis import Finding
@@ -9,8 +9,7 @@ from ..choosing.catalogue import Picture
 from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
 from ..graphviz.artboard import Artboard
-from ..graphviz.placement import Placer
-from ..parts.curves import carry_series, training_series
+from ..parts.chart import carry_series, training_series
 from ..parts.excerpt import lines_of
 from ..parts.heading import heading_of
 from ..parts.legend import entries_for
@@ -59,16 +58,6 @@ def figure_of(
         *arrange(drawing, picture.view, theme),
         code=lines_of(shown, drawing),
     )
-
-
-def placed(figure: Figure, placer: Placer, bitmap: bool = False) -> str:
-    """DOT in which everything has its position."""
-    return (figure if isinstance(figure, Artboard) else figure.board(placer)).source(bitmap)
-
-
-def loose(figure: Figure) -> str:
-    """DOT that is written without running Graphviz."""
-    return figure.source() if isinstance(figure, Artboard) else figure.loose()
 
 
 def _focus(recording: Recording, picture: Picture, findings: list[Finding]) -> int:

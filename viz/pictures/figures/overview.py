@@ -13,10 +13,9 @@ from ..graphviz.diagram import Card, CardRow
 from ..graphviz.markup import Text, shortened
 from ..graphviz.placement import Rectangle
 from ..parts import heading, styles
-from ..parts.chart import paint_chart, series_entries
-from ..parts.curves import Curve
+from ..parts.chart import Trend, paint_chart
 from ..parts.heading import Heading
-from ..parts.legend import LegendEntry, fault_entry, gradient_entries, paint_legend
+from ..parts.legend import LegendEntry, fault_entry, gradient_entries
 from ..theme import Theme
 
 _MOST_BOXES = 12
@@ -27,7 +26,7 @@ _CHART = 230
 def carry_overview(
     recording: Recording,
     loop: int,
-    every: list[Curve],
+    every: list[Trend],
     title: Heading,
     flagged: FindingIndex,
     theme: Theme,
@@ -44,11 +43,17 @@ def carry_overview(
     left = MARGIN + max(56, *(name.width + 10 for name in names))
     pitch = max(_BOX + _LINK, 480 / len(stretches))
     chart = Rectangle(left + _LINK / 2, heading.HEIGHT + 34, pitch * len(stretches), _CHART)
-    caption = (
-        "The norm of the gradient that each iteration hands back, in the first pass to reach it"
+    paint_chart(
+        board,
+        "The norm of the gradient that each iteration hands back, in the first pass to reach it",
+        series,
+        chart,
+        LegendEntry("an iteration", styles.operator(theme, False)),
+        LegendEntry("one with a finding", styles.tainted(theme, styles.operator(theme, False))),
+        LegendEntry("the carries", styles.value_wire(theme), True),
+        *gradient_entries(theme),
+        fault_entry(theme),
     )
-    board.text(Text(caption, theme.text, 11, bold=True), (MARGIN, heading.HEIGHT + 7))
-    paint_chart(board, series, chart)
 
     top = chart.top + chart.height + 46
     height = _LANE * (len(series) + 1) + 8
@@ -66,31 +71,17 @@ def carry_overview(
         start = x - pitch + _BOX / 2 if index else left
         _paint_links(board, series, stretch[0], (start, x - _BOX / 2), top)
 
-    entries = [
-        *series_entries(series, theme),
-        LegendEntry("an iteration", styles.operator(theme, False)),
-        LegendEntry("one with a finding", styles.tainted(theme, styles.operator(theme, False))),
-        LegendEntry("the carries", styles.value_wire(theme), True),
-        *gradient_entries(theme),
-        fault_entry(theme),
-    ]
-    paint_legend(board, entries, (chart.left + chart.width + 30, heading.HEIGHT))
     if left_out := len(every) - len(series):
         title = title._replace(remark=f"{left_out} more carries are not drawn.  {title.remark}")
     title.paint(board)
     return board
 
 
-def training_overview(series: list[Curve], title: Heading, theme: Theme) -> Artboard:
+def training_overview(series: list[Trend], title: Heading, theme: Theme) -> Artboard:
     """No gradient crosses the iterations of a training loop, so it has only the chart."""
     board = Artboard(theme)
     chart = Rectangle(MARGIN + 56, heading.HEIGHT + 34, 600, 280)
-    caption = Text("Each training step", theme.text, 11, bold=True)
-    board.text(caption, (MARGIN, heading.HEIGHT + 7))
-    paint_chart(board, series, chart)
-    paint_legend(
-        board, series_entries(series, theme), (chart.left + chart.width + 30, heading.HEIGHT)
-    )
+    paint_chart(board, "Each training step", series, chart)
     title.paint(board)
     return board
 
@@ -114,14 +105,12 @@ def _paint_box(
     if faulty:
         style = styles.tainted(theme, style)
         lines.append(Text("✗", theme.fault.line, 13, bold=True))
-    card = Card(
-        f"iteration{stretch[0]}", style, tuple(CardRow((line,), _BOX - 16) for line in lines)
-    )
-    board.card(card._replace(style={**style, "height": f"{height / 72:.4f}"}), centre)
+    rows = tuple(CardRow((line,), _BOX - 16) for line in lines)
+    board.card(Card(f"box{stretch[0]}", {**style, "height": f"{height / 72:.4f}"}, rows), centre)
 
 
 def _paint_links(
-    board: Artboard, series: list[Curve], iteration: int, span: tuple[float, float], top: float
+    board: Artboard, series: list[Trend], iteration: int, span: tuple[float, float], top: float
 ) -> None:
     """What passes between an iteration and the one before."""
     theme, (start, end) = board.theme, span

@@ -1,13 +1,15 @@
 """The tree of an `associative_scan`: which elements each level combines, and the way back."""
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....tracer import query
+from ....tracer.plain import count
 from ....tracer.recording import Recording
-from ....tracer.store import NONE, Column
+from ....tracer.store import NONE
 from ...text.words import number
 from ..choosing.catalogue import Picture
 from ..choosing.finding_index import FindingIndex
@@ -27,18 +29,9 @@ _LINE = 11
 _RADIUS = 9
 _MOST_TENSORS = 2
 
-Size = tuple[float | None, ...]
-"""For each of an element's first tensors: a scalar's own value, or else its norm. It is None where
-there is no gradient, or the elements were not kept."""
-
-
-class Sizes(NamedTuple):
-    """Each maps an element's position to its size."""
-
-    inputs: dict[int, Size]
-    joints: list[dict[int, Size]]
-    """What each level's combinations give."""
-    results: dict[int, Size]
+Sizes = dict[int, tuple[float | None, ...]]
+"""By an element's position, a number for each of its first tensors: a scalar's own value, or else
+its norm. It is None where there is no gradient, or the elements were not kept."""
 
 
 def tree(
@@ -53,8 +46,8 @@ def tree(
         y = top + _ROW * (index + 1)
         color, mark = (theme.fault.line, " ✗") if level.iteration in flagged else (theme.text, "")
         board.text(Text(f"iteration {index}{mark}", color, 11, bold=True), (MARGIN, y - 7))
-        pairs = f"{len(level.targets):,} {'pair' if len(level.targets) == 1 else 'pairs'}"
-        board.text(Text(f"{level.direction}, {pairs}", theme.muted, 10), (MARGIN, y + 8))
+        words = f"{level.direction}, {count(len(level.targets), 'pair')}"
+        board.text(Text(words, theme.muted, 10), (MARGIN, y + 8))
 
     left = _LABELS
     entries = [
@@ -65,8 +58,7 @@ def tree(
         name = "backward ↑" if backward else "forward ↓"
         board.text(Text(name, theme.text, 13, bold=True), (left - 8, heading.HEIGHT + 8))
         sizes = sizes_of(recording, picture.scope, shown, picture.pass_ if backward else NONE)
-        columns = [left + _PITCH * i for i in range(shown)]
-        _paint_network(board, levels, sizes, columns, top, backward)
+        _paint_network(board, levels, sizes, (left, top), backward)
         left += _PITCH * shown + 36
     if picture.pass_ != NONE:
         entries.insert(1, LegendEntry("split a gradient between them", _joint(theme, True)))
@@ -82,17 +74,11 @@ def tree(
     return board
 
 
-def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> Sizes:
-    """Of the first elements. With a pass, of their gradients: for the inputs, the scan's share."""
+def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> list[Sizes]:
+    """Of the first inputs, of what each level makes of them, and of the results. With a pass, of
+    their gradients, which for the inputs is only the scan's own share."""
 
-    def read(values: list[int], rows: dict[int, int], is_input: bool = False) -> dict[int, Size]:
-        arrays = [elements(value, is_input) for value in values[:_MOST_TENSORS]]
-        return {
-            position: tuple(None if array is None else _size(array[row]) for array in arrays)
-            for position, row in rows.items()
-        }
-
-    def elements(value: int, is_input: bool) -> Column | None:
+    def elements(value: int, is_input: bool) -> NDArray[Any] | None:
         if pass_ == NONE:
             return recording.array(value)
         if is_input:
@@ -101,16 +87,22 @@ def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> 
             gradient = query.gradient(recording, value, pass_)
         return gradient.array(recording) if gradient else None
 
+    def read(values: list[int], rows: dict[int, int], is_input: bool = False) -> Sizes:
+        arrays = [elements(value, is_input) for value in values[:_MOST_TENSORS]]
+        return {at: tuple(_size(array, row) for array in arrays) for at, row in rows.items()}
+
     levels, every = query.levels(recording, loop), {row: row for row in range(shown)}
-    joints = [
+    joints = (
         read(level.made, {at: level.row_of(at) for at in level.targets[:shown] if at < shown})
         for level in levels
-    ]
-    return Sizes(read(levels[0].taken, every, True), joints, read(levels[-1].made, every))
+    )
+    return [read(levels[0].taken, every, True), *joints, read(levels[-1].made, every)]
 
 
-def _size(tensor: Column) -> float:
-    if tensor.size == 1 and not np.iscomplexobj(tensor):
+def _size(array: NDArray[Any] | None, row: int) -> float | None:
+    if array is None:
+        return None
+    if (tensor := array[row]).size == 1 and not np.iscomplexobj(tensor):
         return float(tensor.item())
     return float(np.hypot.reduce(np.abs(tensor).astype(float).ravel(), initial=0))
 
@@ -120,35 +112,31 @@ def _joint(theme: Theme, backward: bool) -> Style:
 
 
 def _paint_network(
-    board: Artboard,
-    levels: list[query.Level],
-    sizes: Sizes,
-    columns: list[int],
-    top: float,
-    backward: bool,
+    board: Artboard, levels: list[query.Level], sizes: list[Sizes], corner: Point, backward: bool
 ) -> None:
     def connect(above: Point, below: Point, style: Style) -> None:
         start, end = (below, above) if backward else (above, below)
         board.arrow(start, end, style)
 
-    def write(size: Size, x: float, y: float, centred: bool = True) -> None:
+    def write(size: tuple[float | None, ...], x: float, y: float, centred: bool = True) -> None:
         for line, value in enumerate(size):
             ink = theme.gradient.line if backward else theme.text
             ink = ink if math.isfinite(value or 0) else theme.fault.line
             text = Text("–" if value is None else number(value), ink, 9)
             board.text(text, (x - centred * text.width / 2, y + _LINE * line))
 
-    theme = board.theme
+    theme, (left, top), (inputs, *made, results) = board.theme, corner, sizes
+    columns = [left + _PITCH * element for element in inputs]
     wire = {"color": (theme.gradient if backward else theme.forward).line, "penwidth": "0.8"}
     bottom = top + _ROW * (len(levels) + 0.7)
     for element, x in enumerate(columns):
         board.text(Text(str(element), theme.muted, 10), (x, top - 30), "center")
-        write(sizes.inputs[element], x, top - 16)
+        write(inputs[element], x, top - 16)
         connect((x, top + 4), (x, bottom), wire)
-        write(sizes.results[element], x, bottom + 10)
+        write(results[element], x, bottom + 10)
         words = f"0–{element}" if element else "0"
         board.text(Text(words, theme.muted, 10), (x, bottom + 36), "center")
-    for index, (level, joints) in enumerate(zip(levels, sizes.joints, strict=True)):
+    for index, (level, joints) in enumerate(zip(levels, made, strict=True)):
         y = top + _ROW * (index + 1)
         for target, size in joints.items():
             x, style = columns[target], _joint(theme, backward)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..choosing.catalogue import Picture
-from ..figures.compose import Figure, loose, placed
+from ..figures.compose import Figure
+from ..graphviz.artboard import Artboard
 from ..graphviz.placement import Placer
 from ..graphviz.renderer import Renderer, RenderError, TooSlow
 
@@ -23,17 +24,11 @@ class Painted(NamedTuple):
         return self.content[self.content.index(b"<svg") :].decode()
 
 
-class Problem(NamedTuple):
-    cause: str
-    advice: str
-
-
 class FigureEncoder:
     def __init__(self, format: str, layout_seconds: float) -> None:
-        self.problems: list[Problem] = []
-        """One for each reason why DOT came instead."""
+        self.problems: dict[str, tuple[str, str]] = {}
+        """Why DOT came instead, and what to do about it: once for each of Graphviz's errors."""
         self._format, self._seconds = format, layout_seconds
-        self._reported: set[str] = set()
 
     def paint(self, figures: Iterable[tuple[Picture, Figure]]) -> Iterator[Painted]:
         renderer = self._renderer()
@@ -44,7 +39,8 @@ class FigureEncoder:
         batch: dict[Picture, tuple[Figure, str]] = {}
         for picture, figure in figures:
             try:
-                batch[picture] = figure, placed(figure, placer, bitmap=self._format == "png")
+                board = figure if isinstance(figure, Artboard) else figure.board(placer)
+                batch[picture] = figure, board.source(bitmap=self._format == "png")
             except RenderError as error:
                 yield self._given_up(picture, figure, error)
             if len(batch) == _BATCH:
@@ -58,7 +54,7 @@ class FigureEncoder:
             return None if self._format == "dot" else Renderer(self._format, self._seconds)
         except RenderError as error:
             advice = "install Graphviz (`apt install graphviz`, `brew install graphviz`)"
-            self.problems.append(Problem(f"cannot draw {self._format} here ({error})", advice))
+            self.problems[str(error)] = f"cannot draw {self._format} here ({error})", advice
             return None
 
     def _together(
@@ -73,14 +69,13 @@ class FigureEncoder:
         return [Painted(picture, figure, self._format, data) for picture, figure, data in jobs]
 
     def _given_up(self, picture: Picture, figure: Figure, error: RenderError) -> Painted:
-        if str(error) not in self._reported:
-            self._reported.add(str(error))
-            advice = "draw less with --depth 0, --loop or --view"
-            if isinstance(error, TooSlow):
-                advice += ", or wait longer with --layout-seconds"
-            self.problems.append(Problem(f"cannot draw {picture.path} ({error})", advice))
+        advice = "draw less with --depth 0, --loop or --view"
+        if isinstance(error, TooSlow):
+            advice += ", or wait longer with --layout-seconds"
+        self.problems.setdefault(str(error), (f"cannot draw {picture.path} ({error})", advice))
         return _as_dot(picture, figure)
 
 
 def _as_dot(picture: Picture, figure: Figure) -> Painted:
-    return Painted(picture, figure, "dot", loose(figure).encode())
+    source = figure.source() if isinstance(figure, Artboard) else figure.loose()
+    return Painted(picture, figure, "dot", source.encode())

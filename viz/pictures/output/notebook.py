@@ -52,7 +52,6 @@ def graph_svg(graph: "Graph") -> str | None:
 def _svg(figure: Figure) -> str | None:
     encoder = FigureEncoder("svg", _LAYOUT_SECONDS)
     (painted,) = encoder.paint([(Picture(_NAME, "forward", 0), figure)])
-    if encoder.problems:
-        warnings.warn(f"gradwalk: {encoder.problems[0].cause}", stacklevel=1)
-        return None
-    return painted.svg
+    for cause, _ in encoder.problems.values():
+        warnings.warn(f"gradwalk: {cause}", stacklevel=1)
+    return None if encoder.problems else painted.svg

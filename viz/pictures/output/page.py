@@ -18,7 +18,7 @@ from ...text.words import number, plain
 from ..choosing.finding_index import FindingIndex, place_of
 from ..disclosure.policy import Disclosure
 from ..figures.graph import GraphFigure
-from ..parts.curves import Curve, carry_series, sampled, training_series
+from ..parts.chart import Trend, carry_series, sampled, training_series
 from ..parts.heading import run_name
 from ..theme import Theme
 from .encoder import Painted
@@ -125,7 +125,7 @@ def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
     ]
 
 
-def _by_iteration(recording: Recording, loop: int) -> list[Curve]:
+def _by_iteration(recording: Recording, loop: int) -> list[Trend]:
     """The training steps of a loop in which each iteration is one."""
     series = training_series(recording, loop)
     return [one for one in series if len(one.norms) == query.trip_count(recording, loop)]
