@@ -90,6 +90,9 @@ class Manners:
         else:
             carries.returned = self._runner.results.get(key)
         result = self._zeros.finish(carries.as_returned(result), copy=no_trips)
+        if no_trips:
+            return result
+        # To differentiate, PyTorch stacks the carries of all trips, and so loses their strides.
         return map_tensors(lambda t: t.contiguous() if t.requires_grad else t, result)
 
     def scan(

@@ -10,6 +10,8 @@ import torch
 
 from ..torch_private import next_sequence_number
 
+with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
+
 
 def made_since(tensor: torch.Tensor, node_number: int) -> bool:
     """Autograd numbers the nodes that a thread makes in rising order."""

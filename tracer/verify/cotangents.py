@@ -70,7 +70,8 @@ class CotangentWatch:
 
     def _finish(self, number: int) -> None:
         if arrival := self._passes.pop(number, None):
-            self._arrived(arrival)
+            with unseen(self._recorder):
+                self._arrived(arrival)
 
 
 def _hooked(

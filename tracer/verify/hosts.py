@@ -1,4 +1,7 @@
-"""Where the script's code runs again: in a fork, or, if the user insists, in the live process."""
+"""Where the script's code runs again: in a fork, or, if the user insists, in the live process.
+
+A host is made and asked inside `unseen`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +13,7 @@ import torch
 
 from ...core.observer import observing
 from ...core.taping.handler import handling
+from ...core.torch_private import without_torch_function
 from .. import torch_private
 from ..recorder import Recorder
 from . import autograd_private, evidence
@@ -20,8 +24,8 @@ from .result import NoSafeWayError, UnverifiableError
 
 @contextmanager
 def unseen(recorder: Recorder) -> Iterator[None]:
-    """Neither the recorder, nor core, nor a mode of the user's sees what runs inside."""
-    with recorder.hidden(), torch_private.dispatch_modes_removed():
+    """Neither the recorder nor the user's modes and subclasses see what runs inside."""
+    with recorder.hidden(), torch_private.dispatch_modes_removed(), without_torch_function():
         yield
 
 
@@ -30,7 +34,6 @@ class LiveHost(Generic[Subject]):
     """Answers about `subject` in this process, and puts back only the random generators."""
 
     subject: Subject
-    recorder: Recorder
     devices: set[torch.device]
 
     def ask(self, question: Callable[[Subject], Answer]) -> Answer:
@@ -43,7 +46,7 @@ class LiveHost(Generic[Subject]):
 
     def answer(self, question: Callable[[Subject], Answer]) -> Answer:
         with (
-            unseen(self.recorder),
+            autograd_private.with_torch_function(),  # It is part of what the script computes.
             observing(None),
             handling(None),
             autograd_private.saved_tensors_hooks_removed(),
@@ -65,15 +68,10 @@ class ForkedHost(Generic[Subject]):
     def __init__(self, live: LiveHost[Subject]) -> None:
         if devices := {device.type for device in live.devices} - {"cpu", "meta"}:
             raise NoSafeWayError(f"a copy of the process cannot use {min(devices)}")
-        self._recorder, self._fork = live.recorder, Fork(live)
+        self._fork = Fork(live)
 
     def ask(self, question: Callable[[Subject], Answer], may_idle: bool = False) -> Answer:
-        try:
-            with unseen(self._recorder):  # Pickling a tensor runs operators.
-                return self._fork.ask(partial(LiveHost.answer, question=question), may_idle)
-        except BaseException:
-            self.close()
-            raise
+        return self._fork.ask(partial(LiveHost.answer, question=question), may_idle)
 
     def close(self) -> None:
         self._fork.close()

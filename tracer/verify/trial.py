@@ -13,7 +13,7 @@ from ..recorder import Recorder
 from ..store import Verdict
 from .cotangents import Arrival, CotangentWatch
 from .examination import Examination, Opening
-from .hosts import ForkedHost, Host, LiveHost, unseen
+from .hosts import ForkedHost, Host, LiveHost
 from .replicas import ScriptCall, output_leaves
 from .result import NoSafeWayError, Result, UnverifiableError, unverified
 
@@ -63,9 +63,8 @@ class Trial:
     def _open(self, call: ScriptCall, outputs: int, insists: bool) -> Opening:
         if call.compiles:
             # As PyTorch's own operator would. Otherwise each fork would take seconds over it.
-            with unseen(self._recorder):
-                import_module("torch._dynamo")
-        live = LiveHost(Examination(call, outputs), self._recorder, call.random_state.devices)
+            import_module("torch._dynamo")
+        live = LiveHost(Examination(call, outputs), call.random_state.devices)
         try:
             self._host = ForkedHost(live)
             opening = self._host.ask(Examination.compare_forward)
@@ -75,6 +74,7 @@ class Trial:
         except NoSafeWayError:
             if not insists:
                 raise
+        self.close()
         self._host = live
         return live.ask(Examination.compare_forward)
 
@@ -100,11 +100,10 @@ class Trial:
         assert self._host is not None
         gradients = [arrival.gradients.get(slot) for slot in range(len(inputs))]
         again = any(gradient is not None and gradient.requires_grad for gradient in gradients)
-        with unseen(self._recorder):
-            copies = {
-                slot: cotangent.detach().clone().requires_grad_(cotangent.requires_grad)
-                for slot, cotangent in arrival.cotangents.items()
-            }
+        copies = {
+            slot: cotangent.detach().clone().requires_grad_(cotangent.requires_grad)
+            for slot, cotangent in arrival.cotangents.items()
+        }
         # An input that could not be listened to counts as asked for.
         reached = {*arrival.gradients, *(at for at, tensor in enumerate(inputs) if tensor is None)}
         question = partial(
@@ -137,7 +136,7 @@ class Trial:
             unverified(self._name, error).write_to(self._verdict)
             self.is_final = isinstance(error, NoSafeWayError)
             self.close()
-        except BaseException:  # Such as Ctrl-C, which the script may catch. The host is gone.
+        except BaseException:  # Such as Ctrl-C, which the script may catch. An answer is half read.
             self.close()
             raise
 

@@ -19,7 +19,7 @@ from .hosts import ForkedHost, LiveHost, unseen
 from .random_state import RandomState
 from .replicas import ScriptCall
 from .result import NoSafeWayError, Result, UnverifiableError, unverified
-from .situations import SituationObserver
+from .situations import Situation, SituationObserver
 from .trial import Trial
 
 _MOST_TRIALS = 4
@@ -42,18 +42,21 @@ class Verifier:
     def function_called(self, cls: type, args: tuple[Any, ...]) -> None:
         """The recorder's `on_function`. A backward may be wrong for only some inputs, so calls
         1, 2, 4, 8 … of each call site are verified."""
+        if self._recorder.active and _can_be_rerun(cls):
+            verdict = self._new_verdict(cls.__name__)
+            with unseen(self._recorder):
+                self._consider_function(cls, args, verdict)
+
+    def _consider_function(self, cls: type, args: tuple[Any, ...], verdict: Verdict) -> None:
         needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        if not any(needs) or not self._recorder.active or not _can_be_rerun(cls):
-            return
-        verdict = self._new_verdict(cls.__name__)
         # A class that is defined inside a function is a new one at each call.
         key = cls.__module__, cls.__qualname__, verdict.site, needs
         self._calls[key] += 1
         earlier = self._function_verdicts.get(key)
-        if self._calls[key].bit_count() > 1 or key in self._settled:
+        if not any(needs) or self._calls[key].bit_count() > 1 or key in self._settled:
             return
         try:
-            result = self._verify(LiveHost(FunctionCall(cls, args), self._recorder, _devices(args)))
+            result = self._verify(LiveHost(FunctionCall(cls, args), _devices(args)))
         except UnverifiableError as error:
             result = unverified(cls.__name__, error)
             if isinstance(error, NoSafeWayError):
@@ -90,8 +93,15 @@ class Verifier:
                 outputs = ours(args, kwargs)
         finally:
             self._in_operator = False
-        needs = tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs, outputs)))
-        keys = [(verdict.site, needs, situation) for situation in watcher.situations]
+        with unseen(self._recorder):
+            self._consider_operator(call, outputs, watcher.situations, verdict)
+        return outputs
+
+    def _consider_operator(
+        self, call: ScriptCall, outputs: Any, situations: set[Situation], verdict: Verdict
+    ) -> None:
+        needs = tuple(t.requires_grad for t in tensors_in((call.args, call.kwargs, outputs)))
+        keys = [(verdict.site, needs, situation) for situation in situations]
         callers = running_lines()
         if new := [key for key in keys if self._is_due(key, callers)]:
             self._recorder.add_verdict(verdict)
@@ -100,7 +110,6 @@ class Verifier:
             trial = Trial(self._recorder, call, outputs, verdict, self._insists)
             for key in new:
                 self._trials[key].append((callers, trial))
-        return outputs
 
     def close(self) -> None:
         for trial in self._all_trials():
@@ -123,7 +132,8 @@ class Verifier:
 
     def _new_verdict(self, op: str) -> Verdict:
         here = self._recorder.here()
-        return Verdict("unverified", op, here.site, list(here.within), here.step, "")
+        message = f"{op} could not be verified: verification was interrupted"
+        return Verdict("unverified", op, here.site, list(here.within), here.step, message)
 
     def _is_due(self, key: Hashable, callers: Hashable) -> bool:
         """A situation is tried again when it is reached from other lines, which may take other
@@ -134,9 +144,11 @@ class Verifier:
         return all(trial.passed_over for earlier, trial in trials if earlier == callers)
 
 
-def _can_be_rerun(cls: type) -> bool:
+def _can_be_rerun(cls: Any) -> bool:
+    has_no_backward = cls.backward is cls.vjp is torch.autograd.Function.backward
     return not (
-        cls.__module__.startswith(("torch.", "gradwalk."))
+        has_no_backward
+        or cls.__module__.startswith(("torch.", "gradwalk."))
         or torch.is_inference_mode_enabled()
         or torch_private.is_transforming()
         or torch_private.is_tracing()

@@ -169,9 +169,10 @@ def a_while_loop_with_no_trips_copies_unless_its_test_is_a_constant():
 
 
 @program
-def a_trained_while_loop_gives_contiguous_results():
+def a_trained_while_loop_gives_contiguous_results_unless_it_makes_no_trips():
     x = torch.rand(2, 3, requires_grad=True).t()
-    return ops.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, x * 2), (ZERO, x))[1].view(-1)
+    loop = partial(ops.while_loop, lambda i, _: i < 2, lambda i, x: (i + 1, x * 2))
+    return [loop((ZERO + start, x))[1].stride() for start in (0, 2)]
 
 
 @program

@@ -202,3 +202,14 @@ def test_a_gain_that_starts_at_one_does_not_pass_for_the_identity():
         """
     )
     assert verdict.kind == "wrong_backward"
+
+
+def test_a_function_with_no_backward_gets_no_verdict():
+    source = """
+        import torch
+        class ForExport(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+        ForExport.apply(torch.ones(2, requires_grad=True))
+        """
+    run = record_source(source, verify="auto").run
+    assert (run.ending.kind, run.verdicts) == ("finished", [])

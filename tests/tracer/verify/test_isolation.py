@@ -263,6 +263,28 @@ def test_a_script_goes_on_after_a_timeout_of_its_own_during_verification(monkeyp
     assert script["w"].grad == 24
 
 
+def test_a_function_mode_of_the_scripts_sees_the_same_calls_and_holds_in_the_copy():
+    source = """
+        import torch
+        class Log(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                seen.append(function.__name__)
+                return {torch.tan: torch.sin}.get(function, function)(*args, **kwargs or {})
+        class Sine(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: torch.tan(vars(ctx).setdefault("x", x)))
+            backward = staticmethod(lambda ctx, g: g * ctx.x.cos())
+        seen, x = [], torch.ones(2, requires_grad=True)
+        with Log():
+            y = Sine.apply(x)
+            scan = torch._higher_order_ops.associative_scan
+            scan(torch.mul, y, 0, combine_mode="generic").sum().backward()
+        print(seen)
+        """
+    runs = [record_source(source, verify=verify).run for verify in (False, False, "auto")]
+    assert [verdict.kind for verdict in runs[2].verdicts] == ["verified", "verified"]
+    assert runs[2].output == runs[1].output  # The first run also fills core's caches.
+
+
 def test_a_copy_starts_from_the_scripts_random_state():
     setup = "import random; random.seed(1); first = random.Random(1).random()"
     verdict, _ = square(setup, "assert random.random() == first", "")
