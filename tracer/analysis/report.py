@@ -66,8 +66,9 @@ class FindingText:
             self.pieces.append((plain(text), ""))
 
     def _line(self, *pieces: tuple[str, Emphasis]) -> None:
-        self.pieces += [("\n", "")] if self.pieces else []
-        self.pieces += [(plain(text), emphasis) for text, emphasis in pieces]
+        if self.pieces:
+            self.pieces.append(("\n", ""))
+        self.pieces.extend((plain(text), emphasis) for text, emphasis in pieces)
 
     def _wrap(self, text: str, emphasis: Emphasis, indent: int) -> None:
         """Goes on with the last line."""

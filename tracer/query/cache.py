@@ -1,6 +1,5 @@
 """The one cache. It lies on the recording, so that both are freed together."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -10,6 +9,7 @@ from ..store import Store
 Question = TypeVar("Question", bound=Callable[..., Any])
 
 _MOST_ANSWERS = 256
+_UNKNOWN = object()
 
 
 def cached(question: Question) -> Question:
@@ -17,11 +17,9 @@ def cached(question: Question) -> Question:
 
     @wraps(question)
     def ask(recording: Store, *arguments: Any) -> Any:
-        answers = recording.answers.setdefault(question, OrderedDict())
+        answers = recording.answers[question]
         # Taken out and put back, which is safe while the UI's threads ask at once.
-        try:
-            answer = answers.pop(arguments)
-        except KeyError:
+        if (answer := answers.pop(arguments, _UNKNOWN)) is _UNKNOWN:
             answer = question(recording, *arguments)
         answers[arguments] = answer
         if len(answers) > _MOST_ANSWERS:

@@ -21,6 +21,7 @@ from ..store import (
 from .cache import cached
 from .scanning import StepRange, distinct, has, has_text, inside, operand_rows
 
+_OUTPUT, _SAVED = OperandFlag.OUTPUT.value, OperandFlag.SAVED.value
 _MOST_SUMMED = 2_000
 _MOST_SUMMED_ELEMENTS = 1 << 26
 
@@ -46,10 +47,13 @@ class Fault(IntEnum):
 def operands(recording: Store, step: int) -> Operands:
     table = recording.tables.operands
     rows = rows_of(table.step, step, step + 1)
-    values, flags = table.value[rows], table.flags[rows]
-    made = has(flags, OperandFlag.OUTPUT)
-    chosen = values[~made], values[made], values[has(flags, OperandFlag.SAVED)]
-    return Operands(*(column.tolist() for column in chosen))
+    # A chain asks this of a million steps, and NumPy is slow over so few rows.
+    found = Operands([], [], [])
+    for value, flags in zip(table.value[rows].tolist(), table.flags[rows].tolist(), strict=True):
+        (found.outputs if flags & _OUTPUT else found.inputs).append(value)
+        if flags & _SAVED:
+            found.saved.append(value)
+    return found
 
 
 def inputs_of(recording: Store, value: int) -> list[int]:

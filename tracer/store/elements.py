@@ -22,15 +22,16 @@ ITEM_SIZES = {
     "complex128": 16,
 }
 """The dtypes whose elements are kept."""
+_RAW = {size: np.dtype(f"V{size}") for size in ITEM_SIZES.values()}
 
 
 def _copy_bits(blob: NDArray[np.uint8], offset: int, type_: TensorType) -> NDArray[Any]:
     size = ITEM_SIZES[type_.dtype]
-    if type_.size == 0:
-        return np.empty(type_.shape, f"V{size}")
+    if 0 in type_.shape:
+        return np.empty(type_.shape, _RAW[size])
     strides = [stride * size for stride in type_.strides]
     # Unlike as_strided, this constructor refuses to reach beyond the buffer.
-    return np.ndarray(type_.shape, f"V{size}", blob, offset * size, strides).copy(order="C")
+    return np.ndarray(type_.shape, _RAW[size], blob, offset * size, strides).copy(order="C")
 
 
 def read_tensor(blob: NDArray[np.uint8], offset: int, type_: TensorType) -> "Tensor":

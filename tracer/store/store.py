@@ -1,6 +1,7 @@
 """A recorded run as plain columns, with its rows decoded and indexed."""
 
 import json
+from collections import OrderedDict, defaultdict
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,11 @@ def decode_type(text: str) -> TensorType:
     return TensorType(dtype, tuple(shape), tuple(strides), device)
 
 
+@lru_cache(maxsize=4096)
+def _decode_arguments(text: str) -> dict[str, Any]:
+    return json.loads(text or "{}")
+
+
 class Index:
     """The rows in which a column holds a given id, in order."""
 
@@ -71,7 +77,7 @@ class Store:
         self.texts = texts
         self.blobs = blobs
         self.run = run
-        self.answers: dict[Any, Any] = {}
+        self.answers: defaultdict[Any, OrderedDict[Any, Any]] = defaultdict(OrderedDict)
         """The query layer's one cache."""
 
     def __len__(self) -> int:
@@ -136,7 +142,7 @@ class Store:
         return self.text(self.tables.steps.op.item(step))
 
     def arguments(self, step: int) -> dict[str, Any]:
-        return json.loads(self.text(self.tables.steps.arguments.item(step)) or "{}")
+        return dict(_decode_arguments(self.text(self.tables.steps.arguments.item(step))))
 
     def stack(self, step: int) -> tuple[Site, ...]:
         return decode_stack(self.text(self.tables.steps.stack.item(step)))
@@ -145,7 +151,7 @@ class Store:
         return self.tables.steps.scope.item(step)
 
     def has(self, step: int, flag: StepFlag) -> bool:
-        return bool(self.tables.steps.flags.item(step) & flag.value)
+        return bool(self.tables.steps.flags.item(step) & int(flag))
 
     def kind(self, scope: int) -> ScopeKind:
         return _KINDS[self.tables.scopes.kind.item(scope)]
@@ -158,7 +164,7 @@ class Store:
         return self.tables.values.content.item(value)
 
     def is_flagged(self, value: int, flag: ValueFlag) -> bool:
-        return bool(self.tables.values.flags.item(value) & flag.value)
+        return bool(self.tables.values.flags.item(value) & int(flag))
 
     def type(self, value: int) -> TensorType:
         content = self.tables.values.content.item(value)
@@ -271,11 +277,10 @@ class Store:
         )
 
     def _locate(self, value: int) -> tuple[NDArray[np.uint8], int, TensorType] | None:
-        contents = self.tables.contents
-        row = self.tables.values.content[value]
-        if contents.blob[row] == NONE:
+        contents, row = self.tables.contents, self.content(value)
+        if (blob := contents.blob.item(row)) == NONE:
             return None
-        return self.blobs[int(contents.blob[row])], int(contents.offset[row]), self.type(value)
+        return self.blobs[blob], contents.offset.item(row), self.type(value)
 
     @cached_property
     def _scopes_by_parent(self) -> Index:

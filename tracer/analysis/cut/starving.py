@@ -78,7 +78,7 @@ def _comes_from(recording: Store, leaf: int, is_trained: Column) -> bool:
 
 def _filled_in(recording: Store) -> Column:
     """Which values are zeros that a control-flow call filled in, or come from those alone."""
-    steps, operands, values, scopes = query.arrays_of(recording)
+    steps, operands, values, _ = query.arrays_of(recording)
     filled, losses = np.zeros(len(values), bool), query.loss_ports(recording)
     events = np.flatnonzero(steps.of({Event.ZEROS}) & steps.has(StepFlag.BACKWARD))
     passes = query.passes_at(recording, events)
@@ -86,7 +86,8 @@ def _filled_in(recording: Store) -> Column:
         own = (query.operands(recording, step).outputs for step in events[passes == pass_].tolist())
         bits = {value: _FROM_ZEROS for outputs in own for value in outputs}
         bits |= dict.fromkeys(losses.value[losses.scope == pass_].tolist(), _FROM_SEED)
-        bits = operands.spread(bits, operands.within(scopes.first[pass_], scopes.stop[pass_]))
+        scope = recording.scope(pass_)
+        bits = operands.spread(bits, operands.within(scope.first, scope.stop))
         filled[[value for value, sources in bits.items() if sources == _FROM_ZEROS]] = True
     # A gradient that went through NumPy shows no way from a seed, but it is not zero.
     return filled & ~(values.norm > 0)

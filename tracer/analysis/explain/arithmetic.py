@@ -39,7 +39,7 @@ _FORMULAS = {
 
 
 def spell(number: Any) -> str:
-    if isinstance(number, np.generic | np.ndarray):
+    if isinstance(number, (np.generic, np.ndarray)):
         number = number.item()
     if isinstance(number, int):
         return str(number)
@@ -74,7 +74,7 @@ def _pointwise(call: Producer, operands: dict[str, NDArray[Any]]) -> str:
         name: operands.get(name, given)
         for name, given in call.arguments.items()
         if name in operands
-        or (isinstance(given, int | float | complex) and not _is_switch(name, given))
+        or (isinstance(given, (int, float, complex)) and not _is_switch(name, given))
     }
     words = defaultdict(lambda: "?", {name: spell(number) for name, number in numbers.items()})
     if call.family not in _FORMULAS:
@@ -119,7 +119,9 @@ def _notable(numbers: NDArray[Any], count: int = _SHOWN) -> list[int]:
     if numbers.size <= count:
         return list(range(numbers.size))
     flat = numbers.reshape(-1)
-    marks = (np.isnan(flat), flat == np.inf, flat == -np.inf)
+    if (nans := np.isnan(flat)).all():
+        return list(range(count))
+    marks = (nans, flat == np.inf, flat == -np.inf)
     first = [at for mark in marks if mark[at := int(mark.argmax())]]
     sizes = np.fmin(np.abs(flat).astype(np.float64), np.inf)  # A NaN counts as inf.
     largest = (-sizes).argpartition(count)[:count].tolist()

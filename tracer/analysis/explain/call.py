@@ -17,6 +17,9 @@ class ProcessGroup(NamedTuple):
     """Of the recorded process within the group."""
 
 
+_ENCODED = {"float": float, "complex": complex, "rank": ProcessGroup, "torch": str}
+
+
 class Producer:
     """The step that made `value`. Of an operator over lists, only that value's share is seen."""
 
@@ -33,13 +36,12 @@ class Producer:
         self.arguments = {name: self._decode(item) for name, item in raw.items()}
         if self.arguments.pop("out", None) or is_over_lists:
             self.inputs = [value for name in self.arguments for value in self.values_in(name)]
+        named = self.arguments.items()
+        self.tensors = {name: item.value for name, item in named if type(item) is TensorArgument}
 
     def get(self, name: str, default: Any = None) -> Any:
         found = self.arguments.get(name)
         return default if found is None else found
-
-    def tensors(self) -> dict[str, int]:
-        return {n: a.value for n, a in self.arguments.items() if isinstance(a, TensorArgument)}
 
     def values_in(self, name: str) -> list[int]:
         """Of an argument, which may be a list of lists."""
@@ -55,15 +57,10 @@ class Producer:
         return item[self.slot % len(item)] if isinstance(item, list) and item else item
 
     def _decode(self, item: Any) -> Any:
-        match item:
-            case {"tensor": index}:
-                return TensorArgument(self.inputs[index])
-            case list():
-                return [self._decode(part) for part in item]
-            case {"float": text}:
-                return float(text)
-            case {"complex": text}:
-                return complex(text)
-            case {"rank": rank}:
-                return ProcessGroup(rank)
-        return item.get("torch") if isinstance(item, dict) else item
+        if isinstance(item, list):
+            return [self._decode(part) for part in item]
+        if not isinstance(item, dict):
+            return item
+        if "tensor" in item:
+            return TensorArgument(self.inputs[item["tensor"]])
+        return next((make(item[key]) for key, make in _ENCODED.items() if key in item), None)

@@ -4,6 +4,7 @@ import cmath
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..finding import ChainLink, Element
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
 from .call import Producer
+from .rearranging import element_at
 from .sources import Reading, Source, reading_of
 
 _LOOKAHEAD = 32
@@ -63,7 +65,7 @@ class Hop:
         self.op = recording.op(self.step) if self.step != NONE else ""
         self.family = query.family(self.op)
         self.number: Any = None
-        array = reader.arrays[self.value] if reader else recording.array(self.value)
+        array = reader._arrays[self.value] if reader else recording.array(self.value)
         if array is not None and array.size:
             if self.element is None:
                 self.element = _most_notable(array, wants_inf)
@@ -95,14 +97,11 @@ class Hop:
         return Reading("moved", []) if self.step == NONE else reading_of(self.call, self.element)
 
     @cached_property
-    def arrays(self) -> dict[int, NDArray[Any] | None]:
-        return {v: self.recording.array(v) for v in {s.value for s in self.reading.sources}}
-
-    @cached_property
     def parts(self) -> list[NDArray[Any] | None]:
         """The elements of each source, or None where they were dropped."""
-        arrays = ((source, self.arrays[source.value]) for source in self.reading.sources)
-        return [None if a is None else np.array(a[source.region]) for source, a in arrays]
+        sources = self.reading.sources
+        arrays = self._arrays = {v: self.recording.array(v) for v in {s.value for s in sources}}
+        return [None if (a := arrays[s.value]) is None else np.array(a[s.region]) for s in sources]
 
     @property
     def numbers(self) -> Numbers | None:
@@ -118,7 +117,7 @@ class Hop:
     def shed(self) -> None:
         """Frees all but what a link shows, since a chain may have a million hops."""
         _ = self.arithmetic
-        for name in ("call", "reading", "arrays", "parts"):
+        for name in ("call", "reading", "_arrays", "parts"):
             vars(self).pop(name, None)
 
     def operand(self, name: str) -> Any:
@@ -137,13 +136,12 @@ class Hop:
                 guessed = self.reading.kind == "unknown" and marks.sum() > 1
                 at = int(marks.argmax()) if part.ndim else 0
                 found.append(Lead(source.value, source.element(at, part), guessed))
-        return sorted(found, key=lambda lead: lead.value)
+        return sorted(found, key=itemgetter(0))
 
     def leads_by(self, marked: NDArray[Any]) -> list[Lead]:
         """The sources whose elements were dropped, and that are marked in a mask of all values."""
-        sources = zip(self.reading.sources, self.parts, strict=True)
-        found = [source for source, part in sources if part is None and marked[source.value]]
-        return [Lead(source.value, _single(source)) for source in found]
+        pairs = zip(self.reading.sources, self.parts, strict=True)
+        return [Lead(s.value, _single(s)) for s, part in pairs if part is None and marked[s.value]]
 
 
 def follow(recording: Store, lead: Lead, wants_inf: bool = False) -> Iterator[Hop]:
@@ -269,8 +267,7 @@ def _decisive_factor(factors: list[Any], result: Any) -> int:
 def _most_notable(array: NDArray[Any], wants_inf: bool) -> Element:
     tests = (np.isinf, np.isnan) if wants_inf else (np.isnan, np.isinf)
     marks = next((marks for test in tests if (marks := test(array)).any()), None)
-    position = (np.abs(array) if marks is None else marks).argmax()
-    return tuple(map(int, np.unravel_index(position, array.shape)))
+    return element_at(int((np.abs(array) if marks is None else marks).argmax()), array.shape)
 
 
 def links(hops: list[Hop]) -> list[ChainLink]:
@@ -285,8 +282,8 @@ def _remark(hop: Hop, cause: Hop | None) -> str:
         return "made outside the recording"
     if hop.family in families.UNINITIALISED:
         return "uninitialised memory"
-    if why := query.why_zero(hop.recording, hop.step):
-        return why
+    if hop.op == Event.ZEROS:
+        return query.why_zero(hop.recording, hop.step)
     if query.is_collective(hop.op):
         return "exchanged with other processes"
     if hop.is_nan and (cause is None or cause.is_inf):

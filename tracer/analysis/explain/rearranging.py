@@ -20,6 +20,15 @@ def broadcast(element: Element, shape: tuple[int, ...]) -> Element:
     return tuple(index if size > 1 else 0 for index, size in zip(tail, shape, strict=True))
 
 
+def element_at(position: int, shape: tuple[int, ...]) -> Element:
+    """As `np.unravel_index`, in plain integers and faster."""
+    element, position = (), int(position)
+    for size in reversed(shape):
+        position, index = divmod(position, size)
+        element = (index, *element)
+    return element
+
+
 def _first_shape(call: Producer) -> tuple[int, ...]:
     return call.recording.type(call.inputs[0]).shape
 
@@ -39,8 +48,10 @@ def _same(call: Producer, element: Element) -> Origin:
 def _reshaped(call: Producer, element: Element) -> Origin:
     if call.recording.type(call.inputs[0]).dtype != call.type.dtype:
         return None
-    position = np.ravel_multi_index(element, call.shape) if element else 0
-    return [(call.inputs[0], tuple(map(int, np.unravel_index(position, _first_shape(call)))))]
+    position = 0
+    for index, size in zip(element, call.shape, strict=True):
+        position = position * size + index
+    return [(call.inputs[0], element_at(position, _first_shape(call)))]
 
 
 def _permuted(call: Producer, element: Element) -> Origin:
@@ -157,7 +168,7 @@ def _indexed(call: Producer, element: Element) -> Origin:
     if call.family == "masked_select" and np.shape(key[0]) != shape:  # pyright: ignore
         return None
     position = np.arange(np.prod(shape, dtype=int)).reshape(shape)[tuple(key)][element]
-    return [(call.inputs[0], tuple(map(int, np.unravel_index(position, shape))))]
+    return [(call.inputs[0], element_at(position, shape))]
 
 
 MOVES: dict[str, Callable[[Producer, Element], Origin]] = {

@@ -12,7 +12,7 @@ from ...store import Event
 from ..finding import Element
 from . import families
 from .call import ProcessGroup, Producer, TensorArgument
-from .rearranging import MOVES, broadcast
+from .rearranging import MOVES, broadcast, element_at
 
 Region = tuple[int | slice, ...]
 _ALL = slice(0, None)
@@ -29,10 +29,8 @@ class Source(NamedTuple):
         """The element of the value that is `numbers.flat[position]`, `numbers` being the region."""
         if numbers.ndim == 0:
             return self.region  # pyright: ignore[reportReturnType]
-        within = iter(np.unravel_index(position, numbers.shape))
-        return tuple(
-            i.start + int(next(within)) if isinstance(i, slice) else i for i in self.region
-        )
+        within = iter(element_at(position, numbers.shape))
+        return tuple(i.start + next(within) if isinstance(i, slice) else i for i in self.region)
 
 
 class Reading(NamedTuple):
@@ -70,7 +68,7 @@ def _sent(call: Producer) -> list[int]:
 
 
 def _whole(call: Producer, value: int) -> Source:
-    name = next((name for name, found in call.tensors().items() if found == value), "")
+    name = next((name for name, found in call.tensors.items() if found == value), "")
     return Source(name, value, (_ALL,) * len(call.recording.type(value).shape))
 
 
@@ -86,15 +84,14 @@ def _moved(call: Producer, element: Element) -> Reading | None:
 
 
 def _pointwise(call: Producer, element: Element) -> Reading | None:
-    names = call.tensors()
-    if any(not _broadcasts(call.shape_of(name), call.shape) for name in names):
+    if any(not _broadcasts(call.shape_of(name), call.shape) for name in call.tensors):
         return None
-    return Reading("pointwise", [_at(call, name, element) for name in names])
+    return Reading("pointwise", [_at(call, name, element) for name in call.tensors])
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+    return shape == to or (len(shape) <= len(to) and all(n in (1, m) for n, m in pairs))
 
 
 def _copied(call: Producer, element: Element) -> Reading:
@@ -119,7 +116,7 @@ def _along(call: Producer, element: Element) -> Reading:
     dim = call.get("dim", 0) % max(len(element), 1)
     span = slice(0, element[dim] + 1) if element and call.family in families.CUMULATIVE else _ALL
     region = tuple(span if d == dim else index for d, index in enumerate(element))
-    return Reading("gathered", [Source(n, value, region) for n, value in call.tensors().items()])
+    return Reading("gathered", [Source(n, value, region) for n, value in call.tensors.items()])
 
 
 def _log_softmax(call: Producer, element: Element) -> Reading:
@@ -137,18 +134,17 @@ def _layer_norm(call: Producer, element: Element) -> Reading | None:
     row = (*element[:-count], *[_ALL] * count)
     sources = [
         Source(name, value, row) if call.shape_of(name) == call.shape else _at(call, name, element)
-        for name, value in call.tensors().items()
+        for name, value in call.tensors.items()
     ]
     return Reading("gathered", sources)
 
 
 def _product(call: Producer, element: Element) -> Reading:
-    *added, left, right = call.tensors()
+    *added, left, right = call.tensors
     is_matrix = len(call.shape_of(right)) > 1
     row = (*(element[:-1] if is_matrix else element), _ALL)
     column = (*element[:-2], _ALL, element[-1]) if is_matrix else (_ALL,)
-    tensors = call.tensors()
-    factors = [Source(left, tensors[left], row), Source(right, tensors[right], column)]
+    factors = [Source(left, call.tensors[left], row), Source(right, call.tensors[right], column)]
     # With beta 0 the added tensor is not read, and may well be uninitialised.
     return Reading(
         "product", factors + [_at(call, n, element) for n in added if call.get("beta", 1)]

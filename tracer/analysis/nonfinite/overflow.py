@@ -94,7 +94,7 @@ def _absorbed(recording: Store, step: int) -> list[Hop]:
     for value in query.operands(recording, step).outputs:
         call = Producer(recording, value)
         name = families.DIVISORS.get(call.family, "self")
-        operand = call.tensors().get(name, NONE)
+        operand = call.tensors.get(name, NONE)
         result, read = recording.array(value), None if operand == NONE else recording.array(operand)
         if result is None or read is None:
             continue

@@ -1,6 +1,5 @@
 """Follows each NaN or inf that did harm back to its birth."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, islice
@@ -13,7 +12,8 @@ from ..blame import blame, operator_at
 from ..explain import families
 from ..explain.arithmetic import spell
 from ..explain.chain import Hop, Lead, follow, links, nonfinite_leads
-from ..finding import Finding, Spot
+from ..explain.rearranging import element_at
+from ..finding import Element, Finding, Spot
 from .births import DIVERGED, Cause, cause_of, element_rows, is_mask, remedy_for, worked
 from .symptoms import Scaler, Symptom, symptoms
 
@@ -38,8 +38,7 @@ class _Tracing:
         # Writing a mask is no news.
         self.births = np.flatnonzero(query.births(recording) & ~self.steps.of(families.CONSTANTS))
         self.seen: set[tuple[int, int]] = set()
-        self.visits: Counter[int] = Counter()
-        self.followed: set[tuple[int, object]] = set()
+        self.followed: dict[int, tuple[Element | None, ...]] = {}
         self.findings: dict[object, Finding] = {}
         self.overflowed = False
 
@@ -87,10 +86,10 @@ class _Tracing:
         """The way to a birth, and whether it got there without joining an earlier way."""
         hops = []
         for hop in follow(self.recording, lead):
-            if (hop.value, hop.element) in self.followed or self.visits[hop.value] >= _VISITS:
+            earlier = self.followed.get(hop.value, ())
+            if hop.element in earlier or len(earlier) >= _VISITS:
                 return hops, False
-            self.followed.add((hop.value, hop.element))
-            self.visits[hop.value] += 1
+            self.followed[hop.value] = (*earlier, hop.element)
             hops.append(hop)
         return hops, True
 
@@ -119,8 +118,8 @@ def _starts(recording: Store, value: int) -> list[Lead]:
     array = recording.array(value)
     if array is None or array.size == 1:
         return [Lead(value)]
-    last = array.size - 1 - (~np.isfinite(array)).reshape(-1)[::-1].argmax()
-    return [Lead(value, tuple(map(int, np.unravel_index(last, array.shape)))), Lead(value)]
+    last = array.size - 1 - int((~np.isfinite(array)).reshape(-1)[::-1].argmax())
+    return [Lead(value, element_at(last, array.shape)), Lead(value)]
 
 
 def _is_scalar_sum(hop: Hop) -> bool:

@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 from ... import query
 from ...store import NONE, Column, OperandFlag, ScopeFlag, ScopeKind, StepFlag, Store, ValueFlag
 from ..blame import blame, blame_scope, line_of, name_of
@@ -83,9 +81,9 @@ def _carrier(
     rows = tracked & operands.is_input & is_old[operands.value] & is_later[operands.step]
     read, readers = operands.value[rows], operands.step[rows]
     # Of several, only those that lead to the operator that failed are to blame.
-    for row in np.sort(np.unique(read, return_index=True)[1])[:_MOST_CARRIERS]:
-        if _among(values.producer[operands.ancestors([read[row]], tracked)], failure.forward).any():
-            return int(read[row]), int(readers[row])
+    for value in query.distinct(read)[:_MOST_CARRIERS].tolist():
+        if _among(values.producer[operands.ancestors([value], tracked)], failure.forward).any():
+            return value, int(readers[read == value][0])
     return None
 
 
