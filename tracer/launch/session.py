@@ -68,7 +68,7 @@ class Session(ExitStack):
 
         from ..recorder import Recorder
         from ..standin.redirect import stand_in
-        from ..verify import Verifier
+        from ..verify.verifier import Verifier
         from .eager import compile_runs_eagerly
 
         run, ownership = self._run, self._ownership

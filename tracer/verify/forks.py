@@ -14,17 +14,15 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn
 
 import torch
 
 from ..patches import Patch
 from . import evidence, sandbox, scratch_files
+from .hosts import Answer, Examined, Host
 from .other_threads import activity, fork_while_they_rest
 from .result import NoSafeWayError, UnverifiableError
-
-Subject = TypeVar("Subject")
-Answer = TypeVar("Answer")
 
 _POLLS_A_SECOND = 4
 _LONGEST_SECONDS = 120
@@ -36,10 +34,12 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=lambda: vars(_forking).pop("prepare", bool)())
 
 
-class Fork(Generic[Subject]):
-    """A copy of the process that answers questions about its own copy of `subject`."""
+class Fork(Generic[Examined]):
+    """A copy of the process that answers questions as `host` would have at this moment."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, host: Host[Examined]) -> None:
+        if devices := {device.type for device in host.devices} - {"cpu", "meta"}:
+            raise NoSafeWayError(f"a copy of the process cannot use {min(devices)}")
         if not sandbox.is_available():
             raise NoSafeWayError("that takes Linux with libseccomp")
         self._parent = os.getpid()
@@ -54,11 +54,11 @@ class Fork(Generic[Subject]):
         finally:
             vars(_forking).clear()
         if not self._child:
-            _serve(subject, theirs, prepare)
+            _serve(host, theirs, prepare)
         theirs.close()
         self._socket.setblocking(True)
 
-    def ask(self, question: Callable[[Subject], Answer], may_idle: bool = False) -> Answer:
+    def ask(self, question: Callable[[Examined], Answer], may_idle: bool = False) -> Answer:
         """Both the question and the answer are pickled."""
         try:
             message = pickle.dumps(question)
@@ -142,7 +142,7 @@ def _pickled_answer(run: Callable[[], Any]) -> bytes:
         return pickle.dumps(_AnswerOrError(None, _RaisedInForkError(evidence.cause(error))))
 
 
-def _serve(subject: Any, connection: socket.socket, prepare: Callable[[], None]) -> NoReturn:
+def _serve(host: Host[Any], connection: socket.socket, prepare: Callable[[], None]) -> NoReturn:
     """Never returns into the script, and runs none of its exit handlers.
 
     `prepare` has run already. If it failed, it fails again here, and that is the answer.
@@ -151,7 +151,7 @@ def _serve(subject: Any, connection: socket.socket, prepare: Callable[[], None])
         questions = connection.makefile("rb")
         while questions.peek():
             connection.sendall(
-                _pickled_answer(lambda: prepare() or pickle.load(questions)(subject))
+                _pickled_answer(lambda: prepare() or host.answer(pickle.load(questions)))
             )
     finally:
         os._exit(0)

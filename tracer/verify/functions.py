@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core.taping.pytrees import parameter_names
 from .. import torch_private
 from ..standin.containers import map_tensors, tensors_in
+from ..store.run import Observation
 from . import evidence
 from .differences import (
     FLOAT64_TOLERANCE,
@@ -115,7 +116,7 @@ class _Check:
     judgement: Judgement
     is_identity: bool = False
     remedy: str = ""
-    evidence: list[list[str]] = field(default_factory=list)
+    evidence: list[Observation] = field(default_factory=list)
 
 
 class _Guard(torch_private.QuietDispatchMode):
@@ -214,30 +215,22 @@ class _FunctionAtPoint:
 
     def _evidence(
         self, name: str, claim: Tensor | None, slopes: Slopes, step: float
-    ) -> list[list[str]]:
+    ) -> list[Observation]:
         point = slopes.point
         if point.is_complex():
             return []
         measure = partial(slopes.partial_derivative, step=step)
-        rows = [["cotangent", evidence.elements(v)] for v in self._cotangents.values()]
         if point.numel() <= _MOST_PROBES:
+            rows = [(name, point), *(("cotangent", v) for v in self._cotangents.values())]
             measured = torch.tensor([measure(i) for i in range(point.numel())]).view(point.shape)
-            return [
-                [name, evidence.elements(point)],
-                *rows,
-                ["backward gives", evidence.elements(claim)],
-                ["finite differences", evidence.elements(measured)],
-            ]
-        claimed = widened(torch.zeros_like(point) if claim is None else claim)
-        index = self._worst_element(claimed, slopes, step)
-        return [
-            [f"{name}{evidence.position(point, index)}", evidence.elements(point.flatten()[index])],
-            [
-                "backward gives",
-                evidence.elements(claim if claim is None else claim.flatten()[index]),
-            ],
-            ["finite differences", evidence.elements(torch.tensor(measure(index)))],
-        ]
+        else:
+            claimed = widened(torch.zeros_like(point) if claim is None else claim)
+            index = self._worst_element(claimed, slopes, step)
+            rows = [(name + evidence.position(point, index), point.flatten()[index])]
+            claim = None if claim is None else claim.flatten()[index]
+            measured = torch.tensor(measure(index))
+        shown = *rows, ("backward gives", claim), ("finite differences", measured)
+        return [Observation(label, evidence.elements(tensor)) for label, tensor in shown]
 
     def _worst_element(self, claimed: Tensor, slopes: Slopes, step: float) -> int:
         """Bisects the elements, each time into the half with the larger error."""

@@ -1,13 +1,9 @@
-"""Where the script's code runs again: in a fork, or, if the user insists, in the live process.
-
-A host is made and asked inside `unseen`.
-"""
+"""Runs the script's code again in this process: a fork, or, if the user insists, the live one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Generic
+from typing import Generic, TypeVar
 
 import torch
 
@@ -17,9 +13,11 @@ from ...core.torch_private import without_torch_function
 from .. import torch_private
 from ..recorder import Recorder
 from . import autograd_private, evidence
-from .forks import Answer, Fork, Subject
 from .random_state import AllRandomStates
-from .result import NoSafeWayError, UnverifiableError
+from .result import UnverifiableError
+
+Examined = TypeVar("Examined")
+Answer = TypeVar("Answer")
 
 
 @contextmanager
@@ -30,13 +28,13 @@ def unseen(recorder: Recorder) -> Iterator[None]:
 
 
 @dataclass
-class LiveHost(Generic[Subject]):
-    """Answers about `subject` in this process, and puts back only the random generators."""
+class Host(Generic[Examined]):
+    """Answers about `subject`, and puts back only the random generators. Ask inside `unseen`."""
 
-    subject: Subject
+    subject: Examined
     devices: set[torch.device]
 
-    def ask(self, question: Callable[[Subject], Answer]) -> Answer:
+    def ask(self, question: Callable[[Examined], Answer]) -> Answer:
         try:
             return self.answer(question)
         except UnverifiableError:
@@ -44,7 +42,7 @@ class LiveHost(Generic[Subject]):
         except Exception as error:
             raise UnverifiableError(evidence.cause(error)) from None
 
-    def answer(self, question: Callable[[Subject], Answer]) -> Answer:
+    def answer(self, question: Callable[[Examined], Answer]) -> Answer:
         with (
             autograd_private.with_torch_function(),  # It is part of what the script computes.
             observing(None),
@@ -57,24 +55,3 @@ class LiveHost(Generic[Subject]):
                 return question(self.subject)
             finally:
                 states.restore()
-
-    def close(self) -> None:
-        pass
-
-
-class ForkedHost(Generic[Subject]):
-    """Answers in a confined copy of the process as it is now."""
-
-    def __init__(self, live: LiveHost[Subject]) -> None:
-        if devices := {device.type for device in live.devices} - {"cpu", "meta"}:
-            raise NoSafeWayError(f"a copy of the process cannot use {min(devices)}")
-        self._fork = Fork(live)
-
-    def ask(self, question: Callable[[Subject], Answer], may_idle: bool = False) -> Answer:
-        return self._fork.ask(partial(LiveHost.answer, question=question), may_idle)
-
-    def close(self) -> None:
-        self._fork.close()
-
-
-Host = LiveHost[Subject] | ForkedHost[Subject]

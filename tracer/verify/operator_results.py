@@ -3,6 +3,7 @@
 import torch
 
 from ..store import Phase
+from ..store.run import Observation
 from . import evidence
 from .comparison import Mismatch
 from .result import Result
@@ -28,14 +29,17 @@ def agreement(operator: str, order: int) -> Result:
 def mismatch(
     operator: str, order: int, differing: list[Mismatch], labels: list[str], redraws: bool = False
 ) -> Result:
-    rows = []
-    for slot, element, ours, theirs, _ in differing[:_MOST_SHOWN]:
-        rows.append([f"{labels[slot]}, right", evidence.elements(ours, element)])
-        rows.append([f"{labels[slot]}, PyTorch's", evidence.elements(theirs, element)])
+    rows = [
+        Observation(f"{labels[found.slot]}, {whose}", evidence.elements(tensor, found.element))
+        for found in differing[:_MOST_SHOWN]
+        for whose, tensor in (("right", found.ours), ("PyTorch's", found.theirs))
+    ]
     if order > 1:
-        rows.append(["shown", "only the share that flows back through the earlier gradient"])
+        rows.append(
+            Observation("shown", "only the share that flows back through the earlier gradient")
+        )
     if redraws:
-        rows.append(["cause", "its backward draws new random numbers"])
+        rows.append(Observation("cause", "its backward draws new random numbers"))
         remedy = "Draw the random numbers outside the operator and pass them in"
     elif order == 1 and any(found.nonfinite for found in differing):
         remedy = "Detach, inside the body, the outputs that the loss does not use"
@@ -59,7 +63,7 @@ def refusal(operator: str, error: BaseException, phase: Phase) -> Result:
         "torch_refusal",
         f"PyTorch's own {operator} refuses {what}, so the script fails without gradwalk",
         _or_replace(operator, remedy),
-        [[f"torch {torch.__version__} says", cause]],
+        [Observation(f"torch {torch.__version__} says", cause)],
         phase,
     )
 

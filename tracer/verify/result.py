@@ -19,7 +19,7 @@ class Result:
     kind: str
     message: str
     remedy: str = ""
-    evidence: list[list[str]] = field(default_factory=list)
+    evidence: list[Observation] = field(default_factory=list)
     phase: Phase = "backward"
 
     @property
@@ -28,8 +28,7 @@ class Result:
 
     def write_to(self, verdict: Verdict) -> None:
         verdict.kind, verdict.message = self.kind, self.message
-        evidence = [Observation(*row) for row in self.evidence]
-        verdict.details = VerdictDetails(self.remedy, evidence, self.phase)
+        verdict.details = VerdictDetails(self.remedy, self.evidence, self.phase)
 
 
 def unverified(name: str, error: UnverifiableError) -> Result:

@@ -13,7 +13,8 @@ from ..recorder import Recorder
 from ..store import Verdict
 from .cotangents import Arrival, CotangentWatch
 from .examination import Examination, Opening
-from .hosts import ForkedHost, Host, LiveHost
+from .forks import Fork
+from .hosts import Host
 from .replicas import ScriptCall, output_leaves
 from .result import NoSafeWayError, Result, UnverifiableError, unverified
 
@@ -32,7 +33,7 @@ class Trial:
         self._recorder, self._name = recorder, call.name
         self._passes, self._passes_before, self._stages = 0, recorder.passes_done, 0
         self._watches: list[CotangentWatch] = []
-        self._host: Host[Examination] | None = None
+        self._host: Host[Examination] | Fork[Examination] | None = None
         self._has_compared_gradients = False
         outputs, tensors = output_leaves(outputs), _living_tensors()
         with self._attempt():
@@ -56,7 +57,7 @@ class Trial:
         for watch in self._watches:
             watch.close()
         self._watches.clear()
-        if self._host:
+        if isinstance(self._host, Fork):
             self._host.close()
         self._host = None
 
@@ -64,9 +65,9 @@ class Trial:
         if call.compiles:
             # As PyTorch's own operator would. Otherwise each fork would take seconds over it.
             import_module("torch._dynamo")
-        live = LiveHost(Examination(call, outputs), call.random_state.devices)
+        live = Host(Examination(call, outputs), call.random_state.devices)
         try:
-            self._host = ForkedHost(live)
+            self._host = Fork(live)
             opening = self._host.ask(Examination.compare_forward)
             if insists:  # Later, it would be too late to start again in the live process.
                 self._host.ask(Examination.rehearse_backward)

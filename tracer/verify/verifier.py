@@ -14,8 +14,9 @@ from ..recorder import Recorder
 from ..standin.containers import tensors_in
 from ..standin.dry_run import running_lines
 from ..store import Verdict
+from .forks import Fork
 from .functions import FunctionCall
-from .hosts import ForkedHost, LiveHost, unseen
+from .hosts import Host, unseen
 from .random_state import RandomState
 from .replicas import ScriptCall
 from .result import NoSafeWayError, Result, UnverifiableError, unverified
@@ -56,7 +57,7 @@ class Verifier:
         if not any(needs) or self._calls[key].bit_count() > 1 or key in self._settled:
             return
         try:
-            result = self._verify(LiveHost(FunctionCall(cls, args), _devices(args)))
+            result = self._verify(Host(FunctionCall(cls, args), _devices(args)))
         except UnverifiableError as error:
             result = unverified(cls.__name__, error)
             if isinstance(error, NoSafeWayError):
@@ -118,13 +119,13 @@ class Verifier:
     def _all_trials(self) -> list[Trial]:
         return [trial for trials in self._trials.values() for _, trial in trials]
 
-    def _verify(self, live: LiveHost[FunctionCall]) -> Result:
+    def _verify(self, live: Host[FunctionCall]) -> Result:
         try:
-            with closing(ForkedHost(live)) as host:
-                if result := host.ask(FunctionCall.verify_if_stateless):
+            with closing(Fork(live)) as fork:
+                if result := fork.ask(FunctionCall.verify_if_stateless):
                     return result
-            with closing(ForkedHost(live)) as host:
-                return host.ask(FunctionCall.verify_in_forks, may_idle=True)
+            with closing(Fork(live)) as fork:
+                return fork.ask(FunctionCall.verify_in_forks, may_idle=True)
         except NoSafeWayError:
             if not self._insists:
                 raise
