@@ -24,13 +24,16 @@ def number_at(recording: Recording, place: Locator, aspect: str | None) -> str:
         raise TourError("a loop has no value: ask for .iterations or .residual_bytes")
     if place.operand is not None:
         return _written(recording, _operand(recording, place, place.operand, bool(aspect)))
-    if (value := locate(recording, place).value) == NONE:
+    step, value = locate(recording, place)
+    if value == NONE:
         raise TourError(f"the step at {place} makes no tensor")
     if not aspect:
         return _written(recording, [value])
-    by_pass = query.gradients(recording, value).items()
-    wholes = (whole.parts for pass_, whole in by_pass if is_chosen_pass(recording, pass_, place))
-    return _written(recording, next(wholes, ()))
+    for pass_, whole in query.gradients(recording, value).items():
+        # A weight that no update changed has the gradients of earlier iterations too.
+        if whole.step >= step and is_chosen_pass(recording, pass_, place):
+            return _written(recording, whole.parts)
+    return "None"
 
 
 def _of_loop(recording: Recording, place: Locator, aspect: str) -> str:

@@ -96,6 +96,17 @@ def test_a_name_means_what_it_means_to_find(tmp_path, number, text, expected):
     assert tour(tmp_path, written, MODEL).stops[0].text == expected
 
 
+def test_a_weight_that_is_never_updated_has_the_gradient_of_the_chosen_iteration(tmp_path):
+    script = """
+        import torch
+        w = torch.tensor(1.0, requires_grad=True)
+        for factor in (2, 5):
+            (w * factor).backward()
+    """
+    written = one_stop("{n.grad}", "{ line = 4 }", '{ name = "w", iteration = 1 }')
+    assert tour(tmp_path, written, script).stops[0].text == "5"
+
+
 @pytest.mark.parametrize(
     ("at", "line"), [('{ op = "item" }', 12), ('{ name = "start" }', 16), ('{ name = "model" }', 9)]
 )
