@@ -149,6 +149,43 @@ def test_a_custom_backward_that_changed():
     assert (parting.a.op, parting.gap.a, parting.gap.b) == ("Square", 2, 3)
 
 
+WRAPPED = """\
+import torch
+from torch.utils.checkpoint import checkpoint
+def f(x): return x.exp().sin()
+def fused(slope, forward=f):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return forward(x)
+        backward = staticmethod(lambda ctx, g: g * slope * ctx.x.exp().cos() * ctx.x.exp())
+    return Fused.apply
+w = torch.ones(2, requires_grad=True)
+h = w.tanh()
+({}).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("f(h)", "fused(1)(h)"),
+        ("checkpoint(f, h, use_reentrant=True)", "f(h)"),
+        ("fused(1)(h)", "fused(1, lambda x: f(x.clone()))(h)"),
+    ],
+)
+def test_operators_that_move_into_a_function_are_no_difference(one, other):
+    assert diff(*(record_source(WRAPPED.format(call)) for call in (one, other))).parting is None
+
+
+def test_a_function_with_another_gradient_than_its_operators():
+    runs = (record_source(WRAPPED.format(call)) for call in ("f(h)", "fused(2)(h)"))
+    parting = diff(*runs).parting
+    assert parting.message == "the gradient of h differs"
+    assert parting.gap.b == pytest.approx(2 * parting.gap.a)
+
+
 def test_parameters_are_ranked_by_their_relative_difference():
     source = """\
         import torch

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ... import query
-from ...store import NONE, Port, Role, Store
+from ...store import NONE, Port, Role, ScopeKind, Store
 from ..blame import blame, blame_scope
 from ..finding import Spot
 from .distance import Comparer, Distance
@@ -30,16 +30,32 @@ def first_operator_gap(
     in_a = {step: node for step, node in query.nodes_of(a, pass_a).items() if step in of_a}
     in_b = {of_b[step]: node for step, node in query.nodes_of(b, pass_b).items() if step in of_b}
     for step in sorted(in_a.keys() | in_b.keys(), reverse=True):
-        for role in (Role.RECEIVED, Role.HANDED):
-            xs, ys = _ports(a, in_a.get(step), role), _ports(b, in_b.get(step), role)
-            for slot in sorted(xs.keys() | ys.keys()):
-                x, y = xs.get(slot), ys.get(slot)
-                if role == Role.HANDED and not _are_for_one_operand(comparer, x, y):
-                    continue
-                if gap := comparer.gap_to_none(x.value if x else NONE, y.value if y else NONE):
-                    named = [(run, p) for run, p in ((a, x), (b, y)) if p and p.primal != NONE]
-                    name = next((query.value_name(run, p.primal) for run, p in named), "tensor")
-                    return GradientGap(gap, name, x and _spot(a, x), y and _spot(b, y))
+        x, y = in_a.get(step), in_b.get(step)
+        if not (found := _node_gap(comparer, x, y)):
+            continue
+        # A custom Function has one node for all its steps, so only another's is its counterpart.
+        are_calls = x and y and a.kind(x) == b.kind(y) == ScopeKind.FUNCTION
+        if are_calls or not (_shares_a_node(a, step) or _shares_a_node(b, of_a[step])):
+            return found
+    return None
+
+
+def _shares_a_node(recording: Store, step: int) -> bool:
+    calls = map(recording.scope, query.enclosing(recording, step, ScopeKind.FUNCTION))
+    return any(call.stop - call.first > 1 for call in calls)
+
+
+def _node_gap(comparer: Comparer, in_a: int | None, in_b: int | None) -> GradientGap | None:
+    a, b = comparer.a, comparer.b
+    for role in (Role.RECEIVED, Role.HANDED):
+        xs, ys = _ports(a, in_a, role), _ports(b, in_b, role)
+        for x, y in ((xs.get(slot), ys.get(slot)) for slot in sorted(xs.keys() | ys.keys())):
+            if role == Role.HANDED and not _are_for_one_operand(comparer, x, y):
+                continue
+            if gap := comparer.gap_to_none(x.value if x else NONE, y.value if y else NONE):
+                named = [(run, p) for run, p in ((a, x), (b, y)) if p and p.primal != NONE]
+                name = next((query.value_name(run, p.primal) for run, p in named), "tensor")
+                return GradientGap(gap, name, x and _spot(a, x), y and _spot(b, y))
     return None
 
 
