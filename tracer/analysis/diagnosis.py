@@ -16,7 +16,7 @@ from .notes import find_undecided
 from .raised.failures import find_exception
 from .raised.freed import find_freed_graphs
 from .raised.inplace import find_inplace
-from .report import FindingText, summary
+from .wording import FindingText, summary
 
 THRESHOLD = 1e4
 _SEVERITIES: dict[str, Severity] = {

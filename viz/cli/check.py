@@ -8,7 +8,7 @@ import shutil
 from rich.console import Console
 
 from ...tracer.analysis.diagnosis import THRESHOLD, check
-from ...tracer.analysis.report import WIDTH
+from ...tracer.analysis.wording import WIDTH
 from ..text.report import as_json, report
 from .console import print_json
 from .target import add_target, flags_of, is_saved, open_target, target_of

@@ -9,7 +9,7 @@ from typing import Any
 from ...tracer import query
 from ...tracer.analysis.diff.compare import ATOL, Difference, Parting, diff
 from ...tracer.analysis.diff.distance import Distance
-from ...tracer.analysis.report import iterations
+from ...tracer.analysis.wording import iterations
 from ...tracer.plain import count, plain
 from ...tracer.recording import Recording
 from ...tracer.signals import die_of

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from ...tracer.analysis import Finding
 from ...tracer.analysis.finding import Spot
-from ...tracer.analysis.report import WIDTH, Emphasis, FindingText, summary
+from ...tracer.analysis.wording import WIDTH, Emphasis, FindingText, summary
 from ...tracer.recording import Recording
 from ...tracer.store import NONE
 
