@@ -56,6 +56,20 @@ def test_a_hand_written_update_belongs_to_the_step_whose_gradient_it_applies():
     assert "optimizer step" not in str(finding)
 
 
+def test_an_update_from_a_hook_applies_its_own_passes_gradient():
+    checked = Checked(
+        """
+        w = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        w.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[1])
+        for step in range(4):
+            (w * (step != 2)).sqrt().sum().backward()  # here
+        """
+    )
+    finding = checked.only("nonfinite")
+    assert (finding.training_step, finding.optimizer_step) == (2, 2)
+
+
 def test_they_count_what_was_not_recorded():
     checked, counts = run(FAULTS["backward"], bad=5, every=2, passes=(5, 6))
     finding, gap = checked.findings

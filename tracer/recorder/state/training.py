@@ -44,7 +44,7 @@ class Training:
         self.stops = options.stop_on is not None
         self.number = 0
         self.passes_done = 0
-        self.updates_done = 0
+        self.updates_done = self._updates_before_pass = 0
         self.next_start = 0
         """Where the next training step will have begun; NONE while that is still to be seen."""
         self.scale: float | None = None
@@ -86,6 +86,7 @@ class Training:
             self._gap_start = NONE
 
     def before_pass(self) -> None:
+        self._updates_before_pass = self.updates_done  # A hook may update during the pass.
         if self.ended:
             self.begin_next(self._now if self.next_start == NONE else self.next_start)
 
@@ -106,7 +107,7 @@ class Training:
                 (self._scopes_of, scope),
                 (self.starts, self.start),
                 (self._stops, _STILL_OPEN),
-                (self._updates, self.updates_done),
+                (self._updates, self._updates_before_pass),
                 (self._first_contents, self._first_content),
                 (self._losses, _total(roots) / (scale or 1)),
                 (self._norms, math.nan),
