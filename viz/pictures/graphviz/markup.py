@@ -4,6 +4,7 @@ import html
 import math
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...text.words import plain
@@ -24,8 +25,8 @@ class Text(NamedTuple):
     @property
     def width(self) -> int:
         """In points. It is an estimate, so that a layout does not depend on the fonts at hand."""
-        ems = sum(_ems(character, self.code) for character in plain(self.words))
-        return math.ceil(ems * self.size * (1.07 if self.bold and not self.code else 1))
+        boldness = 1.07 if self.bold and not self.code else 1
+        return math.ceil(_line_ems(self.words, self.code) * self.size * boldness)
 
     @property
     def height(self) -> int:
@@ -37,6 +38,11 @@ class Text(NamedTuple):
         words = f"<b>{words}</b>" if self.bold else words
         face = CODE_FONT if self.code else FONT
         return f'<font face="{face}" point-size="{self.size:g}" color="{self.color}">{words}</font>'
+
+
+@lru_cache(maxsize=4096)
+def _line_ems(words: str, code: bool) -> float:
+    return sum(_ems(character, code) for character in plain(words))
 
 
 def _ems(character: str, code: bool) -> float:
