@@ -97,7 +97,7 @@ class Wire(NamedTuple):
     """Which of several outlets it leaves from."""
 
 
-class Cluster(NamedTuple):
+class DotCluster(NamedTuple):
     """A titled outline around some cards."""
 
     id: str
@@ -114,7 +114,7 @@ class Diagram:
     """The wires run up the page, as those of a reverse block do beside its forward."""
     cards: list[Card] = field(default_factory=list)
     wires: list[Wire] = field(default_factory=list)
-    clusters: list[Cluster] = field(default_factory=list)
+    clusters: list[DotCluster] = field(default_factory=list)
     """A parent comes before its children."""
 
     def write(self, graph: Digraph, blank: bool = False) -> None:

@@ -3,7 +3,7 @@
 from ....tracer.query import Fault
 from ...graph import Caption, Marks, Node, NodeKind, Quantity
 from ...text.words import number
-from ..graphviz.diagram import Card, CardRow, Cluster, row_of
+from ..graphviz.diagram import Card, CardRow, DotCluster, row_of
 from ..graphviz.markup import Text, shortened
 from ..theme import Theme
 from . import styles
@@ -34,12 +34,12 @@ def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int
     return text, max(text.width, widest.width)
 
 
-def cluster_of(id_: str, node: Node, marks: Marks, theme: Theme) -> Cluster:
+def cluster_of(id_: str, node: Node, marks: Marks, theme: Theme) -> DotCluster:
     title, width = _title(node, marks, theme.muted, 11)
     line = f"   line {node.line}" if node.line else ""
     width += title._replace(words=line).width
     title = title._replace(words=title.words + line)
-    return Cluster(id_, title, width, styles.cluster(theme.forward.line))
+    return DotCluster(id_, title, width, styles.cluster(theme.forward.line))
 
 
 def node_card(
