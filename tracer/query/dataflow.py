@@ -147,7 +147,7 @@ def fault_made(recording: Store, first: int, stop: int) -> Fault:
 @cached
 def _faulty_steps(recording: Store) -> dict[Fault, Column]:
     tables, table = recording.tables, recording.tables.operands
-    held, found = faults(recording, table.value), {}
+    held, found = faults(recording, np.arange(len(tables.values)))[table.value], {}
     for fault in (Fault.NAN, Fault.INF):
         rows = np.flatnonzero(held == fault)
         # A backward with no arithmetic has no outputs: it hands on what it reads.
