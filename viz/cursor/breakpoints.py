@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 from pathlib import PurePath
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ...tracer import query
 from ...tracer.query import Direction, OnLine, StepFilter
@@ -27,31 +29,19 @@ class Breakpoint:
         condition = [f"if {self.condition.text}"] if self.condition else []
         return " ".join([*map(str, self.places), *condition])
 
-    def next_hit(self, recording: Recording, step: int, direction: Direction) -> int | None:
-        hits = partial(query.hits, recording, self.places, self.condition)
-        return query.find_step(recording, hits, step + direction, direction)
+    def hits(self, recording: Recording, first: int, stop: int) -> NDArray[np.bool_]:
+        return query.hits(recording, self.places, self.condition, first, stop)
 
 
 class Breakpoints(list[Breakpoint]):
     def next_hit(self, recording: Recording, step: int, direction: Direction) -> int | None:
-        tests = [partial(query.hits, recording, p.places, p.condition) for p in self if p.enabled]
-        if not tests:
-            return None
-        return query.find_step(
-            recording,
-            lambda *window: sum(test(*window) for test in tests),
-            step + direction,
-            direction,
-        )
+        def hits(first: int, stop: int) -> ArrayLike:
+            return sum(point.hits(recording, first, stop) for point in self if point.enabled)
+
+        return query.find_step(recording, hits, step + direction, direction)
 
     def hit_at(self, recording: Recording, step: int) -> Breakpoint | None:
-        for point in self:
-            if (
-                point.enabled
-                and query.hits(recording, point.places, point.condition, step, step + 1)[0]
-            ):
-                return point
-        return None
+        return next((p for p in self if p.enabled and p.hits(recording, step, step + 1)[0]), None)
 
     def on_line(self, line: OnLine) -> list[Breakpoint]:
         return [point for point in self if line in point.places]

@@ -57,7 +57,7 @@ def next_backward(recording: Recording, step: int) -> int:
 
 
 def neighbour_iteration(
-    recording: Recording, step: int, direction: Direction, *, outer: bool = False
+    recording: Recording, step: int, direction: Direction, outer: bool = False
 ) -> int:
     """The same operator in the iteration with the next higher or lower number."""
     around = query.enclosing(recording, step, ScopeKind.ITERATION)

@@ -1,7 +1,6 @@
 """The application: it opens the workbench on a run, and hands each action to its part."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, ClassVar
 
 from textual.app import App
@@ -53,7 +52,7 @@ class Debugger(App[None]):
         return self.workbench
 
     async def on_load(self) -> None:
-        await in_thread(partial(build_indexes, self.session.recording))
+        await in_thread(build_indexes, self.session.recording)
 
     def on_mount(self) -> None:
         # Through the screen's queue, which starts once its panes are mounted.
@@ -80,7 +79,7 @@ class Debugger(App[None]):
     async def _check(self) -> None:
         session = self.session
         recording, position = session.recording, session.cursor.position
-        findings = await in_thread(partial(check, recording))
+        findings = await in_thread(check, recording)
         if session.recording is recording:
             session.findings = findings
             if session.cursor.position == position:

@@ -23,7 +23,6 @@ _INTRODUCTION = (
     "“Backward” always means autograd's pass. Press a pane's number again for its next tab; "
     "the arrows, Enter and the mouse work inside a pane."
 )
-_SIGNS = (("‖h‖ 2.5", "the L2 norm of h"),)
 
 
 class _HelpText(Listing):
@@ -32,7 +31,7 @@ class _HelpText(Listing):
             _block(title, [(" ".join(c.keys), c.title) for c in group if c.keys])
             for title, group in COMMANDS.items()
         ]
-        blocks.insert(2, _block("Signs", [*_SIGNS, *LEGEND]))
+        blocks.insert(2, _block("Signs", list(LEGEND)))
         columns: list[list[Line]] = [[] for _ in range(max(width // _COLUMN, 1))]
         for block in blocks:
             min(columns, key=len).extend(block)

@@ -9,7 +9,6 @@ from textual.timer import Timer
 from ...tracer.analysis import why
 from ...tracer.plain import count
 from ...tracer.query import Direction, StepFilter, pair_of, value_name
-from ...tracer.recording import Recording
 from ...tracer.store import NONE
 from ..cursor import Breakpoint, Breakpoints, Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
@@ -35,9 +34,9 @@ class Navigator(DOMNode):
         self.player: Timer | None = None
         self._sought: Breakpoint | None = None
 
-    async def _move(self, find: Callable[[Recording, int], int], *, jump: bool) -> None:
-        """Later keys wait for the search, and the screen does not."""
-        step = await in_thread(partial(find, self.session.recording, self.session.cursor.step.id))
+    async def _move(self, find: Callable[..., int], *args: object, jump: bool = True) -> None:
+        """Searches in a thread, so the screen stays alive. Later keys wait their turn."""
+        step = await in_thread(find, self.session.recording, self.session.cursor.step.id, *args)
         self._bench.go(Position(step), jump=jump)
 
     def action_step(self, direction: Direction) -> None:
@@ -45,21 +44,19 @@ class Navigator(DOMNode):
         self._bench.go(Position(step), jump=False)
 
     async def action_next(self, direction: Direction) -> None:
-        await self._move(partial(moves.step_over, direction=direction), jump=False)
+        await self._move(moves.step_over, direction, jump=False)
 
     async def action_finish(self, direction: Direction) -> None:
-        await self._move(partial(moves.finish, direction=direction), jump=True)
+        await self._move(moves.finish, direction)
 
     async def action_iteration(self, direction: Direction, outer: bool = False) -> None:
-        await self._move(
-            partial(moves.neighbour_iteration, direction=direction, outer=outer), jump=False
-        )
+        await self._move(moves.neighbour_iteration, direction, outer, jump=False)
 
     async def action_mirror(self) -> None:
-        await self._move(moves.to_mirror, jump=True)
+        await self._move(moves.to_mirror)
 
     async def action_next_pass(self) -> None:
-        await self._move(moves.next_backward, jump=True)
+        await self._move(moves.next_backward)
 
     def action_start(self) -> None:
         self._bench.go(Position(0))
@@ -74,21 +71,16 @@ class Navigator(DOMNode):
     async def action_continue(self, direction: Direction) -> None:
         session, step = self.session, self.session.cursor.step.id
         moves.step_once(session.recording, step, direction)
-        hit = await in_thread(
-            partial(session.breakpoints.next_hit, session.recording, step, direction)
-        )
+        hit = await in_thread(session.breakpoints.next_hit, session.recording, step, direction)
         errors = [at for at in session.errors[::direction] if (at - step) * direction > 0]
         if hit is not None:
             point = session.breakpoints.hit_at(session.recording, hit)
             self._bench.go(Position(hit), f"● Breakpoint on {point}.")
         elif errors and not any(point.enabled for point in session.breakpoints):
             self._bench.go(Position(errors[0]))
-        elif direction == 1:
-            self._bench.go(
-                Position(len(session.recording) - 1), "No breakpoint was hit: this is the end."
-            )
         else:
-            self._bench.go(Position(0), "No breakpoint was hit: this is the start.")
+            last, end = (len(session.recording) - 1, "end") if direction == 1 else (0, "start")
+            self._bench.go(Position(last), f"No breakpoint was hit: this is the {end}.")
 
     def action_play(self) -> None:
         if self.pause():
@@ -116,9 +108,8 @@ class Navigator(DOMNode):
     def action_next_finding(self) -> None:
         """The first press shows the details of the finding at the cursor, if they are hidden."""
         steps = list(dict.fromkeys(f.step for f in self.session.problems if f.step != NONE))
-        unread = not (
-            self._bench.decks["lists"].display and self._bench.decks["lists"].tab == "findings"
-        )
+        lists = self._bench.decks["lists"]
+        unread = not (lists.display and lists.tab == "findings")
         self._bench.bring_forward("findings", focus=False)
         if not steps or (unread and self.session.finding_here):
             self._bench.follow()
@@ -154,7 +145,7 @@ class Navigator(DOMNode):
         chain = list(finding.chain) if finding and element is None else []
         index = next((i for i, link in enumerate(chain) if link.value == value), NONE)
         if index == NONE:
-            chain, index = await in_thread(partial(why, session.recording, value, element)), 0
+            chain, index = await in_thread(why, session.recording, value, element), 0
         if not chain:
             raise Stuck("Nothing in the recording explains this value.")
         session.chain = chain
@@ -172,7 +163,7 @@ class Navigator(DOMNode):
 
     async def action_consumers(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
-        steps = (await in_thread(partial(recording.consumers, value))).tolist()
+        steps = (await in_thread(recording.consumers, value)).tolist()
         name = value_name(recording, value)
         if not steps:
             raise Stuck(f"No step reads {name}.")
@@ -222,7 +213,7 @@ class Navigator(DOMNode):
 
     async def action_go_to(self) -> None:
         async def accept(text: str) -> None:
-            await self._move(partial(moves.numbered, text=text), jump=True)
+            await self._move(moves.numbered, text)
 
         hint = "120 for a step, i 3 for an iteration of this loop, t 5 for a training step."
         await self.app.push_screen(Prompt("Go to", hint, accept=accept))
@@ -230,7 +221,7 @@ class Navigator(DOMNode):
     async def action_search(self) -> None:
         recording = self.session.recording
         # The first search scans the whole run; the others take no time.
-        await in_thread(partial(search, recording, ""))
+        await in_thread(search, recording, "")
 
         async def take(place: StepFilter) -> None:
             self._sought = Breakpoint((place,))
@@ -249,7 +240,7 @@ class Navigator(DOMNode):
             raise Stuck("Search with / first.")
         far_end = -1 if direction == 1 else len(recording)
         for start, note in ((self.session.cursor.step.id, ""), (far_end, ", from the other end")):
-            step = await in_thread(partial(sought.next_hit, recording, start, direction))
+            step = await in_thread(Breakpoints([sought]).next_hit, recording, start, direction)
             if step is not None:
                 self._bench.go(
                     Position(step), f"Found {sought}{note}. ; finds the next, ' the previous."
@@ -277,9 +268,9 @@ class Navigator(DOMNode):
 
     async def _add_breakpoint(self, text: str) -> None:
         recording = self.session.recording
-        point = await in_thread(partial(parse_breakpoint, recording, text, self._bench.source.file))
+        point = await in_thread(parse_breakpoint, recording, text, self._bench.source.file)
         # Playing asks on the UI thread, so the first question, which may be slow, is asked here.
-        await in_thread(partial(Breakpoints([point]).hit_at, recording, 0))
+        await in_thread(Breakpoints([point]).hit_at, recording, 0)
         self.session.breakpoints.append(point)
         if self._bench.tiled:
             self._bench.bring_forward("breakpoints", focus=False)

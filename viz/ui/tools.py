@@ -51,15 +51,16 @@ class Tools(DOMNode):
             self._bench.call_later(self._bench.say, f"Exporting… {done} of {total}")
 
         theme = "dark" if self.app.current_theme.dark else "light"
-        work = partial(_write_pictures, self.session.recording, folder, format_, theme, progress)
-        self.app.call_later(self._bench.say, *await in_thread(work))
+        recording = self.session.recording
+        reply = await in_thread(_write_pictures, recording, folder, format_, theme, progress)
+        self._bench.call_later(self._bench.say, *reply)
 
     async def action_save_value(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
         name = value_name(recording, value)
 
         async def accept(text: str) -> None:
-            path = await in_thread(partial(save_value, recording, value, text))
+            path = await in_thread(save_value, recording, value, text)
             self._bench.say(f"Saved {name} to {path}.")
 
         stem = re.sub(r"[^\w.]+", "_", name.replace("∇", "grad_"))
@@ -84,10 +85,10 @@ class Tools(DOMNode):
         if not len(new):
             self._bench.say("✗ The script ran no tensor operation this time.", "fault")
             return
-        await in_thread(partial(build_indexes, new))
-        findings = await in_thread(partial(check, new))
-        step = await in_thread(partial(counterpart, old, self.session.cursor.step.id, 0, new, 0))
-        # Through the queue of keys, so that no move is half way through the old recording.
+        await in_thread(build_indexes, new)
+        findings = await in_thread(check, new)
+        step = await in_thread(counterpart, old, self.session.cursor.step.id, 0, new, 0)
+        # Queued behind the keys, so that no move is still searching the old recording.
         self.app.call_later(self._bench.adopt, new, step, findings)
 
 

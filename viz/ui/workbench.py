@@ -1,6 +1,5 @@
 """The screen: its decks and bars, and how they follow the session."""
 
-from functools import partial
 from pathlib import PurePath
 
 from textual import events
@@ -22,7 +21,6 @@ from . import bar_texts
 from .canvas import GraphCanvas
 from .panes.breakpoints import BreakpointsPane
 from .panes.findings import FindingsPane, WhyPane
-from .panes.graph import GraphPane
 from .panes.labels import summary
 from .panes.memory import MemoryPane
 from .panes.parameters import ParametersPane
@@ -55,7 +53,7 @@ class Workbench(Screen[None]):
         super().__init__()
         self.session = session
         self.canvas, self.source, self.table = (
-            GraphPane(),
+            GraphCanvas(),
             SourcePane(session),
             TablePane(session),
         )
@@ -175,7 +173,7 @@ class Workbench(Screen[None]):
 
     async def _read_carries(self, loop: int) -> None:
         known = self.session.known_loops
-        await in_thread(partial(carries, self.session.recording, loop))
+        await in_thread(carries, self.session.recording, loop)
         known.add(loop)
         self._reading_carries = False
         self.retile()
@@ -208,7 +206,7 @@ class Workbench(Screen[None]):
         self.follow(message)
 
     def bring_forward(self, tab: str, *, focus: bool = True) -> None:
-        """Without `focus`, the keys stay where they are unless their pane goes out of sight."""
+        """Shows a tab. Without `focus` it takes the keys only from a pane that it hides."""
         deck = next(deck for deck in self.decks.values() if tab in deck.tabs)
         deck.show(tab)
         if tab in VIEWS:

@@ -1,6 +1,6 @@
 import pytest
 
-from gradwalk.viz.cursor import Stuck
+from gradwalk.viz.cursor import Breakpoints, Stuck
 from gradwalk.viz.cursor.breakpoints import parse_breakpoint
 from gradwalk.viz.cursor.search import search
 from support import record_case
@@ -13,7 +13,7 @@ def hits(recording, text):
     point = parse_breakpoint(recording, text, next(iter(recording.run.sources)))
     found = {1: [-1], -1: [len(recording)]}
     for direction, steps in found.items():
-        while (step := point.next_hit(recording, steps[-1], direction)) is not None:
+        while (step := Breakpoints([point]).next_hit(recording, steps[-1], direction)) is not None:
             steps.append(step)
     assert found[1][1:] == found[-1][:0:-1]
     return found[1][1:]

@@ -7,7 +7,7 @@ import torch
 
 from gradwalk.tracer import query
 from gradwalk.tracer.store import ScopeKind, StepFlag
-from gradwalk.viz.cursor import Position
+from gradwalk.viz.cursor import Breakpoints, Position
 from gradwalk.viz.cursor.breakpoints import parse_breakpoint
 from gradwalk.viz.cursor.search import search
 from gradwalk.viz.text.words import byte_size, number
@@ -127,7 +127,10 @@ def test_numbered_modules_and_two_models_are_told_apart():
     code = "torch.cat([a.0.weight, b[0].weight, a.0.weight.grad, a.0.weight * 0.5 * 1.e1])"
     assert tensor_of(recording, last, code).flatten().tolist() == [2, 3, 3, 10]
     assert Evaluator().evaluate(recording, Position(last), "'a.0.weight'").text == "'a.0.weight'"
-    starts = [parse_breakpoint(recording, f"{m}.0", "").next_hit(recording, -1, 1) for m in "ab"]
+    starts = [
+        Breakpoints([parse_breakpoint(recording, f"{m}.0", "")]).next_hit(recording, -1, 1)
+        for m in "ab"
+    ]
     outermost = [query.enclosing(recording, step, ScopeKind.MODULE)[0] for step in starts]
     assert [recording.scope(scope).name for scope in outermost] == ["a", "b"]
 
@@ -139,7 +142,7 @@ def test_search_and_breakpoints_take_each_spelling_of_a_path(path):
     def first_hit(text):
         point = parse_breakpoint(recording, text, "")
         assert point.places == (search(recording, text)[0].place,)
-        return recording.step(point.next_hit(recording, -1, 1))
+        return recording.step(Breakpoints([point]).next_hit(recording, -1, 1))
 
     assert recording.scope(first_hit(path).scope).name == SPELLINGS[0]
     read = [recording.value(operand.value).name for operand in first_hit(f"{path}.weight").inputs]

@@ -23,7 +23,7 @@ def assign_tracks(jogs: Iterable[Jog]) -> list[tuple[Jog, int]]:
     """Each jog with its track, counted from the top; -1 for a wire that goes straight down.
 
     Where one wire comes down a column and another leaves by it, the first must turn off above
-    the second. If that demand goes round in a circle, one wire is split at a free column.
+    the second. If several wires demand that of each other, one wire is split at a free column.
     """
     jogs = list(jogs)
     placed = [(jog, -1) for jog in jogs if len(set(jog.columns)) == 1]
@@ -52,7 +52,7 @@ def assign_tracks(jogs: Iterable[Jog]) -> list[tuple[Jog, int]]:
 
 
 def _fewest_crossings(jog: Jog) -> tuple[int, int]:
-    """Of wires that lean the same way, the one that leads turns first."""
+    """Of two wires that go the same way, the one further that way takes the higher track."""
     rightward = sum(jog.below) * len(jog.above) > sum(jog.above) * len(jog.below)
     return (1, -max(jog.above)) if rightward else (0, min(jog.above))
 

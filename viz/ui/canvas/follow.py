@@ -20,8 +20,7 @@ class Request(NamedTuple):
     """The width and height to fit, if that can be done."""
 
     def make(self) -> Scene:
-        """Runs off the UI thread, so it also builds the indexes that the other methods use."""
-        self.recording.backward_scopes(0)
+        """May be slow, so it runs off the UI thread."""
         drawing = draw(self.recording, self._scope(), self.view, opened=self.opened, step=self.step)
         return Scene.within(drawing, *self.room) if self.room else Scene.of(drawing)
 

@@ -1,4 +1,7 @@
-"""Orders the clusters of each layer, and slides them sideways so that wires run straight."""
+"""Orders the clusters of each layer, and slides them sideways so that wires run straight.
+
+A net is one result's wire, with all its branches. A wish is an x that would straighten a wire.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -76,7 +79,7 @@ def columns(layer: Layer, side: int) -> dict[int, list[int]]:
 
 
 def arrange(layers: list[Layer]) -> None:
-    """No wire is straightened at the price of a picture much wider than its widest layer."""
+    """Keeps the best of several sweeps. Nothing slides far beyond the widest layer."""
     widest = max(sum(cluster.width + 1 for cluster in layer) for layer in layers)
     room = max(widest + _SLACK, _NARROW)
     for layer in layers:
@@ -110,7 +113,7 @@ def _cost(layers: list[Layer]) -> tuple[int, int]:
 
 
 def _settle_sources(layers: list[Layer], room: int) -> None:
-    """What nothing above holds in place goes over its reader."""
+    """Moves each cluster that has no wire from above to stand over the one that reads it."""
     for layer, below in reversed(list(pairwise(layers))):
         facing = columns(below, TOP)
         wishes = [
@@ -135,7 +138,7 @@ def _untangle(layers: list[Layer], room: int) -> None:
 
 
 def _sweep(layers: list[Layer], side: int, room: int, reorder: bool) -> None:
-    """Fits each layer to the one that its `side` faces."""
+    """Goes down the layers for TOP, or up for BOTTOM, lining each up with the one before."""
     for fixed, layer in pairwise(layers if side == TOP else layers[::-1]):
         facing = columns(fixed, 1 - side)
         for cluster in layer:
@@ -176,7 +179,7 @@ def _sort_pins(cluster: Cluster, side: int, facing: dict[int, list[int]]) -> Non
 
 
 def _slide(layer: Layer, wishes: list[list[int]], room: int) -> None:
-    """Grants the wishes as nearly as the order allows, by pooling neighbours that collide."""
+    """Puts each cluster at the median of its wishes. Neighbours that would overlap move as one."""
     offsets, pools, x = [], [], 0
     for cluster, wished in zip(layer, wishes, strict=True):
         offsets.append(x)

@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 from itertools import compress, groupby
-from typing import ClassVar, get_args
+from typing import ClassVar
 
 from rich.segment import Segment
 from textual import events
-from textual.geometry import Offset, Size, clamp
+from textual.binding import Binding, BindingType
+from textual.geometry import Offset, Region, Size, clamp
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -16,33 +17,36 @@ from ....tracer.plain import plain
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...graph import Drawing, NodeKind, Opened, View
+from ..widgets.inks import ink_style
+from ..widgets.surface import filtered
 from . import glyphs
 from .follow import Request
-from .paint import Ink, Painter, Scene
+from .paint import Painter, Scene
 
 _PAN = Offset(12, 4)
 _WHEEL = Offset(6, 3)
 _AROUND = Offset(4, 5)
 """How much is kept in sight around the current node."""
+_INKS: dict[str, str] = {
+    "title": "bold", "faint": "muted", "saved": "good",
+    "current": "accent bold", "twin": "accent italic",
+}  # fmt: skip
+"""The theme's inks for those of the painter's that go by another name."""
 
 
 class GraphCanvas(Widget, can_focus=True):
     """Drawings are made in a worker. Until one is ready, the last stays on the screen."""
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"graph--{ink}" for ink in get_args(Ink)}
-    DEFAULT_CSS = """
-    GraphCanvas {
-        & > .graph--text { color: $foreground; }
-        & > .graph--title { color: $foreground; text-style: bold; }
-        & > .graph--faint { color: $foreground 55%; }
-        & > .graph--wire { color: $foreground 75%; }
-        & > .graph--gradient { color: $text-primary; }
-        & > .graph--saved { color: $text-success; }
-        & > .graph--fault { color: $text-error; text-style: bold; }
-        & > .graph--current { color: $text-warning; text-style: bold; }
-        & > .graph--twin { color: $text-warning; text-style: italic; }
-    }
-    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "pan(0, -1)"),
+        Binding("down,j", "pan(0, 1)"),
+        Binding("left,h", "pan(-1, 0)"),
+        Binding("right,l", "pan(1, 0)"),
+        Binding("pageup", "pan(0, -5)"),
+        Binding("pagedown", "pan(0, 5)"),
+        Binding("enter", "toggle_open"),
+    ]
+    HINTS = (("↑↓←→", "pan"), ("+ -", "open, close"), ("v", "view"))
     ALLOW_SELECT = False
 
     @dataclass
@@ -63,7 +67,7 @@ class GraphCanvas(Widget, can_focus=True):
     conceal = False
     """Keeps back the numbers that are still to come, from the next `show` on."""
     widest: int | None = None
-    """The width that the pane will be given if a picture needs it, where that is not its own."""
+    """How wide the pane may grow for a picture that needs it. None if it cannot grow."""
     corner = Offset(0, 0)
     """The cell of the picture that is at the top left."""
 
@@ -121,13 +125,17 @@ class GraphCanvas(Widget, can_focus=True):
     def action_toggle_operators(self) -> None:
         self._reopen(self.opened._replace(operators=not self.opened.operators))
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        return filtered(self, [self.render_line(y) for y in crop.line_range], crop)
+
     def render_line(self, y: int) -> Strip:
-        width, base = self.size.width, self.rich_style
+        width, theme = self.size.width, self.app.theme
+        base = ink_style(theme, "")
         if self._has_footer() and y == self.size.height - 1:
             more = self._more()
             note = Strip([Segment(f" {self._note}")]).adjust_cell_length(max(width - len(more), 0))
             footer = Strip.join([note, Strip([Segment(more)])]).adjust_cell_length(width)
-            return footer.apply_style(self.get_component_rich_style("graph--faint"))
+            return footer.apply_style(ink_style(theme, "muted"))
         if self._painter is None:
             return Strip.blank(width, base)
         try:
@@ -136,9 +144,7 @@ class GraphCanvas(Widget, can_focus=True):
             self._fail(error)
             return Strip.blank(width, base)
         segments = [
-            Segment(
-                "".join(sign for sign, _ in run), self.get_component_rich_style(f"graph--{ink}")
-            )
+            Segment("".join(sign for sign, _ in run), ink_style(theme, _INKS.get(ink, ink)))
             for ink, run in groupby(cells, key=lambda cell: cell[1])
         ]
         return Strip(segments, width)
@@ -217,14 +223,14 @@ class GraphCanvas(Widget, can_focus=True):
             self._working = False
 
     def _fail(self, error: Exception) -> None:
-        """The last picture goes, since it is not of this step. The rest of the UI still serves."""
+        """Shows the error in place of the last picture, which was of another step."""
         self._made = self._painter = self.drawing = None
         self._focus = NONE
         self._note = plain(f"This graph could not be drawn: {type(error).__name__}: {error}")
         self.refresh()
 
     def _replace(self, request: Request, scene: Scene) -> None:
-        """In another layout, the current node stays on the row of the pane where the last was."""
+        """Shows a new picture, panned so that the current node stays on the same screen row."""
         earlier, focus = self._made, self._focus
         self._made, self.drawing = (request, scene), scene.drawing
         if earlier is None or earlier[1].layout is not scene.layout:
@@ -255,7 +261,7 @@ class GraphCanvas(Widget, can_focus=True):
         self._reveal(_AROUND)
 
     def _reveal(self, around: Offset) -> None:
-        """Pans as little as will show the current node with so much around it."""
+        """Pans just far enough to show the current node, with `around` cells on each side."""
         x, y = self.corner
         if self._made and self._focus != NONE:
             scene = self._made[1]

@@ -51,7 +51,7 @@ class FindingsPane(Listing):
         return rows + self._failure(width)
 
     def _failure(self, width: int) -> list[ListRow]:
-        """The exception itself, where a finding stands for its cause."""
+        """The script's exception, if the findings name only its cause."""
         ending = self.session.recording.run.ending
         if ending.step == NONE or any(f.kind == "exception" for f in self.session.problems):
             return []

@@ -1,6 +1,5 @@
 """What each scope around the cursor saved for the backward, in one training step."""
 
-from functools import partial
 from itertools import takewhile
 
 from ....tracer import query
@@ -20,16 +19,11 @@ _MOST_PARTS = 12
 class MemoryPane(Listing):
     HINTS = (("⏎", "go, and open the scope"),)
 
-    _tree: list[ListRow] | None = None
-
     def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         step = query.first_run_of(recording, self.session.cursor.step.id)
-        scope, training = recording.scope_of(step), query.training_step_of(recording, step)
-        work = partial(_tree, recording, step, width)
-        key = (scope, training and training.number, width)
-        self.load(key, work, partial(setattr, self, "_tree"), self.small_run)
-        return self._tree or [notice("Reading…")]
+        rows = self.load(_tree, recording.scope_of(step), *_stretch(recording, step), width)
+        return rows or [notice("Reading…")]
 
 
 def _stretch(recording: Recording, step: int) -> tuple[query.StepRange, str]:
@@ -43,10 +37,11 @@ def _stretch(recording: Recording, step: int) -> tuple[query.StepRange, str]:
     return (first, stop), title + " outside training" * bool(trainings)
 
 
-def _tree(recording: Recording, step: int, width: int) -> list[ListRow]:
-    scopes = map(recording.scope, recording.path(recording.scope_of(step)))
+def _tree(
+    recording: Recording, scope: int, steps: query.StepRange, title: str, width: int
+) -> list[ListRow]:
+    scopes = map(recording.scope, recording.path(scope))
     path = [scope.id for scope in takewhile(lambda scope: scope.phase == "forward", scopes)]
-    steps, title = _stretch(recording, step)
     total = query.saved_bytes(recording, 0, steps)
 
     def row(part: SavedPart, depth: int, label: str, ink: str) -> ListRow:

@@ -1,14 +1,13 @@
 """Each parameter's norm, its gradient's in the pass at hand, and what the update made of it."""
 
 import math
-from functools import partial
 
 from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...cursor import Position
 from ...text.words import number, tensor_type
-from ..state.background import QUICK_ELEMENTS
+from ..state.background import QUICK_ELEMENTS, is_short
 from ..widgets.charts import beam
 from ..widgets.lines import Inked, fit, fit_name
 from ..widgets.pane import Listing, ListRow, notice
@@ -23,24 +22,18 @@ _NUMBER, _STATE, _SHORTEST_BEAM, _LONGEST_BEAM = 11, 15, 9, 24
 class ParametersPane(Listing):
     HINTS = (("⏎", "go to its gradient"),)
 
-    _table: list[ListRow] | None = None
-
     def build(self, width: int) -> list[ListRow]:
         recording = self.session.recording
         pass_ = query.pass_for(recording, self.session.cursor.step.id)
         if pass_ == NONE:
             return [notice("No backward pass ran.")]
-        quick = (
-            self.small_run
-            and sum(
-                recording.type(parameter.value).size
-                for parameter in query.parameters(recording, pass_)
-            )
-            <= QUICK_ELEMENTS
-        )
-        work = partial(_table, recording, pass_, width)
-        self.load((pass_, width), work, partial(setattr, self, "_table"), quick)
-        return self._table or [notice("Reading…")]
+        # The update's norm needs all the elements.
+        quick = is_short(recording) and _elements(recording, pass_) <= QUICK_ELEMENTS
+        return self.load(_table, pass_, width, quick=quick) or [notice("Reading…")]
+
+
+def _elements(recording: Recording, pass_: int) -> int:
+    return sum(recording.type(p.value).size for p in query.parameters(recording, pass_))
 
 
 def _table(recording: Recording, pass_: int, width: int) -> list[ListRow]:

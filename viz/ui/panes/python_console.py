@@ -1,6 +1,5 @@
 """A Python prompt over copies of the current step's tensors."""
 
-from functools import partial
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -10,7 +9,7 @@ from textual.widgets import Input
 from ..state.background import in_thread
 from ..state.debug_session import DebugSession
 from ..state.evaluate import Evaluator, Reply
-from ..widgets.lines import wrap, wrap_code
+from ..widgets.lines import wrap
 from ..widgets.pane import Listing, ListRow
 
 _GREETING = (
@@ -32,7 +31,7 @@ class _Transcript(Listing, can_focus=False):
                 lines.append((("   running…", "muted"),))
                 continue
             if reply.text:
-                lines += wrap_code(reply.text, width, "fault" if reply.failed else "")
+                lines += wrap(reply.text, width, "fault" if reply.failed else "", ("   ", ""))
             if reply.note:
                 lines += wrap(reply.note, width, "muted", ("   ", ""))
         return [ListRow(line) for line in lines]
@@ -74,7 +73,7 @@ class ConsolePane(Widget):
 
     async def _evaluate(self, index: int, code: str) -> None:
         recording, position = self._session.recording, self._session.cursor.position
-        reply = await in_thread(partial(self._evaluator.evaluate, recording, position, code))
+        reply = await in_thread(self._evaluator.evaluate, recording, position, code)
         self.transcript.entries[index] = (code, reply)
         self.transcript.show_end()
 

@@ -1,7 +1,5 @@
 """The run at a glance: how it ended, its loops and passes, and what it said."""
 
-from functools import partial
-
 from ....tracer import query
 from ....tracer.plain import count
 from ....tracer.recording import Recording
@@ -19,20 +17,15 @@ _LISTED = (ScopeKind.LOOP, ScopeKind.CONDITIONAL, ScopeKind.FUNCTION, ScopeKind.
 class OverviewPane(Listing):
     HINTS = (("⏎", "go"),)
 
-    _places: list[ListRow] | None = None
-
     def follow(self) -> None:
         self.redraw_for(self.session.recording)
 
     def build(self, width: int) -> list[ListRow]:
-        recording = self.session.recording
-        self.load(
-            None, partial(_places, recording), partial(setattr, self, "_places"), self.small_run
-        )
+        recording, places = self.session.recording, self.load(_places)
         rows = [ListRow(((f" {run_title(recording)}  ", "bold"), (summary(recording), "")))]
         if len(trainings := query.training_steps(recording)) > 1:
             rows.append(notice(f"loss {number(trainings[0].loss)} → {number(trainings[-1].loss)}"))
-        rows += [notice("Reading…")] if self._places is None else self._places
+        rows += [notice("Reading…")] if places is None else places
         for text in recording.run.notices:
             rows += map(ListRow, wrap(text, width, "muted", (" · ", "muted")))
         return rows

@@ -49,7 +49,7 @@ class RunPane(Pane):
             return []
         before = list(islice(self._walk(self._chosen, -1), height - 1))
         after = list(islice(self._walk(self._chosen, 1), height - 1))
-        # The rows stay where they are for as long as the chosen one is well within sight.
+        # Scroll only when the chosen row nears an edge.
         above = (
             before.index(self._shown[0]) + 1 if self._shown and self._shown[0] in before else NONE
         )
@@ -61,7 +61,7 @@ class RunPane(Pane):
         return [self._line(entry, width, errors) for entry in self._pinned()]
 
     def _pinned(self) -> list[_TreeRow]:
-        """The rows, with the scopes that began above the window written over the first ones."""
+        """The rows, with the first replaced by the scopes around them that scrolled off."""
         for covered, entry in enumerate(self._shown[: self._shown.index(self._chosen) + 1]):
             if entry.depth <= covered:
                 heads = self._entries_at(entry.step)[: entry.depth]

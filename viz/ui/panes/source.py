@@ -1,13 +1,12 @@
 """The user's source at the cursor, above the call stack."""
 
-from functools import lru_cache, partial
-
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from ....tracer.query import OnLine, source_lines
+from ....tracer.query import OnLine, cached, source_lines
+from ....tracer.recording import Recording
 from ....tracer.store import Site
-from ...cursor import Breakpoint, Position
+from ...cursor import Breakpoint, Breakpoints, Position
 from ..state.background import in_thread
 from ..state.debug_session import DebugSession
 from ..widgets.lines import Line, fit_line, folded, width_of
@@ -53,9 +52,7 @@ class SourcePane(Rows):
             if site:
                 self.file = site.file
                 self.choose_row(site.line - 1)
-        text = source_lines(self.session.recording, self.file)
-        work = partial(_colour, text)
-        self.load(self.file, work, partial(setattr, self, "_coloured"), len(text) <= _QUICK_LINES)
+        self._coloured = self.load(_colour, self.file, quick=self.row_count() <= _QUICK_LINES)
         self.redraw()
 
     @property
@@ -99,7 +96,7 @@ class SourcePane(Rows):
         return range(first, first + shown)
 
     def _code(self, width: int, height: int) -> list[Line]:
-        """Long lines are cut, but the chosen one runs on below."""
+        """Long lines are cut, except the chosen one, which is wrapped."""
         lines = super().draw(width, height)
         self._numbers = list(range(self.top, self.top + len(lines)))
         y, room = self.chosen - self.top, width - self._gutter - 1
@@ -152,25 +149,19 @@ class SourcePane(Rows):
 
     async def action_choose(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         recording, step = self.session.recording, self.session.cursor.step.id
-        find = partial(Breakpoint((self.line,)).next_hit, recording)
-
-        def nearest() -> int | None:
-            later = find(step, 1)
-            return later if later is not None else find(step + 1, -1)
-
-        found = await in_thread(nearest)
+        find = Breakpoints([Breakpoint((self.line,))]).next_hit
+        found = await in_thread(find, recording, step, 1)
+        if found is None:
+            found = await in_thread(find, recording, step + 1, -1)
         if found is None:
             self.post_message(Changed(f"No tensor operation ran on {self.line}."))
         else:
             self.jump(Position(found))
 
 
-def _colour(lines: list[str]) -> list[Line]:
-    return _colour_text("\n".join(lines))
-
-
-@lru_cache(maxsize=32)
-def _colour_text(source: str) -> list[Line]:
+@cached
+def _colour(recording: Recording, file: str) -> list[Line]:
+    source = "\n".join(source_lines(recording, file))
     lines: list[list[tuple[str, str]]] = [[]]
     for _, token, text in PythonLexer().get_tokens_unprocessed(source + "\n"):
         ink = next((ink for kind, ink in _INKS if token in kind), "")

@@ -1,6 +1,5 @@
 """The selected value's elements, a plane at a time."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,6 +28,7 @@ class TablePane(Pane):
     ]
     HINTS = (("X", "slice"), ("( )", "plane"), ("w", "why this cell"))
 
+    _read: _Read | None = None
     _array: NDArray[Any] | None = None
     _shape: tuple[int, ...] | None = None
     plane = Plane(())
@@ -38,10 +38,12 @@ class TablePane(Pane):
     def follow(self) -> None:
         recording, value = self.session.recording, self.session.cursor.value
         quick = value == NONE or recording.value(value).type.size <= QUICK_ELEMENTS
-        self.load(value, partial(_read, recording, value), self._show, quick)
+        if (read := self.load(_read, value, quick=quick)) is not self._read:
+            self._show(read)
         self.redraw()
 
     def _show(self, read: _Read | None) -> None:
+        self._read = read
         self._array, fault = read or (None, None)
         if self._array is None:
             return

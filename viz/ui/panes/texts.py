@@ -1,7 +1,6 @@
 """The panes that show text: the script's output, and core's graphs."""
 
 from bisect import bisect_right
-from functools import partial
 from typing import NamedTuple
 
 from ....tracer.query import nearest_operator_call
@@ -13,7 +12,7 @@ from ..widgets.pane import Listing, ListRow, Rows, notice
 from .labels import scope_label
 
 _GRAPH_TITLES = {"f": "f", "backward": "df", "forward": "forward", "joint": "joint"}
-"""What really ran comes first."""
+"""In the order shown: first the two that ran."""
 
 
 class _OutputLine(NamedTuple):
@@ -30,16 +29,10 @@ class OutputPane(Rows):
     _printed: list[_OutputLine] | None = None
 
     def follow(self) -> None:
-        recording = self.session.recording
-        quick = len(recording.run.output) < 2000
-        self.load(None, partial(_printed_lines, recording), self._show, quick)
-        self._show(self._printed)
+        quick, step = len(self.session.recording.run.output) < 2000, self.session.cursor.step.id
+        self._printed = self.load(_printed_lines, quick=quick)
+        self.choose_row(bisect_right(self._printed or [], step + 1, key=lambda line: line.step) - 1)
         self.redraw()
-
-    def _show(self, printed: list[_OutputLine] | None) -> None:
-        self._printed = printed
-        step = self.session.cursor.step.id
-        self.choose_row(bisect_right(printed or [], step + 1, key=lambda line: line.step) - 1)
 
     def row_count(self) -> int:
         return max(len(self._printed or ()), 1)

@@ -38,10 +38,8 @@ class TimelinePane(Listing):
         self.redraw()
 
     def build(self, width: int) -> list[ListRow]:
-        recording, originals = self.session.recording, tuple(self._loops)
-        size = (max(width - LABEL_WIDTH - 1, 1), self.size.height)
-        work = partial(_plots, recording, originals, *size)
-        self.load((originals, size), work, partial(setattr, self, "_plots"), self.small_run)
+        room = max(width - LABEL_WIDTH - 1, 1), self.size.height
+        self._plots = self.load(_plots, tuple(self._loops), *room)
         self._owners = []
         if self.session.predicting:
             return [notice("Hidden until you have made your prediction.")]

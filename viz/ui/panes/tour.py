@@ -40,7 +40,7 @@ class TourPanel(Pane):
 
     @property
     def predicting(self) -> bool:
-        """Moving off the stop gives up the guess. A stop on the timeline shows all the run."""
+        """Whether to hide later numbers: not away from the stop, nor at one on the timeline."""
         there = self.session.cursor.step.id == self.stop.step
         return self.asking and there and self.stop.pane != "timeline"
 

@@ -1,6 +1,5 @@
 """The step's operands, and the selected one beside its gradient."""
 
-from functools import partial
 from itertools import zip_longest
 
 import numpy as np
@@ -27,8 +26,6 @@ _EVENTS = {
 class ValuesPane(Listing):
     HINTS = (("↑↓", "select"), ("I", "gradient"), ("x", "table"), ("^s", "save"))
 
-    _detail: list[Line] | None = None
-
     def follow(self) -> None:
         self.top = 0
         self.redraw()
@@ -43,12 +40,9 @@ class ValuesPane(Listing):
             pair = query.Pair(pair.value, NONE)
         name = self.session.name_of(pair.value)
         room = self.drawn_size.height - len(rows) - 2
-        work = partial(_side_by_side, recording, pair, name, cursor.value, width, room)
-        quick = recording.value(cursor.value).type.size <= QUICK_ELEMENTS
-        self.load(
-            (pair, name, cursor.value, width, room), work, partial(setattr, self, "_detail"), quick
-        )
-        detail = map(ListRow, self._detail) if self._detail else [notice("Reading…")]
+        quick = recording.type(cursor.value).size <= QUICK_ELEMENTS
+        lines = self.load(_side_by_side, pair, name, cursor.value, width, room, quick=quick)
+        detail = map(ListRow, lines) if lines else [notice("Reading…")]
         return [*rows, ListRow((("─" * width, "faint"),)), *detail]
 
     def _heading(self, width: int) -> list[Line]:

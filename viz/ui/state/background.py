@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from ....tracer import query
 from ....tracer.query.gradients import primals_of
 from ....tracer.recording import Recording
 from ....tracer.store import ScopeKind
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 QUICK_STEPS = 2_000
@@ -32,17 +33,17 @@ def build_indexes(recording: Recording) -> None:
     query.optimizer_step_of(recording, 0)
     recording.backward_scopes(0)
     recording.children(0)
-    recording.gradients(0)
+    recording.gradients(0, shares=False)
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs it on a daemon thread, so that quitting never waits for it."""
     future: Future[T] = Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(work())
+                future.set_result(work(*args, **kwargs))
             except Exception as error:
                 future.set_exception(error)
 

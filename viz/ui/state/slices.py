@@ -1,6 +1,5 @@
 """Cuts a plane of at most two dimensions out of an array of any rank."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 from ...cursor import Stuck
 
 Axis = int | range
-_INTEGER = r"\s*([-+]?\d{1,18})?\s*"
 
 
 class Plane(NamedTuple):
@@ -79,17 +77,17 @@ def parse_plane(text: str, shape: tuple[int, ...]) -> Plane:
 
 
 def _parse_axis(text: str, size: int) -> Axis:
-    if re.fullmatch(r"[-+]?\d{1,18}", text, re.ASCII):
-        if not -size <= int(text) < size:
-            raise Stuck(f"Index {text} is outside a dimension of size {size}.")
-        return int(text) % size
-    match = re.fullmatch(f"{_INTEGER}:{_INTEGER}(?::{_INTEGER})?", text, re.ASCII)
-    if not match:
-        raise Stuck(f"“{text}” is neither an index nor a slice.")
-    start, stop, step = (int(part) if part else None for part in match.groups())
-    if step is not None and step < 1:
+    try:
+        bounds = [int(part) if part.strip() else None for part in text.split(":")]
+        indices = range(size)[slice(*bounds) if ":" in text else int(text)]
+    except IndexError:
+        raise Stuck(f"Index {text} is outside a dimension of size {size}.") from None
+    except (ValueError, TypeError):
+        raise Stuck(f"“{text}” is neither an index nor a slice.") from None
+    if isinstance(indices, int):
+        return indices
+    if indices.step < 0:
         raise Stuck("A slice's step must be positive.")
-    indices = range(size)[start:stop:step]
     if not indices:
         raise Stuck(f"“{text}” selects nothing in a dimension of size {size}.")
     return indices

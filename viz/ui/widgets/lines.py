@@ -3,7 +3,7 @@
 from functools import lru_cache
 from itertools import groupby
 
-from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -76,9 +76,3 @@ def wrap(text: str, width: int, ink: str = "", lead: Inked = ("", "")) -> list[L
     room = max(width - indent, 8)
     rows = [row for part in text.split("\n") for row in folded(((part, ink),), room)]
     return [((" " * indent, "") if i else lead, *row) for i, row in enumerate(rows)]
-
-
-def wrap_code(text: str, width: int, ink: str = "") -> list[Line]:
-    """Indented, with its own spacing kept."""
-    rows = [row for part in text.split("\n") for row in chop_cells(plain(part), max(width - 3, 8))]
-    return [((f"   {row}", ink),) for row in rows]

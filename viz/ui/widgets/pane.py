@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from textual import events
 from textual.binding import Binding, BindingType
@@ -51,6 +51,7 @@ class Pane(Surface, can_focus=True):
         super().__init__()
         self.session = session
         self._wanted: object = None
+        self._loaded: Any = None
         self._subject: object = None
 
     def follow(self) -> None:
@@ -58,33 +59,29 @@ class Pane(Surface, can_focus=True):
         self.redraw()
 
     def redraw_for(self, subject: object) -> None:
-        """For a pane that most steps leave as it is."""
+        """Redraws only if what the pane shows has changed, which most steps do not."""
         if subject != self._subject:
             self._subject = subject
             self.redraw()
 
-    def load(
-        self, key: object, work: Callable[[], T], show: Callable[[T | None], None], quick: bool
-    ) -> None:
-        """Shows the result of `work` once for each key. If it is slow, None is shown meanwhile."""
-        key = (self.session.recording, key)
-        if key == self._wanted:
-            return
-        self._wanted = key
+    def load(self, work: Callable[..., T], *args: object, quick: bool | None = None) -> T | None:
+        """`work(recording, *args)`, kept until they change. Unless it is `quick`, as it is by
+        default in a short run, this gives None and the pane redraws once a thread has done it."""
+        wanted = (self.session.recording, *args)
 
         async def later() -> None:
-            result = await in_thread(work)
-            if key == self._wanted:
-                show(result)
+            result = await in_thread(work, *wanted)
+            if wanted == self._wanted:
+                self._loaded = result
+                self.follow()
                 self.redraw()
 
-        show(work() if quick else None)
-        if not quick:
-            self.run_worker(later, exclusive=True)  # pyright: ignore[reportArgumentType]
-
-    @property
-    def small_run(self) -> bool:
-        return is_short(self.session.recording)
+        if wanted != self._wanted:
+            quick = is_short(self.session.recording) if quick is None else quick
+            self._wanted, self._loaded = wanted, work(*wanted) if quick else None
+            if not quick:
+                self.run_worker(later, exclusive=True)  # pyright: ignore[reportArgumentType]
+        return self._loaded
 
     def jump(self, position: Position) -> None:
         self.post_message(Jump(position))

@@ -53,7 +53,7 @@ class Surface(Widget):
 
 
 def filtered(widget: Widget, strips: list[Strip], crop: Region) -> list[Strip]:
-    """All that is left of Textual's styling for a widget with no border: NO_COLOR and the like."""
+    """Applies NO_COLOR and the like. A widget with no border can skip Textual's other styling."""
     background = Color.parse(str(widget.app.current_theme.background))
     for line_filter in widget.get_line_filters():
         strips = [strip.apply_filter(line_filter, background) for strip in strips]

@@ -8,6 +8,7 @@ from textual.app import App
 from gradwalk.viz.ui.canvas import GraphCanvas
 from gradwalk.viz.ui.canvas.follow import Request
 from gradwalk.viz.ui.canvas.paint import Painter
+from gradwalk.viz.ui.widgets.inks import DARK
 from support import record_case, record_source
 from support.graphs import TRANSFORMER, iteration, recorded, step_of
 
@@ -16,6 +17,8 @@ class Host(App):
     CSS = "GraphCanvas { width: 1fr; height: 1fr; }"
 
     def compose(self):
+        self.register_theme(DARK)
+        self.theme = DARK.name
         self.selected = []
         self.canvas = GraphCanvas()
         yield self.canvas
