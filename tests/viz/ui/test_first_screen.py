@@ -1,6 +1,7 @@
 """What a newcomer sees before pressing a key."""
 
 import threading
+from importlib import import_module
 
 import pytest
 
@@ -13,8 +14,14 @@ from support.graphs import LSTM, LSTM_CELL, TRANSFORMER, recorded, step_of
 from support.ui import DOUBLING, opened, piloted
 
 SHOWN = {
-    "cell": (LSTM_CELL, "tanh_backward", "backward", 2, ["↻ ∇h", "↻ ∇c", "∇addmm", "∇weight_ih"]),
-    "by hand": (LSTM, "tanh_backward", "backward", 2, ["↻ ∇h", "↻ ∇c", "∇split", "∇u"]),
+    "cell": (
+        LSTM_CELL,
+        "tanh_backward",
+        "backward",
+        2,
+        ["↻ ‖∇h‖", "↻ ‖∇c‖", "∇addmm", "∇weight_ih"],
+    ),
+    "by hand": (LSTM, "tanh_backward", "backward", 2, ["↻ ‖∇h‖", "↻ ‖∇c‖", "∇split", "∇u"]),
     "layer": (TRANSFORMER, "relu", "forward", 0, ["self_attn", "linear1", "norm2"]),
     "its backward": (TRANSFORMER, "threshold_backward", "backward", 0, ["norm2", "self_attn"]),
 }
@@ -67,7 +74,7 @@ async def test_the_joint_demo_shows_all_of_f_and_df():
 
 
 @piloted
-async def test_no_index_is_built_on_the_ui_thread(monkeypatch):
+async def test_no_index_is_built_and_no_long_loop_is_read_on_the_ui_thread(monkeypatch):
     threads = []
 
     class Watched(recording_module.Index):
@@ -75,6 +82,13 @@ async def test_no_index_is_built_on_the_ui_thread(monkeypatch):
             threads.append(threading.current_thread())
             super().__init__(column)
 
+    def find_carries(*arguments):
+        threads.append(threading.current_thread())
+        return find(*arguments)
+
+    carries = import_module("gradwalk.tracer.query.carries")
+    find = carries.find_carries
+    monkeypatch.setattr(carries, "find_carries", find_carries)
     made = record_source(DOUBLING)
     fresh = type(made)(made.tables, made.texts, made.blobs, made.run)
     monkeypatch.setattr(recording_module, "Index", Watched)
