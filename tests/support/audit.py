@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gradwalk.tracer import Recording
-from gradwalk.tracer.recorder import Options, Recorder
+from gradwalk.tracer.recorder import Options
+from gradwalk.tracer.recorder.recorder import Recorder
 from gradwalk.tracer.store import NONE, Run, ScopeKind, StepFlag, ValueFlag
 
 

@@ -21,7 +21,7 @@ from .streams import Stream, Tee
 from .warned import warnings_relocated
 
 if TYPE_CHECKING:
-    from ..recorder import Recorder
+    from ..recorder.recorder import Recorder
     from ..recording import Recording
 
 
@@ -66,7 +66,7 @@ class Session(ExitStack):
         """
         import torch
 
-        from ..recorder import Recorder
+        from ..recorder.recorder import Recorder
         from ..standin.redirect import stand_in
         from ..verify.verifier import Verifier
         from .eager import compile_runs_eagerly
@@ -78,7 +78,7 @@ class Session(ExitStack):
         verify = self._options.verify
         verifier = Verifier(recorder, verify is True) if verify else None
         if verifier:
-            recorder.on_function = verifier.function_called
+            recorder.functions.on_call = verifier.function_called
         self.enter_context(signals_caught(last_words))
         self.enter_context(compile_runs_eagerly(self.notice, not run.target))
         self.enter_context(recorder)

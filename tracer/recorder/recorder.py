@@ -17,7 +17,7 @@ from .options import Options
 from .state.budget import Budget
 from .state.state import State
 from .watchers.control_flow import CoreObserver
-from .watchers.custom_functions import Functions, OnFunction
+from .watchers.custom_functions import Functions
 from .watchers.exits import Exits
 from .watchers.modules import Modules
 from .watchers.python import PythonEvents
@@ -54,16 +54,10 @@ class Recorder:
         self._budget = Budget(options.memory, state, self._printed, self.notice, self._forget_texts)
         state.journal.tidy = self._budget.tidy
         self._dispatch = Dispatch(state)
-        passes, modules, self._functions = Passes(state), Modules(state), Functions(state)
-        self._watchers = (
-            self._dispatch,
-            passes,
-            self._functions,
-            Exits(state),
-            Updates(state),
-            state.links,
-        )
-        state.gate.while_recording.append(modules.install)
+        passes, modules, self.functions = Passes(state), Modules(state), Functions(state)
+        exits, updates = Exits(state), Updates(state)
+        self._watchers = (self._dispatch, passes, self.functions, exits, updates, state.links)
+        state.gate.while_recording = modules.install
         self._observer = CoreObserver(state, options.residuals, run, self._dispatch, passes)
         self.python = PythonEvents(state, modules)
 
@@ -95,14 +89,11 @@ class Recorder:
             self._state.ledger.let_go()
 
     def finish(self) -> Store:
-        run, vault = self._run, self._state.vault
+        run, state, vault = self._run, self._state, self._state.vault
         self._budget.tidy()
-        self._state.journal.scopes.set(
-            self._state.scopes.root.row, "stop", self._state.journal.steps.count
-        )
-        summaries = self._state.training.columns()
-        blobs = sorted(vault.blobs)
-        assembly = TableAssembly(self._state.journal, blobs)
+        state.journal.scopes.set(state.scopes.root.row, "stop", self.steps_recorded)
+        summaries, blobs = state.training.columns(), sorted(vault.blobs)
+        assembly = TableAssembly(state.journal, blobs)
         run.ending.step = assembly.step(run.ending.step)
         for verdict in run.verdicts:
             verdict.step = assembly.step(verdict.step)
@@ -111,15 +102,6 @@ class Recorder:
             output.step = assembly.bound(output.step)
         elements = [vault.blobs.pop(id_).data for id_ in blobs]
         return Store(assembly.tables(summaries), assembly.texts, elements, run)  # pyright: ignore[reportArgumentType]
-
-    @property
-    def on_function(self) -> OnFunction | None:
-        """Called with a custom Function's class and arguments, before its forward runs."""
-        return self._functions.on_function
-
-    @on_function.setter
-    def on_function(self, callback: OnFunction | None) -> None:
-        self._functions.on_function = callback
 
     @property
     def active(self) -> bool:
@@ -143,14 +125,14 @@ class Recorder:
         return self._budget.held
 
     def expect_tracing(self) -> None:
-        """The script will run under `sys.settrace`, which the recorder's own code can be spared."""
-        # Later versions instrument all code anew each time that it is switched.
+        """The script will run under `sys.settrace`. The hot paths turn that off while they run."""
+        # From Python 3.12 on, switching it costs more than it saves.
         if sys.version_info < (3, 12):
             self._state.gate.evades_tracing = True
             self._dispatch.evade_tracing()
 
     def end_stacks_at(self, frame: FrameType | None) -> None:
-        """For a script, whose frames beneath the `import torch` that started this are its own."""
+        """A script starts recording inside its `import torch`, so its stacks go further out."""
         self._state.stacks.floor = frame
 
     def hidden(self) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.taping.handler import is_batching
 from .. import torch_private
-from ..recorder import Recorder
+from ..recorder.recorder import Recorder
 from . import hop_private, own_operator
 from .dry_run import DryRunner
 from .manners import Manners

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ...core.torch_private import backward_pass_id
 from .. import torch_private
-from ..recorder import Recorder
+from ..recorder.recorder import Recorder
 from . import autograd_private
 from .hosts import unseen
 

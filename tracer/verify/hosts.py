@@ -11,7 +11,7 @@ from ...core.observer import observing
 from ...core.taping.handler import handling
 from ...core.torch_private import without_torch_function
 from .. import torch_private
-from ..recorder import Recorder
+from ..recorder.recorder import Recorder
 from . import autograd_private, evidence
 from .random_state import AllRandomStates
 from .result import UnverifiableError

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..recorder import Recorder
+from ..recorder.recorder import Recorder
 from ..store import Verdict
 from .cotangents import Arrival, CotangentWatch
 from .examination import Examination, Opening

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core import observer
 from .. import torch_private
-from ..recorder import Recorder
+from ..recorder.recorder import Recorder
 from ..standin.containers import tensors_in
 from ..standin.dry_run import running_lines
 from ..store import Verdict
@@ -41,7 +41,7 @@ class Verifier:
         self._in_operator = False
 
     def function_called(self, cls: type, args: tuple[Any, ...]) -> None:
-        """The recorder's `on_function`. A backward may be wrong for only some inputs, so calls
+        """For `Functions.on_call`. A backward may be wrong for only some inputs, so calls
         1, 2, 4, 8 … of each call site are verified."""
         if self._recorder.active and _can_be_rerun(cls):
             verdict = self._new_verdict(cls.__name__)

@@ -19,7 +19,8 @@ from ..state.gate import untraced
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
 from ..tensors import unseen
-from .schema import AtenOperator, tensors_in
+from ..tensors.uses import tensors_in
+from .schema import AtenOperator
 from .writes import Writes
 
 _WRITTEN = OperandFlag.WRITTEN.value
@@ -37,8 +38,7 @@ class Dispatch(RunWatcher):
         """Autograd's, after the last step that ran with gradients on."""
         self._depth = 2
         """How far out the operator's caller is."""
-        self._last = PendingStep(NONE, NONE, (NONE, NONE, 0), ())
-        self._last_scope = state.scopes.root
+        self._last: PendingStep | None = None
 
     def install(self, undo: ExitStack) -> None:
         tap_private.install(undo)
@@ -71,66 +71,61 @@ class Dispatch(RunWatcher):
             return self._pass_through(operator, args, kwargs)
 
         inputs, requiring = self._inputs.read_all(tensors, operator.uses, args, kwargs)
-        step, writes = PendingStep(operator.text, arguments, place, inputs, requiring), None
+        writes = None
         if operator.updates:
             ledger.before_write(args[0])
         elif not operator.plain or self._inputs.copies_unwritten:
             writes = Writes(self._state, operator, args, kwargs)
-        if grad_enabled := is_grad_enabled():
-            step.flags |= _GRAD_ENABLED
+        flags = _GRAD_ENABLED if (grad_enabled := is_grad_enabled()) else 0
 
         try:
             result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
-            step.flags |= _FAILED
-            step.write(journal, scopes.row())
-            scopes.failed_at(step.id, error)
+            scopes.row()
+            call = (operator.text, arguments, place, flags | _FAILED, inputs, requiring, ())
+            scopes.failed_at(PendingStep(journal, scopes.current, *call).id, error)
             raise
 
-        made, id_, outputs, written = self._outputs, journal.steps.count, result, None
+        new, id_, outputs, target = self._outputs, journal.steps.count, result, None
         if writes is not None:
-            outputs, written = writes.outputs(result), writes.positions(tensors)
-            step.outputs = list(map(writes.value_of, count(), outputs, repeat(id_)))
+            outputs, target = writes.outputs(result), writes.in_place
+            values = list(map(writes.value_of, count(), outputs, repeat(id_)))
         elif operator.makes_one and type(result) is Tensor:
             if by_engine and operator.allocates and not grad_enabled:
-                step.outputs = (made.made_by_engine(result, id_),)
+                values = (new.made_by_engine(result, id_),)
             else:
-                step.outputs = (made.made(result, id_).value,)
+                values = (new.made(result, id_).value,)
         elif operator.reshapes:
-            step.outputs = (made.reshaped(result, id_, args[0], operator.layouts[arguments]),)
+            values = (new.reshaped(result, id_, args[0], operator.layouts[arguments]),)
         elif operator.updates:
-            outputs, written = args[0], (0,)
-            step.outputs = (made.updated(outputs, id_).value,)
+            outputs = target = args[0]
+            values = (new.updated(target, id_).value,)
         elif operator.cuts:
             outputs = tensors_in(result)
-            step.outputs = made.cut(outputs, id_, args[0], operator.layouts[arguments])
+            values = new.cut(outputs, id_, args[0], operator.layouts[arguments])
         else:
             outputs = tensors_in(result)
-            step.outputs = list(map(_VALUE, map(made.made, outputs, repeat(id_))))
-        self._last_scope = scope = scopes.current
-        self._last = step
-        step.flags |= operator.flags
-        step.write(journal, scopes.row() if scope.row == NONE else scope.row)
-        if written:
-            step.flag_operands(written, _WRITTEN)
-        if grad_enabled:
-            target = writes.in_place if writes else args[0] if operator.updates else None
-            self._expect_node(step, outputs, target, caller)
-        return result
+            values = list(map(_VALUE, map(new.made, outputs, repeat(id_))))
+        if (scope := scopes.current).row == NONE:
+            scopes.row()
+        flags |= operator.flags
+        self._last = step = PendingStep(
+            journal, scope, operator.text, arguments, place, flags, inputs, requiring, values
+        )
+        if writes is not None or target is not None:
+            step.flag_operands(writes.positions(tensors) if writes else (0,), _WRITTEN)
 
-    def _expect_node(
-        self, step: PendingStep, outputs: Any, target: Tensor | None, caller: FrameType
-    ) -> None:
-        """`target` is the tensor that the step changed in place."""
-        before, self._sequence_number = self._sequence_number, next_sequence_number()
-        made_node = self._sequence_number != before
-        # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
-        if step.requiring or (self._ledger.saw_complex and not torch_private.in_func_grad()):
-            self._links.wait(step, self._last_scope, outputs, target, made_node)
-            if self._training.next_start == NONE and step.requiring:
-                self._training.next_start = step.id
-        elif made_node and _has_wrappers(caller):
-            self._links.attach_by_number(self._sequence_number - 1, step, self._last_scope)
+        if grad_enabled:
+            before, self._sequence_number = self._sequence_number, next_sequence_number()
+            made_node = self._sequence_number != before
+            # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
+            if requiring or (ledger.saw_complex and not torch_private.in_func_grad()):
+                self._links.wait(step, outputs, target, made_node)
+                if self._training.next_start == NONE and requiring:
+                    self._training.next_start = step.id
+            elif made_node and _has_wrappers(caller):
+                self._links.attach_by_number(self._sequence_number - 1, step)
+        return result
 
     def evade_tracing(self) -> None:
         tap_private.listen(untraced(self._handle))
@@ -138,8 +133,9 @@ class Dispatch(RunWatcher):
 
     def last_link(self) -> NodeLink:
         """With all of the step's inputs."""
-        step = self._last
-        return NodeLink(step.id, self._last_scope, step.stack, step.inputs, step.outputs)
+        if (step := self._last) is None:
+            return NodeLink(NONE, self._scopes.root, NONE, (), ())
+        return NodeLink(step.id, step.scope, step.stack, step.inputs, step.outputs)
 
     def _learn(self, func: Any) -> AtenOperator:
         operator = self.operators[id(func)] = AtenOperator(func, self._journal.texts)

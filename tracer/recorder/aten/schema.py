@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from ...store import NONE, StepFlag
 from ...torch_private import fastest_call, rank_in, schema_of, takes_numbers_for_tensors
 from ..journal.journal import Texts
-from ..tensors.uses import Keywords, Uses
+from ..tensors.uses import Keywords, Uses, tensors_in
 from ..vault.layouts import TensorLayout
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -48,7 +48,7 @@ _ALLOCATE = {"aten::addmm", "aten::bmm", "aten::cat", "aten::mm", "aten::mv", "a
 _MAY_RETURN_INPUT = {"conj_physical", "positive"}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _TAKE_PENDING = ("wait_tensor", "_wrap_tensor_autograd")
-"""They are given a collective's result before it is there."""
+"""These take a collective's result before its elements have arrived."""
 _NO_STEP = ("profiler", "prim")
 _MOST_ARGUMENTS = 1 << 12
 _LONGEST_TEXT = 200
@@ -62,19 +62,12 @@ _CONSTANT_DTYPES = {
 
 
 class AtenOperator:
-    __slots__ = (
-        "_encoded", "_names", "_operator", "_tensor_slots", "_texts", "_written", "allocates",
-        "call", "cuts", "flags", "ignored", "in_place", "is_detach",
-        "is_literal", "layouts", "makes_one", "moves", "overwrites", "pending", "plain", "reshapes",
-        "scatters", "spares", "text", "unfilled", "updates", "uses", "writes",
-    )  # fmt: skip
-
     def __init__(self, operator: Any, texts: Texts) -> None:
         schema = schema_of(operator)
         space, name = schema.name.split("::") if schema else ("higher_order", operator.__name__)
         arguments = schema.arguments if schema else []
         self._operator, self._texts = operator, texts
-        """Held, so that its id stays its own."""
+        """`Dispatch` files this under the operator's id, so the operator must stay alive."""
         self._names: list[str] = [argument.name for argument in arguments]
         self._encoded: dict[Any, int] = {}
         self.call = fastest_call(operator)
@@ -109,14 +102,14 @@ class AtenOperator:
             self.writes or self.moves or self.is_literal or self.pending or self.unfilled
         )
         """Whether it only makes new values, which are there when it returns."""
-        self.spares = bool(self._written) and (
+        self.only_writes = bool(self._written) and (
             self.overwrites or self.scatters or self.unfilled or self.moves
         )
-        """A write to part of a buffer from `empty` is no reason to measure the rest."""
+        """Whether it writes to its target without reading it."""
         takes_pending = space in _COLLECTIVES and name in _TAKE_PENDING
         looks = bool(self._written) or not (views or only_shape or takes_pending)
         self.uses = Uses(
-            schema, self._written * self.spares if looks else self._names, self._written
+            schema, self._written * self.only_writes if looks else self._names, self._written
         )
         self.plain &= not self.uses.scratch
         self.makes_one = self.plain and not views
@@ -130,7 +123,7 @@ class AtenOperator:
             for at, argument in enumerate(arguments)
             if str(argument.type) == "Tensor" and not takes_numbers_for_tensors(name)
         ]
-        self.updates = pointwise and self.in_place and not self.spares
+        self.updates = pointwise and self.in_place and not self.only_writes
         """Whether it only recomputes each element of its first argument."""
 
     def is_on_constants(self, args: tuple[Any, ...]) -> bool:
@@ -190,16 +183,6 @@ class AtenOperator:
         given = (*zip(names, args, strict=False), *kwargs.items())
         plain = {name: _as_json(argument, slots) for name, argument in given}
         return self._texts[json.dumps(plain)] if plain else NONE
-
-
-def tensors_in(items: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for item in items if isinstance(items, (list, tuple)) else (items,):
-        if isinstance(item, Tensor):
-            tensors.append(item)
-        elif isinstance(item, (list, tuple)):
-            tensors += tensors_in(item)
-    return tensors
 
 
 def _key(items: Any, tensors: list[Tensor]) -> tuple[Any, ...]:

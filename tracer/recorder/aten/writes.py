@@ -8,9 +8,9 @@ from torch import Tensor
 from ...torch_private import is_plain
 from ..state.state import State
 from ..tensors import unseen
-from ..tensors.unused import Origin
-from ..tensors.uses import Keywords
-from .schema import AtenOperator, tensors_in
+from ..tensors.unused import Origin, Unused
+from ..tensors.uses import Keywords, tensors_in
+from .schema import AtenOperator
 
 
 class Writes:
@@ -41,13 +41,16 @@ class Writes:
         if slot in operator.uses.scratch:
             held = outputs.made_unread(tensor, step, Origin.SCRATCH)
         elif self._copies_unwritten and before is not None:
-            held = outputs.written_from_unwritten(tensor, step, before)
+            if memory := self._ledger.locate(tensor)[0]:
+                memory.unused = Unused(Origin.EMPTY)
+            held = outputs.written(tensor, step, before, False, False)
         elif operator.unfilled or self._copies_unwritten:
             held = outputs.made_unread(tensor, step, Origin.EMPTY)
         elif operator.pending and before is None:
             held = outputs.made_unread(tensor, step, None)
         elif operator.moves or (operator.is_literal and _is_lent(tensor)):
-            held = outputs.brought(tensor, step)
+            self._ledger.locate(tensor)  # The step only took the memory over, and filled nothing.
+            held = outputs.viewed(tensor, step)
         elif before is None:
             held = outputs.made(tensor, step)
         else:

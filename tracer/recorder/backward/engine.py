@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import torch_private
 from ...patches import Patch
 from ...store import NONE, Role, ScopeFlag, ScopeKind
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.state import RunWatcher, State
 from .mirror import Gradients, Mirror

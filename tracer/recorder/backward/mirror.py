@@ -1,4 +1,4 @@
-"""The scopes of one backward pass: the forward's, gone through again, around each node."""
+"""The scopes of a backward pass: each node runs inside a copy of its forward step's scopes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...store import NONE, Event, Role, ScopeKind, StepFlag
 from ...torch_private import is_batched, is_plain, unobserved, unwrapped
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
 from ..tensors.held import Held
@@ -30,7 +30,7 @@ class Inflow:
     first: int
     stop: int
     arrivals: set[int] = field(default_factory=set)
-    """Values that are new in the iteration, though what they hold is older."""
+    """Values first seen in the iteration, though their tensors existed before it."""
     declared: Sequence[int] | None = None
     """An operator's carries. If core differentiates the call, it gives their gradients itself."""
 
@@ -48,7 +48,7 @@ class Mirror(RunWatcher):
         self._shares: list[tuple[LiveScope, dict[int, list[Share]]]] = []
         """For each open iteration, the gradients handed to its carries so far."""
         self._newest_carry = NONE
-        """No later value is a carry of an open iteration."""
+        """The highest value that can be a carry of an open iteration. It spares most searches."""
         self.received: list[int] = []
         """The cotangents of the node that was entered last."""
         self._first_step = 0
@@ -178,7 +178,7 @@ class Mirror(RunWatcher):
             self._scopes.leave(scope)
 
     def _hand_carries(self, scope: LiveScope, shares: dict[int, list[Share]]) -> None:
-        """Autograd adds these shares to others, so their own sum is nowhere in the run."""
+        """Adds up each carry's shares. Autograd mixes them with those of other iterations."""
         declared = scope.inflow.declared
         for number, (primal, parts) in enumerate(shares.items()):
             value = parts[0][0].value if len(parts) == 1 else self._sum(parts)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...patches import Patch
 from ...store import NONE, ScopeKind
 from ...torch_private import AccumulateGrad, past_overrides, running_node
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden, untraced
 from ..state.links import Edges, NodeLink
 from ..state.state import RunWatcher, State
@@ -39,7 +39,7 @@ class _LateHook:
 
 
 class NodeHooks(RunWatcher):
-    """A node is hooked when the first node before it has run, and let go when it has run itself."""
+    """A node is hooked once a node that leads to it has run, and unhooked once it has run too."""
 
     def __init__(self, state: State, mirror: Mirror) -> None:
         super().__init__(state)
@@ -49,8 +49,9 @@ class NodeHooks(RunWatcher):
         self._enter, self._leave = map(untraced, hooks) if state.gate.evades_tracing else hooks
         """Bound once, so that they can be told from the script's hooks."""
         self.running: LiveScope | None = None
+        self._node: Any = None
         self._link: NodeLink | None = None
-        """Of the node that is running."""
+        """The node that is running, and its link."""
         self.leaves: dict[int, Tensor] = {}
         self.suspended = False
         """While a nested pass runs, which may go through the same nodes."""
@@ -72,7 +73,7 @@ class NodeHooks(RunWatcher):
         self._hook([(root, 0) for root in roots])
 
     def _is_late(self, table: HookTable | None) -> bool:
-        """Whether these hooks come after the running node, which started with only ours."""
+        """Whether this is the running node's table of hooks, which had only ours when it began."""
         tables = self._hooked.get(running_node()) if self.running else None
         if tables is None or table is not tables[1]:
             return False
@@ -91,12 +92,12 @@ class NodeHooks(RunWatcher):
         for before, after in self._hooked.values():
             del before[self], after[self]
         self._hooked.clear()
-        del self._enter, self._leave
+        del self._enter, self._leave, self._node
 
     def _before(self, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
-        node = running_node()
+        self._node = node = running_node()
         kind = type(node).__name__
         name = self._journal.texts[node.name() if kind == "CppFunction" else kind]
         if type(node) is AccumulateGrad:
@@ -109,30 +110,22 @@ class NodeHooks(RunWatcher):
     def _after(self, gradients: Gradients, cotangents: Gradients) -> None:
         if self.suspended or get_ident() != self._gate.recording:
             return
-        node = running_node()
-        if type(node) is AccumulateGrad:
-            self._leave_leaf(node, cotangents)
-            return
-        edges = self._links.edges(node)
+        scope, node = self.running, running_node() if self._node is None else self._node
+        edges, self._node = self._links.edges(node), None
         self._hook(edges)
-        if (scope := self.running) is None:
+        if scope is None:
             return
         before, after = self._hooked.pop(node)
         del before[self], after[self]
-        if scope.kind != _OPERATOR and scope.forward is not None:
-            self._mirror.go_to(scope.forward)
-        self._mirror.leave_node(scope, gradients, self._primals(self._link, edges))
-        self.running = None
-
-    def _leave_leaf(self, node: Any, cotangents: Gradients) -> None:
-        if (scope := self.running) is None:
-            return
-        before, after = self._hooked.pop(node)
-        del before[self], after[self]
-        leaf = self.leaves[id(node.variable)] = node.variable
-        with past_overrides():
-            total = None if cotangents[0] is None else leaf.grad
-        self._mirror.leave_node(scope, [total], [self._leaf_value(leaf)], shares=False)
+        if type(node) is AccumulateGrad:
+            leaf = self.leaves[id(node.variable)] = node.variable
+            with past_overrides():
+                total = None if cotangents[0] is None else leaf.grad
+            self._mirror.leave_node(scope, [total], [self._leaf_value(leaf)], shares=False)
+        else:
+            if scope.kind != _OPERATOR and scope.forward is not None:
+                self._mirror.go_to(scope.forward)
+            self._mirror.leave_node(scope, gradients, self._primals(self._link, edges))
         self.running = None
 
     def _primals(self, link: NodeLink | None, edges: Edges) -> Sequence[int]:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...store.tables import NONE, Column, Event, ScopeKind, Table, Tables, TrainingSteps
-from .heap import trim_heap
 from .journal import DroppedSteps, Journal
-from .log import Log, among
+from .log import Log, among, trim_heap
 
 
 class TableAssembly:

@@ -4,7 +4,9 @@ An id here is a serial number that stays valid when older rows are dropped, beca
 nodes and storages remember ids where nothing can renumber them.
 """
 
+import ctypes
 import struct
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -58,7 +60,7 @@ class Log:
         self.base = 0
         """The id of the first row in `hot`."""
         self.count = 0
-        """The next id. Only the writers of tables that others refer to keep it up."""
+        """The next id. It is kept only for the tables whose rows others refer to."""
         self.pages: list[Page] = []
         self.nbytes = 0
 
@@ -143,3 +145,9 @@ def among(ids: Column, known: Column) -> Column:
     if known[-1] == len(known) - 1 and known[0] == 0:
         return (ids >= 0) & (ids.astype(np.int64) < len(known))
     return known[np.minimum(known.searchsorted(ids), len(known) - 1)] == ids
+
+
+def trim_heap() -> None:
+    """Gives freed pages back to the system. glibc keeps those in the middle of its heap."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

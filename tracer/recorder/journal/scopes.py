@@ -9,6 +9,7 @@ from typing import Any
 from ...store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag, tables
 from ...torch_private import ENGINE_CODE, is_control_signal
 from .journal import Journal
+from .live_scope import LiveScope
 from .pending import PendingStep, Placement
 from .stacks import Stacks
 
@@ -17,44 +18,6 @@ _OPERATOR = ScopeKind.OPERATOR.value
 _IN_PASS = ScopeFlag.BACKWARD.value
 _STOP = [column.name for column in tables.Scopes.columns()].index("stop")
 _RECOMPUTED = StepFlag.RECOMPUTED.value
-
-
-class LiveScope:
-    """A scope that is open, or that an autograd node remembers. It gets a row with its first step,
-    so a Python loop that touches no tensor leaves no trace."""
-
-    __slots__ = (
-        "detail", "flags", "forward", "index", "inflow", "kind", "name", "origin", "original",
-        "parent", "row", "site", "stack",
-    )  # fmt: skip
-
-    def __init__(
-        self, kind: int, name: int = NONE, stack: int = NONE, index: int = NONE, detail: int = NONE
-    ) -> None:
-        self.kind, self.name, self.stack, self.index, self.detail = kind, name, stack, index, detail
-        self.parent: LiveScope | None = None
-        self.row = self.original = self.origin = NONE
-        self.flags = 0
-        self.forward: LiveScope | None = None
-        """For a scope of a backward pass, the forward scope that it stands for or lies in."""
-        self.inflow: Any = None
-        """For an iteration of a Python loop, its `Inflow`."""
-        self.site: Any = None
-        """For an iteration, its loop's `Site`."""
-
-    def again(self) -> "LiveScope":
-        """Another visit to the same scope."""
-        scope = LiveScope(self.kind, self.name, self.stack, self.index, self.detail)
-        scope.original, scope.inflow, scope.site = self.original, self.inflow, self.site
-        return scope
-
-    def lineage(self) -> "list[LiveScope]":
-        """This scope and its ancestors, innermost first."""
-        scopes, scope = [], self
-        while scope is not None:
-            scopes.append(scope)
-            scope = scope.parent
-        return scopes
 
 
 class _NodeScope(LiveScope):
@@ -160,10 +123,10 @@ class ScopeStack:
         """Adds a step that did not come through the dispatcher."""
         texts, place = self._journal.texts, place or self.place(sys._getframe())
         text = texts[json.dumps(arguments)] if arguments else NONE
-        step = PendingStep(texts[op], text, place, inputs, requiring)
-        step.outputs = outputs
-        step.write(self._journal, self.row())
-        return step.id
+        self.row()
+        return PendingStep(
+            self._journal, self.current, texts[op], text, place, 0, inputs, requiring, outputs
+        ).id
 
     def add_port(
         self, row: int, role: Role, slot: int, value: int, primal: int = NONE, name: int = NONE

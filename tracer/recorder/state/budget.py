@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 from ...signals import signals_deferred
-from ..journal.heap import trim_heap
 from ..journal.journal import DroppedSteps
+from ..journal.log import trim_heap
 from ..journal.printed import Printed
 from .state import State
 

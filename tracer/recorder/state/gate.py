@@ -25,8 +25,8 @@ class Gate:
         self.evades_tracing = False
         """Whether the hot paths turn `sys.settrace` off while they run."""
         self._hidden = 0
-        self.while_recording: list[Callable[[ExitStack], None]] = []
-        """Installers of what costs time even when it does nothing."""
+        self.while_recording: Callable[[ExitStack], None] = lambda _: None
+        """Installs the patches that would slow the script down outside `--passes`."""
         self._installed: ExitStack | None = None
 
     def open(self) -> None:
@@ -69,8 +69,7 @@ class Gate:
         tap_private.switch(wanted)
         if wanted and self._installed is None:
             self._installed = ExitStack()
-            for install in self.while_recording:
-                install(self._installed)
+            self.while_recording(self._installed)
         elif not wanted and self._installed is not None:
             self._installed, installed = None, self._installed
             installed.close()

@@ -11,8 +11,8 @@ from torch import Tensor
 from ...patches import Patch
 from ...store import NONE, StepFlag
 from ...torch_private import SAVED_ATTRIBUTES, past_overrides, sequence_number, view_base
+from ..journal.live_scope import LiveScope
 from ..journal.pending import PendingStep
-from ..journal.scopes import LiveScope
 from ..tensors.ledger import Ledger
 from ..tensors.storages import Handle
 from .gate import Gate
@@ -45,7 +45,7 @@ class Links:
     def __init__(self, ledger: Ledger, gate: Gate) -> None:
         self._ledger, self._gate, self._saved = ledger, gate, SavedOperands(ledger)
         self._key = object()
-        self.waiting: tuple[PendingStep, LiveScope, Any, ref[Tensor] | None, bool] | None = None
+        self.waiting: tuple[PendingStep, Any, ref[Tensor] | None, bool] | None = None
         """The arguments of `wait`, with the base in place of the view that was written to."""
         self._wrapped: dict[int, NodeLink] = {}
 
@@ -80,21 +80,19 @@ class Links:
             edges = metadata[_EDGES] = node.next_functions
         return edges
 
-    def attach_by_number(self, number: int, step: PendingStep, scope: LiveScope) -> None:
+    def attach_by_number(self, number: int, step: PendingStep) -> None:
         """Under `torch.func` or a subclass, the node belongs to a wrapper that the tap misses."""
         if len(self._wrapped) > _MOST_WRAPPED:
             del self._wrapped[next(iter(self._wrapped))]
-        self._wrapped[number] = NodeLink(step.id, scope, step.stack, (), step.outputs)
+        self._wrapped[number] = NodeLink(step.id, step.scope, step.stack, (), step.outputs)
         step.flag(_DIFFERENTIABLE)
 
-    def wait(
-        self, step: PendingStep, scope: LiveScope, outputs: Any, written: Tensor | None, made: bool
-    ) -> None:
+    def wait(self, step: PendingStep, outputs: Any, written: Tensor | None, made: bool) -> None:
         """`outputs` is a tensor or a list, and `written` the one that the step changed in place.
         `made` tells whether autograd has made a node since the step before."""
         base = None if written is None else view_base(written)
         weak = list(map(_weakly, outputs)) if type(outputs) is list else _weakly(outputs)
-        self.waiting = (step, scope, weak, None if base is None else _weakly(base), made)
+        self.waiting = (step, weak, None if base is None else _weakly(base), made)
 
     def settle(self) -> None:
         if self.waiting is not None:
@@ -103,11 +101,11 @@ class Links:
 
     def settle_in_tap(self) -> None:
         """There must be a step waiting."""
-        step, scope, weak, base, made = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
+        step, weak, base, made = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
         self.waiting, inputs = None, []
         for position in step.requiring:
             inputs.append(step.inputs[position])
-        link = NodeLink(step.id, scope, step.stack, inputs, step.outputs)
+        link = NodeLink(step.id, step.scope, step.stack, inputs, step.outputs)
         if base is None and type(weak) is list:
             outputs = [output() for output in weak]
             if any(output is not None for output in outputs):

@@ -27,7 +27,7 @@ class Outputs:
         """`made` for a gradient that is sure to have a storage of its own."""
         try:
             layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
-            # With the storage's Python object in place, autograd adds to a gradient out of place.
+            # Once a storage has a Python object, autograd no longer adds to its gradient in place.
             storage = tensor.untyped_storage()
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
@@ -70,11 +70,6 @@ class Outputs:
                 memory.by_geometry.clear()
             self._ledger.measure(held, tensor, memory)
         return self._ledger.add(tensor, memory, held, step)
-
-    def brought(self, tensor: Tensor, step: int) -> Held:
-        """For an output whose memory the step only took over, as `from_numpy` and `set_` do."""
-        self._ledger.locate(tensor)
-        return self.viewed(tensor, step)
 
     def cut(
         self,
@@ -172,7 +167,8 @@ class Outputs:
         return held
 
     def written(self, tensor: Tensor, step: int, old: Held, filled: bool, ready: bool) -> Held:
-        """A new value for a tensor that was written to: wholly if `filled`."""
+        """A new value for a tensor that was written to: all of it if `filled`. Unless `ready`,
+        its elements are not to be looked at yet."""
         memory, geometry = self._ledger.locate(tensor)
         held = Held(geometry, old.name, old.flags & ~UNUSED_FLAGS)
         if memory is None:
@@ -186,12 +182,6 @@ class Outputs:
         else:
             self._ledger.leave_unmeasured(held, tensor, memory)
         return self._ledger.add(tensor, memory, held, step)
-
-    def written_from_unwritten(self, tensor: Tensor, step: int, old: Held) -> Held:
-        """`written`, with elements that nothing may have filled."""
-        if memory := self._ledger.locate(tensor)[0]:
-            memory.unused = Unused(Origin.EMPTY)
-        return self.written(tensor, step, old, False, False)
 
     def _learn_places(
         self, places: dict[TensorLayout, list[Geometry]], whole: Geometry, parts: list[Tensor]

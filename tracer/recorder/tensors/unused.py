@@ -31,8 +31,6 @@ class Origin(Enum):
 class Unused:
     """At first, all of a storage."""
 
-    __slots__ = ("_item_size", "_used", "last_passed", "origin")
-
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self.last_passed: Held | None = None

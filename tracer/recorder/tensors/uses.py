@@ -3,7 +3,7 @@
 A schema tells neither. What is not listed here computes with every element, and fills its results.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from enum import IntEnum
 from typing import Any
 
@@ -99,17 +99,19 @@ class Uses:
             uses = {name: Use.COMPUTES if use else use for name, use in uses.items()}
         found: dict[int, Use] = {}
         for name, item in given.items():
-            for tensor in _tensors(item):
+            for tensor in tensors_in(item):
                 found[id(tensor)] = max(uses[name], found.get(id(tensor), Use.NOTHING))
         return found
 
 
-def _tensors(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from _tensors(part)
+def tensors_in(items: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for item in items if isinstance(items, (list, tuple)) else (items,):
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (list, tuple)):
+            tensors += tensors_in(item)
+    return tensors
 
 
 def _can_overflow(given: dict[str, Any]) -> bool:

@@ -16,20 +16,18 @@ class Arena:
     """Memory is taken in large pieces, since the system then gives it in large pages. Touching a
     small page for the first time costs more than filling it."""
 
-    __slots__ = ("_bytes", "_largest", "_size", "buffer", "copies", "filled", "room", "sums")
-
     def __init__(self, largest: int) -> None:
         self._size, self._largest = _FIRST_SIZE, largest
         self._bytes = np.empty(0, np.uint8)
         self.buffer = self._bytes.data
         self.filled = self.room = 0
         self.copies: list[Any] = []
-        """A content, its layout and where it starts; then the next."""
+        """Flat triples: a content, its layout, and its first byte."""
         self.sums: list[tuple[TensorLayout, int, list[int]]] = []
         """A layout, where a copy starts, and where the terms start that are still to be added."""
 
     def take(self) -> tuple[NDArray[np.uint8], list[Any]]:
-        """Gives up what has been copied, and goes on behind it."""
+        """Hands over the filled part with its copies. The arena goes on in the rest."""
         with np.errstate(all="ignore"):
             for layout, start, terms in self.sums:
                 total = np.ndarray(layout.size, layout.bits, self._bytes, start)
@@ -42,7 +40,7 @@ class Arena:
     def renew(self, wanted: int) -> None:
         self._size = min(4 * self._size, self._largest)
         size = max(self._size, wanted)
-        # Only whole large pages are given as such. What is skipped is never touched.
+        # The system uses large pages only where they are aligned. The slack is never touched.
         slack = _LARGE_PAGE if size >= 2 * _LARGE_PAGE else 0
         memory = np.empty(size + slack, np.uint8)
         self._use(memory[-memory.ctypes.data % (slack or 1) :][:size])

@@ -31,28 +31,6 @@ _MOST_LAYOUTS = 1 << 12
 class TensorLayout:
     """A shape, strides and a dtype, and what follows from them. Take it from `TensorLayouts`."""
 
-    __slots__ = (
-        "__weakref__",
-        "_texts",
-        "at_start",
-        "bits",
-        "byte_strides",
-        "dense",
-        "dtype",
-        "item_size",
-        "name",
-        "ordinary",
-        "padded",
-        "padding",
-        "reach",
-        "shape",
-        "size",
-        "small",
-        "span",
-        "strides",
-        "tight",
-    )  # fmt: skip
-
     def __init__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     ) -> None:
@@ -80,7 +58,7 @@ class TensorLayout:
         self.small = self.tight and 0 < self.span <= SMALL
         """Whether the span is copied as it lies."""
         self.ordinary = self.small and self.dense and not dtype.is_complex
-        """Whether it can be a new tensor's that needs no care."""
+        """Whether a new tensor with it can take the short ways: small, dense and real."""
         self.at_start: Geometry = (0, self)
         self._texts: dict[str, str] = {}
 

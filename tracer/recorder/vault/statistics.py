@@ -23,7 +23,7 @@ _ROW = 1 << 14
 _BLOCK = 1 << 17
 """Elements measured at a time, which keeps them in the cache for all four passes."""
 _ROW_IN_CACHE = 1 << 12
-"""So many ones stay in the nearest cache."""
+"""A row is summed as its product with ones, of which this many fit the nearest cache."""
 _SHORT_ROW = 64
 _SHORTEST_ROW = 256
 _LEAST, _MOST = 1e-14, 1e16
@@ -51,7 +51,7 @@ def measure_some(tensors: Array, which: Array, dtype: str) -> Array:
 def measure_ordinary(data: memoryview, dtype: str) -> tuple[float, ...] | None:
     """The statistics of a long run of float32, unless its range needs the care of `measure_some`.
 
-    A large operator has just emptied the processor's caches, so every call here is dear.
+    A large operator has just emptied the processor's caches, so this makes few calls.
     """
     if dtype != "float32" or len(data) % (4 * _SHORTEST_ROW):
         return None

@@ -33,8 +33,13 @@ from .layouts import (
 from .statistics import OF_NOTHING, measure_ordinary, measure_some
 
 Kept = tuple[int, int, int, int]
-"""A content; a blob that is evicted no later than its own; the content from which a reshaped view
-of it may copy its row; and where its span starts in that blob, if the arena took it as it lay."""
+"""Where a value's elements went. A named tuple would take too long to make.
+
+0. Its row of `Contents`.
+1. A blob whose eviction means that the elements may be lost.
+2. The content whose statistics a reshaped view can share, or NONE.
+3. Its first byte in the arena, or NONE if it does not lie there with its own strides.
+"""
 
 _LARGEST_SPARSE = 1 << 22
 _ADDED_ALIKE = ("float32", "float64")
@@ -63,15 +68,15 @@ class Vault:
         """Their ids rise with time."""
         self.nbytes = self.allowance = 0
         """Once it holds more than its allowance, the recorder must tidy up."""
-        self._rest_blob, self._next_blob = 0, 1
-        """What is in the arena will become the first of these."""
+        self._arena_blob, self._next_blob = 0, 1
+        """The ids for what is in the arena now, and for the next other blob."""
         self._sealed: list[tuple[int, list[Any]]] = []
-        """The blobs that the arena has given since the last flush, each with its copies."""
+        """The blobs made from the arena since the last flush, each with its `Arena.copies`."""
         self._measured: list[tuple[Any, Any]] = []
-        """A content and its row, or several and theirs."""
+        """Contents that were measured at once, with their rows."""
         self._described: list[int] = []
         self._reshaped: list[Any] = []
-        """A content, its layout, and the content whose row it copies; then the next."""
+        """Flat triples: a content, its layout, and the content whose statistics it shares."""
 
     def keep(self, tensor: Tensor, geometry: Geometry, memory: Any) -> Kept:
         """Takes a dense tensor as it is now. `memory` is the ledger's record of its storage."""
@@ -146,7 +151,7 @@ class Vault:
     ) -> Kept | None:
         """A view, `offset` elements into a span that is still in the arena."""
         start = offset * layout.item_size
-        if kept[1] != self._rest_blob or kept[3] == NONE:
+        if kept[1] != self._arena_blob or kept[3] == NONE:
             return None
         # What lies in the gaps of a span may have been written to since it was copied.
         if not (whole.dense and layout.span and 0 <= start <= whole.span - layout.span):
@@ -160,7 +165,7 @@ class Vault:
         arena = self._arena
         if not (layout.dense and layout.name in _ADDED_ALIKE):
             return None
-        starts = [term[3] for term in terms if term[1] == self._rest_blob and term[3] != NONE]
+        starts = [term[3] for term in terms if term[1] == self._arena_blob and term[3] != NONE]
         if len(starts) < len(terms) or arena.filled + layout.padded > arena.room:
             return None
         kept = self.copy(layout, arena.buffer[starts[0] : starts[0] + layout.span])
@@ -168,7 +173,7 @@ class Vault:
         return kept
 
     def has_lost(self, kept: Kept) -> bool:
-        return kept[1] not in (NONE, self._rest_blob) and kept[1] not in self.blobs
+        return kept[1] not in (NONE, self._arena_blob) and kept[1] not in self.blobs
 
     def give_back(self, blob_id: int) -> None:
         """Stops borrowing a storage, which is about to be written to or to go unwatched."""
@@ -194,7 +199,7 @@ class Vault:
             return
         self._seal()
         rows = np.tile(_UNMEASURED, (count - base, 1))
-        # For a row that a signal cut short.
+        # A signal may have interrupted a step before it gave its content a type.
         rows[:, 0] = self._texts[self.layouts.of((), (), torch.float32).text()]
         for contents, measured in chain(self._measured, self._measure_sealed()):
             rows[contents - base] = measured
@@ -238,8 +243,8 @@ class Vault:
 
     def _keep_empty(self, layout: TensorLayout) -> Kept:
         content, type_ = self._next_content(), self._texts[layout.text()]
-        self._measured.append((content, (type_, self._rest_blob, 0, *OF_NOTHING)))
-        return content, self._rest_blob, content, NONE
+        self._measured.append((content, (type_, self._arena_blob, 0, *OF_NOTHING)))
+        return content, self._arena_blob, content, NONE
 
     def copy(self, layout: TensorLayout, data: bytes | memoryview) -> Kept:
         """Takes a small span as it lies."""
@@ -255,7 +260,7 @@ class Vault:
         content = self._contents.count
         self._contents.count = content + 1
         arena.copies += (content, layout, start)
-        return content, self._rest_blob, content, start
+        return content, self._arena_blob, content, start
 
     def _add_large(self, layout: TensorLayout, text: str, data: Any, blob: int, start: int) -> int:
         content, span = self._next_content(), memoryview(data)[start : start + layout.span]
@@ -281,8 +286,8 @@ class Vault:
 
     def _seal(self) -> None:
         """Makes a blob of what is in the arena."""
-        (data, copies), blob = self._arena.take(), self._rest_blob
-        self._rest_blob, self._next_blob = self._next_blob, self._next_blob + 1
+        (data, copies), blob = self._arena.take(), self._arena_blob
+        self._arena_blob, self._next_blob = self._next_blob, self._next_blob + 1
         first = copies[0] if copies else self._contents.count
         self.blobs[blob] = Blob(data, len(data), range(first, self._contents.count))
         self.nbytes += len(data)

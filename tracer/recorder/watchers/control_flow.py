@@ -15,7 +15,7 @@ from ...torch_private import unwrapped
 from ..aten.dispatch import Dispatch
 from ..backward.engine import Passes
 from ..backward.mirror import Inflow
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State

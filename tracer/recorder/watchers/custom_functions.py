@@ -14,7 +14,7 @@ from ...patches import Patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
 from ...torch_private import FunctionNode
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
@@ -29,7 +29,8 @@ _PLUMBING = ("gradwalk.", "torch._dynamo", "torch._functorch", "torch._higher_or
 class Functions(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self.on_function: OnFunction | None = None
+        self.on_call: OnFunction | None = None
+        """Called with a Function's class and arguments, before its forward runs."""
         self._without_node: NodeLink | None = None
         """The call that has just returned, if its class leaves the context to `setup_context`."""
         self._running: list[Any] = []
@@ -62,8 +63,8 @@ class Functions(RunWatcher):
             return forward(*args, **kwargs)  # As in `Parent.forward(ctx, x)`.
         given = args if node is None else args[1:]
         self._links.settle()
-        if self.on_function and not cls.__module__.startswith("torch._"):
-            self.on_function(cls, given)
+        if self.on_call and not cls.__module__.startswith("torch._"):
+            self.on_call(cls, given)
         scopes, stack = self._scopes, self._scopes.place(sys._getframe())[0]
         inputs = self._read((*given, *kwargs.values()))
         name = self._journal.texts[cls.__name__]

@@ -16,7 +16,7 @@ from ... import torch_private
 from ...patches import Patch
 from ...recursion import extra_frame
 from ...store import NONE, Role, ScopeKind
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.state import RunWatcher, State
 from ..tensors.uses import Use

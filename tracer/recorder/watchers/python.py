@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from threading import get_ident
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from ...store import NONE, Binding, Role, ScopeKind, Site
 from ...torch_private import is_leaf, is_tracing, past_overrides
 from ..backward.mirror import Inflow
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.state import RunWatcher, State
 from ..tensors.held import Held
 from .modules import Modules
@@ -26,27 +27,18 @@ _MOST_ELEMENTS = 128
 _DEEPEST = 2
 
 
+@dataclass(slots=True, eq=False)
 class RunningLoop:
-    __slots__ = (
-        "first_value",
-        "iteration",
-        "passes_done",
-        "ran",
-        "scope",
-        "site",
-        "spare",
-        "trips",
-    )
-
-    def __init__(self, scope: LiveScope, site: Site, first_value: int, passes_done: int) -> None:
-        self.scope, self.site, self.first_value = scope, site, first_value
-        self.passes_done = passes_done
-        self.trips = 0
-        self.ran = False
-        """Whether an iteration has run an operator."""
-        self.iteration: LiveScope | None = None
-        self.spare: LiveScope | None = None
-        """An iteration that ran no operator, to be used again."""
+    scope: LiveScope
+    site: Site
+    first_value: int
+    passes_done: int
+    trips: int
+    ran: bool = False
+    """Whether an iteration has run an operator."""
+    iteration: LiveScope | None = None
+    spare: LiveScope | None = None
+    """An iteration that ran no operator, to be used again."""
 
 
 class PythonEvents(RunWatcher):
@@ -63,9 +55,7 @@ class PythonEvents(RunWatcher):
             return None
         scope = LiveScope(_LOOP, self._journal.texts[kind], self._stacks.of_site(site))
         values, passes = self._journal.values.count, self._training.passes_done
-        loop = RunningLoop(self._scopes.enter(scope), site, values, passes)
-        loop.trips = trips
-        return loop
+        return RunningLoop(self._scopes.enter(scope), site, values, passes, trips)
 
     def begin_iteration(self, loop: RunningLoop | None) -> None:
         # The hot path of plain Python.
@@ -140,7 +130,7 @@ class PythonEvents(RunWatcher):
         self.assigned(parameter, obj, _PASSED)
 
     def scope_has_steps(self) -> bool:
-        """If not, the loop that asks may be plain Python, which must stay cheap."""
+        """If it has none, the loop may touch no tensor, and its probes must stay cheap."""
         return self._scopes.current.row != NONE
 
     def stored(self, written: str, element: str, obj: Any) -> None:

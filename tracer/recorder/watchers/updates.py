@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...patches import Patch
 from ...store import Role, ScopeKind
-from ..journal.scopes import LiveScope
+from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.state import RunWatcher, State
 
