@@ -11,6 +11,7 @@ modes and tensor subclasses, and counts only in threads that have switched it on
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial, partialmethod
+from sys import gettrace, settrace
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ def _only_call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 _listener: Listener = _only_call
+_untraced = False
 _announced: set[str] = set()
 
 switch: Callable[[bool], None] = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)
@@ -58,10 +60,11 @@ is_beneath_python: Callable[[], bool] = partial(_is_excluded, _C.DispatchKey.Pyt
 """Whether the `__torch_dispatch__` of a mode or of a subclass is making the call."""
 
 
-def listen(listener: Listener = _only_call) -> None:
-    """Sets the one listener, or with no argument takes it away."""
-    global _listener
-    _listener = listener
+def listen(listener: Listener = _only_call, untraced: bool = False) -> None:
+    """Sets the one listener, or with no argument takes it away. If `untraced`, it runs with
+    `sys.settrace` off, under which all code takes twice as long."""
+    global _listener, _untraced
+    _listener, _untraced = listener, untraced
 
 
 def install(undo: ExitStack) -> None:
@@ -87,12 +90,17 @@ def _dispatching(operator: Any, dispatch: Any, key: Any, /, *args: Any, **kwargs
 
 
 def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracer = _untraced and gettrace()
     try:
+        if tracer:
+            settrace(None)
         _exclude(_KEY, True)
         with _past_overrides():
             return _listener(operator, args, kwargs)
     finally:
         _exclude(_KEY, False)
+        if tracer and gettrace() is None:
+            settrace(tracer)
 
 
 @cache

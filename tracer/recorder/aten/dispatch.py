@@ -15,7 +15,6 @@ from ...store import NONE, OperandFlag, StepFlag
 from ...tap_private import is_beneath_python
 from ...torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
 from ..journal.pending import PendingStep
-from ..state.gate import untraced
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
 from ..tensors import unseen
@@ -36,8 +35,6 @@ class Dispatch(RunWatcher):
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = NONE
         """Autograd's, after the last step that ran with gradients on."""
-        self._depth = 2
-        """How far out the operator's caller is."""
         self._last: PendingStep | None = None
 
     def install(self, undo: ExitStack) -> None:
@@ -53,7 +50,7 @@ class Dispatch(RunWatcher):
             or (in_any_mode() and torch_private.is_tracing())
         ):
             return self._pass_through(operator, args, kwargs)
-        caller = _getframe(self._depth)
+        caller = _getframe(2)  # Beyond the tap's kernel.
         journal, scopes, ledger = self._journal, self._scopes, self._ledger
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and _is_autograds_own(args[0], caller):
@@ -128,8 +125,7 @@ class Dispatch(RunWatcher):
         return result
 
     def evade_tracing(self) -> None:
-        tap_private.listen(untraced(self._handle))
-        self._depth = 3
+        tap_private.listen(self._handle, untraced=True)
 
     def last_link(self) -> NodeLink:
         """With all of the step's inputs."""

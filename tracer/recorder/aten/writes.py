@@ -25,10 +25,10 @@ class Writes:
         for tensor in targets if operator.writes else ():
             state.ledger.before_write(tensor)
 
-    def positions(self, inputs: Sequence[Tensor]) -> list[int]:
+    def positions(self, inputs: Sequence[Tensor]) -> tuple[int, ...]:
         """Where each written tensor first stands among the inputs."""
         firsts = {id(inputs[at]): at for at in reversed(range(len(inputs)))}
-        return [firsts[target] for target in self._old if target in firsts]
+        return tuple(firsts[target] for target in self._old if target in firsts)
 
     def outputs(self, result: Any) -> list[Tensor]:
         """What the operator returned, and then what else it wrote to."""

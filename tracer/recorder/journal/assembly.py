@@ -39,8 +39,7 @@ class TableAssembly:
 
     def tables(self, training: dict[str, Column]) -> Tables:
         journal, ids = self._journal, self._ids
-        # A signal can cut a step short, and a view can outlive the record of a write to it.
-        journal.operands.keep(lambda page: among(page.columns["step"], ids["steps"]))
+        # A view can outlive the record of a write to it.
         for log in (journal.operands, journal.ports):
             log.keep(lambda page: among(page.columns["value"], ids["values"]))
         journal.ports.keep(lambda page: among(page.columns["scope"], ids["scopes"]))

@@ -40,10 +40,28 @@ class DroppedSteps(NamedTuple):
     reason: str
 
 
+class OperandLog(Log):
+    """The longest table, so `hot` has only its values. Its other columns are made at the flush."""
+
+    def __init__(self, steps: Log) -> None:
+        super().__init__(Operands)
+        self._steps = steps
+        self.flags: list[bytes] = []
+        """For each new step, those of its operands."""
+
+    def flush(self) -> None:
+        if self.hot:
+            ids = np.arange(self._steps.count - len(self.flags), self._steps.count)
+            steps = ids.repeat(list(map(len, self.flags)))
+            flags = np.frombuffer(b"".join(self.flags), np.uint8)
+            self.add_page({"step": steps, "value": np.array(self.hot), "flags": flags})
+        self.hot, self.flags = [], []
+
+
 class Journal:
     def __init__(self) -> None:
         self.steps = Log(Steps)
-        self.operands = Log(Operands)
+        self.operands = OperandLog(self.steps)
         self.values = Log(Values)
         self.contents = Log(Contents)
         self.scopes = Log(Scopes)

@@ -131,7 +131,7 @@ class ScopeStack:
     def add_port(
         self, row: int, role: Role, slot: int, value: int, primal: int = NONE, name: int = NONE
     ) -> None:
-        self._journal.ports.hot += (row, role.value, slot, value, primal, name)
+        self._journal.ports.hot += (row, role, slot, value, primal, name)
 
     def failed_at(self, step: int, error: BaseException) -> None:
         # Holding the exception would hold every frame of its traceback.

@@ -102,9 +102,9 @@ class Links:
     def settle_in_tap(self) -> None:
         """There must be a step waiting."""
         step, weak, base, made = self.waiting  # pyright: ignore[reportGeneralTypeIssues]
-        self.waiting, inputs = None, []
+        self.waiting, inputs = None, ()
         for position in step.requiring:
-            inputs.append(step.inputs[position])
+            inputs += (step.inputs[position],)
         link = NodeLink(step.id, step.scope, step.stack, inputs, step.outputs)
         if base is None and type(weak) is list:
             outputs = [output() for output in weak]

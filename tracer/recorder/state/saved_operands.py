@@ -19,7 +19,7 @@ class SavedOperands:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._known: dict[tuple[Any, ...], list[int]] = {}
+        self._known: dict[tuple[Any, ...], tuple[int, ...]] = {}
         """The positions of the saved operands, for each kind of call."""
         self._learns = True
 
@@ -39,7 +39,7 @@ class SavedOperands:
         if (positions := self._known.get(kind)) is None:
             values = [*step.inputs, *step.outputs]
             saved = set(map(self._ledger.last_value, saved_tensors(node)))
-            positions = [at for at, value in enumerate(values) if value in saved]
+            positions = tuple(at for at, value in enumerate(values) if value in saved)
             is_clear = is_only_node and len(set(values)) == len(values)
             can_learn = self._learns and not self._ledger.saw_complex
             if can_learn and is_clear and len(self._known) < _MOST_CALLS:
