@@ -23,8 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 UNREPEATABLE = workloads.fused_lstm, workloads.ode_solver, workloads.dataloader_workers
 REPEATABLE = [workload for workload in workloads.WORKLOADS if workload not in UNREPEATABLE]
 LONG_WAYS = {
-    "made": Outputs.viewed,
-    "made_by_engine": lambda self, tensor, step: self.viewed(tensor, step).value,
+    "made": lambda self, tensor, step, *_: self.viewed(tensor, step).value,
     "cut": lambda self, parts, step, *_: [self.viewed(part, step).value for part in parts],
     "reshaped": lambda self, tensor, step, *_: self.viewed(tensor, step).value,
     "updated": lambda self, t, step: self.written(t, step, self._ledger.label(t), False, True),

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from itertools import count, repeat
-from operator import attrgetter
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
@@ -25,7 +24,6 @@ from .writes import Writes
 _WRITTEN = OperandFlag.WRITTEN.value
 _GRAD_ENABLED = StepFlag.GRAD_ENABLED.value
 _FAILED = StepFlag.FAILED.value
-_VALUE = attrgetter("value")
 
 
 class Dispatch(RunWatcher):
@@ -61,8 +59,8 @@ class Dispatch(RunWatcher):
             self._links.settle_in_tap()
         if journal.steps.count >= journal.due:
             journal.tidy()
-        by_engine = scopes.backward if caller.f_code is ENGINE_CODE else None
-        place = by_engine or scopes.place(caller)
+        by_engine = caller.f_code is ENGINE_CODE and scopes.backward is not None
+        place = (by_engine and scopes.backward) or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
         if not tensors and operator.is_on_constants(args):
             return self._pass_through(operator, args, kwargs)
@@ -88,10 +86,7 @@ class Dispatch(RunWatcher):
             outputs, target = writes.outputs(result), writes.in_place
             values = list(map(writes.value_of, count(), outputs, repeat(id_)))
         elif operator.makes_one and type(result) is Tensor:
-            if by_engine and operator.allocates and not grad_enabled:
-                values = (new.made_by_engine(result, id_),)
-            else:
-                values = (new.made(result, id_).value,)
+            values = (new.made(result, id_, by_engine and operator.allocates and not grad_enabled),)
         elif operator.reshapes:
             values = (new.reshaped(result, id_, args[0], operator.layouts[arguments]),)
         elif operator.updates:
@@ -102,7 +97,7 @@ class Dispatch(RunWatcher):
             values = new.cut(outputs, id_, args[0], operator.layouts[arguments])
         else:
             outputs = tensors_in(result)
-            values = list(map(_VALUE, map(new.made, outputs, repeat(id_))))
+            values = list(map(new.made, outputs, repeat(id_)))
         if (scope := scopes.current).row == NONE:
             scopes.row()
         flags |= operator.flags

@@ -98,9 +98,8 @@ class AtenOperator:
         self.layouts: defaultdict[int, dict[TensorLayout, Any]] = defaultdict(dict)
         """If it reshapes or cuts: by the text of its arguments, what it makes of each layout."""
         only_shape = name.endswith("_like") or name.startswith("new_")
-        self.plain = not (
-            self.writes or self.moves or self.is_literal or self.pending or self.unfilled
-        )
+        is_special = self.is_literal or self.pending or self.unfilled
+        self.plain = not (self.writes or self.moves or is_special)
         """Whether it only makes new values, which are there when it returns."""
         self.only_writes = bool(self._written) and (
             self.overwrites or self.scatters or self.unfilled or self.moves
@@ -108,9 +107,8 @@ class AtenOperator:
         """Whether it writes to its target without reading it."""
         takes_pending = space in _COLLECTIVES and name in _TAKE_PENDING
         looks = bool(self._written) or not (views or only_shape or takes_pending)
-        self.uses = Uses(
-            schema, self._written * self.only_writes if looks else self._names, self._written
-        )
+        unread = self._written * self.only_writes if looks else self._names
+        self.uses = Uses(schema, unread, self._written)
         self.plain &= not self.uses.scratch
         self.makes_one = self.plain and not views
         pointwise = space == "aten" and torch.Tag.pointwise in operator.tags

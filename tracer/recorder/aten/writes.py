@@ -48,11 +48,10 @@ class Writes:
             held = outputs.made_unread(tensor, step, Origin.EMPTY)
         elif operator.pending and before is None:
             held = outputs.made_unread(tensor, step, None)
-        elif operator.moves or (operator.is_literal and _is_lent(tensor)):
-            self._ledger.locate(tensor)  # The step only took the memory over, and filled nothing.
+        elif operator.moves or before is None:
+            if operator.moves or (operator.is_literal and _is_lent(tensor)):
+                self._ledger.locate(tensor)  # The step only took the memory over, and filled none.
             held = outputs.viewed(tensor, step)
-        elif before is None:
-            held = outputs.made(tensor, step)
         else:
             held = outputs.written(tensor, step, before, operator.overwrites, not operator.pending)
         if operator.pending:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...store import NONE, Role, ScopeFlag, ScopeKind
 from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.state import RunWatcher, State
+from ..tensors.uses import Use
 from .mirror import Gradients, Mirror
 from .node_hooks import NodeHooks
 
@@ -52,9 +53,8 @@ class Passes(RunWatcher):
                 scope.flags |= ScopeFlag.CREATE_GRAPH.value * bool(create_graph)
                 scope.flags |= ScopeFlag.RETAIN_GRAPH.value * bool(retain_graph)
                 run = partial(engine, outputs, *args, **kwargs)
-                result, leaves = self._record(
-                    scope, run, outputs, seeds, () if accumulates else inputs
-                )
+                asked = () if accumulates else inputs
+                result, leaves = self._record(scope, run, outputs, seeds, asked)
                 row = scope.row
         finally:
             self._depth -= 1
@@ -73,13 +73,10 @@ class Passes(RunWatcher):
         scopes, outer, state = self._scopes, self._hooks, (self.mirror, self._scopes.backward)
         scope.stack = scopes.place(sys._getframe())[0]
         scope.forward = scopes.current.forward or scopes.current
-        losses = [self._value(output) for output in outputs]
-        values = [self._value(seed) for seed in seeds]
+        losses = [self._value(output, Use.COMPUTES) for output in outputs]
+        values = [self._value(seed, Use.COMPUTES) for seed in seeds]
         scopes.enter(scope)
-        scopes.row()
-        for slot, (seed, loss) in enumerate(zip(values, losses, strict=False)):
-            if seed != NONE:
-                scopes.add_port(scope.row, Role.RECEIVED, slot, seed, loss)
+        scopes.add_ports(scopes.row(), Role.RECEIVED, values, losses)
         mirror = self.mirror = Mirror(self._state, scope)
         hooks = NodeHooks(self._state, mirror)
         self._hooks, undo = hooks, ExitStack()
@@ -87,15 +84,16 @@ class Passes(RunWatcher):
             if outer:
                 outer.suspended = True
             hooks.install(undo, [_node_of(output) for output in outputs])
-            with _on_this_thread():
-                result = run()
+            # The engine would run a GPU's nodes on threads of its own.
+            if torch.accelerator.current_accelerator() is not None:
+                undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            result = run()
             mirror.close()
             self._hand_over(scope, inputs, result or ())
             scopes.leave(scope)
         except BaseException as error:
-            scopes.raised(
-                error, mirror.received if hooks.running else [v for v in losses if v != NONE]
-            )
+            roots = [value for value in losses if value != NONE]
+            scopes.raised(error, mirror.received if hooks.running else roots)
             scopes.leave(scope, error)
             raise
         finally:
@@ -113,12 +111,8 @@ class Passes(RunWatcher):
         for slot, (primal, gradient) in enumerate(zip(inputs, gradients, strict=False)):
             if gradient is not None:
                 asked = self._ledger.last_value(primal) if isinstance(primal, Tensor) else NONE
-                value = self._value(gradient)
+                value = self._value(gradient, Use.COMPUTES)
                 self._scopes.add_port(scope.row, Role.HANDED, slot, value, asked)
-
-    @unoverridden
-    def _value(self, tensor: Any) -> int:
-        return self._inputs.read(tensor).value if isinstance(tensor, Tensor) else NONE
 
     def _leaves_of(self, outputs: Any) -> dict[int, Tensor]:
         waiting, seen = [_node_of(output) for output in outputs], set()
@@ -128,13 +122,6 @@ class Passes(RunWatcher):
                 seen.add(node)
                 waiting += [following for following, _ in self._links.edges(node)]
         return {id(n): n.variable for n in seen if type(n) is torch_private.AccumulateGrad}
-
-
-def _on_this_thread() -> AbstractContextManager[Any]:
-    """The engine would run a GPU's nodes on threads of its own."""
-    if torch.accelerator.current_accelerator() is None:
-        return nullcontext()
-    return torch.autograd.set_multithreading_enabled(False)
 
 
 @unoverridden

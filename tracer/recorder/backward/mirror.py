@@ -61,11 +61,8 @@ class Mirror(RunWatcher):
         if target is not self._target:
             self._target = target
             path = self._path_to(target)
-            shared = 0
-            while (
-                shared < min(len(path), len(self._open))
-                and self._open[shared].forward is path[shared]
-            ):
+            shared, most = 0, min(len(path), len(self._open))
+            while shared < most and self._open[shared].forward is path[shared]:
                 shared += 1
             self._close_to(shared)
             for forward in path[shared:]:
@@ -194,4 +191,4 @@ class Mirror(RunWatcher):
             return NONE
         with unobserved():
             total = sum(tensors[2:], tensors[0] + tensors[1])
-        return self._outputs.made(total, NONE).value
+        return self._outputs.made(total, NONE)

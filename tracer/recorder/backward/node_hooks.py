@@ -83,10 +83,8 @@ class NodeHooks(RunWatcher):
     def _hook(self, edges: Edges) -> None:
         for node, _ in edges:
             if node is not None and node not in self._hooked:
-                self._hooked[node] = (
-                    node.register_prehook(self._enter),
-                    node.register_hook(self._leave),
-                )
+                before = node.register_prehook(self._enter)
+                self._hooked[node] = before, node.register_hook(self._leave)
 
     def _remove(self) -> None:
         for before, after in self._hooked.values():

@@ -44,7 +44,7 @@ class TableAssembly:
             log.keep(lambda page: among(page.columns["value"], ids["values"]))
         journal.ports.keep(lambda page: among(page.columns["scope"], ids["scopes"]))
         summaries = {
-            name: (self._renumbered(training[name], to) if to else training[name]).astype(dtype)
+            name: self._renumbered(training[name], to).astype(dtype)
             for name, dtype, to in TrainingSteps.columns()
         }
         steps, operands, values, contents, scopes, ports = map(self._table, journal.logs)
@@ -68,12 +68,10 @@ class TableAssembly:
             around = int(page.ids[covers][-1]) if covers.any() else around
             if not ((first < gap.stop) & (stop > gap.first) & ~covers).any():
                 continue
-            page.columns["first"] = np.where(
-                ~covers & (first >= gap.first) & (first < gap.stop), gap.stop, first
-            )
-            page.columns["stop"] = np.where(
-                ~covers & (stop > gap.first) & (stop <= gap.stop), gap.first, stop
-            )
+            starts_inside = ~covers & (first >= gap.first) & (first < gap.stop)
+            stops_inside = ~covers & (stop > gap.first) & (stop <= gap.stop)
+            page.columns["first"] = np.where(starts_inside, gap.stop, first)
+            page.columns["stop"] = np.where(stops_inside, gap.first, stop)
         steps = gap.stop - gap.first if gap.reason == "memory" else None
         arguments = journal.texts[json.dumps({"reason": gap.reason, "steps": steps})]
         cells = {"op": journal.texts[Event.DROPPED], "arguments": arguments, "scope": around}
@@ -87,16 +85,16 @@ class TableAssembly:
         while log.pages:
             page = log.pages.pop()
             for name, _, refers in specs:
-                column = (
-                    self._renumbered(page.columns[name], refers) if refers else page.columns[name]
-                )
+                column = self._renumbered(page.columns[name], refers)
                 columns[name][stop - len(page) : stop] = column
             stop -= len(page)
             if len(log.pages) % between_trims == between_trims - 1:
                 trim_heap()
         return log.table(**columns)
 
-    def _renumbered(self, column: Column, table: str) -> Column:
+    def _renumbered(self, column: Column, table: str | None) -> Column:
+        if not table:
+            return column
         if table == "bounds":
             return self._ids["steps"].searchsorted(column)
         ids = self._ids[table]

@@ -99,9 +99,8 @@ class Journal:
         first = first.astype(np.int64)
         inside = np.zeros(len(first), bool)
         for gap in self.gaps:
-            inside |= (first >= gap.first) & (
-                first < gap.stop if stop is None else stop <= gap.stop
-            )
+            ends_inside = first < gap.stop if stop is None else stop <= gap.stop
+            inside |= (first >= gap.first) & ends_inside
         return inside
 
     def drop_gaps(self, texts_in_use: Set[int] = frozenset()) -> None:
@@ -113,14 +112,13 @@ class Journal:
         self.scopes.keep(self._outlasts_gaps)
         scopes = self.scopes.ids()
         self.ports.keep(lambda page: among(page.columns["scope"], scopes))
-        # A loop outlasts the gaps in it, and so would the names that were given in its row.
+        # Names hang on the row of a loop, which outlasts its gaps. Drop those of dropped values.
         read = self.operands.distinct("value")
         self.ports.keep(
             lambda p: (p.columns["role"] != Role.NAMED) | among(p.columns["value"], read)
         )
-        values = np.unique(
-            joined((read, self.ports.distinct("value"), self.ports.distinct("primal")))
-        )
+        in_ports = self.ports.distinct("value"), self.ports.distinct("primal")
+        values = np.unique(joined((read, *in_ports)))
         self.values.keep(lambda page: among(page.ids, values))
         contents = self.values.distinct("content")
         self.contents.keep(lambda page: among(page.ids, contents))

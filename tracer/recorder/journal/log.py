@@ -92,12 +92,8 @@ class Log:
         page = Page(self.base, {name: _narrowed(column) for name, column in columns.items()})
         self.base += len(page)
         last = self.pages[-1] if self.pages else None
-        if (
-            last
-            and last.survivors is None
-            and len(last) < _SHORT_PAGE
-            and last.first + len(last) == page.first
-        ):
+        is_short = last and last.survivors is None and len(last) < _SHORT_PAGE
+        if last and is_short and last.first + len(last) == page.first:
             self.nbytes -= self.pages.pop().nbytes
             both = {name: joined((old, page.columns[name])) for name, old in last.columns.items()}
             page = Page(last.first, both)

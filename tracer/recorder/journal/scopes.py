@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,7 @@ from .stacks import Stacks
 
 _BACKWARD = StepFlag.BACKWARD.value
 _OPERATOR = ScopeKind.OPERATOR.value
+_NO_PRIMALS = repeat(NONE)
 _IN_PASS = ScopeFlag.BACKWARD.value
 _STOP = [column.name for column in tables.Scopes.columns()].index("stop")
 _RECOMPUTED = StepFlag.RECOMPUTED.value
@@ -132,6 +134,13 @@ class ScopeStack:
         self, row: int, role: Role, slot: int, value: int, primal: int = NONE, name: int = NONE
     ) -> None:
         self._journal.ports.hot += (row, role, slot, value, primal, name)
+
+    def add_ports(
+        self, row: int, role: Role, values: Iterable[int], primals: Iterable[int] = _NO_PRIMALS
+    ) -> None:
+        for slot, (value, primal) in enumerate(zip(values, primals, strict=False)):
+            if value != NONE:
+                self.add_port(row, role, slot, value, primal)
 
     def failed_at(self, step: int, error: BaseException) -> None:
         # Holding the exception would hold every frame of its traceback.

@@ -29,7 +29,7 @@ class Stacks:
         self.floor: FrameType | None = None
         """The caller of the code that began recording. It outlives the recording anyway."""
         self.landing: tuple[FrameType, int] | None = None
-        """A frame that is waiting for a call, and its stack: a walk can end there."""
+        """The frame of the innermost module's call, with its stack. A walk can stop there."""
 
     def at(self, frame: FrameType | None) -> int:
         owns, start, floor = self._owns, frame, self.floor
@@ -105,10 +105,8 @@ class Stacks:
         if (id(code), offset) not in self._by_offset:
             position = next(islice(code.co_positions(), max(offset, 0) // 2, None))
             line, end_line, column, end_column = (NONE if n is None else n for n in position)
-            file, line = (
-                self._owns(code.co_filename) or "",
-                line if line > 0 else code.co_firstlineno,
-            )
+            file = self._owns(code.co_filename) or ""
+            line = line if line > 0 else code.co_firstlineno
             site = Site(file, line, code.co_name, column, end_line, end_column)
             self._by_offset[id(code), offset] = site, code
         return self._by_offset[id(code), offset][0]

@@ -10,10 +10,11 @@ from ..journal.printed import Printed
 from .state import State
 
 _USABLE = 0.62
-"""The rest is for what has not been flushed yet, and for the work of dropping and of saving."""
+"""These are shares of `--memory`. The rest is for unflushed rows, for dropping and for saving."""
 _MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
-"""Elements keep the rest, so that the latest steps always have theirs."""
+"""For rows. Elements keep the rest, so that the latest steps always have theirs."""
 _PINNED = 0.1
+"""For the elements of the first training step that went non-finite."""
 _OVERSHOOT = 1 / 32
 """By how much elements may pass their share before some are dropped."""
 _BETWEEN_TRIMS = 1 / 8
@@ -112,9 +113,8 @@ class Budget:
                 spans = [(first, pinned), (pinned + 1, stop)]
             for low, high in spans:
                 if low < high and dropped < wanted:
-                    high = min(
-                        high, max(bisect_left(starts, starts[low] + wanted - dropped), low + 1)
-                    )
+                    enough = bisect_left(starts, starts[low] + wanted - dropped)
+                    high = min(high, max(enough, low + 1))
                     self._journal.add_gap(DroppedSteps(starts[low], starts[high], "memory"))
                     dropped += starts[high] - starts[low]
         return dropped

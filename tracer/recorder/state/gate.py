@@ -20,7 +20,7 @@ class Gate:
         self.recording: int | None = None
         """The thread whose operators are recorded right now, if any."""
         self.following: int | None = None
-        """The thread whose loops and passes are counted: also outside `--passes`."""
+        """The thread whose loops and passes are counted. That goes on outside `--passes`."""
         self.paused = False
         self.evades_tracing = False
         """Whether the hot paths turn `sys.settrace` off while they run."""

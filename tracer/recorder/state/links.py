@@ -74,10 +74,8 @@ class Links:
         PyTorch frees a chain of nodes that have Python objects recursively, so a long one overflows
         the stack. Held through tuples, the chain is freed by Python, which limits the depth.
         """
-        metadata = node.metadata
-        edges = metadata.get(_EDGES)
-        if edges is None:
-            edges = metadata[_EDGES] = node.next_functions
+        if (edges := node.metadata.get(_EDGES)) is None:
+            edges = node.metadata[_EDGES] = node.next_functions
         return edges
 
     def attach_by_number(self, number: int, step: PendingStep) -> None:

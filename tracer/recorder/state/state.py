@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
+from ...store import NONE
 from ..journal.journal import Journal
 from ..journal.scopes import ScopeStack
 from ..journal.stacks import Stacks
@@ -9,8 +12,9 @@ from ..options import Options
 from ..tensors.inputs import Inputs
 from ..tensors.ledger import Ledger
 from ..tensors.outputs import Outputs
+from ..tensors.uses import Use
 from ..vault.vault import Vault
-from .gate import Gate
+from .gate import Gate, unoverridden
 from .links import Links
 from .training import Training
 
@@ -45,3 +49,7 @@ class RunWatcher:
         if self._journal.steps.count >= self._journal.due:
             self._links.settle()
             self._journal.tidy()
+
+    @unoverridden
+    def _value(self, item: object, use: Use = Use.HANDS_OVER) -> int:
+        return self._inputs.read(item, use).value if isinstance(item, Tensor) else NONE

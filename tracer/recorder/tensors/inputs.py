@@ -89,11 +89,8 @@ class Inputs:
     def _look_again(self, tensor: Tensor, memory: Memory | None, old: Held, use: Use) -> Held:
         """Gives `old` if it is still right, and else a new value."""
         geometry, ledger = old.geometry, self._ledger
-        known = (
-            old.value != NONE
-            and old.seen >= ledger.forgotten
-            and (old.seen >= ledger.doubted or old.value in self._values)
-        )
+        is_not_dropped = old.seen >= ledger.doubted or old.value in self._values
+        known = old.value != NONE and old.seen >= ledger.forgotten and is_not_dropped
         if memory is None:
             return old if known else self._arrived(tensor, memory, old, [], use)
         causes = memory.writes_to(geometry, max(old.seen, ledger.forgotten))
@@ -164,10 +161,9 @@ class Inputs:
         else:
             memory.version = max(memory.version, version_of(tensor))
             # Measuring a whole buffer each time that a row of it is taken would be quadratic.
-            is_dear = bool(causes) and tensor.nbytes > _CHEAP_TO_REFRESH
-            if self._takes_elements(tensor, memory, held, use) or not (
-                memory.has_unused(tensor, held.geometry) or is_dear
-            ):
+            is_costly = bool(causes) and tensor.nbytes > _CHEAP_TO_REFRESH
+            is_needed = self._takes_elements(tensor, memory, held, use)
+            if is_needed or not (memory.has_unused(tensor, held.geometry) or is_costly):
                 self._ledger.measure(held, tensor, memory)
             else:
                 self._ledger.leave_unmeasured(held, tensor, memory)

@@ -184,8 +184,7 @@ class Ledger:
         if memory is None:
             return self._file_without_handle(tensor, memory, held)
         handle = _handle_of(tensor) or Handle(tensor, self._release)
-        handle.held = held
-        handle.memory = memory
+        handle.held, handle.memory = held, memory
         self._handles.add(handle)
         return held
 
@@ -212,8 +211,7 @@ class Ledger:
             self._handles.add(handle := Handle(tensor, self._release))
         elif type(handle) is not Handle:
             return self.file(tensor, memory, held)
-        handle.held = held
-        handle.memory = memory
+        handle.held, handle.memory = held, memory
         return held
 
     def add_temporary(
@@ -223,9 +221,7 @@ class Ledger:
         temporary.value = value = values.count
         values.count = value + 1
         values.hot += (step, kept[0], NONE, storage, 0)
-        temporary.geometry = layout.at_start
-        temporary.kept = kept
-        temporary.storage = storage
+        temporary.geometry, temporary.kept, temporary.storage = layout.at_start, kept, storage
         self._temporaries.add(temporary)
         return value
 

@@ -15,6 +15,10 @@ from .ledger import ATTRIBUTE, Ledger
 from .storages import Handle, Memory, Temporary, is_whole
 from .unused import UNUSED_FLAGS, Origin, Unused
 
+Slices = dict[TensorLayout, list[Geometry]]
+Reshapes = dict[TensorLayout, TensorLayout]
+"""Both cache what one call of an operator gives, by the layout of its source."""
+
 _MOST_GEOMETRIES = 1 << 10
 
 
@@ -23,8 +27,12 @@ class Outputs:
         self._values, self._vault, self._ledger = journal.values, vault, ledger
         self._layout_of = vault.layouts.of
 
-    def made_by_engine(self, tensor: Tensor, step: int) -> int:
-        """`made` for a gradient that is sure to have a storage of its own."""
+    def made(self, tensor: Tensor, step: int, by_engine: bool = False) -> int:
+        """A new value for an output. Most are small, and fill a new storage on the CPU.
+        One `by_engine` is a gradient that is sure to have a storage of its own."""
+        ledger = self._ledger
+        if type(tensor) is not Tensor or ledger.saw_complex:
+            return self.viewed(tensor, step).value
         try:
             layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
             # Once a storage has a Python object, autograd no longer adds to its gradient in place.
@@ -32,29 +40,13 @@ class Outputs:
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
         except RuntimeError:
             return self.viewed(tensor, step).value
-        if not address or self._ledger.saw_complex:
+        if not (address and (by_engine or _is_new(storage, layout))):
             return self.viewed(tensor, step).value
         kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
-        return self._ledger.add_temporary(
-            tensor, next(self._ledger.storage_ids), layout, kept, step
-        )
-
-    def made(self, tensor: Tensor, step: int) -> Held:
-        """A new value for an output. Most are small, and fill a new storage on the CPU."""
-        if type(tensor) is not Tensor:
-            return self.viewed(tensor, step)
-        try:
-            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
-            storage = tensor.untyped_storage()
-            address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
-        except RuntimeError:
-            return self.viewed(tensor, step)
-        if not address or self._ledger.saw_complex or not _is_new(storage, layout):
-            return self.viewed(tensor, step)
-        ledger = self._ledger
+        if by_engine:
+            return ledger.add_temporary(tensor, next(ledger.storage_ids), layout, kept, step)
         memory = storage._gradwalk = Memory(ledger.owner, next(ledger.storage_ids), tensor)  # pyright: ignore
-        kept = self._vault.copy(layout, ADDRESS_SPACE[address : address + layout.span])
-        return ledger.add_ordinary(tensor, memory, layout.at_start, kept, step)
+        return ledger.add_ordinary(tensor, memory, layout.at_start, kept, step).value
 
     def viewed(self, tensor: Tensor, step: int) -> Held:
         """A new value for any output, whether or not other tensors lie in its storage."""
@@ -71,20 +63,12 @@ class Outputs:
             self._ledger.measure(held, tensor, memory)
         return self._ledger.add(tensor, memory, held, step)
 
-    def cut(
-        self,
-        parts: list[Tensor],
-        step: int,
-        source: Tensor,
-        places: dict[TensorLayout, list[Geometry]],
-    ) -> list[int]:
-        """For slices of `source`, which was just read. They can share its copy in the vault.
-        `places` caches where the same call puts the slices, by the layout of its source."""
+    def cut(self, parts: list[Tensor], step: int, source: Tensor, places: Slices) -> list[int]:
+        """For slices of `source`, which was just read. They can share its copy in the vault."""
         handle = source.__weakref__  # pyright: ignore
         if type(handle) is not Handle or self._ledger.saw_complex:
             return [self.viewed(part, step).value for part in parts]
-        ledger = self._ledger
-        old, memory, values = handle.held, handle.memory, []
+        old, memory, ledger, values = handle.held, handle.memory, self._ledger, []
         offset, whole = old.geometry
         found = places.get(whole) or self._learn_places(places, old.geometry, parts)
         for at, (start, layout) in enumerate(found):
@@ -99,11 +83,8 @@ class Outputs:
                 values.append(self.viewed(parts[at], step).value)
         return values
 
-    def reshaped(
-        self, tensor: Tensor, step: int, source: Tensor, layouts: dict[TensorLayout, TensorLayout]
-    ) -> int:
-        """For a view that has all of the elements of `source`, which was just read. `layouts`
-        caches the layout that the same call gives, by the layout of its source."""
+    def reshaped(self, tensor: Tensor, step: int, source: Tensor, layouts: Reshapes) -> int:
+        """For a view that has all of the elements of `source`, which was just read."""
         handle = source.__weakref__  # pyright: ignore
         if type(handle) is Temporary:
             before = handle.geometry[1]
@@ -129,12 +110,8 @@ class Outputs:
 
     def summed(self, terms: list[Held | Temporary]) -> int:
         """A value that no tensor holds, or NONE where the vault cannot add these."""
-        geometry = terms[0].geometry
-        if geometry is None or any(
-            e.geometry is None or e.geometry[1] is not geometry[1] for e in terms
-        ):
-            return NONE
-        if (kept := self._vault.add_up([held.kept for held in terms], geometry[1])) is None:
+        layout, *others = {term.geometry and term.geometry[1] for term in terms}
+        if others or not (kept := layout and self._vault.add_up([t.kept for t in terms], layout)):
             return NONE
         values = self._values
         values.count += 1
@@ -183,23 +160,15 @@ class Outputs:
             self._ledger.leave_unmeasured(held, tensor, memory)
         return self._ledger.add(tensor, memory, held, step)
 
-    def _learn_places(
-        self, places: dict[TensorLayout, list[Geometry]], whole: Geometry, parts: list[Tensor]
-    ) -> list[Geometry]:
-        found = [
-            (
-                int(part.storage_offset()) - whole[0],
-                self._layout_of(part.shape, part.stride(), part.dtype),
-            )
-            for part in parts
-        ]
+    def _learn_places(self, places: Slices, whole: Geometry, parts: list[Tensor]) -> list[Geometry]:
+        layouts = (self._layout_of(part.shape, part.stride(), part.dtype) for part in parts)
+        starts = (int(part.storage_offset()) - whole[0] for part in parts)
+        found = list(zip(starts, layouts, strict=True))
         if (len(places) + 1) * len(parts) <= _MOST_GEOMETRIES:
             places[whole[1]] = found
         return found
 
-    def _learn_layout(
-        self, layouts: dict[TensorLayout, TensorLayout], before: TensorLayout, view: Tensor
-    ) -> TensorLayout:
+    def _learn_layout(self, layouts: Reshapes, before: TensorLayout, view: Tensor) -> TensorLayout:
         if len(layouts) > _MOST_GEOMETRIES:
             layouts.clear()
         layout = layouts[before] = self._layout_of(view.shape, view.stride(), view.dtype)

@@ -50,9 +50,7 @@ class Arena:
         self.copies, self.sums, self.filled = [], [], 0
 
 
-def by_layout(
-    copies: list[Any],
-) -> Iterator[tuple[TensorLayout, NDArray[np.int64], NDArray[np.int64]]]:
+def by_layout(copies: list[Any]) -> Iterator[tuple[TensorLayout, NDArray[Any], NDArray[Any]]]:
     """Each layout, with its contents and where they start."""
     layouts = copies[1::3]
     numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}

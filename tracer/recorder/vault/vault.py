@@ -95,11 +95,8 @@ class Vault:
         if layout.small and (layout.dense or not memory.unused):
             return self.copy(layout, ADDRESS_SPACE[address : address + span])
         borrowed = memory.blob in self.blobs
-        if (
-            memory.shared
-            or memory.unused
-            or not (layout.tight and (borrowed or 2 * span >= len(storage)))
-        ):
+        is_worth_borrowing = layout.tight and (borrowed or 2 * span >= len(storage))
+        if memory.shared or memory.unused or not is_worth_borrowing:
             return self._keep_compact(layout, ADDRESS_SPACE[address : address + span])
         data = memory_of(storage)
         if not borrowed:
@@ -112,11 +109,8 @@ class Vault:
 
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
-        if (
-            tensor.is_meta
-            or tensor.is_nested
-            or not self.layouts.row_major(tensor.shape, tensor.dtype).item_size
-        ):
+        is_absent = tensor.is_meta or tensor.is_nested
+        if is_absent or not self.layouts.row_major(tensor.shape, tensor.dtype).item_size:
             return self.describe(tensor)
         if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
             return self.describe(tensor)
@@ -307,9 +301,7 @@ class Vault:
         types = {layout: self._texts[layout.text()] for layout in dict.fromkeys(layouts)}
         recent = sources >= base
         rows[contents[recent] - base] = rows[sources[recent] - base]
-        for content, source in zip(
-            contents[~recent].tolist(), sources[~recent].tolist(), strict=True
-        ):
+        for content, source in np.stack((contents, sources), 1)[~recent].tolist():
             if row := self._contents.paged_row(source):
                 rows[content - base] = list(row.values())
         rows[contents - base, 0] = list(map(types.get, layouts))

@@ -19,7 +19,6 @@ from ..journal.live_scope import LiveScope
 from ..state.gate import unoverridden
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
-from ..tensors.uses import Use
 
 _CONDITIONALS = ("cond", "switch")
 
@@ -63,9 +62,9 @@ class CoreObserver(RunWatcher):
         if not self._gate.records():
             yield NONE
             return
-        shape = ScopeKind.CONDITIONAL if kind in _CONDITIONALS else ScopeKind.LOOP
+        scope_kind = ScopeKind.CONDITIONAL if kind in _CONDITIONALS else ScopeKind.LOOP
         caller = sys._getframe()
-        scope = LiveScope(shape.value, self._journal.texts[kind], self._scopes.place(caller)[0])
+        scope = LiveScope(scope_kind, self._journal.texts[kind], self._scopes.place(caller)[0])
         scope.site = self._stacks.site(caller)
         del caller
         with self._inside(scope) as mark:
@@ -74,7 +73,7 @@ class CoreObserver(RunWatcher):
                 yield mark
             finally:
                 self._calls.pop()
-                if shape == ScopeKind.LOOP:
+                if scope_kind == ScopeKind.LOOP:
                     scope.index = mark.trips
                     self._journal.scopes.set(scope.row, "index", mark.trips)
 
@@ -106,8 +105,7 @@ class CoreObserver(RunWatcher):
         # Under vmap, the rows of a recorded value are no longer the scan's elements.
         if all(unwrapped(tensor).shape == tensor.shape for tensor in (*taken, *made)):
             for role, tensors in ((Role.ARGUMENT, taken), (Role.RESULT, made)):
-                for slot, tensor in enumerate(tensors):
-                    self._scopes.add_port(self._scopes.row(), role, slot, self._value(tensor))
+                self._scopes.add_ports(self._scopes.row(), role, map(self._value, tensors))
 
     @contextmanager
     def branch(self, taken: bool | int, names: Sequence[str]) -> Iterator[int]:
@@ -117,9 +115,8 @@ class CoreObserver(RunWatcher):
         call = self._calls[-1]
         call.branches = names
         name = names[int(not taken) if isinstance(taken, bool) else taken]
-        scope = LiveScope(
-            ScopeKind.BRANCH.value, self._journal.texts[name], call.link.stack, int(taken)
-        )
+        text = self._journal.texts[name]
+        scope = LiveScope(ScopeKind.BRANCH.value, text, call.link.stack, int(taken))
         with self._inside(scope) as mark:
             yield mark
 
@@ -153,7 +150,7 @@ class CoreObserver(RunWatcher):
         if mirror := self._mirror():
             if isinstance(call, Mark):
                 mirror.go_between_nodes(call.link.scope)
-            value = self._outputs.made(zeros, self._journal.steps.count).value
+            value = self._outputs.made(zeros, self._journal.steps.count)
             arguments = {"reason": Zero(reason)}
             self._scopes.add_event(Event.ZEROS, (), [value], arguments, self._scopes.backward)
 
@@ -175,18 +172,11 @@ class CoreObserver(RunWatcher):
     def carry_gradients(self, iteration: int, gradients: Sequence[Tensor | None]) -> None:
         if (mirror := self._mirror()) and isinstance(iteration, Mark):
             mirror.go_between_nodes(iteration.link.scope)
-            pairs = zip(gradients, iteration.link.inputs, strict=False)
-            for slot, (gradient, primal) in enumerate(pairs):
-                if gradient is not None:
-                    row = self._scopes.row()
-                    self._scopes.add_port(row, Role.HANDED, slot, self._value(gradient), primal)
+            values = map(self._value, gradients)
+            self._scopes.add_ports(self._scopes.row(), Role.HANDED, values, iteration.link.inputs)
 
     def _mirror(self) -> Any:
         return self._passes.mirror if self._gate.records() else None
-
-    @unoverridden
-    def _value(self, item: object) -> int:
-        return self._inputs.read(item, Use.HANDS_OVER).value if isinstance(item, Tensor) else NONE
 
     @contextmanager
     def _inside(self, scope: LiveScope, inputs: Sequence[int] = ()) -> Iterator[Mark]:

@@ -69,7 +69,7 @@ class Functions(RunWatcher):
         inputs = self._read((*given, *kwargs.values()))
         name = self._journal.texts[cls.__name__]
         scope = scopes.enter(LiveScope(ScopeKind.FUNCTION.value, name, stack))
-        self._add_ports(scopes.row(), Role.ARGUMENT, inputs)
+        scopes.add_ports(scopes.row(), Role.ARGUMENT, inputs)
         self._running.append(node)
         try:
             with extra_frame:
@@ -80,7 +80,7 @@ class Functions(RunWatcher):
         finally:
             self._running.pop()
         outputs = self._read(result if isinstance(result, tuple) else (result,))
-        self._add_ports(scope.row, Role.RESULT, outputs)
+        scopes.add_ports(scope.row, Role.RESULT, outputs)
         scopes.leave(scope)
         pairs = zip((*given, *kwargs.values()), inputs, strict=True)
         with torch_private.past_overrides():
@@ -104,7 +104,7 @@ class Functions(RunWatcher):
         self._links.attach(node, link)
         for tensor in node.dirty_tensors or ():
             unseen.version_bumped(self._ledger, tensor)
-        self._add_ports(link.scope.row, Role.SAVED, self._read(node.to_save or ()))
+        self._scopes.add_ports(link.scope.row, Role.SAVED, self._read(node.to_save or ()))
 
     @unoverridden
     def _read(self, items: Any) -> list[int]:
@@ -115,8 +115,3 @@ class Functions(RunWatcher):
                 self._ledger.note_requires_grad(held, item)
             values.append(held.value if held else NONE)
         return values
-
-    def _add_ports(self, row: int, role: Role, values: list[int]) -> None:
-        for slot, value in enumerate(values):
-            if value != NONE:
-                self._scopes.add_port(row, role, slot, value)

@@ -161,12 +161,13 @@ class Exits(RunWatcher):
         stack, origin, flags = self._scopes.place(sys._getframe())
         flags |= StepFlag.GRAD_ENABLED.value * torch.is_grad_enabled()
         flags |= StepFlag.VIEW.value * (op == _DETACH)
-        held, needs = source[0], (0,) if source[1] else ()
-        made = [] if result is None else [self._outputs.made(result, self._journal.steps.count)]
+        held, requiring = source[0], (0,) if source[1] else ()
+        new = held if result is None else self._outputs.viewed(result, self._journal.steps.count)
+        outputs = [] if result is None else [new.value]
         arguments = {"self": {"tensor": 0}} if op == _DETACH else None
-        outputs = [output.value for output in made]
-        self._scopes.add_event(op, [held.value], outputs, arguments, (stack, origin, flags), needs)
-        return made[0] if made else held
+        place = (stack, origin, flags)
+        self._scopes.add_event(op, [held.value], outputs, arguments, place, requiring)
+        return new
 
 
 def _are_real(items: tuple[Any, ...]) -> bool:

@@ -147,9 +147,8 @@ class PythonEvents(RunWatcher):
     def _add_items(self, iteration: LiveScope) -> None:
         for name, (number, held) in self._items.pop(iteration, {}).items():
             if NONE not in (iteration.row, held.value) and number == iteration.index:
-                self._scopes.add_port(
-                    iteration.row, Role.NAMED, Binding.ITEM, held.value, name=name
-                )
+                row = iteration.row
+                self._scopes.add_port(row, Role.NAMED, Binding.ITEM, held.value, name=name)
 
     def _count_trips(self, loop: RunningLoop) -> None:
         loop.scope.index = loop.trips
