@@ -13,6 +13,7 @@ from gradwalk.viz import export
 from gradwalk.viz.pictures import ExportError
 from gradwalk.viz.pictures.disclosure.paths import short_names, without_paths
 from gradwalk.viz.pictures.disclosure.statements import only_statements
+from support import record_source
 
 SCRIPT = '''\
 """SECRET docstring"""
@@ -114,11 +115,13 @@ def test_the_page_holds_the_statements_that_ran_an_operator_and_their_headers(re
     assert data["sources"]["library.py"] == [
         [1, 1, None], [2, 2, "def scaled(x):"], [3, 3, "    return (x * 0).sqrt()"],
     ]  # fmt: skip
-    assert any(f["message"].endswith(": '…/script.py.missing'") for f in data["findings"])
+    assert any(f["message"] == "FileNotFoundError" for f in data["findings"])
 
 
 def test_full_source_is_the_files_as_they_are_under_short_names(recording, tmp_path):
-    sources = page_data(recording, tmp_path, source="full")["sources"]
+    data = page_data(recording, tmp_path, source="full")
+    assert any(f["message"].endswith(": '…/script.py.missing'") for f in data["findings"])
+    sources = data["sources"]
     assert set(sources) == {"script.py", "library.py"}
     assert [text for _, _, text in sources["library.py"]] == LIBRARY.splitlines()
     with pytest.raises(ExportError, match="choose from operators, full"):
@@ -166,3 +169,24 @@ def test_absolute_paths_go_and_other_slashes_stay(text, expected):
 def test_files_of_one_name_stay_apart():
     files = ["/home/ann/a/net.py", "b/net.py", "/home/ann/train.py"]
     assert list(short_names(files).values()) == ["a/net.py", "b/net.py", "train.py"]
+
+
+def test_what_the_script_computed_stays_out_of_names_and_messages(tmp_path):
+    recording = record_source("""
+        import torch
+        key, weights = "".join(["SEC", "RET"]), {}
+        weights[key] = torch.ones(2, requires_grad=True)
+        weights["bias"] = torch.zeros(2, requires_grad=True)
+        (weights[key] * weights["bias"].sqrt()).sum().backward()
+        raise OSError(f"https://example.org/?token={key}")
+    """)
+    for source, is_shown in (("operators", False), ("full", True)):
+        export(recording, tmp_path / source, format="html", source=source)
+        page = (tmp_path / source / "index.html").read_text(encoding="utf-8")
+        assert (page.count("SECRET") > 1) == ("SECRET" in page) == is_shown
+        assert "OSError" in page and "weights['bias']" in page.replace("&#39;", "'")
+
+
+def test_no_outer_folder_tells_two_files_apart():
+    names = short_names(["/home/ann/pkg/model.py", "pkg/model.py"])
+    assert len(set(names.values())) == 2 and "ann" not in str(names.values())

@@ -11,6 +11,7 @@ _ABSOLUTE = re.compile(
     r"""(?:[^\s'"`,;:()]| (?=(?:[\w.-]+ ){0,2}[\w.-]+[\\/]\w))*"""
 )
 _FILE_NAME = re.compile(r"[\\/]([^\\/\s]+\.\w+\W*)$")
+_MOST_PARTS = 2
 _HOME = re.compile(r"(?:home|Users)[\\/]+[^\\/]*$")
 
 
@@ -25,7 +26,7 @@ def _shortened(path: re.Match[str]) -> str:
 
 
 def short_names(files: Iterable[str]) -> dict[str, str]:
-    """Each file's name, with no more of its folders than tell it from the others."""
+    """Each file's name, with its folder or else a number where another file has that name too."""
     parts = {file: file.lstrip("/").split("/") for file in files}
     names = {}
     for file, own in parts.items():
@@ -33,5 +34,7 @@ def short_names(files: Iterable[str]) -> dict[str, str]:
         length = 1
         while length < len(own) and any(other[-length:] == own[-length:] for other in others):
             length += 1
-        names[file] = "/".join(own[-length:])
+        # A folder further out may be named after its owner.
+        is_long = length > _MOST_PARTS
+        names[file] = f"#{len(names) + 1}/{own[-1]}" if is_long else "/".join(own[-length:])
     return names
