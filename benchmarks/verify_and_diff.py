@@ -1,9 +1,11 @@
 """What verification adds to recording, and how long `diff` takes at two lengths of a run."""
 
+import ctypes
 import gc
 import os
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from gradwalk.tracer.analysis.diff.compare import diff
@@ -38,10 +40,16 @@ VERIFIED = {
     "a custom Function": LOOP.format("Swish.apply(h @ w + x)"),
     "a scan": "h, _ = scan(step, h, xs)",
 }
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def cpu_time() -> float:
     """With that of the forks in which verification runs."""
+    # They are grandchildren, whose time counts only if this process adopts and reaps them.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
     return sum(os.times()[:4])
 
 

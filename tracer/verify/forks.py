@@ -1,5 +1,6 @@
 """Runs the script's code again in a forked copy of its process, which leaves nothing to undo."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -24,6 +25,7 @@ from .hosts import Answer, Examined, Host
 from .other_threads import activity, fork_while_they_rest
 from .result import NoSafeWayError, UnverifiableError
 
+_PID_BYTES = 4
 _POLLS_A_SECOND = 4
 _LONGEST_SECONDS = 120
 _LONGEST_IDLE_SECONDS = 2
@@ -47,7 +49,7 @@ class Fork(Generic[Examined]):
             with ExitStack() as on_failure:
                 self._socket, theirs = map(on_failure.enter_context, socket.socketpair())
                 prepare = _forking.prepare = cache(partial(_prepare, theirs, random.getstate()))
-                self._child = fork_while_they_rest()
+                self._child = first_child = fork_while_they_rest()
                 on_failure.pop_all()
         except OSError as error:
             raise NoSafeWayError(f"the process could not be copied ({error.strerror})") from None
@@ -57,6 +59,20 @@ class Fork(Generic[Examined]):
             _serve(host, theirs, prepare)
         theirs.close()
         self._socket.setblocking(True)
+        self._is_busy = True
+        try:
+            self._wait(may_idle=False)
+            number = self._socket.recv(_PID_BYTES)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            with suppress(ChildProcessError):  # The script may reap all children itself.
+                os.waitpid(first_child, 0)
+        self._child, self._is_busy = int.from_bytes(number), False
+        if not self._child:
+            self.close()
+            raise NoSafeWayError("the process could not be copied")
 
     def ask(self, question: Callable[[Examined], Answer], may_idle: bool = False) -> Answer:
         """Both the question and the answer are pickled."""
@@ -66,7 +82,9 @@ class Fork(Generic[Examined]):
             raise NoSafeWayError(f"a tensor cannot be sent to a fork: {error}") from None
         try:
             self._socket.sendall(message, socket.MSG_NOSIGNAL)
+            self._is_busy = True
             self._wait(may_idle)
+            self._is_busy = False
             with self._socket.makefile("rb") as stream:
                 return pickle.load(stream).result()
         except _RaisedInForkError as error:
@@ -78,13 +96,13 @@ class Fork(Generic[Examined]):
             ) from None
 
     def close(self) -> None:
+        if os.getpid() == self._parent:
+            # An idle copy ends with its socket. It may have died, and its number be another's now.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+                if self._is_busy:
+                    os.kill(self._child, signal.SIGKILL)
         self._socket.close()
-        if self._child and os.getpid() == self._parent:
-            # The script may reap all children itself.
-            with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(self._child, signal.SIGKILL)
-                os.waitpid(self._child, 0)
-        self._child = 0
 
     def _wait(self, may_idle: bool) -> None:
         """A copy has none of the script's other threads, so it would wait for one for ever."""
@@ -148,11 +166,19 @@ def _serve(host: Host[Any], connection: socket.socket, prepare: Callable[[], Non
     `prepare` has run already. If it failed, it fails again here, and that is the answer.
     """
     try:
+        # A grandchild serves, which `os.wait()` in the script neither sees nor waits for. There
+        # is one thread by now, so the C library's fork is safe, and runs no Python handler again.
+        if grandchild := ctypes.PyDLL(None).fork():
+            connection.sendall(max(grandchild, 0).to_bytes(_PID_BYTES))
+            os._exit(0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         questions = connection.makefile("rb")
         while questions.peek():
+            signal.alarm(2 * _LONGEST_SECONDS)  # In case the script is killed meanwhile.
             connection.sendall(
                 _pickled_answer(lambda: prepare() or host.answer(pickle.load(questions)))
             )
+            signal.alarm(0)
     finally:
         os._exit(0)
 

@@ -13,14 +13,14 @@ from functools import cache
 from pathlib import Path
 
 _ALLOWED_CALLS = """
-    access arch_prctl brk clock_getres clock_gettime clock_nanosleep clone clone3 close dup dup2
-    dup3 exit exit_group faccessat faccessat2 fcntl fstat fstatfs futex get_mempolicy getcpu getcwd
-    getdents64 getegid geteuid getgid getpid getppid getrandom getrlimit getrusage gettid
+    access alarm arch_prctl brk clock_getres clock_gettime clock_nanosleep clone clone3 close dup
+    dup2 dup3 exit exit_group faccessat faccessat2 fcntl fstat fstatfs futex get_mempolicy getcpu
+    getcwd getdents64 getegid geteuid getgid getpid getppid getrandom getrlimit getrusage gettid
     gettimeofday getuid lseek lstat madvise mbind membarrier mmap mprotect mremap munmap nanosleep
     newfstatat pipe pipe2 poll ppoll prctl pread64 prlimit64 pselect6 read readlink readlinkat readv
     recvfrom restart_syscall rseq rt_sigaction rt_sigprocmask rt_sigreturn sched_getaffinity
-    sched_yield select sendto set_robust_list sigaltstack stat statfs statx sysinfo times uname
-    wait4 write writev
+    sched_yield select sendto set_robust_list setitimer sigaltstack stat statfs statx sysinfo times
+    uname wait4 write writev
 """
 """With no inherited descriptor left, `write` and `sendto` reach only the copy's own pipes."""
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
@@ -63,7 +63,6 @@ def die_with_parent() -> None:
 
 def enter(kept_descriptor: int) -> None:
     """There is no way back. Raises `OSError` if the process could not be confined."""
-    die_with_parent()
     os.setsid()  # Away from the terminal and its Ctrl-C.
     # If memory runs out, the kernel is to kill the copy and not the script.
     Path("/proc/self/oom_score_adj").write_text("1000")

@@ -319,6 +319,10 @@ def test_threads_go_on_and_no_child_is_left(tmp_path):
             scan(step, weight.detach().exp(), torch.ones(3, 300))[0].sum().backward()
             scan(step, weight.detach().exp(), torch.ones(3, 300))
             done.set(), collector.join()
+            try:  # The copy that waits for the second scan's backward is no child.
+                print(__import__("os").wait())
+            except ChildProcessError:
+                pass
         assert replay == list(range(1, len(replay) + 1))
         print([verdict.kind for verdict in recording.run.verdicts])
         try:
