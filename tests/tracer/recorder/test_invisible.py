@@ -374,7 +374,8 @@ def scripted(x: Tensor):
 @program
 def torchscript():
     x = leaf(3)
-    for function in scripted, torch.jit.script(nn.Linear(3, 1)), torch.jit.trace(Triple.apply, x):
+    traced = torch.jit.trace(lambda v: Triple.apply(v), x)  # torch 2.14 cannot name `apply` itself.
+    for function in scripted, torch.jit.script(nn.Linear(3, 1)), traced:
         for _ in range(3):
             function(x).sum().backward()
     return x.grad
