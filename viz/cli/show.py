@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     for departure in departures_of(recording):
         say(departure)
     if args.graph:
-        from ..text.outline_graphs import graphs_as_text
+        from .graph_texts import graphs_as_text
 
         graphs = graphs_as_text(recording, args.graph)
         if args.json:

@@ -4,8 +4,8 @@ from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, ScopeKind
 from ..graph import Opened, View, draw, listing
-from .outline_text import place
-from .words import plain
+from ..text.outline_text import place
+from ..text.words import plain
 
 _ALL_OPEN = Opened(depth=99)
 
