@@ -11,6 +11,7 @@ from .cache import cached
 from .carries import carries
 from .dataflow import arity, is_view, operands
 from .gradients import primal_at, primal_of
+from .passes import is_forward_work
 from .structure import enclosing
 
 AnyStore = TypeVar("AnyStore", bound=Store)
@@ -82,11 +83,19 @@ def value_name(recording: Store, value: int, step: int = NONE) -> str:
 
     At a step, the carries of the iteration around it go by the names of those carries.
     """
-    iteration = iteration_at(recording, step)
-    if not given_name(recording, value, iteration):
-        primal = primal_of(recording, value) if step == NONE else primal_at(recording, value, step)
-        if NONE < primal < value:
-            return "∇" + primal_name(recording, primal, iteration)
+    iteration, shown, suffix = iteration_at(recording, step), value, ""
+    for _ in range(_LONGEST_VIEW_CHAIN):
+        if given_name(recording, shown, iteration):
+            break
+        primal = primal_of(recording, shown) if step == NONE else primal_at(recording, shown, step)
+        if NONE < primal < shown:
+            return f"∇{primal_name(recording, primal, iteration)}{suffix}"
+        # A backward's view of a gradient goes by that gradient.
+        made = recording.producer(shown)
+        if made == NONE or is_forward_work(recording, made) or not is_view(recording, made):
+            break
+        suffix = ".view" if suffix else f".{operator_name(recording.op(made))}"
+        shown = operands(recording, made).inputs[0]
     return primal_name(recording, value, iteration)
 
 

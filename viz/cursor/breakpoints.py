@@ -88,7 +88,8 @@ def _parse_place(recording: Recording, keyword: str, name: str, file: str) -> St
     for place in query.filters_named(recording, name):
         if isinstance(place, _NAMED.get(keyword, StepFilter)):
             return place
-    nearest = ", ".join(query.nearest_names(recording, name))
+    is_known = query.resolve(recording, name)  # as a module that ran no operator is
+    nearest = "" if is_known else ", ".join(query.nearest_names(recording, name))
     problem = f"No step has the {keyword or 'operator, module or variable'} “{name}”."
     raise Stuck(f"{problem} The nearest names: {nearest}." if nearest else problem)
 

@@ -176,3 +176,19 @@ async def test_the_header_gives_the_optimizer_step_where_it_differs():
         assert "ids 0 to 1 i64[3]" in values and "‖h‖ 1.73 f32[3]" in values
         await user.press("i", "i")
         assert "norm" in values and "norm" not in user.text("values")
+
+
+@piloted
+async def test_a_transposed_gradient_goes_by_that_gradient_and_an_identity_has_no_steps():
+    recording = record_source("""
+        import torch
+        model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(3, 1), torch.nn.Identity())
+        y = model(torch.ones(2, 3))
+        y.backward(torch.ones(2, 1))
+    """)
+    backward = query.mirror(recording, recording.find("y").step)
+    async with opened(recording, at=backward) as user:
+        assert "out ‖∇y.t‖" in user.text("values")
+        assert "▾ 1" in user.text("run") and "▸ 2" not in user.text("run")
+        await user.answer("B", "module model.2")
+        assert "No step has the module “model.2”." in user.text() and "nearest" not in user.text()
