@@ -5,10 +5,10 @@ from .listing import listing
 from .model import (
     Caption,
     Drawing,
+    DrawnNode,
     Edge,
     Marks,
     Measure,
-    Node,
     NodeKind,
     Opened,
     Quantity,
@@ -20,10 +20,10 @@ from .model import (
 __all__ = [
     "Caption",
     "Drawing",
+    "DrawnNode",
     "Edge",
     "Marks",
     "Measure",
-    "Node",
     "NodeKind",
     "Opened",
     "Quantity",

@@ -9,7 +9,7 @@ from ...tracer.query import Fault
 from ...tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
 from .captions import Captions, Shown, Sort, bundle
 from .ends import values_of
-from .model import Edge, Marks, Node, NodeKind, Quantity, Span, Tag
+from .model import DrawnNode, Edge, Marks, NodeKind, Quantity, Span, Tag
 from .part import Item, Part
 from .subject import Subject
 from .wiring import Feed, Wiring
@@ -41,7 +41,7 @@ class Assembler:
                     self._reader[id(feed)] = part
         self._outlet_of: dict[int, int] = {}
         outlets = {part: self._outlets(part) for part in parts}
-        self.nodes: list[Node] = []
+        self.nodes: list[DrawnNode] = []
         self.marks: list[Marks] = []
         self.edges: list[Edge] = []
         self.flows: list[Quantity] = []
@@ -178,7 +178,7 @@ class Assembler:
         parent = self._index.get(part.parent, NONE) if part.parent else NONE
         partner = self._index.get(part.partner, NONE) if part.partner else NONE
         self.nodes.append(
-            Node(
+            DrawnNode(
                 part.kind, part.label, name, part.line, part.backward, parent, part.open, partner,
                 part.carry, tuple(caption for caption, _ in shown), tuple(tag for tag, _ in tags),
             )

@@ -90,7 +90,7 @@ class Tag(NamedTuple):
     """The node that made it, if that is drawn."""
 
 
-class Node(NamedTuple):
+class DrawnNode(NamedTuple):
     kind: NodeKind
     label: str
     """What it does: `sqrt`, `∇sqrt`, `+`, `scan`, `Linear`. Empty for an input or output."""
@@ -140,7 +140,7 @@ class Structure(NamedTuple):
     and, in the joint view, with the gradient edges reversed."""
 
     view: View
-    nodes: tuple[Node, ...]
+    nodes: tuple[DrawnNode, ...]
     edges: tuple[Edge, ...]
 
 

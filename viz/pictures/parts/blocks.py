@@ -1,11 +1,10 @@
 """Turns one of core's graphs into a drawable graph. It has not run, so it has no magnitudes."""
 
-from ....core.ir.nodes import Block, TensorSpec, Var
-from ....core.ir.nodes import Node as CoreNode
+from ....core.ir.nodes import Block, Node, TensorSpec, Var
 from ....core.ir.ops import Pullback
 from ....core.ir.printing import forward_names
 from ....tracer.store import NONE
-from ...graph import Caption, Drawing, Edge, Marks, Node, NodeKind, Quantity, Structure
+from ...graph import Caption, Drawing, DrawnNode, Edge, Marks, NodeKind, Quantity, Structure
 from ...text.words import plain
 
 _UNMEASURED = Quantity(NONE, None)
@@ -27,7 +26,7 @@ def drawing_of(block: Block, forward: Block | None) -> Drawing:
 
 class _BlockDrawer:
     def __init__(self, names: dict[Var, str]) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[DrawnNode] = []
         self.edges: list[Edge] = []
         self._names = names
         self._made: dict[Var, tuple[int, int]] = {}
@@ -36,7 +35,7 @@ class _BlockDrawer:
         """Returns the blocks nested in it, each with its cluster."""
         nested = []
         for value in block.inputs:
-            end = Node(NodeKind.INPUT, "", self._name(value), backward=bool(value.primal))
+            end = DrawnNode(NodeKind.INPUT, "", self._name(value), backward=bool(value.primal))
             self._add(end._replace(parent=parent), [], [value])
         for node in block.nodes:
             blocks = [] if isinstance(node.op, Pullback) else node.blocks
@@ -44,25 +43,25 @@ class _BlockDrawer:
             self._add(self._operator(node)._replace(parent=around), node.inputs, list(node.outputs))
             nested += [(inner, self._cluster(inner.name, around)) for inner in blocks]
         for value in filter(None, block.outputs):
-            end = Node(NodeKind.OUTPUT, "", self._name(value), backward=bool(value.primal))
+            end = DrawnNode(NodeKind.OUTPUT, "", self._name(value), backward=bool(value.primal))
             self._add(end._replace(parent=parent), [value], [])
         return nested
 
-    def _operator(self, node: CoreNode) -> Node:
+    def _operator(self, node: Node) -> DrawnNode:
         shown = node.origin if node.origin and isinstance(node.op, Pullback) else node
         label = shown.op.name.removeprefix("aten.").removesuffix(".default")
         name = self._name(shown.outputs[0]) if len(shown.outputs) == 1 else ""
         line = shown.site.line if shown.site else 0
         if shown is not node:
-            return Node(NodeKind.OPERATOR, f"∇{label}", name, line, backward=True)
+            return DrawnNode(NodeKind.OPERATOR, f"∇{label}", name, line, backward=True)
         backward = bool(node.origin) or any(value.primal for value in node.outputs)
-        return Node(NodeKind.STEP, label, name, line, backward)
+        return DrawnNode(NodeKind.STEP, label, name, line, backward)
 
     def _cluster(self, label: str, parent: int) -> int:
-        self.nodes.append(Node(NodeKind.BOX, plain(label), parent=parent, open=True))
+        self.nodes.append(DrawnNode(NodeKind.BOX, plain(label), parent=parent, open=True))
         return len(self.nodes) - 1
 
-    def _add(self, node: Node, reads: list[Var], makes: list[Var]) -> None:
+    def _add(self, node: DrawnNode, reads: list[Var], makes: list[Var]) -> None:
         index = len(self.nodes)
         self.edges += [Edge(*self._made[value], index, slot) for slot, value in enumerate(reads)]
         self._made.update({value: (index, outlet) for outlet, value in enumerate(makes)})

@@ -1,7 +1,7 @@
 """What the nodes, tags and clusters of a drawable graph say, and how they look."""
 
 from ....tracer.query import Fault
-from ...graph import Caption, Marks, Node, NodeKind, Quantity
+from ...graph import Caption, DrawnNode, Marks, NodeKind, Quantity
 from ...text.words import number
 from ..graphviz.diagram import Card, CardRow, DotCluster, row_of
 from ..graphviz.markup import Text, shortened
@@ -26,7 +26,7 @@ def tag_card(id_: str, caption: Caption, quantity: Quantity, theme: Theme) -> Ca
     return Card(id_, style, _value(caption._replace(saved=False), quantity, theme, theme.text))
 
 
-def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int]:
+def _title(node: DrawnNode, marks: Marks, color: str, size: float) -> tuple[Text, int]:
     """The title, and the width to reserve for it whatever the caption."""
     title = node._replace(name=shortened(node.name, _LONGEST_NAME)).title
     text = Text(f"{title} {marks.caption}".strip(), color, size, bold=True)
@@ -34,7 +34,7 @@ def _title(node: Node, marks: Marks, color: str, size: float) -> tuple[Text, int
     return text, max(text.width, widest.width)
 
 
-def cluster_of(id_: str, node: Node, marks: Marks, theme: Theme) -> DotCluster:
+def cluster_of(id_: str, node: DrawnNode, marks: Marks, theme: Theme) -> DotCluster:
     title, width = _title(node, marks, theme.muted, 11)
     line = f"   line {node.line}" if node.line else ""
     width += title._replace(words=line).width
@@ -43,7 +43,7 @@ def cluster_of(id_: str, node: Node, marks: Marks, theme: Theme) -> DotCluster:
 
 
 def node_card(
-    id_: str, node: Node, marks: Marks, values: list[tuple[Caption, Quantity]], theme: Theme
+    id_: str, node: DrawnNode, marks: Marks, values: list[tuple[Caption, Quantity]], theme: Theme
 ) -> Card:
     is_end = node.kind in _ENDS
     style = (styles.operand if is_end else styles.operator)(theme, node.backward)
@@ -76,7 +76,7 @@ def node_card(
     return Card(id_, {**style, "class": f"line-{node.line}"}, (head,), outlets)
 
 
-def _note(node: Node) -> str:
+def _note(node: DrawnNode) -> str:
     if node.kind in _ENDS:
         return ("carry " if node.carry else "") + _ENDS[node.kind]
     return f"line {node.line}" if node.line else ""

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from ...graph import Caption, Drawing, Marks, Measure, Node, NodeKind, Quantity
+from ...graph import Caption, Drawing, DrawnNode, Marks, Measure, NodeKind, Quantity
 from . import glyphs
 
 NUMBER = 7
@@ -77,12 +77,12 @@ def faces(drawing: Drawing, density: Density) -> tuple[Face, ...]:
     return tuple(found)
 
 
-def is_end(node: Node) -> bool:
+def is_end(node: DrawnNode) -> bool:
     """An input or output, which is one line of text."""
     return node.kind in (NodeKind.INPUT, NodeKind.OUTPUT)
 
 
-def title(node: Node, marks: Marks) -> str:
+def title(node: DrawnNode, marks: Marks) -> str:
     sign = ""
     if marks.key and (node.open or node.kind != NodeKind.OPERATOR):
         sign = glyphs.OPEN if node.open else glyphs.CLOSED
@@ -122,7 +122,7 @@ def clip(text: str, width: int) -> str:
 
 
 def _face(
-    node: Node, marks: Marks, wires: int, quiet: set[int], rises: bool, density: Density
+    node: DrawnNode, marks: Marks, wires: int, quiet: set[int], rises: bool, density: Density
 ) -> Face:
     line = f":{node.line}" if node.line and (node.open or density != Density.BARE) else ""
     texts = title(node, marks), shared_shape(node), alarm(marks), line
@@ -154,13 +154,13 @@ def _face(
     return Face(width, 3 - flat + row, rises, line, outlets, tuple(tags), density, title_x)
 
 
-def shared_shape(node: Node) -> str:
+def shared_shape(node: DrawnNode) -> str:
     """The shape that several results all have. It is given once, after the title."""
     shapes = {outlet.shape for outlet in node.outlets}
     return _shape(shapes.pop()) if len(node.outlets) > 1 and len(shapes) == 1 else ""
 
 
-def _outlet_texts(node: Node, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
+def _outlet_texts(node: DrawnNode, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
     texts = []
     for index, outlet in enumerate(node.outlets):
         is_nameless = not outlet.is_several and (outlet.name == node.name or index in quiet)

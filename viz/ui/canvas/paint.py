@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from rich.cells import cell_len, split_graphemes
 
 from ....tracer.store import NONE
-from ...graph import Drawing, Node, NodeKind, Quantity
+from ...graph import Drawing, DrawnNode, NodeKind, Quantity
 from ...text.words import number
 from . import glyphs
 from .faces import NUMBER, Density, Face, alarm, faces, is_end, shared_shape, title
@@ -185,7 +185,7 @@ class Painter:
         words += [self._size(index, size) for size in marks.outlets]
         yield from _words(shape.x + 3, [*words, (alarm(marks), "fault")], value, trailing=False)
 
-    def _parts(self, index: int) -> tuple[Footprint, Node, Face]:
+    def _parts(self, index: int) -> tuple[Footprint, DrawnNode, Face]:
         return self._layout.shapes[index], self._nodes[index], self._layout.faces[index]
 
     def _border(self, index: int) -> tuple[glyphs.Border, Ink]:

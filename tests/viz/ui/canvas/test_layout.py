@@ -6,9 +6,9 @@ import pytest
 from gradwalk.viz.graph import (
     Caption,
     Drawing,
+    DrawnNode,
     Edge,
     Marks,
-    Node,
     NodeKind,
     Quantity,
     Structure,
@@ -33,12 +33,14 @@ def random_drawing(seed, view):
         ]
         tags = [Tag(Caption(rng.choice(NAMES[1:]), ""), 0) for _ in range(rng.choice([0, 0, 1, 4]))]
         (backward if is_backward else forward).append(len(nodes))
-        node = Node(NodeKind.STEP, "op", rng.choice(NAMES), 1, is_backward, frames[-1])
+        node = DrawnNode(NodeKind.STEP, "op", rng.choice(NAMES), 1, is_backward, frames[-1])
         nodes.append(node._replace(partner=partner, outlets=tuple(outlets), tags=tuple(tags)))
 
     for _ in range(rng.randint(2, 24)):
         if rng.random() < 0.2:
-            nodes.append(Node(NodeKind.BOX, "box", rng.choice(NAMES), parent=frames[-1], open=True))
+            nodes.append(
+                DrawnNode(NodeKind.BOX, "box", rng.choice(NAMES), parent=frames[-1], open=True)
+            )
             frames.append(len(nodes) - 1)
         if view == "joint" and rng.random() < 0.7:
             add(False, len(nodes) + 1)
