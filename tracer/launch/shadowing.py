@@ -1,6 +1,7 @@
 """Keeps the script's imports and gradwalk's apart, where a file of the user's is named like a
 module that gradwalk needs."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 _NEEDED = sys.stdlib_module_names | {"safetensors"}
 """What gradwalk imports late, besides the torch and the NumPy that the script has chosen."""
+_STANDARD = os.path.dirname(threading.__file__) + os.sep
 
 
 class Shadows:
@@ -37,7 +39,9 @@ class Shadows:
     @contextmanager
     def our_imports(self) -> Iterator[None]:
         """Inside, this thread finds modules as if there were no script."""
-        shadows = _found_elsewhere(_NEEDED & sys.modules.keys(), self._our_path)
+        # Searching the path is slow, and needless for what came from the standard library.
+        doubtful = [name for name in _NEEDED & sys.modules.keys() if not _is_standard(name)]
+        shadows = _found_elsewhere(doubtful, self._our_path)
         theirs, known = _take_out(shadows), set(sys.modules)
         outer, self._our_thread = self._our_thread, threading.get_ident()
         try:
@@ -73,6 +77,11 @@ def _found_elsewhere(names: Iterable[str], path: Sequence[str]) -> set[str]:
             if spec and spec.origin not in (None, loaded.origin):
                 found.add(name)
     return found
+
+
+def _is_standard(name: str) -> bool:
+    file = _variables(sys.modules.get(name)).get("__file__")
+    return str(file).startswith((f"{_STANDARD}{name}", f"{_STANDARD}lib-dynload"))
 
 
 def _take_out(packages: set[str]) -> dict[str, ModuleType]:
