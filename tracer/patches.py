@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from enum import Enum
+from functools import wraps
 from pkgutil import resolve_name
 from typing import Any
 
@@ -35,27 +36,32 @@ class Patch(Enum):
     NUMPY = ("torch:Tensor.numpy", "exits:_leave",
         "It cuts a gradient, and the array can be written to.")
     TOLIST = ("torch:Tensor.tolist", "exits:_leave", "It cuts a gradient.")
+    DLPACK = (
+        "torch:_C._to_dlpack,_to_dlpack_versioned torch:to_dlpack torch:utils.dlpack.to_dlpack",
+        "exits:_lend", "Another library can then write to the tensor.")
+    SHARED_MEMORY = ("torch:UntypedStorage._share_fd_cpu_,_share_filename_cpu_", "exits:_share",
+        "Another process can then write to the storage.")
     DETACH_IN_PLACE = ("torch:Tensor.detach_", "exits:_detach_in_place", "It cuts a gradient.")
     PYTHON_WRITES = ("torch:Tensor.apply_,map_,map2_", "exits:_write", "They write to a tensor.")
     DATA = ("torch:Tensor.data", "exits:_get_data",
         "Reading it cuts a gradient, and setting it moves the tensor to other memory.")
-    SWAP_CHECK = ("torch:utils.weakref", "exits:_letting_go",
+    SWAP_CHECK = ("torch:utils.weakref", "exits:_let_go",
         "`swap_tensors` refuses a tensor that has a weak reference, as the ledger's handles are.")
-    SWAP = ("torch:_C._swap_tensor_impl", "exits:_letting_go", "It moves both tensors.")
-    THREAD_START = ("threading:Thread.start", "exits:_starting",
+    SWAP = ("torch:_C._swap_tensor_impl", "exits:_let_go", "It moves both tensors.")
+    THREAD_START = ("threading:Thread.start", "exits:_note_thread",
         "Another thread's writes show only in version counters, which are slow to ask.")
 
     # Scopes.
     MODULE_CALL = ("torch:nn.Module._call_impl", "modules:call_in_scope",
         "Global hooks would make `torch.compile` warn, and Ctrl-C would skip them.")
     CHECKPOINT_INPUTS = ("torch.utils.checkpoint:_CheckpointFrame.save_inputs",
-        "modules:keep_inputs", "No node shows the arguments that a checkpoint keeps.")
+        "modules:_keep_inputs", "No node shows the arguments that a checkpoint keeps.")
     FUNCTION_LOOKUP = ("torch:autograd.function.FunctionMeta.__getattribute__",
         "custom_functions:look_up_and_watch",
         "`apply` may be bound before the recording, but it looks `forward` up on each call.")
-    PROFILER_LABEL = ("torch:autograd.profiler.record_function.__exit__", "updates:leave_update",
+    PROFILER_LABEL = ("torch:autograd.profiler.record_function.__exit__", "updates:_after",
         "An exception skips an optimizer's hook, but not the profiler's label around its step.")
-    LOSS_SCALE = ("torch:amp.GradScaler.scale", "exits:_scaling",
+    LOSS_SCALE = ("torch:amp.GradScaler.scale", "exits:_note_scale",
         "Scaled gradients may overflow, and must be divided to give the true norm.")
 
     # Autograd.
@@ -63,8 +69,8 @@ class Patch(Enum):
     NODE_HOOKS = ("torch:autograd.Function._register_hook", "node_hooks:register_cheaply",
         "The handles that PyTorch makes for hooks cost more than the hooks' own work.")
     SAVING_HOOKS = ("torch:_C._autograd._push_saved_tensors_default_hooks",
-        "saved_operands:push_hooks", "With these hooks, equal calls may save different tensors.")
-    SLOT_HOOKS = ("torch:_C._autograd.SavedTensor.register_hooks", "links:settle_and_register",
+        "saved_operands:_stop_learning", "Under these, equal calls may save different tensors.")
+    SLOT_HOOKS = ("torch:_C._autograd.SavedTensor.register_hooks", "links:settle_if_owner",
         "Reading a saved tensor while its hook is packing it would crash the process.")
 
     # Compiling.
@@ -108,6 +114,10 @@ class Patch(Enum):
     def set(self, undo: ExitStack, replacement: Any) -> None:
         self.wrap(undo, lambda _: replacement)
 
+    def precede(self, undo: ExitStack, listener: Callable[..., object]) -> None:
+        """Until `undo` closes, each call of a target first calls `listener` with its arguments."""
+        self.wrap(undo, lambda function: preceded(function, listener))
+
     def wrap(self, undo: ExitStack, replacing: Callable[[Any], Any]) -> None:
         """Until `undo` closes, each target is what `replacing` makes of it."""
         for owner, name in self.targets():
@@ -118,6 +128,15 @@ class Patch(Enum):
                 replacement = replacing(getattr(owner, name))
                 undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT), replacement)
                 setattr(owner, name, replacement)
+
+
+def preceded(function: Callable[..., Any], listener: Callable[..., object]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        listener(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _restore(owner: Any, name: str, original: Any, replacement: Any) -> None:

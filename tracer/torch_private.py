@@ -5,6 +5,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -70,18 +71,19 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The last Python frame before autograd's engine."""
 CHECKPOINT_FILE = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
 FunctionNode = torch.autograd.function.BackwardCFunction
-AccumulateGrad: type = torch._C._functions.AccumulateGrad  # pyright: ignore[reportAttributeAccessIssue]
+AccumulateGrad: type = torch._C._functions.AccumulateGrad
 
 past_overrides = torch._C.DisableTorchFunction
 """Outside the tap, even reading a shape would run the user's `__torch_function__`."""
 impl_address: Callable[[torch.Tensor], int] = attrgetter("_cdata")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
-next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # pyright: ignore[reportAttributeAccessIssue]
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 in_any_mode: Callable[[], bool] = _python_dispatch.is_in_torch_dispatch_mode
 """Whether any thread has entered a dispatch mode. It is quicker to ask than `is_tracing`."""
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+takes_numbers_for_tensors: Callable[[str], bool] = torch._C._should_allow_numbers_as_tensors
 _Key = torch._C.DispatchKey
 _ABOVE_MODES = (
     torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(_Key.Python)
@@ -166,7 +168,7 @@ def has_saving_hooks() -> bool:
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     tensors = []
-    for name in SAVED_ATTRIBUTES[type(node)]:
+    for name in saved_attributes(type(node)):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # Another thread's backward has freed them.
@@ -177,14 +179,9 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
     return tensors
 
 
-class _SavedAttributes(dict[type, list[str]]):
-    def __missing__(self, node_type: type) -> list[str]:
-        self[node_type] = [name for name in dir(node_type) if name.startswith("_raw_saved_")]
-        return self[node_type]
-
-
-SAVED_ATTRIBUTES = _SavedAttributes()
-"""By the type of a node."""
+@cache
+def saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -205,10 +202,6 @@ def child_modules(module: torch.nn.Module) -> dict[str, Any]:
 def schema_of(operator: Any) -> Any:
     """None for a higher-order operator."""
     return getattr(operator, "_schema", None)
-
-
-def takes_numbers_for_tensors(name: str) -> bool:
-    return torch._C._should_allow_numbers_as_tensors(name)
 
 
 _METHODS = """

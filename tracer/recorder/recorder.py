@@ -16,6 +16,7 @@ from .journal.printed import Printed
 from .options import Options
 from .state.budget import Budget
 from .state.state import State
+from .vault.layouts import layout_of
 from .watchers.control_flow import CoreObserver
 from .watchers.custom_functions import Functions
 from .watchers.exits import Exits
@@ -156,7 +157,7 @@ class Recorder:
     def _forget_texts(self) -> set[int]:
         """Empties the caches of text ids, and gives the ids that must stay valid."""
         self._state.stacks.forget()
-        self._state.vault.layouts.of.cache_clear()
+        layout_of.cache_clear()
         for operator in self._dispatch.operators.values():
             operator.forget_texts()
         return {scope.stack for scope in self._state.scopes.current.lineage()}

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import threading
 
 import numpy as np
@@ -55,6 +56,65 @@ def test_a_write_through_numpy_is_a_new_value(size):
     _, recording = record_call(program)
     assert first_input(recording, "neg", 0).id == output(recording, "ones").id
     assert [recording.array(first_input(recording, "neg", i).id)[1] for i in (0, 1)] == [1, 5]
+
+
+def add_in_a_child(x):
+    if not (child := os.fork()):
+        ctypes.c_float.from_address(x.data_ptr()).value += 4
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+@SIZES
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("when", ["before", "unread", "read"])
+def test_a_write_to_shared_memory_is_a_new_value(size, when):
+    x = torch.ones(size)
+    if when == "before":
+        x.share_memory_()
+
+    def program():
+        if when == "read":
+            x.sin()
+        x.share_memory_().neg()
+        add_in_a_child(x)
+        x.neg()
+
+    _, recording = record_call(program)
+    assert [recording.array(first_input(recording, "neg", i).id)[0] for i in (0, 1)] == [1, 5]
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "borrow",
+    [np.from_dlpack, lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))],
+    ids=["protocol", "capsule"],
+)
+def test_a_write_through_dlpack_is_a_new_value(size, borrow):
+    def program():
+        x = torch.ones(size)
+        x.neg()
+        borrow(x)[0] = 5
+        x.neg()
+
+    _, recording = record_call(program)
+    assert [recording.array(first_input(recording, "neg", i).id)[0] for i in (0, 1)] == [1, 5]
+
+
+def test_an_array_taken_outside_the_recorded_passes_is_still_watched():
+    source = """
+        import torch
+        w, x = torch.ones(1, requires_grad=True), torch.ones(1) * 1
+        for step in range(2):
+            if step == 0:
+                array = x.numpy()
+            x.neg()
+            array[0] += 1
+            x.neg()
+            w.sum().backward()
+    """
+    recording = record_source(source, passes=(1, None))
+    assert [recording.array(first_input(recording, "neg", i).id)[0] for i in (0, 1)] == [2, 3]
 
 
 @SIZES

@@ -13,7 +13,7 @@ from ... import tap_private, torch_private
 from ...store import NONE, OperandFlag, StepFlag
 from ...tap_private import is_beneath_python
 from ...torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
-from ..journal.pending import PendingStep
+from ..journal.steps import PendingStep
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
 from ..tensors import unseen
@@ -33,7 +33,8 @@ class Dispatch(RunWatcher):
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = NONE
         """Autograd's, after the last step that ran with gradients on."""
-        self._last: PendingStep | None = None
+        self._last: Any = (NONE, state.scopes.root, NONE, (), ())
+        """The last step, as the fields of a `NodeLink`. Making one would take too long."""
 
     def install(self, undo: ExitStack) -> None:
         tap_private.install(undo)
@@ -49,7 +50,7 @@ class Dispatch(RunWatcher):
         ):
             return self._pass_through(operator, args, kwargs)
         caller = _getframe(2)  # Beyond the tap's kernel.
-        journal, scopes, ledger = self._journal, self._scopes, self._ledger
+        steps, scopes, ledger = self._journal.steps, self._scopes, self._ledger
         # Autograd may still be saving the last step's output, so this comes before settling it.
         if operator.is_detach and _is_autograds_own(args[0], caller):
             result = operator.call(*args)
@@ -57,8 +58,8 @@ class Dispatch(RunWatcher):
             return result
         if self._links.waiting is not None:
             self._links.settle_in_tap()
-        if journal.steps.count >= journal.due:
-            journal.tidy()
+        if steps.count >= self._journal.due:
+            self._journal.tidy()
         by_engine = caller.f_code is ENGINE_CODE and scopes.backward is not None
         place = (by_engine and scopes.backward) or scopes.place(caller)
         tensors, arguments = operator.split(args, kwargs)
@@ -76,12 +77,11 @@ class Dispatch(RunWatcher):
         try:
             result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
-            scopes.row()
             call = (operator.text, arguments, place, flags | _FAILED, inputs, requiring, ())
-            scopes.failed_at(PendingStep(journal, scopes.current, *call).id, error)
+            scopes.failed_at(steps.add(scopes.row(), *call), error)
             raise
 
-        new, id_, outputs, target = self._outputs, journal.steps.count, result, None
+        new, id_, outputs, target = self._outputs, steps.count, result, None
         if writes is not None:
             outputs, target = writes.outputs(result), writes.in_place
             values = list(map(writes.value_of, count(), outputs, repeat(id_)))
@@ -101,22 +101,22 @@ class Dispatch(RunWatcher):
         if (scope := scopes.current).row == NONE:
             scopes.row()
         flags |= operator.flags
-        self._last = step = PendingStep(
-            journal, scope, operator.text, arguments, place, flags, inputs, requiring, values
-        )
+        steps.add(scope.row, operator.text, arguments, place, flags, inputs, requiring, values)
+        self._last = (id_, scope, place[0], inputs, values)
         if writes is not None or target is not None:
-            step.flag_operands(writes.positions(tensors) if writes else (0,), _WRITTEN)
+            steps.flag_operands(id_, writes.positions(tensors) if writes else (0,), _WRITTEN)
 
         if grad_enabled:
             before, self._sequence_number = self._sequence_number, next_sequence_number()
             made_node = self._sequence_number != before
             # PyTorch may have swapped a conjugated view for a copy, which requires no gradient.
             if requiring or (ledger.saw_complex and not torch_private.in_func_grad()):
+                step = PendingStep(*self._last, operator.text, arguments, requiring)
                 self._links.wait(step, outputs, target, made_node)
                 if self._training.next_start == NONE and requiring:
-                    self._training.next_start = step.id
+                    self._training.next_start = id_
             elif made_node and _has_wrappers(caller):
-                self._links.attach_by_number(self._sequence_number - 1, step)
+                self._links.attach_by_number(self._sequence_number - 1, self.last_link())
         return result
 
     def evade_tracing(self) -> None:
@@ -124,9 +124,7 @@ class Dispatch(RunWatcher):
 
     def last_link(self) -> NodeLink:
         """With all of the step's inputs."""
-        if (step := self._last) is None:
-            return NodeLink(NONE, self._scopes.root, NONE, (), ())
-        return NodeLink(step.id, step.scope, step.stack, step.inputs, step.outputs)
+        return NodeLink(*self._last)
 
     def _learn(self, func: Any) -> AtenOperator:
         operator = self.operators[id(func)] = AtenOperator(func, self._journal.texts)

@@ -103,15 +103,13 @@ class Mirror(RunWatcher):
         scopes.backward = (stack, origin, _IN_NODE)
         self._first_step = self._steps.count
         self.received = received = []
-        slot = 0
-        for cotangent in cotangents:
+        for slot, cotangent in enumerate(cotangents):
             if cotangent is not None:
                 if type(known := cotangent.__weakref__) is not Temporary:  # pyright: ignore
                     known = self._inputs.read(cotangent)
                 received.append(value := known.value)
                 primal = outputs[slot] if slot < len(outputs) else NONE
                 self._ports += (row, _RECEIVED, slot, value, primal, NONE)
-            slot += 1  # noqa: SIM113 - `enumerate` costs more than these short loops
         return scope
 
     def leave_node(
@@ -123,8 +121,7 @@ class Mirror(RunWatcher):
             self._outside_call = None
         if self._steps.count == self._first_step:
             scopes.add_event(Event.PASS_ON, self.received, (), None, scopes.backward)
-        slot = 0
-        for gradient in gradients:
+        for slot, gradient in enumerate(gradients):
             if gradient is not None:
                 if type(known := gradient.__weakref__) is not Temporary:  # pyright: ignore
                     known = self._inputs.read(gradient)
@@ -132,7 +129,6 @@ class Mirror(RunWatcher):
                 self._ports += (scope.row, _HANDED, slot, known.value, primal, NONE)
                 if primal <= self._newest_carry and shares and primal != NONE:
                     self._collect(primal, (known, gradient))
-            slot += 1  # noqa: SIM113
         if is_operator:
             scopes.leave_operator(scope)
         scopes.backward = (scope.stack, NONE, _BETWEEN_NODES)

@@ -1,12 +1,13 @@
-"""The tables of a recording while they grow. `assemble` renumbers their ids at the end."""
+"""The tables of a recording while they grow. `TableAssembly` renumbers their ids at the end."""
 
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from ...store.tables import Column, Contents, Operands, Ports, Role, Scopes, Steps, Values
+from ...store.tables import Column, Contents, Ports, Role, Scopes, Values
 from .log import Log, Page, among, joined
+from .steps import StepLog
 
 _TEXT_OVERHEAD = 300
 """Bytes of Python objects for a text, with its entries in the caches."""
@@ -40,28 +41,10 @@ class DroppedSteps(NamedTuple):
     reason: str
 
 
-class OperandLog(Log):
-    """The longest table, so `hot` has only its values. Its other columns are made at the flush."""
-
-    def __init__(self, steps: Log) -> None:
-        super().__init__(Operands)
-        self._steps = steps
-        self.flags: list[bytes] = []
-        """For each new step, those of its operands."""
-
-    def flush(self) -> None:
-        if self.hot:
-            ids = np.arange(self._steps.count - len(self.flags), self._steps.count)
-            steps = ids.repeat(list(map(len, self.flags)))
-            flags = np.frombuffer(b"".join(self.flags), np.uint8)
-            self.add_page({"step": steps, "value": np.array(self.hot), "flags": flags})
-        self.hot, self.flags = [], []
-
-
 class Journal:
     def __init__(self) -> None:
-        self.steps = Log(Steps)
-        self.operands = OperandLog(self.steps)
+        self.steps = StepLog()
+        self.operands = self.steps.operands
         self.values = Log(Values)
         self.contents = Log(Contents)
         self.scopes = Log(Scopes)

@@ -11,8 +11,8 @@ from ...store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag, tables
 from ...torch_private import ENGINE_CODE, is_control_signal
 from .journal import Journal
 from .live_scope import LiveScope
-from .pending import PendingStep, Placement
 from .stacks import Stacks
+from .steps import Placement
 
 _BACKWARD = StepFlag.BACKWARD.value
 _OPERATOR = ScopeKind.OPERATOR.value
@@ -125,10 +125,7 @@ class ScopeStack:
         """Adds a step that did not come through the dispatcher."""
         texts, place = self._journal.texts, place or self.place(sys._getframe())
         text = texts[json.dumps(arguments)] if arguments else NONE
-        self.row()
-        return PendingStep(
-            self._journal, self.current, texts[op], text, place, 0, inputs, requiring, outputs
-        ).id
+        return self._steps.add(self.row(), texts[op], text, place, 0, inputs, requiring, outputs)
 
     def add_port(
         self, row: int, role: Role, slot: int, value: int, primal: int = NONE, name: int = NONE

@@ -27,16 +27,17 @@ class Gate:
         self._hidden = 0
         self.while_recording: Callable[[ExitStack], None] = lambda _: None
         """Installs the patches that would slow the script down outside `--passes`."""
-        self._installed: ExitStack | None = None
+        self._installed = ExitStack()
 
     def open(self) -> None:
         self._owner = get_ident()
-        self.pause(self.paused)
+        self.pause(False)
 
     def close(self) -> None:
         self._owner = None
         self._update()
-        self._set_installed(False)
+        tap_private.switch(False)
+        self._installed.close()
 
     def is_owner(self) -> bool:
         """Whether the calling thread began the recording."""
@@ -52,7 +53,10 @@ class Gate:
         """While paused the tap is off, so the script runs at full speed."""
         self.paused = paused
         self._update()
-        self._set_installed(not paused)
+        tap_private.switch(not paused)
+        self._installed.close()
+        if not paused:
+            self.while_recording(self._installed)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -64,15 +68,6 @@ class Gate:
         finally:
             self._hidden -= depth
             self._update()
-
-    def _set_installed(self, wanted: bool) -> None:
-        tap_private.switch(wanted)
-        if wanted and self._installed is None:
-            self._installed = ExitStack()
-            self.while_recording(self._installed)
-        elif not wanted and self._installed is not None:
-            self._installed, installed = None, self._installed
-            installed.close()
 
     def _update(self) -> None:
         self.following = None if self._hidden else self._owner

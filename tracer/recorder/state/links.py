@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import ref
 
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...patches import Patch
 from ...store import NONE, StepFlag
-from ...torch_private import SAVED_ATTRIBUTES, past_overrides, sequence_number, view_base
+from ...torch_private import past_overrides, saved_attributes, sequence_number, view_base
 from ..journal.live_scope import LiveScope
-from ..journal.pending import PendingStep
+from ..journal.steps import PendingStep, StepLog
 from ..tensors.ledger import Ledger
 from ..tensors.storages import Handle
 from .gate import Gate
@@ -42,22 +42,16 @@ class Links:
     here until the recorder is next called. It holds its outputs weakly, so that they die when they
     would without the recorder."""
 
-    def __init__(self, ledger: Ledger, gate: Gate) -> None:
-        self._ledger, self._gate, self._saved = ledger, gate, SavedOperands(ledger)
+    def __init__(self, steps: StepLog, ledger: Ledger, gate: Gate) -> None:
+        self._steps, self._ledger, self._gate = steps, ledger, gate
+        self._saved = SavedOperands(steps, ledger)
         self._key = object()
         self.waiting: tuple[PendingStep, Any, ref[Tensor] | None, bool] | None = None
         """The arguments of `wait`, with the base in place of the view that was written to."""
         self._wrapped: dict[int, NodeLink] = {}
 
     def install(self, undo: ExitStack) -> None:
-        register = Patch.SLOT_HOOKS.original()
-
-        def settle_and_register(*args: Any, **kwargs: Any) -> None:
-            if self._gate.is_owner():
-                self.settle()
-            register(*args, **kwargs)
-
-        Patch.SLOT_HOOKS.set(undo, settle_and_register)
+        Patch.SLOT_HOOKS.precede(undo, self.settle_if_owner)
         self._saved.install(undo)
 
     def of(self, node: Any) -> NodeLink | None:
@@ -78,12 +72,12 @@ class Links:
             edges = node.metadata[_EDGES] = node.next_functions
         return edges
 
-    def attach_by_number(self, number: int, step: PendingStep) -> None:
+    def attach_by_number(self, number: int, link: NodeLink) -> None:
         """Under `torch.func` or a subclass, the node belongs to a wrapper that the tap misses."""
         if len(self._wrapped) > _MOST_WRAPPED:
             del self._wrapped[next(iter(self._wrapped))]
-        self._wrapped[number] = NodeLink(step.id, step.scope, step.stack, (), step.outputs)
-        step.flag(_DIFFERENTIABLE)
+        self._wrapped[number] = replace(link, inputs=())
+        self._steps.flag(link.step, _DIFFERENTIABLE)
 
     def wait(self, step: PendingStep, outputs: Any, written: Tensor | None, made: bool) -> None:
         """`outputs` is a tensor or a list, and `written` the one that the step changed in place.
@@ -96,6 +90,11 @@ class Links:
         if self.waiting is not None:
             with past_overrides():
                 self.settle_in_tap()
+
+    def settle_if_owner(self, /, *_: object, **__: object) -> None:
+        """For a patch, which any thread may call."""
+        if self._gate.is_owner():
+            self.settle()
 
     def settle_in_tap(self) -> None:
         """There must be a step waiting."""
@@ -110,12 +109,12 @@ class Links:
                 return self._settle_several(step, link, outputs)
         elif (tensor := (base or weak)()) is not None:  # pyright: ignore[reportCallIssue]
             if base is not None:
-                self._settle_through_view(step, link, tensor)
+                self._settle_through_view(link, tensor)
             elif (node := _history(tensor)) is not None:
                 self._claim(step, link, node)
             return
         if made:  # The node has died with its outputs.
-            step.flag(_DIFFERENTIABLE)
+            self._steps.flag(step.id, _DIFFERENTIABLE)
 
     def _settle_several(
         self, step: PendingStep, link: NodeLink, outputs: list[Tensor | None]
@@ -130,22 +129,22 @@ class Links:
             own = NodeLink(link.step, link.scope, link.stack, link.inputs, values)
             self._claim(step, own, node, len(by_node) == 1)
 
-    def _settle_through_view(self, step: PendingStep, link: NodeLink, base: Tensor) -> None:
+    def _settle_through_view(self, link: NodeLink, base: Tensor) -> None:
         """The node is the base's: it takes and gives the gradient of the whole base."""
         if (node := _history(base)) is not None and self._key not in node.metadata:
             if node.next_functions[0][0] is not None:
                 link.inputs = [self._ledger.last_value(base), *link.inputs[1:]]
             link.outputs = ()
             self.attach(node, link)
-            step.flag(_DIFFERENTIABLE)
+            self._steps.flag(link.step, _DIFFERENTIABLE)
 
     def _claim(self, step: PendingStep, link: NodeLink, node: Any, is_only: bool = True) -> None:
         metadata = node.metadata
         if metadata.setdefault(self._key, link) is not link:
             return
         metadata[_EDGES] = node.next_functions
-        step.flag(_DIFFERENTIABLE)
-        if SAVED_ATTRIBUTES[type(node)]:
+        self._steps.flag(step.id, _DIFFERENTIABLE)
+        if saved_attributes(type(node)):
             self._saved.mark(node, step, is_only)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...patches import Patch
 from ...store import OperandFlag
 from ...torch_private import has_saving_hooks, saved_tensors
-from ..journal.pending import PendingStep
+from ..journal.steps import PendingStep, StepLog
 from ..tensors.ledger import Ledger
 
 _SAVED = OperandFlag.SAVED.value
@@ -17,22 +17,19 @@ class SavedOperands:
     """Asking a node is slow. What it saves follows from its type, the operator, the arguments and
     which of them require a gradient, so it is asked once for each such call."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, steps: StepLog, ledger: Ledger) -> None:
+        self._steps, self._ledger = steps, ledger
         self._known: dict[tuple[Any, ...], tuple[int, ...]] = {}
         """The positions of the saved operands, for each kind of call."""
         self._learns = True
 
     def install(self, undo: ExitStack) -> None:
-        push = Patch.SAVING_HOOKS.original()
-
-        def push_hooks(*args: Any) -> None:
-            self._learns = False
-            self._known.clear()
-            push(*args)
-
         self._learns = not has_saving_hooks()
-        Patch.SAVING_HOOKS.set(undo, push_hooks)
+        Patch.SAVING_HOOKS.precede(undo, self._stop_learning)
+
+    def _stop_learning(self, *_: object) -> None:
+        self._learns = False
+        self._known.clear()
 
     def mark(self, node: Any, step: PendingStep, is_only_node: bool) -> None:
         kind = (type(node), step.op, step.arguments, step.requiring, len(step.outputs))
@@ -44,4 +41,4 @@ class SavedOperands:
             can_learn = self._learns and not self._ledger.saw_complex
             if can_learn and is_clear and len(self._known) < _MOST_CALLS:
                 self._known[kind] = positions
-        step.flag_operands(positions, _SAVED)
+        self._steps.flag_operands(step.id, positions, _SAVED)

@@ -29,7 +29,7 @@ class State:
         self.ledger = ledger = Ledger(journal, self.vault)
         self.inputs = Inputs(journal, self.vault, ledger, self.scopes)
         self.outputs = Outputs(journal, self.vault, ledger)
-        self.links = Links(ledger, self.gate)
+        self.links = Links(journal.steps, ledger, self.gate)
         self.training = Training(
             options, journal, self.vault, ledger, self.inputs, self.scopes, self.gate
         )

@@ -25,7 +25,7 @@ from ...torch_private import (
     unwrapped,
 )
 from ..journal.journal import Journal
-from ..vault.layouts import Geometry, TensorLayout
+from ..vault.layouts import Geometry, TensorLayout, layout_of
 from ..vault.vault import Kept, Vault
 from .held import NEVER, Held
 from .storages import DroppedHandle, DroppedTemporary, Handle, Memory, Temporary, checksum_of
@@ -37,7 +37,7 @@ ATTRIBUTE = "_gradwalk"
 
 class Ledger:
     def __init__(self, journal: Journal, vault: Vault) -> None:
-        self._vault, self._values, self._layout_of = vault, journal.values, vault.layouts.of
+        self._vault, self._values = vault, journal.values
         self._handles: set[Handle] = set()
         """Emptied whenever a tensor may get other memory or another geometry with no step."""
         self._release = self._handles.discard
@@ -80,8 +80,6 @@ class Ledger:
         return held if held and held.value != NONE and held.seen >= self.forgotten else None
 
     def last_value(self, tensor: Tensor) -> int:
-        if type(handle := tensor.__weakref__) is Handle:  # pyright: ignore
-            return handle.held.value
         held = self.peek(tensor)
         return held.value if held else NONE
 
@@ -140,7 +138,7 @@ class Ledger:
         storage = memory = geometry = None
         try:
             if type(tensor) is Tensor or is_plain(tensor):
-                layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
+                layout = layout_of(tensor.shape, tensor.stride(), tensor.dtype)
                 offset, storage = tensor.storage_offset(), tensor.untyped_storage()
                 geometry: Any = (offset, layout) if offset else layout.at_start
                 memory = getattr(storage, ATTRIBUTE, None)
@@ -157,12 +155,12 @@ class Ledger:
             memory.unused = Unused(Origin.OUTSIDE)
             if fresh:
                 memory.note_use(tensor, geometry)
-            if not storage.resizable() and tensor.is_cpu:
-                memory.shared = True
+            memory.shared = _is_shared(tensor)
             if geometry[1].dtype.is_complex or (not fresh and tensor.is_neg()):
                 self.saw_complex = True
         elif memory.id <= self._storages_forgotten and memory.written < self.forgotten:
             memory.written = self.forgotten
+            memory.shared |= _is_shared(tensor)
             memory.changed_unseen()
         return memory, geometry
 
@@ -297,6 +295,12 @@ def _handle_of(tensor: Tensor) -> Handle | None:
     if first is None or type(first) is Handle:
         return first
     return next((found for found in getweakrefs(tensor) if type(found) is Handle), None)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    """Whether NumPy, another library or another process has its memory too."""
+    storage = tensor.untyped_storage()
+    return tensor.is_cpu and (not storage.resizable() or storage.is_shared())
 
 
 def has_lazy_sign(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from ...store import NONE
 from ..journal.journal import Journal
-from ..vault.layouts import ADDRESS_SPACE, Geometry, TensorLayout
+from ..vault.layouts import ADDRESS_SPACE, Geometry, TensorLayout, layout_of
 from ..vault.vault import Vault
 from .held import Held
 from .ledger import ATTRIBUTE, Ledger
@@ -25,7 +25,6 @@ _MOST_GEOMETRIES = 1 << 10
 class Outputs:
     def __init__(self, journal: Journal, vault: Vault, ledger: Ledger) -> None:
         self._values, self._vault, self._ledger = journal.values, vault, ledger
-        self._layout_of = vault.layouts.of
 
     def made(self, tensor: Tensor, step: int, by_engine: bool = False) -> int:
         """A new value for an output. Most are small, and fill a new storage on the CPU.
@@ -34,7 +33,7 @@ class Outputs:
         if type(tensor) is not Tensor or ledger.saw_complex:
             return self.viewed(tensor, step).value
         try:
-            layout = self._layout_of(tensor.shape, tensor.stride(), tensor.dtype)
+            layout = layout_of(tensor.shape, tensor.stride(), tensor.dtype)
             # Once a storage has a Python object, autograd no longer adds to its gradient in place.
             storage = tensor.untyped_storage()
             address = storage.data_ptr() if layout.ordinary and tensor.is_cpu else 0
@@ -161,7 +160,7 @@ class Outputs:
         return self._ledger.add(tensor, memory, held, step)
 
     def _learn_places(self, places: Slices, whole: Geometry, parts: list[Tensor]) -> list[Geometry]:
-        layouts = (self._layout_of(part.shape, part.stride(), part.dtype) for part in parts)
+        layouts = (layout_of(part.shape, part.stride(), part.dtype) for part in parts)
         starts = (int(part.storage_offset()) - whole[0] for part in parts)
         found = list(zip(starts, layouts, strict=True))
         if (len(places) + 1) * len(parts) <= _MOST_GEOMETRIES:
@@ -171,7 +170,7 @@ class Outputs:
     def _learn_layout(self, layouts: Reshapes, before: TensorLayout, view: Tensor) -> TensorLayout:
         if len(layouts) > _MOST_GEOMETRIES:
             layouts.clear()
-        layout = layouts[before] = self._layout_of(view.shape, view.stride(), view.dtype)
+        layout = layouts[before] = layout_of(view.shape, view.stride(), view.dtype)
         return layout
 
 

@@ -23,16 +23,9 @@ class Arena:
         self.filled = self.room = 0
         self.copies: list[Any] = []
         """Flat triples: a content, its layout, and its first byte."""
-        self.sums: list[tuple[TensorLayout, int, list[int]]] = []
-        """A layout, where a copy starts, and where the terms start that are still to be added."""
 
     def take(self) -> tuple[NDArray[np.uint8], list[Any]]:
         """Hands over the filled part with its copies. The arena goes on in the rest."""
-        with np.errstate(all="ignore"):
-            for layout, start, terms in self.sums:
-                total = np.ndarray(layout.size, layout.bits, self._bytes, start)
-                for term in terms:
-                    total += np.ndarray(layout.size, layout.bits, self._bytes, term)
         taken = self._bytes[: self.filled], self.copies
         self._use(self._bytes[self.filled :])
         return taken
@@ -47,7 +40,7 @@ class Arena:
 
     def _use(self, piece: NDArray[np.uint8]) -> None:
         self._bytes, self.buffer, self.room = piece, piece.data, len(piece)
-        self.copies, self.sums, self.filled = [], [], 0
+        self.copies, self.filled = [], 0
 
 
 def by_layout(copies: list[Any]) -> Iterator[tuple[TensorLayout, NDArray[Any], NDArray[Any]]]:

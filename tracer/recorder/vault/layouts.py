@@ -29,7 +29,7 @@ _MOST_LAYOUTS = 1 << 12
 
 
 class TensorLayout:
-    """A shape, strides and a dtype, and what follows from them. Take it from `TensorLayouts`."""
+    """A shape, strides and a dtype, and what follows from them. Take it from `layout_of`."""
 
     def __init__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
@@ -41,7 +41,8 @@ class TensorLayout:
         self.bits = storage_dtype(self.name if self.item_size else "uint8")
         self.byte_strides = tuple(stride * self.item_size for stride in strides)
         self.size = math.prod(shape)
-        self.reach = _reach(shape, strides) if self.size else 0
+        last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        self.reach = last + 1 if self.size else 0
         """How many elements of the storage lie from the first to the last."""
         self.span = self.reach * self.item_size
         """Bytes from the first element to the end of the last."""
@@ -84,26 +85,19 @@ Geometry = tuple[int, TensorLayout]
 """A storage offset and a layout."""
 
 
-class TensorLayouts:
-    """`of(shape, strides, dtype)` is one object for as long as anything holds it, so geometries are
-    quick to compare and to hash."""
-
-    def __init__(self) -> None:
-        alive: WeakValueDictionary[Any, TensorLayout] = WeakValueDictionary()
-
-        @lru_cache(_MOST_LAYOUTS)
-        def of(*key: Any) -> TensorLayout:
-            return alive.get(key) or alive.setdefault(key, TensorLayout(*key))
-
-        self.of = of
-
-    def row_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return self.of(shape, strides, dtype)
+_alive: WeakValueDictionary[Any, TensorLayout] = WeakValueDictionary()
 
 
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+@lru_cache(_MOST_LAYOUTS)
+def layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
+    """One object for as long as anything holds it, so geometries are quick to compare and hash."""
+    key = shape, strides, dtype
+    return _alive.get(key) or _alive.setdefault(key, TensorLayout(*key))
+
+
+def row_major(shape: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return layout_of(shape, strides, dtype)
 
 
 @lru_cache(maxsize=4096)
@@ -115,21 +109,13 @@ def overlap(a: Geometry, b: Geometry) -> bool:
         return True
 
 
-class _Exposed:
-    def __init__(self, owner: object, address: int, **interface: Any) -> None:
-        self._owner = owner
-        self.__array_interface__ = {"version": 3, "data": (address, True), **interface}
-
-
 def _phantom(geometry: Geometry) -> NDArray[Any]:
     """An array with this geometry over memory that is never read."""
     offset, layout = geometry
     size = layout.dtype.itemsize
     strides = tuple(stride * size for stride in layout.strides)
-    address = 4096 + offset * size
-    return np.asarray(
-        _Exposed(None, address, typestr=f"|V{size}", shape=layout.shape, strides=strides)
-    )
+    # NumPy takes the address 0 for no memory at all.
+    return np.ndarray(layout.shape, f"V{size}", ADDRESS_SPACE[4096:], offset * size, strides)
 
 
 def address_of(storage: torch.UntypedStorage) -> int:
@@ -141,16 +127,18 @@ def address_of(storage: torch.UntypedStorage) -> int:
 
 
 def memory_of(storage: torch.UntypedStorage) -> memoryview:
-    """Cheaper than `bytes_of`, but it does not keep the storage alive."""
+    """It does not keep the storage alive."""
     address = address_of(storage)
     return ADDRESS_SPACE[address : address + storage.nbytes() if address else 0]
 
 
-def bytes_of(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
-    """A CPU storage's memory, valid until it is resized. `.numpy()` would forbid resizing."""
-    if not address_of(storage):
-        return np.empty(0, np.uint8)
-    return np.asarray(_Exposed(storage, storage.data_ptr(), typestr="|u1", shape=(len(storage),)))
+class StorageBytes:
+    """For `np.asarray`: a CPU storage's memory, valid until it is resized. It keeps the storage
+    alive. `.numpy()` would forbid resizing."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
+        self.__array_interface__ = np.asarray(memory_of(storage)).__array_interface__
 
 
 def fingerprint(data: memoryview, exact_up_to: int) -> int:

@@ -23,12 +23,13 @@ from .layouts import (
     ADDRESS_SPACE,
     SMALL,
     Geometry,
+    StorageBytes,
     TensorLayout,
-    TensorLayouts,
     address_of,
-    bytes_of,
     fingerprint,
+    layout_of,
     memory_of,
+    row_major,
 )
 from .statistics import OF_NOTHING, measure_ordinary, measure_some
 
@@ -63,7 +64,6 @@ class Vault:
         self._journal, self._contents, self._texts = journal, journal.contents, journal.texts
         self._largest_blob = memory // 4
         self._arena = Arena(min(_ARENA_BYTES, memory // 128))
-        self.layouts = TensorLayouts()
         self.blobs: dict[int, Blob] = {}
         """Their ids rise with time."""
         self.nbytes = self.allowance = 0
@@ -110,7 +110,7 @@ class Vault:
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
         is_absent = tensor.is_meta or tensor.is_nested
-        if is_absent or not self.layouts.row_major(tensor.shape, tensor.dtype).item_size:
+        if is_absent or not row_major(tensor.shape, tensor.dtype).item_size:
             return self.describe(tensor)
         if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
             return self.describe(tensor)
@@ -120,7 +120,7 @@ class Vault:
                 copy.copy_(tensor if tensor.layout == torch.strided else tensor.to_dense())
         except RuntimeError:
             return self.describe(tensor)
-        layout = self.layouts.of(copy.shape, copy.stride(), copy.dtype)
+        layout = layout_of(copy.shape, copy.stride(), copy.dtype)
         kept = self._keep_compact(layout, memory_of(copy.untyped_storage()))
         if not tensor.is_cpu:
             self._set_type(kept[0], tensor)
@@ -134,9 +134,7 @@ class Vault:
 
     def reshape(self, kept: Kept, layout: TensorLayout) -> Kept:
         """The same elements from the same first one, in another shape."""
-        contents = self._contents
-        content = contents.count
-        contents.count = content + 1
+        content = self._next_content()
         self._reshaped += (content, layout, kept[2])
         return content, kept[1], kept[2], kept[3]
 
@@ -163,7 +161,10 @@ class Vault:
         if len(starts) < len(terms) or arena.filled + layout.padded > arena.room:
             return None
         kept = self.copy(layout, arena.buffer[starts[0] : starts[0] + layout.span])
-        arena.sums.append((layout, kept[3], starts[1:]))
+        total = np.frombuffer(arena.buffer, layout.bits, layout.size, kept[3])
+        with np.errstate(all="ignore"):
+            for start in starts[1:]:
+                total += np.frombuffer(arena.buffer, layout.bits, layout.size, start)
         return kept
 
     def has_lost(self, kept: Kept) -> bool:
@@ -177,7 +178,7 @@ class Vault:
             if len(data) != blob.nbytes or fingerprint(data, 0) != blob.checksum:
                 self.evict(blob_id)
             else:
-                blob.data = bytes_of(storage) if alone else np.array(data)
+                blob.data = np.asarray(StorageBytes(storage)) if alone else np.array(data)
 
     def give_all_back(self) -> None:
         for blob_id in list(self.blobs):
@@ -194,7 +195,7 @@ class Vault:
         self._seal()
         rows = np.tile(_UNMEASURED, (count - base, 1))
         # A signal may have interrupted a step before it gave its content a type.
-        rows[:, 0] = self._texts[self.layouts.of((), (), torch.float32).text()]
+        rows[:, 0] = self._texts[layout_of((), (), torch.float32).text()]
         for contents, measured in chain(self._measured, self._measure_sealed()):
             rows[contents - base] = measured
         rows[np.array(self._described[::2], np.int64) - base, 0] = self._described[1::2]
@@ -212,7 +213,7 @@ class Vault:
 
     def _set_type(self, content: int, tensor: Tensor) -> None:
         shape = () if tensor.is_nested else tuple(map(int, tensor.shape))
-        text = self.layouts.row_major(shape, tensor.dtype).text(str(tensor.device))
+        text = row_major(shape, tensor.dtype).text(str(tensor.device))
         self._described += (content, self._texts[text])
 
     def _next_content(self) -> int:
@@ -222,7 +223,7 @@ class Vault:
 
     def _keep_compact(self, layout: TensorLayout, span: memoryview) -> Kept:
         """Copies the elements of a span in row-major order, without the gaps between them."""
-        compact = self.layouts.row_major(layout.shape, layout.dtype)
+        compact = row_major(layout.shape, layout.dtype)
         if not compact.span:
             return self._keep_empty(compact)
         elements = np.ndarray(layout.shape, layout.bits, span, 0, layout.byte_strides)

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from weakref import getweakrefs
@@ -15,13 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from ... import tap_private, torch_private
-from ...patches import Patch
+from ...patches import Patch, preceded
 from ...store import NONE, Event, StepFlag, ValueFlag
 from ...torch_private import is_plain, is_tracing, past_overrides
+from ..state.gate import unoverridden
 from ..state.state import RunWatcher
 from ..tensors import unseen
 from ..tensors.held import Held
-from ..tensors.uses import Use
+from ..tensors.uses import Use, tensors_in
 from . import constructors
 from .descriptors import WrappedAttribute, WrappedMethod
 
@@ -35,33 +36,26 @@ class Exits(RunWatcher):
     def install(self, undo: ExitStack) -> None:
         Patch.NUMPY.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.NUMPY)))
         Patch.TOLIST.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.TOLIST)))
+        Patch.DLPACK.precede(undo, self._lend)
+        Patch.SHARED_MEMORY.precede(undo, self._share)
         Patch.DETACH_IN_PLACE.wrap(undo, partial(WrappedMethod, self._detach_in_place))
         Patch.PYTHON_WRITES.wrap(undo, partial(WrappedMethod, self._write))
         Patch.DATA.set(undo, WrappedAttribute(Tensor.data, self._get_data, self._set_data))
         constructors.install(undo, self._adopted)
-        Patch.SWAP_CHECK.set(undo, SimpleNamespace(getweakrefs=self._letting_go(getweakrefs)))
-        Patch.SWAP.wrap(undo, self._letting_go)
+        Patch.SWAP_CHECK.set(undo, SimpleNamespace(getweakrefs=preceded(getweakrefs, self._let_go)))
+        Patch.SWAP.precede(undo, self._let_go)
         Patch.JIT_TRACE.wrap(undo, lambda trace: self._gate.hidden()(trace))
-        Patch.LOSS_SCALE.wrap(undo, self._scaling)
-        Patch.THREAD_START.wrap(undo, self._starting)
+        Patch.LOSS_SCALE.precede(undo, self._note_scale)
+        Patch.THREAD_START.precede(undo, self._note_thread)
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
             self._inputs.expect_threads()
 
     def _is_watching(self) -> bool:
         return self._gate.records() and tap_private.is_open() and not is_tracing()
 
-    def _before_move(self) -> None:
-        """The last step's node must be asked what it saved before its tensors move."""
-        if self._gate.is_owner():
-            self._links.settle()
-
-    def _letting_go(self, function: Method) -> Method:
-        def let_go_and_call(*tensors: Tensor) -> Any:
-            self._before_move()
-            self._ledger.let_go(*tensors)
-            return function(*tensors)
-
-        return let_go_and_call
+    def _let_go(self, *moving: Tensor) -> None:
+        self._links.settle_if_owner()  # The last step's node must be asked what it saved.
+        self._ledger.let_go(*moving)
 
     def _adopted(self, data: Tensor, instance: Tensor) -> None:
         """`Parameter(h)` cuts the gradient to `h`."""
@@ -79,9 +73,20 @@ class Exits(RunWatcher):
             if self._is_watching():
                 use = Use.COMPUTES if event == Event.TOLIST else Use.NOTHING
                 self._add_step(event, self._read(tensor, use))
-            if event == Event.NUMPY and tensor.is_cpu:
-                unseen.share(self._ledger, tensor)
+        if event == Event.NUMPY:
+            self._lend(tensor)
         return result
+
+    @unoverridden
+    def _lend(self, *args: Any, **kwargs: Any) -> None:
+        """Others get the memory of these tensors, and may write to it."""
+        for tensor in tensors_in((*args, *kwargs.values())):
+            if tensor.is_cpu:
+                unseen.share(self._ledger, tensor)
+
+    def _share(self, storage: torch.UntypedStorage) -> None:
+        with torch_private.unobserved():
+            self._lend(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
     def _write(self, method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with past_overrides():
@@ -112,7 +117,7 @@ class Exits(RunWatcher):
         """`w.data = w.data - step` gives `w` other memory, and it is still `w`."""
         if is_dynamo_compiling():
             return set_data(tensor, new)
-        self._before_move()
+        self._links.settle_if_owner()
         if not self._gate.follows() or not _are_real((tensor, new)):
             set_data(tensor, new)
             return self._ledger.let_go(tensor)
@@ -129,25 +134,14 @@ class Exits(RunWatcher):
                 kind = old.flags & (ValueFlag.PARAMETER | ValueFlag.BUFFER).value
                 self._ledger.rename(held, old.name, kind)
 
-    def _scaling(self, scale: Method) -> Method:
-        @wraps(scale)
-        def note_scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
-            result = scale(scaler, *args, **kwargs)
-            if scaler.is_enabled() and self._gate.follows():
-                with torch_private.unobserved():
-                    self._training.scale = scaler.get_scale()
-            return result
+    def _note_scale(self, scaler: torch.amp.GradScaler, *_: object, **__: object) -> None:
+        if scaler.is_enabled() and self._gate.follows():
+            with torch_private.unobserved():
+                self._training.scale = scaler.get_scale()
 
-        return note_scale
-
-    def _starting(self, start: Method) -> Method:
-        @wraps(start)
-        def note_thread(*args: threading.Thread, **kwargs: threading.Thread) -> None:
-            if any(thread.name != _OUR_THREAD for thread in (*args, *kwargs.values())):
-                self._inputs.expect_threads()
-            start(*args, **kwargs)
-
-        return note_thread
+    def _note_thread(self, /, *args: threading.Thread, **kwargs: threading.Thread) -> None:
+        if any(thread.name != _OUR_THREAD for thread in (*args, *kwargs.values())):
+            self._inputs.expect_threads()
 
     def _read(self, tensor: Tensor, use: Use = Use.NOTHING) -> tuple[Held, bool]:
         self._links.settle()

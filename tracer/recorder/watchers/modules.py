@@ -58,15 +58,11 @@ class Modules(RunWatcher):
             return result
 
         Patch.MODULE_CALL.set(undo, call_in_scope)
-        keep = Patch.CHECKPOINT_INPUTS.original()
+        Patch.CHECKPOINT_INPUTS.precede(undo, self._keep_inputs)
 
-        @wraps(keep)
-        def keep_inputs(checkpoint: Any, *args: Any) -> None:
-            if not is_dynamo_compiling() and gate.records():
-                self._add_ports(Role.SAVED, _tensors_in(args, "", depth=1))
-            keep(checkpoint, *args)
-
-        Patch.CHECKPOINT_INPUTS.set(undo, keep_inputs)
+    def _keep_inputs(self, _checkpoint: object, *args: Any) -> None:
+        if not is_dynamo_compiling() and self._gate.records():
+            self._add_ports(Role.SAVED, _tensors_in(args, "", depth=1))
 
     @unoverridden
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LiveScope:

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -27,15 +26,7 @@ class Updates(RunWatcher):
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(register_optimizer_step_pre_hook(self._before).remove)
-        leave_label = Patch.PROFILER_LABEL.original()
-
-        @wraps(leave_label)
-        def leave_update(*args: Any) -> Any:
-            if not is_dynamo_compiling() and args[0].name.startswith("Optimizer.step#"):
-                self._after(args[2])
-            return leave_label(*args)
-
-        Patch.PROFILER_LABEL.set(undo, leave_update)
+        Patch.PROFILER_LABEL.precede(undo, self._after)
 
     def _before(self, optimizer: Any, *_: Any) -> None:
         if not is_dynamo_compiling() and self._gate.follows():
@@ -54,7 +45,9 @@ class Updates(RunWatcher):
                 scopes.add_port(scopes.row(), Role.ARGUMENT, slot, held.value)
         return scope
 
-    def _after(self, error: BaseException | None) -> None:
+    def _after(self, label: Any, _kind: object, error: BaseException | None, *_: object) -> None:
+        if is_dynamo_compiling() or not label.name.startswith("Optimizer.step#"):
+            return
         if self._gate.follows() and self._running:
             if scope := self._running.pop():
                 self._scopes.leave(scope, error)
