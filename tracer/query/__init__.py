@@ -5,7 +5,7 @@ one row through the recording. An analysis that must scan a whole run asks here 
 """
 
 from .arrays import arrays_of, births, dtypes, gaps
-from .boundary import Boundary, Crossings, Handed
+from .boundary import Boundary
 from .cache import cached
 from .carries import carries
 from .code import operator_sites, site_of, source_line, source_lines
@@ -29,6 +29,7 @@ from .dataflow import (
     read_from_outside,
     read_later,
     sum_of,
+    sum_of_scalars,
     without_empty,
 )
 from .filters import (
@@ -53,6 +54,7 @@ from .gradients import (
     gradient,
     gradient_at,
     gradients,
+    gradients_through,
     leaf_gradients,
     loss_ports,
     pair_of,

@@ -157,7 +157,7 @@ def births(recording: Store) -> Column:
     What a collective brings from another process may be new, whatever its buffers held.
     """
     steps, operands, *_ = arrays_of(recording)
-    rows = np.flatnonzero(held := faults(recording, operands.value))
+    rows = np.flatnonzero(held := faults(recording)[operands.value])
     read, made = worst = np.zeros((2, len(steps)), held.dtype)
     np.maximum.at(worst, (operands.is_output[rows].astype(int), operands.step[rows]), held[rows])
     return made > np.where(steps.whose_op(is_collective), 0, read)

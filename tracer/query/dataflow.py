@@ -43,6 +43,9 @@ class Fault(IntEnum):
         return ("", "inf", "NaN")[self]
 
 
+_FAULTS = list(Fault)
+
+
 @cached
 def operands(recording: Store, step: int) -> Operands:
     table = recording.tables.operands
@@ -125,15 +128,18 @@ def _last_readers(recording: Store) -> Column:
 
 
 def fault_of(recording: Store, values: Sequence[int] | Column) -> Fault:
-    return Fault(faults(recording, values).max(initial=Fault.NONE))
+    held = faults(recording)
+    # Most questions are about one value, and NumPy is slow over so few.
+    return _FAULTS[held.item(values[0]) if len(values) == 1 else held[values].max(initial=0)]
 
 
-def faults(recording: Store, values: Sequence[int] | Column) -> Column:
+@cached
+def faults(recording: Store) -> Column:
     """The `Fault` of each value."""
-    contents, rows = recording.tables.contents, recording.tables.values.content[values]
-    nans = contents.nans[rows]
-    has_inf = (contents.infs[rows] > 0) & (nans != NONE)
-    return np.where(nans > 0, np.int8(Fault.NAN), has_inf * np.int8(Fault.INF))
+    contents = recording.tables.contents
+    has_inf = (contents.infs > 0) & (contents.nans != NONE)
+    held = np.where(contents.nans > 0, np.int8(Fault.NAN), has_inf * np.int8(Fault.INF))
+    return held[recording.tables.values.content]
 
 
 def fault_made(recording: Store, first: int, stop: int) -> Fault:
@@ -147,7 +153,7 @@ def fault_made(recording: Store, first: int, stop: int) -> Fault:
 @cached
 def _faulty_steps(recording: Store) -> dict[Fault, Column]:
     tables, table = recording.tables, recording.tables.operands
-    held, found = faults(recording, np.arange(len(tables.values)))[table.value], {}
+    held, found = faults(recording)[table.value], {}
     for fault in (Fault.NAN, Fault.INF):
         rows = np.flatnonzero(held == fault)
         # A backward with no arithmetic has no outputs: it hands on what it reads.
@@ -159,8 +165,16 @@ def _faulty_steps(recording: Store) -> dict[Fault, Column]:
 
 def norm(recording: Store, value: int) -> float | None:
     """None where nothing was measured, and for integers and booleans, whose norm means nothing."""
-    statistics = recording.statistics(value)
-    return statistics.norm if statistics and recording.type(value).is_inexact else None
+    contents, row = recording.tables.contents, recording.content(value)
+    has_norm = contents.nans.item(row) != NONE and recording.type(value).is_inexact
+    return contents.norm.item(row) if has_norm else None
+
+
+def sum_of_scalars(recording: Store, values: Sequence[int]) -> float | None:
+    """None if one of them was not measured. It needs no elements, so they may have been dropped."""
+    contents = recording.tables.contents
+    rows = list(map(recording.tables.values.content.item, values))
+    return None if NONE in map(contents.nans.item, rows) else sum(map(contents.mean.item, rows))
 
 
 def sum_of(recording: Store, values: Sequence[int]) -> Column | None:

@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, OperandFlag, Port, Role, ScopeFlag, ScopeKind, StepFlag, Store
+from ..store import (
+    NONE,
+    Column,
+    OperandFlag,
+    Port,
+    Role,
+    ScopeFlag,
+    ScopeKind,
+    StepFlag,
+    Store,
+    rows_of,
+)
 from ..store.rows import LEAF_NODE
 from .cache import cached
 from .dataflow import norm_of_sum, operands, sum_of
@@ -65,6 +76,14 @@ def gradient(recording: Store, value: int, pass_: int) -> Gradient | None:
         return whole
     ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
     return _whole(recording, pass_, ports)
+
+
+def gradients_through(recording: Store, scope: int, role: Role) -> list[tuple[int, int]]:
+    """The (gradient, primal) pairs that a scope received or handed."""
+    ports = recording.tables.ports
+    rows = rows_of(ports.scope, scope, scope + 1)
+    columns = (column[rows].tolist() for column in (ports.role, ports.value, ports.primal))
+    return [(value, primal) for its, value, primal in zip(*columns, strict=True) if its == role]
 
 
 def share(recording: Store, value: int, scope: int, pass_: int) -> Gradient | None:
@@ -199,6 +218,13 @@ def primals_of(recording: Store) -> Column:
         ahead = following[waiting]
         primals[waiting], following[waiting] = primals[ahead], following[ahead]
         waiting = waiting[(primals[waiting] == NONE) & (following[waiting] > ahead)]
+    # In a pass that raised, no node may have received the total. A share says whose it is, unless
+    # it was handed to several values.
+    sure = primals.copy()
+    sure[ports.value[(ports.primal != NONE) & (ports.primal != primals[ports.value])]] = NONE
+    shares, totals = table.value[rows[~made]], results[table.step[rows[~made]]]
+    tells = (totals != NONE) & (primals[totals] == NONE) & (sure[shares] != NONE)
+    primals[totals[tells]] = sure[shares[tells]]
     return primals
 
 

@@ -1,11 +1,11 @@
 """A run's graphs as text: what `gradwalk show --graph` prints."""
 
 from ...tracer import query
+from ...tracer.plain import plain
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, ScopeKind
 from ..graph import Opened, View, draw, listing
 from ..text.outline_text import place
-from ..text.words import plain
 
 _ALL_OPEN = Opened(depth=99)
 

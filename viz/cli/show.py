@@ -2,9 +2,9 @@
 
 import argparse
 
+from ...tracer.plain import plain
 from ..text.outline import outline_data
 from ..text.outline_text import outline_text
-from ..text.words import plain
 from .console import print_json, say
 from .target import add_target, departures_of, open_target
 

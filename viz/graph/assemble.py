@@ -6,13 +6,12 @@ import numpy as np
 
 from ...tracer import query
 from ...tracer.query import Fault
-from ...tracer.store import NONE, Event, Role, ScopeFlag, ScopeKind, StepFlag
-from .captions import Captions, Shown, Sort, bundle
-from .ends import values_of
+from ...tracer.store import NONE, Role, ScopeKind, StepFlag
+from .captions import Captions, Shown, Sort
 from .model import DrawnNode, Edge, Marks, NodeKind, Quantity, Span, Tag
-from .part import Item, Part
+from .part import Feed, Item, Part, bundle, has_failed
 from .subject import Subject
-from .wiring import Feed, Wiring
+from .wiring import Wiring
 
 _MOST_OUTLETS = 6
 _MOST_TAGS = 4
@@ -22,24 +21,18 @@ _BOXES = (NodeKind.BOX, NodeKind.FOLD)
 
 
 class Assembler:
-    def __init__(
-        self, subject: Subject, wiring: Wiring, parts: list[Part], wires: set[int], pass_: int
-    ) -> None:
-        self._subject, self._wiring, self._wires = subject, wiring, wires
+    def __init__(self, subject: Subject, wiring: Wiring, parts: list[Part], pass_: int) -> None:
+        self._subject, self._spans = subject, wiring.spans
         self._recording, self._captions = subject.recording, Captions(subject, wiring.primals)
-        self._pass_step = self._recording.scope(pass_).first if pass_ != NONE else 0
+        self._pass_step = subject.scope(pass_).first if pass_ != NONE else 0
         self._index = {part: i for i, part in enumerate(parts)}
         self._saved = self._saved_values()
-        self._read: defaultdict[Part, list[Feed]] = defaultdict(list)
-        self._reader: dict[int, Part] = {}
+        self._readers: defaultdict[Part, dict[Feed, Part]] = defaultdict(dict)
+        """For each part, the feeds that start there, and where they end."""
         for part in parts:
-            for feed in wiring.feeds.get(part, ()):
-                if feed.read.silent:
-                    continue
-                if feed.source and (id(feed) in wires or feed.source.backward == part.backward):
-                    self._read[feed.source].append(feed)
-                    self._reader[id(feed)] = part
-        self._outlet_of: dict[int, int] = {}
+            for feed in part.feeds:
+                if feed.source and feed.source.backward == part.backward:
+                    self._readers[feed.source][feed] = part
         outlets = {part: self._outlets(part) for part in parts}
         self.nodes: list[DrawnNode] = []
         self.marks: list[Marks] = []
@@ -49,38 +42,31 @@ class Assembler:
             self._add(part, outlets[part])
 
     def spans(self) -> list[Span]:
-        readers: dict[int, Part] = {}
-        for part in reversed(self._index):
-            readers.update((feed.made.value, part) for feed in self._wiring.feeds.get(part, ()))
-        spans = self._wiring.spans
-        following, nearest = [], next((p for *_, p in reversed(spans) if not p.folded), None)
-        for *_, part in reversed(spans):
-            nearest = nearest if part.folded else part
-            following.append(nearest)
+        """A folded view shows as the next part if that reads it, or else as its source."""
+        readers = {feed.made.value: part for part in reversed(self._index) for feed in part.feeds}
+        near = next((part for *_, part in reversed(self._spans) if not part.folded), None)
         found = []
-        for (first, stop, part), near in zip(spans, reversed(following), strict=True):
-            shown = part
+        for first, stop, part in reversed(self._spans):
             if part.folded:
-                feed = self._wiring.feeds[part][0]
-                reader = readers.get(feed.made.value)
-                touches = near and any(
-                    other.made.value == feed.made.value for other in self._wiring.feeds[near]
-                )
-                shown = near if touches else feed.source or reader or near
+                value, source = part.feeds[0].made.value, part.feeds[0].source
+                touches = near and any(feed.made.value == value for feed in near.feeds)
+                shown = near if touches else source or readers.get(value) or near
+            else:
+                shown = near = part
             if shown in self._index:
                 found.append(Span(first, stop, self._index[shown], part.settled, part.folded))
-        return found
+        return found[::-1]
 
     def _outlets(self, part: Part) -> list[list[Item]]:
         """What leaves a part, by outlet. Also notes the outlet of each feed that starts there."""
         if part.open or not part.wired:
             return []
         if part.kind == NodeKind.OUTPUT:
-            return [[feed.read] for feed in self._wiring.feeds[part]]
-        items = list({item.key: item for item in self._wiring.hands.get(part, ())}.values())
+            return [[feed.read] for feed in part.feeds]
+        items = list({item.key: item for item in part.hands}.values())
         if part.boundary:  # `cat` makes a gradient even for an operand that wants none.
             items = [item for item in items if item.primal != NONE]
-        feeds = self._read[part]
+        feeds = self._readers[part]
         if part.kind == NodeKind.LEAF:
             items = [Item(*pair) for pair in self._subject.gradients(part.row, Role.HANDED)]
         elif results := self._results(part):
@@ -102,36 +88,30 @@ class Assembler:
                 items.append(feed.made)
             elif feed.made.bundle is not None:
                 items[places[feed.made.key]] = feed.made
-        groups = self._groups(part, items, [(places[feed.made.key], feed) for feed in feeds])
+        readers: list[set[Part]] = [set() for _ in items]
+        for feed, reader in feeds.items():
+            readers[places[feed.made.key]].add(reader)
+        groups = self._groups(part, items, readers)
         outlet = {place: i for i, group in enumerate(groups) for place in group}
-        self._outlet_of.update((id(feed), outlet[places[feed.made.key]]) for feed in feeds)
+        for feed in feeds:
+            feed.outlet = outlet[places[feed.made.key]]
         return [[items[place] for place in group] for group in groups]
 
     def _results(self, part: Part) -> list[Item]:
         """What a module returned, whether or not the drawing reads it."""
-        if (
-            part.kind != NodeKind.BOX
-            or part.boundary
-            or self._recording.kind(part.row) != ScopeKind.MODULE
-        ):
+        is_call = part.kind == NodeKind.BOX and not part.boundary
+        if not is_call or self._recording.kind(part.row) != ScopeKind.MODULE:
             return []
-        values = np.array(query.results(self._recording, part.row), int)
-        return list(
-            map(Item, query.distinct(query.without_empty(self._recording, values)).tolist())
-        )
+        values = query.distinct(np.array(query.results(self._recording, part.row), int))
+        return list(map(Item, query.without_empty(self._recording, values).tolist()))
 
-    def _groups(
-        self, part: Part, items: list[Item], feeds: list[tuple[int, Feed]]
-    ) -> list[list[int]]:
+    def _groups(self, part: Part, items: list[Item], readers: list[set[Part]]) -> list[list[int]]:
         """The items that share an outlet: those of one name that go to or from other iterations."""
-        readers: defaultdict[int, set[Part]] = defaultdict(set)
-        for place, feed in feeds:
-            readers[place].add(self._reader[id(feed)])
         shared = [place for place, item in enumerate(items) if self._is_share(item, part)]
         crowded = len(items) - len(shared) > _MOST_OUTLETS
         groups: defaultdict[object, list[int]] = defaultdict(list)
         for place in sorted(set(range(len(items))) - set(shared)):
-            to, sort = frozenset(readers.get(place, ())), self._captions.sort(items[place])
+            to, sort = frozenset(readers[place]), self._captions.sort(items[place])
             if part.kind in _BOXES and sort.is_weights:
                 groups[sort].append(place)
             elif crowded:
@@ -149,27 +129,20 @@ class Assembler:
         return part.kind in _BOXES and self._subject.is_parameter(item.primal)
 
     def _add(self, part: Part, outlets: list[list[Item]]) -> None:
-        feeds = [feed for feed in self._wiring.feeds.get(part, []) if not feed.read.silent]
         index, name = self._index[part], part.name
+        slots = {feed: slot for slot, feed in enumerate(part.feeds)}
         wired: dict[tuple[int, int], list[Feed]] = {}
-        named: list[Feed] = []
-        slots: dict[int, int] = {}
-        for slot, feed in enumerate(feeds):
-            slots[id(feed)] = slot
-            if feed.source and id(feed) in self._wires:
-                outlet = self._index[feed.source], self._outlet_of[id(feed)]
-                wired.setdefault(outlet, []).append(feed)
-            else:
-                named.append(feed)
+        for feed in part.feeds:
+            if feed.source and feed.is_wire:
+                wired.setdefault((self._index[feed.source], feed.outlet), []).append(feed)
         for (source, outlet), shared in wired.items():
             # `x * x` has two edges from one outlet, but a bundle has one.
             several = len({feed.made.key for feed in shared}) > 1
             for feed in shared[:1] if several else shared[:2]:
                 item = bundle([each.read for each in shared]) if several else feed.read
-                slot = slots[id(feed)]
-                self.edges.append(Edge(source, outlet, index, slot, part.backward, feed.cut))
+                self.edges.append(Edge(source, outlet, index, slots[feed], part.backward, feed.cut))
                 self.flows.append(self._captions.quantity(item))
-        tags = self._tags(part, named, slots)
+        tags = self._tags(part, slots)
         if part.kind in (NodeKind.INPUT, NodeKind.OUTPUT):
             name = self._captions.name(outlets[0][0], part) if outlets[0][0].bundle is None else ""
         elif part.kind == NodeKind.SUM and outlets:
@@ -187,14 +160,13 @@ class Assembler:
         self.marks.append(
             Marks(
                 part.first, part.stop, part.caption, sizes, tuple(size for _, size in tags),
-                self._born(part, feeds, sizes), self._failed(part), part.key,
+                self._born(part, sizes), has_failed(self._subject, part), part.key,
             )
         )  # fmt: skip
 
-    def _tags(
-        self, part: Part, feeds: list[Feed], slots: dict[int, int]
-    ) -> list[tuple[Tag, Quantity]]:
-        feeds = list({feed.read.key: feed for feed in reversed(feeds)}.values())[::-1]
+    def _tags(self, part: Part, slots: dict[Feed, int]) -> list[tuple[Tag, Quantity]]:
+        named = {feed.read.key: feed for feed in reversed(part.feeds) if not feed.is_wire}
+        feeds = list(named.values())[::-1]
         is_box, captions = part.kind in _BOXES, self._captions
         groups: defaultdict[tuple[bool, Sort], list[Feed]] = defaultdict(list)
         for feed in feeds:
@@ -211,7 +183,7 @@ class Assembler:
             if crowded or (is_box and sort.is_weights):
                 items = [feed.made if sort.is_weights else feed.read for feed in group]
                 caption, size = captions.several(items, saved)
-                tags.append((Tag(caption, slots[id(group[0])]), size))
+                tags.append((Tag(caption, slots[group[0]]), size))
                 continue
             for feed in group:
                 is_own = saved and self._is_own_result(feed.read.value, part)
@@ -219,7 +191,7 @@ class Assembler:
                 caption, size = captions.one(feed.read, name, saved)
                 is_made = feed.source and feed.read.bundle is None
                 source = self._index.get(feed.source, NONE) if feed.source and is_made else NONE
-                tags.append((Tag(caption, slots[id(feed)], source), size))
+                tags.append((Tag(caption, slots[feed], source), size))
         return sorted(tags, key=lambda pair: pair[0].slot)
 
     def _outlet(self, items: list[Item], part: Part) -> Shown:
@@ -240,7 +212,7 @@ class Assembler:
         """Whether an operator's backward reads a result of its forward that has no name."""
         if part.kind != NodeKind.OPERATOR or self._subject.given_name(value):
             return False
-        origin = self._recording.scope(part.row).origin
+        origin = self._subject.scope(part.row).origin
         return origin != NONE and self._subject.operands(origin).outputs == [value]
 
     def _is_saved(self, feed: Feed, part: Part) -> bool:
@@ -254,7 +226,8 @@ class Assembler:
 
     def _saved_values(self) -> set[int]:
         saved: set[int] = set()
-        for part, feeds in self._wiring.feeds.items():
+        for part in {part for *_, part in self._spans}:
+            feeds = part.feeds
             if part.backward:
                 saved.update(feed.made.value for feed in feeds if self._is_saved(feed, part))
             elif part.kind == NodeKind.STEP:
@@ -262,17 +235,12 @@ class Assembler:
                 saved.update(own, (feed.made.value for feed in feeds if feed.read.value in own))
         return saved | {self._subject.as_named(value) for value in saved}
 
-    def _born(self, part: Part, feeds: list[Feed], made: tuple[Quantity, ...]) -> Fault:
+    def _born(self, part: Part, made: tuple[Quantity, ...]) -> Fault:
+        """By the rule of `query.births`, with the whole part taken for one step."""
         worst = max((size.fault for size in made), default=Fault.NONE)
         if not worst or part.kind in (NodeKind.INPUT, NodeKind.OUTPUT, NodeKind.LEAF):
             return Fault.NONE
-        read = (query.fault_of(self._recording, values_of(feed.read)) for feed in feeds)
+        if part.kind == NodeKind.STEP and query.is_collective(self._recording.op(part.first)):
+            return worst
+        read = (query.fault_of(self._recording, feed.read.values) for feed in part.feeds)
         return Fault.NONE if max(read, default=Fault.NONE) >= worst else worst
-
-    def _failed(self, part: Part) -> bool:
-        if part.open or part.kind in (NodeKind.INPUT, NodeKind.OUTPUT, NodeKind.UNTAKEN):
-            return False
-        recording, last = self._recording, part.stop - 1
-        if recording.has(last, StepFlag.FAILED) or recording.op(last) == Event.RAISE:
-            return True
-        return part.row != NONE and ScopeFlag.FAILED in recording.scope(part.row).flags

@@ -5,7 +5,7 @@ import numpy as np
 from ...tracer import query
 from ...tracer.store import NONE, Column, Role, ScopeKind, StepFlag, ValueFlag
 from .model import NodeKind
-from .part import Item, Part, step_part
+from .part import Item, Part, has_failed, step_part
 from .subject import Subject
 
 _MANY = 64
@@ -21,10 +21,12 @@ def items_of(subject: Subject, part: Part, starts: Column) -> Items:
     recording = subject.recording
     if not part.wired:
         return [], []
-    if part.reads is not None:
-        return part.reads, []
     if part.kind in (NodeKind.STEP, NodeKind.SUM, NodeKind.GAP):
-        return _of_step(subject, part, starts), []
+        reads = part.reads or _of_step(subject, part, starts)
+        if part.kind == NodeKind.SUM and (totals := subject.operands(part.first).outputs):
+            primal = query.primal_of(recording, totals[0])
+            return [item._replace(primal=primal) for item in reads], [Item(totals[0], primal)]
+        return reads, []
     is_operator = part.kind in (NodeKind.OPERATOR, NodeKind.LEAF)
     if is_operator and max(part.stop - part.first, query.port_count(recording, part.row)) <= _MANY:
         return _of_operator(subject, part)
@@ -41,7 +43,7 @@ def lift_sums(subject: Subject, box: Part) -> list[Part]:
     sum would be shown as what the box hands on. A parameter's sum stays, and is not shown.
     """
     boundary = box.boundary = _boundary(subject, box) if box.wired else None
-    if boundary is None:
+    if boundary is None or has_failed(subject, box):
         return []
     is_parameter = query.flagged(subject.recording, boundary.leaving.primals, ValueFlag.PARAMETER)
     for index in np.flatnonzero(boundary.has_earlier() & ~is_parameter)[:_MOST_LIFTED].tolist():
@@ -69,9 +71,7 @@ def _boundary(subject: Subject, part: Part) -> query.Boundary | None:
 
 def _of_step(subject: Subject, part: Part, starts: Column) -> list[Item]:
     recording, inputs = subject.recording, subject.operands(part.first).inputs
-    if query.is_operator(
-        recording.op(part.first), "tensor"
-    ):  # It reads the very numbers that it returns.
+    if subject.label(part.first) == "tensor":  # It reads the very numbers that it returns.
         return []
     if len(inputs) > _MANY:
         return _bundled(subject, np.array(inputs), None, starts)
@@ -101,6 +101,8 @@ def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts:
     )
     earlier = _bundled(subject, *boundary.earlier, starts)
     reads += [item._replace(silent=True) for item in earlier if item.primal not in part.lifted]
+    if has_failed(subject, part):  # What it has handed on so far is not its result.
+        return reads, []
 
     values, primals = boundary.leaving
     single = query.flagged(subject.recording, primals, ValueFlag.PARAMETER) | (len(values) <= _MANY)

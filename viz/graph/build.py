@@ -43,13 +43,13 @@ def draw(
             part.folded = False
 
     wiring = Wiring(subject, parts)
-    inputs = add_inputs(subject, wiring, plan.root, carries)
+    inputs = add_inputs(subject, parts, plan.root, carries)
     outputs = add_outputs(
         subject, wiring, plan.root, query.Walk(recording, plan.halves[0]).ranges, carries
     )
     drawn = [*inputs, *(part for part in parts if not part.folded), *outputs]
-    wires = choose_wires(subject, wiring, drawn, view == "joint")
-    made = Assembler(subject, wiring, drawn, wires, pass_)
+    choose_wires(subject, drawn, view == "joint")
+    made = Assembler(subject, wiring, drawn, pass_)
 
     notes = []
     if view != "forward" and not any(part.backward for part in parts):

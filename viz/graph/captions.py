@@ -8,11 +8,10 @@ from enum import StrEnum
 import numpy as np
 
 from ...tracer import query
-from ...tracer.store import NONE, Role, ScopeKind, ValueFlag
-from ..text.words import plain
-from .ends import values_of
+from ...tracer.plain import plain
+from ...tracer.store import NONE, Role, ScopeKind, TensorType, ValueFlag
 from .model import Caption, Measure, NodeKind, Quantity
-from .part import Item, Part
+from .part import Item, Part, bundle
 from .subject import Subject
 
 Shown = tuple[Caption, Quantity]
@@ -36,21 +35,30 @@ class Captions:
 
     def __init__(self, subject: Subject, primals: dict[int, int]) -> None:
         self._subject, self._recording, self._primals = subject, subject.recording, primals
+        self._quantities: dict[tuple[int, ...], Quantity] = {}
 
     def primal(self, item: Item) -> int:
         return item.primal if item.primal != NONE else self._primals.get(item.value, NONE)
 
     def quantity(self, item: Item) -> Quantity:
-        if item.bundle is None:
-            return self._subject.quantity(*item.own or (item.value,))._replace(value=item.value)
-        fault = query.fault_of(self._recording, item.bundle)
-        return Quantity(item.value, None, fault, len(item.bundle))
+        recording, parts = self._recording, item.own or (item.value,)
+        if item.bundle is not None:
+            fault = query.fault_of(recording, item.bundle)
+            return Quantity(item.value, None, fault, len(item.bundle))
+        if (key := (item.value, *parts)) not in self._quantities:
+            fault = query.fault_of(recording, list(parts))
+            is_scalar = not fault and _measure(recording.type(item.value)) == Measure.SCALAR
+            size = (query.sum_of_scalars if is_scalar else query.norm_of_sum)(recording, parts)
+            self._quantities[key] = Quantity(item.value, size, fault)
+        return self._quantities[key]
 
     def one(self, item: Item, name: str, saved: bool = False) -> Shown:
         if item.bundle is not None:
             return self.several([item], saved)
-        shape, measure = self._subject.shape(item.value), self._subject.measure(item.value)
-        return Caption(name, shape, measure, saved, self._is_gradient(item)), self.quantity(item)
+        type_ = self._recording.type(item.value)
+        shape = "×".join(map(str, type_.shape))
+        caption = Caption(name, shape, _measure(type_), saved, self._is_gradient(item))
+        return caption, self.quantity(item)
 
     def several(self, items: list[Item], saved: bool = False) -> Shown:
         sort = Sort.TENSOR if saved else self.sort(items[0])
@@ -70,7 +78,7 @@ class Captions:
     def memory(self, part: Part, items: list[Item]) -> list[Shown]:
         """What a box's forward saved, if anything. `items` are what its backward reads of that."""
         recording = self._recording
-        values = values_of(bundle(items)) if items else np.arange(0)
+        values = bundle(items).values if items else np.arange(0)
         if part.kind == NodeKind.BOX and recording.kind(part.row) != ScopeKind.PASS:
             size = query.saved_bytes(recording, part.row)
         else:
@@ -89,9 +97,8 @@ class Captions:
         """Empty where neither the user nor a module's signature names it."""
         primal = self.primal(item)
         if primal == NONE:
-            return _local(self._subject.given_name(item.value), part) or self._port_name(
-                item.value, part
-            )
+            name = _local(self._subject.given_name(item.value), part)
+            return name or self._port_name(item.value, part)
         if query.has_named_source(self._recording, primal, self._subject.iteration):
             return "∇" + _local(self._subject.name(primal), part)
         return (name := self._port_name(primal, part)) and "∇" + name
@@ -106,15 +113,16 @@ class Captions:
         )
 
     def _is_gradient(self, item: Item) -> bool:
+        if self.primal(item) != NONE:
+            return True
         step = self._recording.producer(item.value)
-        is_backward = step != NONE and not query.is_forward_work(self._recording, step)
-        return self.primal(item) != NONE or is_backward
+        return step != NONE and not query.is_forward_work(self._recording, step)
 
     def _port_name(self, value: int, part: Part) -> str:
         """The parameter of a module's `forward` that took the value, or its key in the result."""
         if part.kind != NodeKind.BOX:
             return ""
-        call = self._recording.scope(part.row).original
+        call = self._subject.scope(part.row).original
         if self._recording.kind(call) != ScopeKind.MODULE:
             return ""
         ports = (
@@ -123,9 +131,10 @@ class Captions:
         return next((plain(port.name) for port in ports if port.value == value), "")
 
 
-def bundle(items: list[Item]) -> Item:
-    values = query.distinct(np.concatenate([values_of(item) for item in items]))
-    return items[0]._replace(bundle=values, own=())
+def _measure(type_: TensorType) -> Measure:
+    if type_.size == 1 and "complex" not in type_.dtype:
+        return Measure.SCALAR
+    return Measure.NORM if type_.is_inexact else Measure.NOTHING
 
 
 def _local(name: str, part: Part) -> str:

@@ -5,12 +5,12 @@ from collections import defaultdict
 import numpy as np
 
 from ...tracer import query
-from ...tracer.store import NONE, Column, ValueFlag
+from ...tracer.store import NONE, ValueFlag
 from .model import NodeKind
-from .part import Item, Part
+from .part import Feed, Item, Part, bundle
 from .ranks import ranks
 from .subject import Subject
-from .wiring import Feed, Key, Wiring
+from .wiring import Key, Wiring
 
 _FAR = 9
 """An operand made more layers away than this is named instead of wired."""
@@ -22,20 +22,19 @@ def entering_carries(subject: Subject) -> set[int]:
         return set()
     row = subject.recording.scope(subject.iteration)
     carries = query.carries(subject.recording, row.parent)
-    return {value for carry in carries for value in carry.values[row.index : row.index + 1]} - {
-        NONE
-    }
+    values = {value for carry in carries for value in carry.values[row.index : row.index + 1]}
+    return values - {NONE}
 
 
-def add_inputs(subject: Subject, wiring: Wiring, root: Part, carries: set[int]) -> list[Part]:
+def add_inputs(subject: Subject, parts: list[Part], root: Part, carries: set[int]) -> list[Part]:
     """A node for each carry and gradient that enters. Other outside operands become tags."""
     inputs: dict[tuple[Key, bool], Part] = {}
-    for part, feeds in wiring.feeds.items():
-        for feed in feeds:
+    for part in sorted(parts, key=lambda part: part.first):
+        for feed in part.feeds:
             crosses = feed.source and feed.source.backward != part.backward
             if crosses and feed.read.primal != NONE:
                 feed.source, feed.made = None, feed.read  # the seed, which the forward made
-            if feed.source or part.folded or feed.read.bundle is not None or feed.read.silent:
+            if feed.source or part.folded or feed.read.bundle is not None:
                 continue
             value, primal = feed.made.key
             if part.backward:
@@ -45,9 +44,10 @@ def add_inputs(subject: Subject, wiring: Wiring, root: Part, carries: set[int]) 
             key = feed.made.key, part.backward
             if enters and key not in inputs and len(inputs) < 2 * _MOST_ENDS:
                 at = [(part.first, part.first + 1)]
-                inputs[key] = Part(NodeKind.INPUT, at, part.backward, parent=root)
+                inputs[key] = Part(
+                    NodeKind.INPUT, at, part.backward, parent=root, hands=[feed.made]
+                )
                 inputs[key].carry = (primal if part.backward else value) in subject.carries
-                wiring.hands[inputs[key]] = [feed.made]
             feed.source = inputs.get(key) if enters else None
     return list(inputs.values())
 
@@ -71,8 +71,7 @@ def add_outputs(
     for source, found in by_source.items():
         updates = len(found) > 1 and all(subject.is_parameter(feed.read.value) for feed in found)
         if updates or len(found) > _MOST_ENDS // 2:
-            values = np.concatenate([values_of(feed.read) for feed in found])
-            item = found[0].made._replace(bundle=np.unique(values))
+            item = found[0].made._replace(bundle=bundle([feed.read for feed in found]).bundle)
             found = [Feed(item, item, source)]
         for feed in found:
             at = [(source.stop - 1, source.stop)]
@@ -80,25 +79,25 @@ def add_outputs(
             value, primal = feed.read.key
             part.carry = primal in subject.carries if part.backward else value in handed
             if part.carry or source.kind != NodeKind.SUM:  # a sum says as much by itself
-                wiring.feeds[part] = [feed]
+                part.feeds = [feed]
                 outputs.append(part)
     return outputs
 
 
-def choose_wires(subject: Subject, wiring: Wiring, parts: list[Part], joint: bool) -> set[int]:
-    """The ids of the feeds to draw as wires: those that are short and close no cycle."""
+def choose_wires(subject: Subject, parts: list[Part], joint: bool) -> None:
+    """Marks the feeds to draw as wires: those that are short and close no cycle."""
     index = {part: i for i, part in enumerate(parts)}
     after: defaultdict[Part, set[Part]] = defaultdict(set)
     wires: list[tuple[Feed, int, int]] = []
     for target in sorted(parts, key=lambda part: part.backward):
-        for feed in wiring.feeds.get(target, ()):
+        for feed in target.feeds:
             source = feed.source
-            if source is None or source.backward != target.backward or feed.read.silent:
+            if source is None or source.backward != target.backward:
                 continue
             if target.kind != NodeKind.OUTPUT and subject.is_parameter(feed.made.value):
                 continue
-            is_leaf = subject.recording.is_flagged(feed.made.value, ValueFlag.LEAF)
-            if target.parent is not source.parent and is_leaf:
+            is_apart = target.parent is not source.parent
+            if is_apart and subject.recording.is_flagged(feed.made.value, ValueFlag.LEAF):
                 continue
             ends = (target, source) if joint and source.backward else (source, target)
             upper, lower = _siblings(*ends)
@@ -106,11 +105,8 @@ def choose_wires(subject: Subject, wiring: Wiring, parts: list[Part], joint: boo
                 after[upper].add(lower)
                 wires.append((feed, index[source], index[target]))
     rank = ranks(len(parts), ((source, target) for _, source, target in wires))
-    return {id(feed) for feed, source, target in wires if rank[target] - rank[source] <= _FAR}
-
-
-def values_of(item: Item) -> Column:
-    return np.array([item.value]) if item.bundle is None else item.bundle
+    for feed, source, target in wires:
+        feed.is_wire = rank[target] - rank[source] <= _FAR
 
 
 def _siblings(first: Part, second: Part) -> tuple[Part, Part]:

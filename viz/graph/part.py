@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from ...tracer import query
-from ...tracer.store import NONE, Column, Event, Role, Scope, ScopeKind, StepFlag
-from ..text.words import number, plain
+from ...tracer.plain import plain
+from ...tracer.store import NONE, Column, Event, Role, Scope, ScopeFlag, ScopeKind, StepFlag
+from ..text.words import number
 from .model import NodeKind
 from .subject import Subject
 
@@ -28,6 +31,28 @@ class Item(NamedTuple):
     @property
     def key(self) -> tuple[int, int]:
         return self.value, self.primal
+
+    @property
+    def values(self) -> Column:
+        return np.array([self.value]) if self.bundle is None else self.bundle
+
+
+def bundle(items: list[Item]) -> Item:
+    values = query.distinct(np.concatenate([item.values for item in items]))
+    return items[0]._replace(bundle=values, own=())
+
+
+@dataclass(eq=False)
+class Feed:
+    """`read` is an operand. It is `made` by `source`, or comes from outside; views lie between."""
+
+    read: Item
+    made: Item
+    source: "Part | None"
+    cut: bool = False
+    is_wire: bool = False
+    """Or else it is named in a tag."""
+    outlet: int = NONE
 
 
 @dataclass(eq=False)
@@ -61,6 +86,9 @@ class Part:
     """By primal, the sums that were taken out of a box."""
     reads: list[Item] | None = None
     """Of such a sum."""
+    feeds: list[Feed] = field(default_factory=list)
+    hands: list[Item] = field(default_factory=list)
+    """The gradients that it hands on."""
 
     @property
     def first(self) -> int:
@@ -74,6 +102,15 @@ class Part:
 def pair(forward: Part, backward: Part) -> None:
     if not (forward.folded or backward.folded or forward.partner or backward.partner):
         forward.partner, backward.partner = backward, forward
+
+
+def has_failed(subject: Subject, part: Part) -> bool:
+    if part.open or part.kind in (NodeKind.INPUT, NodeKind.OUTPUT, NodeKind.UNTAKEN):
+        return False
+    recording, last = subject.recording, part.stop - 1
+    if recording.has(last, StepFlag.FAILED) or recording.op(last) == Event.RAISE:
+        return True
+    return part.row != NONE and ScopeFlag.FAILED in subject.scope(part.row).flags
 
 
 def step_part(subject: Subject, step: int, backward: bool) -> Part:
@@ -112,14 +149,14 @@ def _gradient_name(subject: Subject, step: int) -> str:
 
 def operator_part(subject: Subject, row: int, backward: bool) -> Part:
     recording = subject.recording
-    scope = recording.scope(row)
+    scope = subject.scope(row)
     part = Part(NodeKind.OPERATOR, [(scope.first, scope.stop)], backward, row=row)
     if (origin := scope.origin) != NONE:
         part.label, part.name = "∇" + subject.label(origin), subject.result_name(origin)
         part.line = subject.line(origin)
-        around = recording.scope(recording.scope_of(origin))
+        around = subject.scope(recording.scope_of(origin))
         part.key = (
-            f"{_scope_key(recording.scope(around.original))} {part.label} {origin - around.first}"
+            f"{_scope_key(subject.scope(around.original))} {part.label} {origin - around.first}"
         )
         part.folded = query.is_view(recording, origin) and _only_reshapes(subject, part, origin)
     elif scope.is_leaf_node:
@@ -135,7 +172,7 @@ def operator_part(subject: Subject, row: int, backward: bool) -> Part:
 def _only_reshapes(subject: Subject, part: Part, view: int) -> bool:
     """Whether a view's backward hands on the one gradient that it received, and no other size."""
     recording = subject.recording
-    if any(len(recording.ports(part.row, role)) != 1 for role in (Role.RECEIVED, Role.HANDED)):
+    if any(len(subject.gradients(part.row, role)) != 1 for role in (Role.RECEIVED, Role.HANDED)):
         return False
     return query.short_op(recording.op(view)) not in _OVERLAPPING_VIEWS or all(
         recording.op(step) == Event.PASS_ON or query.is_view(recording, step)
@@ -144,8 +181,8 @@ def _only_reshapes(subject: Subject, part: Part, view: int) -> bool:
 
 
 def box_part(subject: Subject, rows: list[int], backward: bool) -> Part:
-    visits = [subject.recording.scope(row) for row in rows]
-    scope = subject.recording.scope(visits[0].original)
+    visits = [subject.scope(row) for row in rows]
+    scope = subject.scope(visits[0].original)
     ranges = [(visit.first, visit.stop) for visit in visits]
     part = Part(NodeKind.BOX, ranges, backward, plain(scope.name), row=rows[0])
     part.key, part.line = _scope_key(scope), scope.site.line if scope.site else 0

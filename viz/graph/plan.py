@@ -1,12 +1,13 @@
 """Decides which nodes a drawing has: what is open, closed, rolled, folded or left out."""
 
 from collections import deque
+from collections.abc import Iterator
 from itertools import groupby, islice
 
 from ...tracer import query
+from ...tracer.plain import plain
 from ...tracer.query import Member, StepRange, Walk, holds
 from ...tracer.store import NONE, ScopeFlag, ScopeKind, Site, StepFlag
-from ..text.words import plain
 from .boundary import lift_sums
 from .model import NodeKind, Opened, View
 from .part import Part, box_part, operator_part, pair, step_part
@@ -24,6 +25,10 @@ Halves = tuple[list[int], list[int]]
 """The rows of one scope: forward, then backward."""
 
 
+def _first_iteration(walk: Walk, members: Iterator[Member]) -> Member | None:
+    return next(filter(walk.is_iteration, islice(members, WINDOW)), None)
+
+
 class Plan:
     """`root.children` is the tree of parts."""
 
@@ -31,7 +36,7 @@ class Plan:
         self, subject: Subject, scope: int, view: View, pass_: int, opened: Opened, step: int
     ) -> None:
         self._subject, self._recording = subject, subject.recording
-        self._scope = subject.recording.scope
+        self._scope = subject.scope
         self._view, self._pass, self._opened = view, pass_, opened
         self._focus = [] if step == NONE else [step, query.mirror(subject.recording, step, pass_)]
         self._pass_step = self._scope(pass_).first if pass_ != NONE else NONE
@@ -82,14 +87,13 @@ class Plan:
         kind = self._recording.kind(outer.row)
         rolled = self._iteration(both) if kind == ScopeKind.LOOP and outer is not self.root else []
         boxes: dict[int, Halves] = {}
-        places: dict[int, int] = {}
-        made: list[Part | None] = []
+        made: list[Part | int] = []
+        """A box is built once all its rows are known. Until then its scope keeps its place."""
         for half, walk in enumerate(both):
             if rolled:
                 # A while's test is the same each time, so it is drawn once.
-                members = walk.rolled(
-                    rolled, _SMALL, ends="while" not in self._scope(outer.row).name
-                )
+                is_while = "while" in self._scope(outer.row).name
+                members = walk.rolled(rolled, _SMALL, ends=not is_while)
             else:
                 members = self._window(walk, kind)
             for member, skipped in zip([*members, None], walk.left_out(members), strict=True):
@@ -99,25 +103,23 @@ class Plan:
                 if member is None or self._is_other_pass(member):
                     continue
                 if member.row == NONE:
-                    made.append(
-                        step_part(self._subject, member.first, bool(half or outer.backward))
-                    )
+                    is_backward = bool(half or outer.backward)
+                    made.append(step_part(self._subject, member.first, is_backward))
                 elif self._is_operator(member.row):
                     made.append(operator_part(self._subject, member.row, bool(half)))
                 else:
                     original = self._scope(member.row).original
                     if original not in boxes:
-                        places[original] = len(made)
-                        made.append(None)
+                        made.append(original)
                     boxes.setdefault(original, ([], []))[half].append(member.row)
         self._count += len(made)
         content = sum(self._recording.kind(row) != ScopeKind.OPTIMIZER for row in boxes)
         placed = {
-            places[original]: self._box(outer, rows, depth, bool(rolled), content == 1)
+            original: self._box(outer, rows, depth, bool(rolled), content == 1)
             for original, rows in boxes.items()
         }
-        parts = [p for i, part in enumerate(made) for p in ([part] if part else placed[i])]
-        outer.children = self._fold_setup(parts) + self._untaken(outer)
+        parts = [p for one in made for p in (placed[one] if isinstance(one, int) else [one])]
+        outer.children = self._fold_setup(parts, kind) + self._untaken(outer)
         for part in outer.children:
             self._adopt(outer, part, depth)
         self._pair(outer.children)
@@ -137,18 +139,15 @@ class Plan:
         for step in [*self._focus, *called, 0]:
             for walk in both:
                 if step == 0 or holds(walk.ranges, step):
-                    members = islice(walk.onward(step), WINDOW)
-                    if member := next(filter(walk.is_iteration, members), None):
-                        return self._recording.visits(member.row).tolist()
-                    for member in islice(walk.before(walk.at(step).first), WINDOW):
-                        if walk.is_iteration(member):
+                    for way in walk.onward(step), walk.before(step):
+                        if member := _first_iteration(walk, way):
                             return self._recording.visits(member.row).tolist()
         return []
 
     def _fold(self, walk: Walk, ranges: list[StepRange], backward: bool, loop: bool) -> Part:
         part = Part(NodeKind.FOLD, ranges, backward, settled=False)
         ways = walk.onward(part.first), walk.before(part.stop)
-        ends = [next(filter(walk.is_iteration, islice(way, WINDOW)), None) for way in ways]
+        ends = [_first_iteration(walk, way) for way in ways]
         inside = [end.row for end in ends if end and holds(ranges, end.first)]
         if loop and len(inside) == 2:
             low, high = sorted(self._scope(row).index for row in inside)
@@ -252,9 +251,9 @@ class Plan:
             for name in choice.untaken
         ]
 
-    def _fold_setup(self, parts: list[Part]) -> list[Part]:
-        """One node stands for the steps with which one line makes a module's parameters."""
-        subject = self._subject
+    def _fold_setup(self, parts: list[Part], kind: int) -> list[Part]:
+        """One node stands for the steps with which one line makes or updates parameters."""
+        subject, label = self._subject, "update" if kind == ScopeKind.OPTIMIZER else "parameters"
 
         def setup_stack(part: Part) -> tuple[Site, ...]:
             if part.kind != NodeKind.STEP or part.backward:
@@ -269,7 +268,7 @@ class Plan:
                 made = [value for part in steps for value in subject.operands(part.first).outputs]
                 if any(map(subject.is_parameter, made)):
                     ranges = [(steps[0].first, steps[-1].stop)]
-                    fold = Part(NodeKind.FOLD, ranges, False, "parameters", line=steps[0].line)
+                    fold = Part(NodeKind.FOLD, ranges, False, label, line=steps[0].line)
                     fold.key, fold.wired = key, False
                     steps = [fold]
             kept += steps
@@ -283,14 +282,7 @@ class Plan:
         row = member.row
         if row == NONE or self._recording.kind(row) != ScopeKind.PASS:
             return False
-        if (
-            self._pass != NONE
-            and row > self._pass
-            and holds([self._range(self._pass)], member.first)
-        ):
-            return False
+        if NONE < self._pass < row and member.first < self._scope(self._pass).stop:
+            return False  # The drawn pass holds it, as it does a reentrant checkpoint's.
         drawn_apart = self._view == "joint" and row == self._pass
         return drawn_apart or not self._scope(row).flags & ScopeFlag.CREATE_GRAPH.value
-
-    def _range(self, row: int) -> StepRange:
-        return self._scope(row).first, self._scope(row).stop

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,21 +9,11 @@ from ...tracer import query
 from ...tracer.store import NONE, Event, Role, ScopeKind, StepFlag
 from .boundary import items_of
 from .model import NodeKind
-from .part import Item, Part
+from .part import Feed, Item, Part
 from .subject import Subject
 
 Key = tuple[int, int]
 """A value, and the primal of which it is a gradient or -1."""
-
-
-@dataclass
-class Feed:
-    """`read` is an operand. It is `made` by `source`, or comes from outside; views lie between."""
-
-    read: Item
-    made: Item
-    source: Part | None
-    cut: bool = False
 
 
 def _turn(part: Part) -> float:
@@ -45,8 +34,6 @@ class Wiring:
         )
         self._firsts = [span[0] for span in self.spans]
         starts = np.array([bound for span in self.spans for bound in span[:2]])
-        self.feeds: dict[Part, list[Feed]] = {}
-        self.hands: dict[Part, list[Item]] = {}
         self.primals: dict[int, int] = {}
         """For the result of a single step, the primal of which it is a gradient."""
         self._offers: defaultdict[int, list[Feed]] = defaultdict(list)
@@ -57,9 +44,6 @@ class Wiring:
         items = {part: items_of(subject, part, starts) for part in closed}
         self._received = {item.key for reads, _ in items.values() for item in reads}
         """The gradients that some part is known to read, so that no guess may take them."""
-        for part in closed:
-            if part.kind == NodeKind.SUM and (primal := self._told_primal(part)) != NONE:
-                self._received.update((item.value, primal) for item in items[part][0])
         outers = [part for part in parts if part.open and self._hands_gradients(part)]
         for part in sorted(closed + outers, key=_turn):
             if part.open:
@@ -67,7 +51,7 @@ class Wiring:
             else:
                 self._connect(part, *items[part])
 
-    def part_at(self, step: int) -> Part | None:
+    def _part_at(self, step: int) -> Part | None:
         index = bisect_right(self._firsts, step) - 1
         return self.spans[index][2] if index >= 0 and step < self.spans[index][1] else None
 
@@ -81,12 +65,12 @@ class Wiring:
         if found:
             made = found.made if item.bundle is None else found.made._replace(bundle=item.bundle)
             return Feed(item, made, found.source, found.cut)
-        source = self.part_at(self._subject.recording.producer(item.value))
+        source = self._part_at(self._subject.recording.producer(item.value))
         # What a checkpoint makes again within a node's backward is no result of that node.
         is_redone = source and self._is_redone(source, item.value)
         if source is None or not source.wired or source.folded or is_redone:
             return Feed(item, item, None)
-        for hand in self.hands.get(source, ()):
+        for hand in source.hands:
             if hand.value == item.value or (hand.bundle is not None and item.value in hand.bundle):
                 self._take(hand, guess=False)
                 return Feed(item, hand._replace(value=item.value, bundle=item.bundle), source)
@@ -121,67 +105,44 @@ class Wiring:
     def _connect(self, part: Part, reads: list[Item], hands: list[Item]) -> None:
         subject = self._subject
         single = part.kind in (NodeKind.STEP, NodeKind.SUM)
-        outputs = subject.operands(part.first).outputs if single else []
-        if part.kind == NodeKind.SUM and outputs:
-            primal = self._summed_primal(part, reads)
-            reads = [item._replace(primal=primal) for item in reads]
-            hands = [Item(outputs[0], primal)]
         guess = subject.recording.has(
             part.first, StepFlag.ACCUMULATES if single else StepFlag.BACKWARD
         )
-        feeds = self.feeds[part] = [self.trace(item, guess) for item in reads]
+        feeds = [self.trace(item, guess) for item in reads]
+        part.feeds = [feed for feed in feeds if not feed.read.silent]
         if part.folded:
             through = feeds[0]
             detaches = query.is_operator(subject.recording.op(part.first), "detach")
             cut = through.cut or (detaches and part.kind == NodeKind.STEP and not part.backward)
-            for item in hands or [Item(outputs[0])]:
+            for item in hands or [Item(subject.operands(part.first).outputs[0])]:
                 feed = Feed(item, through.made, through.source, cut)
                 if hands:
                     self._put(feed)
                 if part.first <= subject.recording.producer(item.value):
                     self._views[item.value] = feed
             return
-        self.hands[part] = hands
+        part.hands = hands
         for item in hands:
             if not item.silent:
                 self._put(Feed(item, item, part))
 
     def _leave(self, outer: Part) -> None:
-        for value, primal in self._subject.gradients(self._last_row(outer), Role.HANDED):
-            maker = self._subject.recording.producer(value)
-            idle = [
-                p for p in outer.children if self._subject.recording.op(p.first) == Event.PASS_ON
-            ]
-            if any(first <= maker < stop for first, stop in outer.ranges):
+        recording, row = self._subject.recording, self._last_row(outer)
+        idle = [part for part in outer.children if recording.op(part.first) == Event.PASS_ON]
+        received = dict(self._subject.gradients(row, Role.RECEIVED))
+        for value, primal in self._subject.gradients(row, Role.HANDED):
+            if query.holds(outer.ranges, recording.producer(value)):
                 feed = self.trace(Item(value))
                 self.primals.setdefault(value, primal)
             elif idle:
                 feed = Feed(Item(value), Item(value, primal), idle[0])
-                self.hands[idle[0]].append(feed.made)
+                idle[0].hands.append(feed.made)
             else:
-                received = dict(self._subject.gradients(self._last_row(outer), Role.RECEIVED))
                 feed = self.trace(Item(value, received.get(value, NONE)))
             self._put(Feed(Item(value, primal), feed.made, feed.source))
 
     def _put(self, feed: Feed) -> None:
         self._offers[feed.read.value].append(feed)
-
-    def _told_primal(self, sum_: Part) -> int:
-        results = self._subject.operands(sum_.first).outputs
-        return query.primal_of(self._subject.recording, results[0]) if results else NONE
-
-    def _summed_primal(self, sum_: Part, reads: list[Item]) -> int:
-        """The value whose gradients a sum adds, or -1 where the recording leaves it in doubt."""
-        if (told := self._told_primal(sum_)) != NONE:
-            return told
-        # The pass raised before any node received the total, so go by what is on offer.
-        options = []
-        for item in reads:
-            offers = (feed.read for feed in self._offers.get(item.value, ()))
-            if primals := {o.primal for o in offers if o.key not in self._received} - {NONE}:
-                options.append(primals)
-        common = set.intersection(*options) if options else set()
-        return common.pop() if len(common) == 1 else NONE
 
     def _hands_gradients(self, outer: Part) -> bool:
         return self._subject.recording.kind(outer.row) in (ScopeKind.OPERATOR, ScopeKind.FUNCTION)

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from ...tracer import query
-from ...tracer.plain import count
+from ...tracer.plain import count, plain
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Carry, Scope, ScopeFlag, ScopeKind
 from .outline import taken
-from .words import number, plain
+from .words import number
 
 _NORMS_SHOWN = 8
 

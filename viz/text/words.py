@@ -2,18 +2,9 @@
 
 import math
 
-from ...tracer.plain import plain
-from ...tracer.query.names import short_op
 from ...tracer.store import TensorType
 
-_FAMILIAR_NAMES = {"lift_fresh": "tensor", "_local_scalar_dense": "item", "pass_on": "pass on"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
-
-
-def operator_label(op: str) -> str:
-    """`sqrt` for `aten.sqrt.default`, and the names that users know for the obscure ones."""
-    name = short_op(op)
-    return plain(_FAMILIAR_NAMES.get(name, name))
 
 
 def number(value: float, digits: int = 3) -> str:

@@ -4,8 +4,8 @@ import os
 import re
 
 from ...tracer import query
+from ...tracer.plain import plain
 from ...tracer.recording import Recording
-from ..text.words import plain
 from .locating import named, step_at
 from .numbers import number_at
 from .tour import Stop, Tour

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...text.words import plain
+from ....tracer.plain import plain
 from ..theme import CODE_FONT, FONT
 
 _NARROW, _WIDE = " .,:;'|!()[]·ijlftrI-", "mwMW@%—…∇✗✓"

@@ -10,11 +10,11 @@ from typing import Any
 
 from ....tracer import query
 from ....tracer.analysis import Finding
-from ....tracer.plain import count
+from ....tracer.plain import count, plain
 from ....tracer.query import source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
-from ...text.words import number, plain
+from ...text.words import number
 from ..choosing.finding_index import FindingIndex, place_of
 from ..disclosure.policy import Disclosure
 from ..figures.graph import GraphFigure

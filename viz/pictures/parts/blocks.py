@@ -3,9 +3,9 @@
 from ....core.ir.nodes import Block, Node, TensorSpec, Var
 from ....core.ir.ops import Pullback
 from ....core.ir.printing import forward_names
+from ....tracer.plain import plain
 from ....tracer.store import NONE
 from ...graph import Caption, Drawing, DrawnNode, Edge, Marks, NodeKind, Quantity, Structure
-from ...text.words import plain
 
 _UNMEASURED = Quantity(NONE, None)
 
