@@ -21,7 +21,7 @@ from ..store.rows import LEAF_NODE
 from .cache import cached
 from .dataflow import norm_of_sum, operands, sum_of
 from .passes import forward_of, pass_for, passes, passes_around, passes_at
-from .scanning import PortArrays, all_ports, has, has_text, port_rows, ports_of
+from .scanning import PortArrays, all_ports, among, has, has_text, port_rows, ports_of
 from .structure import enclosing
 
 _ADDS = ("aten.add.Tensor", "aten.add_.Tensor")
@@ -207,7 +207,7 @@ def primals_of(recording: Store) -> Column:
     rows = rows[np.argsort(times, kind="stable")[::-1]]
     primals[ports.value[rows]] = ports.primal[rows]
     # No port names a running sum. It belongs to what the next sum belongs to.
-    rows = np.flatnonzero(is_sum(recording, np.arange(len(recording)))[table.step])
+    rows = np.flatnonzero(sum_steps(recording)[table.step])
     made = has(table.flags[rows], OperandFlag.OUTPUT)
     results = np.full(len(recording), NONE, np.int32)
     results[table.step[rows[made]]] = table.value[rows[made]]
@@ -218,21 +218,34 @@ def primals_of(recording: Store) -> Column:
         ahead = following[waiting]
         primals[waiting], following[waiting] = primals[ahead], following[ahead]
         waiting = waiting[(primals[waiting] == NONE) & (following[waiting] > ahead)]
-    # In a pass that raised, no node may have received the total. A share says whose it is, unless
-    # it was handed to several values.
-    sure = primals.copy()
-    sure[ports.value[(ports.primal != NONE) & (ports.primal != primals[ports.value])]] = NONE
     shares, totals = table.value[rows[~made]], results[table.step[rows[~made]]]
-    tells = (totals != NONE) & (primals[totals] == NONE) & (sure[shares] != NONE)
-    primals[totals[tells]] = sure[shares[tells]]
+    is_open = (totals != NONE) & (primals[totals] == NONE)
+    # In a pass that raised, no node may have received the total. Its shares say whose it is.
+    owed = _owed(recording, shares[is_open])
+    for part, total in zip(shares[is_open].tolist(), totals[is_open].tolist(), strict=True):
+        if len(owed[part]) == 1:
+            (primals[total],) = owed[part]
     return primals
 
 
-def is_sum(recording: Store, steps: Column) -> Column:
+def _owed(recording: Store, shares: Column) -> defaultdict[int, set[int]]:
+    """For each share, the primals to which it was handed and for which no node received it."""
+    ports = all_ports(recording)
+    ports = ports.where(among(ports.value, shares) & (ports.primal != NONE))
+    rows = set(zip(ports.role.tolist(), ports.value.tolist(), ports.primal.tolist(), strict=True))
+    owed = defaultdict(set)
+    for _, value, primal in rows:
+        if (Role.RECEIVED, value, primal) not in rows:
+            owed[value].add(primal)
+    return owed
+
+
+@cached
+def sum_steps(recording: Store) -> Column:
     """For each step, whether it adds two gradients of one value."""
     table = recording.tables.steps
-    found = has(table.flags[steps], StepFlag.ACCUMULATES)
-    found[found] = has_text(recording, table.op[steps[found]], _ADDS.__contains__)
+    found = has(table.flags, StepFlag.ACCUMULATES)
+    found[found] = has_text(recording, table.op[found], _ADDS.__contains__)
     return found
 
 
@@ -262,12 +275,12 @@ def pair_of(recording: Store, value: int, step: int) -> Pair:
     return Pair(value, whole.parts[-1], len(whole.parts) > 1) if whole else Pair(value, NONE)
 
 
-def leaf_ports(recording: Store, rows: Column) -> Column:
-    """For each of some rows of ports, whether its scope fills a leaf's `.grad`."""
-    scopes, owners = recording.tables.scopes, recording.tables.ports.scope[rows]
-    found = (scopes.kind[owners] == ScopeKind.OPERATOR.value) & (scopes.origin[owners] == NONE)
-    names = scopes.name[owners[found]]
-    found[found] = has_text(recording, names, lambda name: name.endswith(LEAF_NODE))
+@cached
+def leaf_nodes(recording: Store) -> Column:
+    """For each scope, whether it fills a leaf's `.grad`."""
+    scopes = recording.tables.scopes
+    found = (scopes.kind == ScopeKind.OPERATOR.value) & (scopes.origin == NONE)
+    found[found] = has_text(recording, scopes.name[found], lambda name: name.endswith(LEAF_NODE))
     return found
 
 
@@ -283,7 +296,8 @@ def delivered(recording: Store, scope: int = 0) -> PortArrays:
     and the results of `grad`."""
     tables, outer = recording.tables, recording.scope(scope)
     rows = port_rows(recording, [(outer.first, outer.stop)], Role.RECEIVED, Role.HANDED)
-    ports, is_leaf = all_ports(recording).where(rows), leaf_ports(recording, rows)
+    ports = all_ports(recording).where(rows)
+    is_leaf = leaf_nodes(recording)[ports.scope]
     is_result = tables.scopes.kind[ports.scope] == ScopeKind.PASS.value
     is_result &= ports.role == Role.HANDED.value
     # A reentrant checkpoint makes leaves of its inputs, for its own use.

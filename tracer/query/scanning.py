@@ -34,7 +34,7 @@ def has_text(recording: Store, ids: Column, test: Callable[[str], bool]) -> Colu
 
 def among(values: Column, others: Column) -> Column:
     """As `np.isin`, which takes ten times as long over large ids."""
-    if not len(others):
+    if not (len(values) and len(others)):
         return np.zeros(len(values), bool)
     others = np.sort(others)
     return others[np.minimum(others.searchsorted(values), len(others) - 1)] == values

@@ -9,6 +9,7 @@ from .part import Item, Part, has_failed, step_part
 from .subject import Subject
 
 _MANY = 64
+_MOST_UNBUNDLED = 16
 _FEW = 6
 _MOST_LIFTED = 4
 
@@ -45,8 +46,10 @@ def lift_sums(subject: Subject, box: Part) -> list[Part]:
     boundary = box.boundary = _boundary(subject, box) if box.wired else None
     if boundary is None or has_failed(subject, box):
         return []
-    is_parameter = query.flagged(subject.recording, boundary.leaving.primals, ValueFlag.PARAMETER)
-    for index in np.flatnonzero(boundary.has_earlier() & ~is_parameter)[:_MOST_LIFTED].tolist():
+    primals = boundary.leaving.primals
+    is_parameter = query.flagged(subject.recording, primals, ValueFlag.PARAMETER)
+    is_summed = np.isin(primals, boundary.earlier.primals)
+    for index in np.flatnonzero(is_summed & ~is_parameter)[:_MOST_LIFTED].tolist():
         handed = boundary.handed(index)
         step = subject.recording.producer(handed.value)
         is_sum = step > box.first and query.adds_gradients(subject.recording, step)
@@ -121,7 +124,7 @@ def _bundled(
     """One item for each value; or, where there are many, for all of a kind that one part made."""
     if primals is None:
         primals = np.full(len(values), NONE)
-    if len(values) <= _MANY:
+    if len(values) <= _MOST_UNBUNDLED:
         return list(map(Item, values.tolist(), primals.tolist()))
     recording = subject.recording
     kinds = np.searchsorted(starts, query.producers(recording, values), side="right")

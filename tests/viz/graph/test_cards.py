@@ -7,7 +7,7 @@ from gradwalk.tracer import query
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz.graph import Measure, NodeKind, Opened, draw
 from support import record_source
-from support.graphs import find, iteration, wires
+from support.graphs import TRAINING, find, iteration, titles, wires
 from support.models import MODELS, observed, observed_calls, recorded
 
 CLOSED = Opened(depth=0)
@@ -123,3 +123,51 @@ def test_folded_iterations_hand_on_their_own_shares_by_kind():
     assert ("∇iterations", "+ ∇push") in wires(drawing)
     assert ("+ ∇push", "∇add · push") in wires(drawing)
     assert find(drawing, "∇add · push")[1].outlets[0].magnitude == 127
+
+
+RAISES = """
+    import torch
+
+    class Breaks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: 1 / 0)
+
+    class Skip(torch.nn.Module):
+        def forward(self, x):
+            return Breaks.apply(x) + x
+
+    cell = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(cell.weight, 2.0)
+    x = cell(torch.ones(1))
+    h = Skip()(x) + x * 3
+    for _ in range(3):
+        h = cell(h)
+    h.backward()
+"""
+
+
+def test_a_pass_that_raised_shows_the_shares_of_the_boxes_that_finished_and_no_others():
+    recording = record_source(RAISES)
+    drawing = draw(recording, 0, "joint", opened=CLOSED)
+    (loop,) = map(recording.scope, query.scopes_of_kind(recording, ScopeKind.LOOP))
+    _, outlets = card(drawing, loop, backward=True)
+    # h enters as 12 and leaves as 12 w³.
+    assert numbers(outlets, Measure.SCALAR, Measure.SHARE) == [2**3, 12 * 3 * 2**2]
+    skip, marks = find(drawing, "∇Skip")
+    assert marks.failed and not skip.outlets
+    assert [source for source, target in wires(drawing) if target == "∇Skip"] == ["∇add · h"]
+
+
+def test_a_sum_is_named_although_the_pass_raised_before_it_was_complete():
+    source = RAISES.replace("Skip()(x) + x * 3", "((Breaks.apply(x) + x) * 3 + x) * 5 + x")
+    drawing = draw(record_source(source), 0, "backward", opened=CLOSED)
+    nodes = zip(titles(drawing), drawing.marks, strict=True)
+    sums = [marks.outlets[0].magnitude for title, marks in nodes if title == "+ ∇x"]
+    assert sums == [8 * (1 + 5), 8 * (1 + 5 + 15)]
+
+
+def test_an_optimizers_steps_are_not_taken_for_the_making_of_parameters():
+    source = TRAINING.replace("SGD", "Adam")
+    recording = record_source(source)
+    shown = titles(draw(recording, iteration(recording, 1), "forward", opened=Opened(depth=1)))
+    assert "update" in shown and "parameters" not in shown

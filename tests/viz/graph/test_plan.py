@@ -173,3 +173,19 @@ def test_the_listing():
         "%3 x.grad  ← %2  → [2] ‖∇‖ 10",
     ]
     assert "%1 y = pow 2 (line 3)  ← %0  → [2] ‖·‖ 18.4" in listing(draw(recording, 0, "forward"))
+
+
+def test_what_a_collective_brings_is_born_there_whatever_its_buffer_held():
+    recording = record_source("""
+        import torch
+        import torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        x = torch.zeros(2).log()
+        dist.all_reduce(x)
+        dist.destroy_process_group()
+        x.neg()
+    """)
+    drawing = draw(recording, 0, "forward")
+    nodes = zip(drawing.structure.nodes, drawing.marks, strict=True)
+    assert [node.label for node, marks in nodes if marks.born] == ["log", "allreduce_"]
