@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from . import query
-from .store import NONE, ScopeFlag, ScopeKind, Site, Store, ValueFlag, Within
+from .store import NONE, ScopeFlag, ScopeKind, Site, StepFlag, Store, ValueFlag, Within
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,26 +81,33 @@ class Found:
 
     @property
     def _site(self) -> Site | None:
-        scope = self._recording.scope(self._sighting.scope)
-        is_call = scope.kind == ScopeKind.MODULE and self._is_result_of(scope.name)
-        return scope.site if is_call else next(iter(self._recording.stack(self.step)), None)
-
-    def _is_result_of(self, path: str) -> bool:
-        meant = query.resolve(self._recording, self.name)
-        return meant is not None and meant[0] == path
+        recording, scope = self._recording, self._recording.scope(self._sighting.scope)
+        path, _ = query.resolve(recording, self.name) or ("", "")
+        is_call = scope.kind == ScopeKind.MODULE and scope.name == path
+        # A loop's item is seen at its iteration's first step, which may have nothing to do with it.
+        inputs, outputs, _ = query.operands(recording, self.step)
+        is_item = scope.kind == ScopeKind.ITERATION and self.value not in (*inputs, *outputs)
+        return scope.site if is_call or is_item else query.site_of(recording, self.step)
 
     @cached_property
-    def _gradient(self) -> query.Gradient | None:
+    def _gradient(self) -> query.RecordedGradient | None:
         recording = self._recording
         training = query.training_step_of(recording, self.step)
-        if training and training.pass_ != NONE:
-            own = query.gradient(recording, self.value, training.pass_)
-            if own or recording.is_flagged(self.value, ValueFlag.LEAF | ValueFlag.PARAMETER):
-                return own
-        # Of two losses, the second gets its gradient from the next pass. One that builds a graph
-        # is forward work, and counts only in a run with no other.
+        pass_ = training.pass_ if training else NONE
+        if pass_ != NONE and (own := query.gradient(recording, self.value, pass_)):
+            return own
+        # A second loss, or a GAN's generator, gets its gradient from a later pass. A leaf that a
+        # later forward has read again has that gradient there.
+        until = len(recording)
+        if training and recording.is_flagged(self.value, ValueFlag.LEAF | ValueFlag.PARAMETER):
+            readers = recording.consumers(self.value)
+            later = readers[readers >= training.stop].tolist()
+            until = next((s for s in later if not recording.has(s, StepFlag.BACKWARD)), until)
         for pass_, gradient in query.gradients(recording, self.value).items():
-            if not (training and recording.scope(pass_).flags & ScopeFlag.CREATE_GRAPH):
+            scope = recording.scope(pass_)
+            # A pass that builds a graph is forward work, and counts only in a run with no other.
+            is_forward_work = training and scope.flags & ScopeFlag.CREATE_GRAPH
+            if self.step < scope.stop <= until and not is_forward_work:
                 return gradient
         return None
 

@@ -12,7 +12,7 @@ from .code import operator_sites, site_of, source_line, source_lines
 from .counterparts import counterpart
 from .dataflow import (
     Fault,
-    Operands,
+    StepValues,
     arity,
     fault_made,
     fault_of,
@@ -45,9 +45,9 @@ from .filters import (
     hits,
 )
 from .gradients import (
-    Gradient,
     LeafGradient,
     Pair,
+    RecordedGradient,
     adds_gradients,
     delivered,
     first_run_of,
@@ -62,7 +62,6 @@ from .gradients import (
     primal_of,
     share,
 )
-from .groups import ScopeGroup, scope_groups
 from .levels import Level, levels
 from .lookup import Sighting, Wanted, nearest_names, resolve, sightings, steps_fitting
 from .model import Module, Parameter, ParameterState, distance_moved, modules, parameters, results
@@ -116,6 +115,7 @@ from .structure import (
     forward_ranges,
     numbered_iterations,
     runs_by_site,
+    scope_groups,
     scope_names,
     scopes_of_kind,
     trip_count,

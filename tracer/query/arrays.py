@@ -6,32 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ..store import NONE, Column, Event, OperandFlag, ScopeKind, Store, decode_type, rows_of
+from ..store.tables import Operands, Scopes, Steps, Values
 from .cache import cached
 from .dataflow import faults
 from .names import family, is_collective
-from .scanning import has
 
 # None of these holds the recording, whose cache holds them: the cycle would delay freeing it.
 
 
-class _Flagged:
-    _flags: Column
-
-    def __len__(self) -> int:
-        return len(self._flags)
-
-    def has(self, flag: int) -> Column:
-        """Which rows have this flag, or one of several."""
-        return has(self._flags, flag)
-
-
-class ValueArrays(_Flagged):
+class ValueArrays(Values):
     def __init__(self, recording: Store) -> None:
-        table, contents = recording.tables.values, recording.tables.contents
-        rows, self._flags = table.content, table.flags
-        self.producer, self.storage = table.producer, table.storage
-        self.name = table.name
-        """Equal for values with the same first name, and -1 for those with none."""
+        super().__init__(**vars(recording.tables.values))
+        contents, rows = recording.tables.contents, self.content
         self.kept = contents.blob[rows] != NONE
         self.measured = contents.nans[rows] != NONE
         self.nan, self.inf = contents.nans[rows] > 0, self.measured & (contents.infs[rows] > 0)
@@ -43,12 +29,12 @@ class ValueArrays(_Flagged):
         return np.isin(self.storage, self.storage[values])
 
 
-class OperandArrays(_Flagged):
+class OperandArrays(Operands):
     """One row for each input and each output of each step, in order."""
 
     def __init__(self, recording: Store) -> None:
-        table, self._values = recording.tables.operands, len(recording.tables.values)
-        self.step, self.value, self._flags = table.step, table.value, table.flags
+        super().__init__(**vars(recording.tables.operands))
+        self._values = len(recording.tables.values)
         self.is_output = self.has(OperandFlag.OUTPUT)
         self.is_input = ~self.is_output
 
@@ -84,16 +70,14 @@ class OperandArrays(_Flagged):
         return zip(*(column[rows].tolist() for column in columns), strict=True)
 
 
-class StepArrays(_Flagged):
+class StepArrays(Steps):
     def __init__(self, recording: Store, operands: OperandArrays) -> None:
-        table, self._operands, self._texts = recording.tables.steps, operands, recording.texts
-        self.op, self.scope, self._flags = table.op, table.scope, table.flags
-        self.line = table.stack
+        super().__init__(**vars(recording.tables.steps))
+        self._operands, self._texts = operands, recording.texts
+        self.line = self.stack
         """Equal for steps that ran at the same place in the user's code, by the same calls."""
-        self.arguments = table.arguments
-        """Equal for steps whose arguments are the same, tensors apart."""
-        self.updating = recording.tables.scopes.kind[table.scope] == ScopeKind.OPTIMIZER.value
-        self._ops: list[int] = np.flatnonzero(np.bincount(table.op)).tolist()
+        self.updating = recording.tables.scopes.kind[self.scope] == ScopeKind.OPTIMIZER.value
+        self._ops: list[int] = np.flatnonzero(np.bincount(self.op)).tolist()
 
     def of(self, families: Collection[str]) -> Column:
         return self.whose_op(lambda op: family(op) in families)
@@ -119,26 +103,18 @@ class StepArrays(_Flagged):
         return steps[np.sort(np.unique(self.line[steps], return_index=True)[1])].tolist()
 
 
-class ScopeArrays(_Flagged):
-    def __init__(self, recording: Store) -> None:
-        table = recording.tables.scopes
-        self.kind, self.parent, self._flags = table.kind, table.parent, table.flags
-        self.first, self.stop, self.index = table.first, table.stop, table.index
-        self.original, self.origin, self.line = table.original, table.origin, table.stack
-
-
 class RunArrays(NamedTuple):
     steps: StepArrays
     operands: OperandArrays
     values: ValueArrays
-    scopes: ScopeArrays
+    scopes: Scopes
 
 
 @cached
 def arrays_of(recording: Store) -> RunArrays:
     operands = OperandArrays(recording)
     steps = StepArrays(recording, operands)
-    return RunArrays(steps, operands, ValueArrays(recording), ScopeArrays(recording))
+    return RunArrays(steps, operands, ValueArrays(recording), recording.tables.scopes)
 
 
 def dtypes(recording: Store) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from ..store import NONE, Column, OperandFlag, Role, ScopeKind, StepFlag, Store, rows_of
 from .dataflow import producers
 from .gradients import leaf_nodes, primals_of, sum_steps
-from .scanning import StepRange, among, distinct, has, inside
+from .scanning import StepRange, among, distinct, inside
 
 
 class Crossings(NamedTuple):
@@ -52,7 +52,7 @@ class Boundary:
 
         rows = [rows_of(operands.step, *range_) for range_ in ranges]
         steps, values = _cells(operands.step, rows), _cells(operands.value, rows)
-        made = has(_cells(operands.flags, rows), OperandFlag.OUTPUT)
+        made = _cells(operands.flags, rows) & OperandFlag.OUTPUT.value != 0
         adds = sum_steps(recording)[steps]
         results, added = values[adds & made], adds & ~made
         # A sum that raised has no result.
@@ -68,7 +68,7 @@ class Boundary:
         entering = distinct(entering[~is_inner & ~self._is_made_here(_unpack(entering).primals)])
 
         # Core slices and stacks gradients in steps that belong to no node.
-        moves = has(tables.steps.flags[steps], StepFlag.ACCUMULATES) & ~adds
+        moves = tables.steps.has(StepFlag.ACCUMULATES, steps) & ~adds
         moved = values[moves & made]
         moved = moved[~among(moved, values[~made]) & ~among(moved, received >> 32)]
         leaving = leaving[~among(leaving >> 32, values[moves & ~made])]

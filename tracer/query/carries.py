@@ -8,25 +8,25 @@ from threading import Lock
 
 import numpy as np
 
-from ..store import Store
-from ..store.rows import Carry
-from ..store.tables import NONE, Role, ScopeFlag, ScopeKind
+from ..store import NONE, Carry, Column, Role, ScopeFlag, ScopeKind, Store
 from .cache import cached
 from .dataflow import norm_of_sum
 from .gradients import shares_by_nodes
 from .passes import pass_of, passes_around
 from .python_carries import python_carries
+from .scanning import ports_at
 from .structure import trip_count
 
 _Shares = dict[tuple[int, int], list[int]]
 """The gradients handed on, by iteration and by slot or primal."""
 
 
-def carries(recording: Store, loop: int) -> list[Carry]:
+def carries(recording: Store, loop: int, own_passes: bool = True) -> list[Carry]:
+    """Without `own_passes`, a pass does not count for the iteration that called it."""
     original = recording.scope(loop).original
     # A long loop takes seconds, and several of the UI's threads ask at once.
     with _lock(recording, original):
-        return _carries(recording, original)
+        return _carries(recording, original, own_passes)
 
 
 @cached
@@ -35,12 +35,7 @@ def _lock(recording: Store, loop: int) -> Lock:
 
 
 @cached
-def _carries(recording: Store, loop: int) -> list[Carry]:
-    return find_carries(recording, loop)
-
-
-def find_carries(recording: Store, loop: int, own_passes: bool = True) -> list[Carry]:
-    """Without `own_passes`, a pass does not count for the iteration that called it."""
+def _carries(recording: Store, loop: int, own_passes: bool) -> list[Carry]:
     scope, iterations = recording.scope(loop), recording.iterations(loop)
     numbers, trips = recording.tables.scopes.index[iterations], trip_count(recording, loop)
     by_python = scope.is_python_loop
@@ -67,27 +62,23 @@ def find_carries(recording: Store, loop: int, own_passes: bool = True) -> list[C
     return carries
 
 
-def _declared(recording: Store, iterations: np.ndarray) -> list[tuple[int, str, dict[int, int]]]:
-    ports, scopes = recording.tables.ports, recording.tables.scopes
-    rows = _ports_of(recording, iterations, Role.CARRY)
-    columns = (ports.slot, ports.name, ports.value)
+def _declared(recording: Store, iterations: Column) -> list[tuple[int, str, dict[int, int]]]:
+    ports = ports_at(recording, iterations, Role.CARRY)
+    columns = recording.tables.scopes.index[ports.scope], ports.slot, ports.name, ports.value
     found: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
-    numbers = scopes.index[ports.scope[rows]].tolist()
-    for number, slot, name, value in zip(
-        numbers, *(c[rows].tolist() for c in columns), strict=True
-    ):
+    for number, slot, name, value in zip(*(column.tolist() for column in columns), strict=True):
         found[slot, name][number] = value
     return [(slot, recording.text(name), values) for (slot, name), values in sorted(found.items())]
 
 
-def _mirrors(recording: Store, iterations: np.ndarray) -> np.ndarray:
+def _mirrors(recording: Store, iterations: Column) -> Column:
     """Each iteration's backward in the first pass to reach it. It has several rows only where that
     pass left the iteration and came back, as it does with a generator's."""
     scopes = recording.tables.scopes
     mirrors = []
     for iteration in iterations.tolist():
         visits = recording.visits(iteration)[1:]
-        backward = visits[scopes.flags[visits] & ScopeFlag.BACKWARD != 0].tolist()
+        backward = visits[scopes.has(ScopeFlag.BACKWARD, visits)].tolist()
         if len(backward) > 1:
             passes = [pass_of(recording, visit) for visit in backward]
             backward = [visit for visit, p in zip(backward, passes, strict=True) if p == passes[0]]
@@ -95,17 +86,15 @@ def _mirrors(recording: Store, iterations: np.ndarray) -> np.ndarray:
     return np.sort(np.array(mirrors, np.int32))
 
 
-def _handed(recording: Store, mirrors: np.ndarray, key: str) -> _Shares:
-    scopes, ports = recording.tables.scopes, recording.tables.ports
-    rows = _ports_of(recording, mirrors, Role.HANDED)
-    numbers, keys = scopes.index[ports.scope[rows]].tolist(), getattr(ports, key)[rows].tolist()
-    handed = defaultdict(list)
-    for number, which, value in zip(numbers, keys, ports.value[rows].tolist(), strict=True):
+def _handed(recording: Store, mirrors: Column, key: str) -> _Shares:
+    ports, handed = ports_at(recording, mirrors, Role.HANDED), defaultdict(list)
+    columns = recording.tables.scopes.index[ports.scope], getattr(ports, key), ports.value
+    for number, which, value in zip(*(column.tolist() for column in columns), strict=True):
         handed[number, which].append(value)
     return handed
 
 
-def _handed_by_nodes(recording: Store, mirrors: np.ndarray, primal: int) -> _Shares:
+def _handed_by_nodes(recording: Store, mirrors: Column, primal: int) -> _Shares:
     """Only a loop's first iteration sums the shares of a value from before the loop."""
     scopes, handed = recording.tables.scopes, defaultdict(list)
     wanted = set(mirrors.tolist())
@@ -115,10 +104,10 @@ def _handed_by_nodes(recording: Store, mirrors: np.ndarray, primal: int) -> _Sha
     return handed
 
 
-def _callers_of_passes(recording: Store, iterations: np.ndarray) -> dict[int, int]:
+def _callers_of_passes(recording: Store, iterations: Column) -> dict[int, int]:
     """The rows of the iterations that call a pass themselves, by number."""
     scopes = recording.tables.scopes
-    span = slice(iterations[0], scopes.first.searchsorted(scopes.stop[iterations[-1]]))
+    span = slice(iterations[0], recording.after(iterations[-1]))
     starts = scopes.first[span][scopes.kind[span] == ScopeKind.PASS]
     before, after = (starts.searchsorted(end[iterations]) for end in (scopes.first, scopes.stop))
     rows = iterations[before < after]
@@ -139,13 +128,3 @@ def _handed_within(recording: Store, iteration: int, primal: int) -> list[int]:
         if is_own and not scopes.flags[passes[0]] & ScopeFlag.CREATE_GRAPH:
             by_pass[passes[0]].append(share.value)
     return next(iter(by_pass.values()), [])
-
-
-def _ports_of(recording: Store, scopes: np.ndarray, role: Role) -> np.ndarray:
-    ports = recording.tables.ports
-    firsts, stops = ports.scope.searchsorted(
-        scopes.astype(ports.scope.dtype) + np.array([[0], [1]], np.int32)
-    )
-    lengths = stops - firsts
-    rows = np.arange(lengths.sum()) + np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
-    return rows[ports.role[rows] == role]

@@ -19,14 +19,14 @@ from ..store import (
     rows_of,
 )
 from .cache import cached
-from .scanning import StepRange, distinct, has, has_text, inside, operand_rows
+from .scanning import StepRange, distinct, has_text, inside, operand_rows
 
 _OUTPUT, _SAVED = OperandFlag.OUTPUT.value, OperandFlag.SAVED.value
 _MOST_SUMMED = 2_000
 _MOST_SUMMED_ELEMENTS = 1 << 26
 
 
-class Operands(NamedTuple):
+class StepValues(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     saved: list[int]
@@ -47,11 +47,11 @@ _FAULTS = list(Fault)
 
 
 @cached
-def operands(recording: Store, step: int) -> Operands:
+def operands(recording: Store, step: int) -> StepValues:
     table = recording.tables.operands
     rows = rows_of(table.step, step, step + 1)
     # A chain asks this of a million steps, and NumPy is slow over so few rows.
-    found = Operands([], [], [])
+    found = StepValues([], [], [])
     for value, flags in zip(table.value[rows].tolist(), table.flags[rows].tolist(), strict=True):
         (found.outputs if flags & _OUTPUT else found.inputs).append(value)
         if flags & _SAVED:
@@ -89,7 +89,7 @@ def producers(recording: Store, values: Column) -> Column:
 
 def flagged(recording: Store, values: Column, flag: ValueFlag) -> Column:
     """For each value, whether it has a flag. -1 has none."""
-    return has(recording.tables.values.flags[values], flag) & (values != NONE)
+    return recording.tables.values.has(flag, values) & (values != NONE)
 
 
 def without_empty(recording: Store, values: Column) -> Column:
@@ -101,13 +101,13 @@ def without_empty(recording: Store, values: Column) -> Column:
 def read_from_outside(recording: Store, ranges: list[StepRange]) -> Column:
     """The values that some steps read and did not make."""
     table, rows = recording.tables.operands, operand_rows(recording, ranges)
-    values = table.value[rows[~has(table.flags[rows], OperandFlag.OUTPUT)]]
+    values = table.value[rows[~table.has(OperandFlag.OUTPUT, rows)]]
     return distinct(values[~inside(producers(recording, values), ranges)])
 
 
 def made_within(recording: Store, ranges: list[StepRange]) -> Column:
     table, rows = recording.tables.operands, operand_rows(recording, ranges)
-    return table.value[rows[has(table.flags[rows], OperandFlag.OUTPUT)]]
+    return table.value[rows[table.has(OperandFlag.OUTPUT, rows)]]
 
 
 def read_later(recording: Store, ranges: list[StepRange]) -> Column:
@@ -120,8 +120,8 @@ def read_later(recording: Store, ranges: list[StepRange]) -> Column:
 @cached
 def _last_readers(recording: Store) -> Column:
     tables, table = recording.tables, recording.tables.operands
-    reads = ~has(tables.steps.flags[table.step], StepFlag.BACKWARD)
-    reads &= ~has(table.flags, OperandFlag.OUTPUT)
+    reads = ~tables.steps.has(StepFlag.BACKWARD, table.step)
+    reads &= ~table.has(OperandFlag.OUTPUT)
     last = np.full(len(tables.values), NONE, table.step.dtype)
     np.maximum.at(last, table.value[reads], table.step[reads])
     return last
@@ -158,7 +158,7 @@ def _faulty_steps(recording: Store) -> dict[Fault, Column]:
         rows = np.flatnonzero(held == fault)
         # A backward with no arithmetic has no outputs: it hands on what it reads.
         hands_on = has_text(recording, tables.steps.op[table.step[rows]], Event.PASS_ON.__eq__)
-        made = hands_on | has(table.flags[rows], OperandFlag.OUTPUT)
+        made = hands_on | table.has(OperandFlag.OUTPUT, rows)
         found[fault] = table.step[rows[made]].astype(int)
     return found
 

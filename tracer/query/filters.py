@@ -17,7 +17,7 @@ from .gradients import gradients
 from .lookup import Wanted, recorded_names, resolve, sighting_steps, sightings
 from .model import outermost_modules
 from .names import is_operator, operator_name
-from .scanning import has, has_text, innermost, operand_rows
+from .scanning import has_text, innermost, operand_rows
 
 _CALLED = (ScopeKind.MODULE, ScopeKind.FUNCTION)
 _REPEATING = (ScopeKind.ITERATION, ScopeKind.PASS, ScopeKind.RUN)
@@ -162,11 +162,11 @@ class Condition(NamedTuple):
     def holds(self, recording: Store, first: int, stop: int) -> Column:
         """For each step, whether it is true of the step, or of any of its measured outputs."""
         tables, contents = recording.tables, recording.tables.contents
-        backward = has(tables.steps.flags[first:stop], StepFlag.BACKWARD)
+        backward = tables.steps.has(StepFlag.BACKWARD, slice(first, stop))
         if not self.reads_values:
             return self.test({"forward": ~backward, "backward": backward})
         made = operand_rows(recording, [(first, stop)])
-        made = made[has(tables.operands.flags[made], OperandFlag.OUTPUT)]
+        made = made[tables.operands.has(OperandFlag.OUTPUT, made)]
         steps = tables.operands.step[made] - first
         rows = tables.values.content[tables.operands.value[made]]
         nan, inf = contents.nans[rows] > 0, contents.infs[rows] > 0

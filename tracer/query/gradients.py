@@ -18,17 +18,18 @@ from ..store import (
     rows_of,
 )
 from ..store.rows import LEAF_NODE
+from ..store.tables import Ports
 from .cache import cached
 from .dataflow import norm_of_sum, operands, sum_of
 from .passes import forward_of, pass_for, passes, passes_around, passes_at
-from .scanning import PortArrays, all_ports, among, has, has_text, port_rows, ports_of
+from .scanning import among, has_text, ports_of
 from .structure import enclosing
 
 _ADDS = ("aten.add.Tensor", "aten.add_.Tensor")
 _NODES = (ScopeKind.OPERATOR, ScopeKind.FUNCTION)
 
 
-class Gradient(NamedTuple):
+class RecordedGradient(NamedTuple):
     """All that one pass gave a value, as `retain_grad` would keep it."""
 
     parts: tuple[int, ...]
@@ -53,13 +54,13 @@ class Pair(NamedTuple):
 
 class LeafGradient(NamedTuple):
     leaf: int
-    gradient: Gradient
+    gradient: RecordedGradient
     """What this pass gave it."""
     stored: int
     """Its `.grad` afterwards, with what earlier passes left there; -1 after `autograd.grad`."""
 
 
-def gradients(recording: Store, value: int) -> dict[int, Gradient]:
+def gradients(recording: Store, value: int) -> dict[int, RecordedGradient]:
     """A value's whole gradient in each outermost pass that gave it one, in order."""
     by_pass: defaultdict[int, list[Port]] = defaultdict(list)
     for port in recording.gradients(value) or recording.gradients(_twin(recording, value)):
@@ -70,7 +71,7 @@ def gradients(recording: Store, value: int) -> dict[int, Gradient]:
 
 
 @cached
-def gradient(recording: Store, value: int, pass_: int) -> Gradient | None:
+def gradient(recording: Store, value: int, pass_: int) -> RecordedGradient | None:
     """In one pass, with the passes that it holds."""
     if whole := _whole(recording, pass_, recording.gradients(value, pass_, shares=False)):
         return whole
@@ -86,15 +87,15 @@ def gradients_through(recording: Store, scope: int, role: Role) -> list[tuple[in
     return [(value, primal) for its, value, primal in zip(*columns, strict=True) if its == role]
 
 
-def share(recording: Store, value: int, scope: int, pass_: int) -> Gradient | None:
+def share(recording: Store, value: int, scope: int, pass_: int) -> RecordedGradient | None:
     """The part of a value's gradient that came back through one scope, in one pass."""
     visits = [v for v in recording.visits(scope)[1:].tolist() if pass_ in recording.path(v)]
     ports = shares_by_nodes(recording, [p for v in visits for p in recording.gradients(value, v)])
     parts = tuple(port.value for port in ports)
-    return Gradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
+    return RecordedGradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
 
 
-def gradient_at(recording: Store, value: int, step: int) -> Gradient | None:
+def gradient_at(recording: Store, value: int, step: int) -> RecordedGradient | None:
     """In the pass at hand at a step, or else in the next to give it one, or else in the last."""
     at_hand = pass_for(recording, step)
     whole = gradient(recording, value, at_hand) if at_hand != NONE else None
@@ -103,7 +104,7 @@ def gradient_at(recording: Store, value: int, step: int) -> Gradient | None:
     return whole
 
 
-def _whole(recording: Store, pass_: int, ports: list[Port]) -> Gradient | None:
+def _whole(recording: Store, pass_: int, ports: list[Port]) -> RecordedGradient | None:
     """The node that made a value receives its whole gradient. If that node never ran, the pass
     itself may have been given it or returned it. Else the shares are all there is."""
     by_place: defaultdict[tuple[Role, ScopeKind], list[Port]] = defaultdict(list)
@@ -122,7 +123,7 @@ def _whole(recording: Store, pass_: int, ports: list[Port]) -> Gradient | None:
         return None
     scope = recording.scope(chosen[-1].scope)
     step = scope.first if chosen[-1].role == Role.RECEIVED else scope.stop - 1
-    return Gradient(tuple(port.value for port in chosen), min(step, len(recording) - 1))
+    return RecordedGradient(tuple(port.value for port in chosen), min(step, len(recording) - 1))
 
 
 def shares_by_nodes(recording: Store, ports: list[Port]) -> list[Port]:
@@ -158,8 +159,8 @@ def _twins(recording: Store, function: int) -> dict[int, int]:
     forward, *backwards = map(recording.scope, recording.visits(function).tolist())
     twins: dict[int, int] = {}
     for backward in backwards[:1] if forward.id == function else ():
-        flags = recording.tables.steps.flags[backward.first : backward.stop]
-        again = by_kind((backward.first + np.flatnonzero(has(flags, StepFlag.RECOMPUTED))).tolist())
+        steps = np.arange(backward.first, backward.stop)
+        again = by_kind(steps[recording.tables.steps.has(StepFlag.RECOMPUTED, steps)].tolist())
         for kind, values in by_kind(list(range(forward.first, forward.stop))).items():
             if len(again.get(kind, ())) == len(values):
                 twins.update(zip(values, again[kind], strict=True))
@@ -172,10 +173,8 @@ def first_run_of(recording: Store, step: int) -> int:
     for _ in range(2):
         if recording.has(step, StepFlag.RECOMPUTED):
             made = operands(recording, step).outputs
-            for function in map(
-                recording.scope, enclosing(recording, step, ScopeKind.FUNCTION)[:1]
-            ):
-                for first, second in _twins(recording, function.original).items():
+            for function in enclosing(recording, step, ScopeKind.FUNCTION)[:1]:
+                for first, second in _twins(recording, recording.scope(function).original).items():
                     if second in made:
                         return recording.producer(first)
         if (origin := forward_of(recording, step)) == NONE:
@@ -208,7 +207,7 @@ def primals_of(recording: Store) -> Column:
     primals[ports.value[rows]] = ports.primal[rows]
     # No port names a running sum. It belongs to what the next sum belongs to.
     rows = np.flatnonzero(sum_steps(recording)[table.step])
-    made = has(table.flags[rows], OperandFlag.OUTPUT)
+    made = table.has(OperandFlag.OUTPUT, rows)
     results = np.full(len(recording), NONE, np.int32)
     results[table.step[rows[made]]] = table.value[rows[made]]
     following = np.full(len(primals), NONE, np.int32)
@@ -230,7 +229,7 @@ def primals_of(recording: Store) -> Column:
 
 def _owed(recording: Store, shares: Column) -> defaultdict[int, set[int]]:
     """For each share, the primals to which it was handed and for which no node received it."""
-    ports = all_ports(recording)
+    ports = recording.tables.ports
     ports = ports.where(among(ports.value, shares) & (ports.primal != NONE))
     rows = set(zip(ports.role.tolist(), ports.value.tolist(), ports.primal.tolist(), strict=True))
     owed = defaultdict(set)
@@ -244,7 +243,7 @@ def _owed(recording: Store, shares: Column) -> defaultdict[int, set[int]]:
 def sum_steps(recording: Store) -> Column:
     """For each step, whether it adds two gradients of one value."""
     table = recording.tables.steps
-    found = has(table.flags, StepFlag.ACCUMULATES)
+    found = table.has(StepFlag.ACCUMULATES)
     found[found] = has_text(recording, table.op[found], _ADDS.__contains__)
     return found
 
@@ -285,18 +284,17 @@ def leaf_nodes(recording: Store) -> Column:
 
 
 @cached
-def loss_ports(recording: Store) -> PortArrays:
+def loss_ports(recording: Store) -> Ports:
     """Each loss as the primal, with its outermost pass as the scope and its seed as the value."""
     ports = ports_of(recording, ScopeKind.PASS, Role.RECEIVED)
     return ports.where(np.isin(ports.scope, passes(recording)) & (ports.primal != NONE))
 
 
-def delivered(recording: Store, scope: int = 0) -> PortArrays:
+def delivered(recording: Store, scope: int = 0) -> Ports:
     """What the passes in a scope give the user: what each leaf receives, its `.grad` afterwards,
     and the results of `grad`."""
-    tables, outer = recording.tables, recording.scope(scope)
-    rows = port_rows(recording, [(outer.first, outer.stop)], Role.RECEIVED, Role.HANDED)
-    ports = all_ports(recording).where(rows)
+    tables = recording.tables
+    ports = tables.ports.where(rows_of(tables.ports.scope, scope, recording.after(scope)))
     is_leaf = leaf_nodes(recording)[ports.scope]
     is_result = tables.scopes.kind[ports.scope] == ScopeKind.PASS.value
     is_result &= ports.role == Role.HANDED.value

@@ -23,13 +23,17 @@ from ..store import (
     Store,
     ValueFlag,
     decode_stack,
+    rows_of,
 )
+from ..store.tables import Ports
 from .cache import cached
+from .dataflow import flagged
 from .model import modules, outermost_modules, results
 from .names import is_operator
-from .scanning import has, has_text, innermost
+from .scanning import Occurrences, at_ports, at_steps, has_text, innermost_of
 from .training import training_rows, training_step
 
+_LASTING = ValueFlag.LEAF | ValueFlag.PARAMETER
 _NUMBERED = re.compile(r"\[(\d+)\]")
 
 
@@ -54,16 +58,6 @@ class Wanted(NamedTuple):
     training_step: int | None = None
 
 
-class _Sightings(NamedTuple):
-    values: Column
-    """-1 for the result of a module, which is looked up when it is needed."""
-    steps: Column
-    scopes: Column
-
-    def where(self, chosen: Column | slice) -> "_Sightings":
-        return _Sightings(*(column[chosen] for column in self))
-
-
 def sightings(
     recording: Store, wanted: Wanted, until: int | None = None, latest_first: bool = False
 ) -> Iterator[Sighting]:
@@ -72,15 +66,29 @@ def sightings(
     found = _matching(recording, anywhere)
     if wanted.iteration is not None:
         found = _in_iteration(recording, anywhere, wanted.iteration)
-    first, stop = 0, len(recording) if until is None else until + 1
+    rows = _rows(found, 0, len(recording) if until is None else until + 1)
     if wanted.training_step is not None:
-        training = training_step(recording, wanted.training_step)
-        first, stop = (training.first, min(stop, training.stop)) if training else (0, 0)
-    rows = range(*found.steps.searchsorted(np.array([first, stop], found.steps.dtype)).tolist())
+        own = _rows_in_training_step(recording, found, wanted.training_step)
+        rows = range(own.start, min(own.stop, rows.stop))
     for row in reversed(rows) if latest_first else rows:
-        value, step, scope = (column.item(row) for column in found)
+        value, step, scope = found.values.item(row), found.steps.item(row), found.scopes.item(row)
         for value_ in [value] if value != NONE else results(recording, scope)[:1]:
             yield Sighting(value_, step, scope)
+
+
+def _rows(found: Occurrences, first: int, stop: int) -> range:
+    return range(len(found))[rows_of(found.steps, first, stop)]
+
+
+def _rows_in_training_step(recording: Store, found: Occurrences, number: int) -> range:
+    """A leaf is the value that the forward read, not what a validation reads after the update."""
+    if (training := training_step(recording, number)) is None:
+        return range(0)
+    if training.pass_ != NONE:
+        rows = _rows(found, training.first, recording.scope(training.pass_).stop)
+        if rows and flagged(recording, found.values[rows[-1] : rows.stop], _LASTING).all():
+            return rows
+    return _rows(found, training.first, training.stop)
 
 
 def sighting_steps(recording: Store, wanted: Wanted) -> Column:
@@ -101,7 +109,7 @@ def resolve(recording: Store, name: str) -> tuple[str, str] | None:
 
 def steps_fitting(recording: Store, wanted: Wanted) -> Column:
     """The forward steps of an operator or a line, with those that make no value."""
-    steps = np.flatnonzero(~has(recording.tables.steps.flags, StepFlag.BACKWARD))
+    steps = np.flatnonzero(~recording.tables.steps.has(StepFlag.BACKWARD))
     return steps[_fits(recording, steps, wanted)]
 
 
@@ -115,7 +123,7 @@ def nearest_names(recording: Store, name: str) -> list[str]:
 def recorded_names(recording: Store) -> set[str]:
     """Of variables, parameters and buffers."""
     tables = recording.tables
-    named = np.concatenate([tables.values.name, tables.ports.name[_binding_rows(recording)]])
+    named = np.concatenate([tables.values.name, _bindings(recording).name])
     return set(map(recording.text, np.unique(named).tolist())) - {""}
 
 
@@ -136,28 +144,27 @@ def _spellings(recording: Store) -> dict[str, tuple[str, str]]:
 
 
 def _parameter_paths(recording: Store) -> set[tuple[str, str]]:
-    tables, (values, steps) = recording.tables, _forward_reads(recording)
-    chosen = has(tables.values.flags[values], ValueFlag.PARAMETER)
-    roots = outermost_modules(recording, tables.steps.scope[steps[chosen]])
-    names = tables.values.name[values[chosen]]
+    tables, reads = recording.tables, _forward_reads(recording)
+    reads = reads.where(tables.values.has(ValueFlag.PARAMETER, reads.values))
+    names, roots = tables.values.name[reads.values], outermost_modules(recording, reads.scopes)
     pairs = np.unique(np.column_stack([names, tables.scopes.name[roots]])[roots != NONE], axis=0)
     return {(recording.text(name), recording.text(root)) for name, root in pairs.tolist()}
 
 
 @cached
-def _matching(recording: Store, wanted: Wanted) -> _Sightings:
+def _matching(recording: Store, wanted: Wanted) -> Occurrences:
+    """In order. The value is -1 for the result of a module, which is looked up when needed."""
     tables = recording.tables
     if wanted.name is None:
         values = np.flatnonzero(tables.values.producer != NONE)
-        steps = tables.values.producer[values]
-        found = _Sightings(values, steps, tables.steps.scope[steps])
+        found = at_steps(recording, values, tables.values.producer[values])
     elif meant := resolve(recording, wanted.name):
         found = _named(recording, *meant)
     else:
         found = _as_made(recording, np.arange(0))
     # What a backward made counts only by a name, as the result of `grad` has. No second run does.
     barred = StepFlag.BACKWARD if wanted.name is None else StepFlag.RECOMPUTED
-    found = found.where(~has(tables.steps.flags[found.steps], barred))
+    found = found.where(~tables.steps.has(barred, found.steps))
     # A leaf is seen where it is read, but the line that made it is its line too.
     made = np.where(found.values == NONE, NONE, tables.values.producer[found.values])
     fits = _fits(recording, found.steps, wanted)
@@ -181,50 +188,51 @@ def _fits(recording: Store, steps: Column, wanted: Wanted) -> Column:
     return fits
 
 
-def _named(recording: Store, name: str, root: str) -> _Sightings:
+def _named(recording: Store, name: str, root: str) -> Occurrences:
     tables, (text_ids, by_name, bindings) = recording.tables, _name_indexes(recording)
-    values, rows = by_name[text_ids[name]], _binding_rows(recording)[bindings[text_ids[name]]]
-    ports = tables.ports
-    steps = np.maximum(
-        tables.values.producer[ports.value[rows]], tables.scopes.first[ports.scope[rows]]
-    )
-    bound = _Sightings(ports.value[rows], np.minimum(steps, len(recording) - 1), ports.scope[rows])
+    values, ports = by_name[text_ids[name]], _bindings(recording).where(bindings[text_ids[name]])
+    bound = at_ports(recording, ports)
     # A loop's item is seen in each iteration that gets it. Any other name counts once.
-    items = bound.where((ports.role[rows] == Role.NAMED) & (ports.slot[rows] == Binding.ITEM))
+    items = bound.where((ports.role == Role.NAMED) & (ports.slot == Binding.ITEM))
     first = _as_made(recording, values[~np.isin(values, items.values)])
     again = bound.where(np.unique(bound.values, return_index=True)[1])
     again = again.where(~np.isin(again.values, np.concatenate([values, items.values])))
     calls = np.concatenate([np.arange(0), *(m.calls for m in modules(recording) if m.path == name)])
     ends = np.maximum(tables.scopes.stop[calls] - 1, tables.scopes.first[calls])
-    called = _Sightings(np.full(len(calls), NONE), np.minimum(ends, len(recording) - 1), calls)
-    found = _Sightings(*map(np.concatenate, zip(items, first, again, called, strict=True)))
+    called = Occurrences(np.full(len(calls), NONE), np.minimum(ends, len(recording) - 1), calls)
+    found = items + first + again + called
     if not root:
         return found
     roots = tables.scopes.name[outermost_modules(recording, found.scopes)]
     return found.where(roots == text_ids[root])
 
 
-def _as_made(recording: Store, values: Column) -> _Sightings:
+def _as_made(recording: Store, values: Column) -> Occurrences:
     """Most values are seen where they are made. A leaf is seen where the forward of each training
-    step first reads it, and a value from outside where it is first read."""
-    tables = recording.tables
-    made = tables.values.producer[values]
-    lasts = has(tables.values.flags[values], ValueFlag.LEAF | ValueFlag.PARAMETER)
-    waits = lasts | (made == NONE)
-    read, readers = _forward_reads(recording)
-    chosen = np.isin(read, values[waits])
-    read, readers = read[chosen], readers[chosen]
-    turns = np.where(np.isin(read, values[lasts]), training_rows(recording, readers), NONE)
-    firsts = np.unique(np.column_stack([read, turns]), axis=0, return_index=True)[1]
+    step first reads it. A value from outside, or a slice that a `scan` cuts for its body, is seen
+    where it is first read."""
+    tables, reads = recording.tables, _forward_reads(recording)
+    reads = reads.where(np.isin(reads.values, values))
+    made, lasts = tables.values.producer[reads.values], tables.values.has(_LASTING, reads.values)
+    home = tables.steps.scope[made]
+    is_slice = (tables.scopes.kind[home] == ScopeKind.LOOP) & (
+        reads.steps < tables.scopes.stop[home]
+    )
+    turns = np.where(lasts, training_rows(recording, reads.steps), NONE)
+    firsts = np.unique(np.column_stack([reads.values, turns]), axis=0, return_index=True)[1]
+    seen = reads.where(firsts[(lasts | (made == NONE) | is_slice)[firsts]])
     # A parameter's versions that no forward read are its initialisation and its last update.
-    unread = ~np.isin(values, read) & ~(lasts & lasts[np.isin(values, read)].any())
-    steps = np.concatenate([readers[firsts], np.maximum(made[unread], 0)]).astype(np.int32)
-    found = np.concatenate([read[firsts], values[unread]])
-    return _Sightings(found, steps, tables.steps.scope[steps])
+    rest = values[
+        ~np.isin(values, seen.values) & ~(tables.values.has(_LASTING, values) & lasts.any())
+    ]
+    steps = tables.values.producer[rest]
+    for row in np.flatnonzero(steps == NONE).tolist():
+        steps[row] = next(iter(recording.consumers(rest.item(row))), 0)
+    return seen + at_steps(recording, rest, steps)
 
 
 @cached
-def _in_iteration(recording: Store, wanted: Wanted, number: int) -> _Sightings:
+def _in_iteration(recording: Store, wanted: Wanted, number: int) -> Occurrences:
     from_start, from_end = _by_iteration(recording, wanted)
     rows = from_start[number] if number >= 0 else from_end[-number]
     return _matching(recording, wanted).where(rows)
@@ -233,32 +241,31 @@ def _in_iteration(recording: Store, wanted: Wanted, number: int) -> _Sightings:
 @cached
 def _by_iteration(recording: Store, wanted: Wanted) -> tuple[Index, Index]:
     scopes, found = recording.tables.scopes, _matching(recording, wanted)
-    rows = innermost(
-        recording, found.scopes, lambda at: scopes.kind[at] == ScopeKind.ITERATION.value
-    )
+    rows = innermost_of(recording, found.scopes, ScopeKind.ITERATION)
     numbers = np.where(rows == NONE, NONE, scopes.index[rows])
     left = np.where(rows == NONE, NONE, scopes.index[scopes.parent[rows]] - numbers)
     return Index(numbers), Index(left)
 
 
 @cached
-def _forward_reads(recording: Store) -> tuple[Column, Column]:
-    """Each value that a forward step reads without overwriting it, and that step."""
+def _forward_reads(recording: Store) -> Occurrences:
+    """Each value that a forward step reads without overwriting it."""
     tables, scopes = recording.tables, recording.tables.scopes
-    reads = ~has(tables.operands.flags, OperandFlag.OUTPUT | OperandFlag.WRITTEN)
-    is_forward = ~has(tables.steps.flags, StepFlag.BACKWARD)
+    reads = ~tables.operands.has(OperandFlag.OUTPUT | OperandFlag.WRITTEN)
+    is_forward = ~tables.steps.has(StepFlag.BACKWARD)
     is_forward &= scopes.kind[tables.steps.scope] != ScopeKind.OPTIMIZER.value
-    reads &= (is_forward | has(tables.steps.flags, StepFlag.DIFFERENTIABLE))[tables.operands.step]
-    return tables.operands.value[reads], tables.operands.step[reads]
+    reads &= (is_forward | tables.steps.has(StepFlag.DIFFERENTIABLE))[tables.operands.step]
+    return at_steps(recording, tables.operands.value[reads], tables.operands.step[reads])
 
 
 @cached
-def _binding_rows(recording: Store) -> Column:
+def _bindings(recording: Store) -> Ports:
     """The ports that give a value a further name."""
-    return np.flatnonzero(np.isin(recording.tables.ports.role, [Role.NAMED, Role.CARRY]))
+    ports = recording.tables.ports
+    return ports.where(np.isin(ports.role, [Role.NAMED, Role.CARRY]))
 
 
 @cached
 def _name_indexes(recording: Store) -> tuple[dict[str, int], Index, Index]:
     tables, ids = recording.tables, {text: id_ for id_, text in enumerate(recording.texts)}
-    return ids, Index(tables.values.name), Index(tables.ports.name[_binding_rows(recording)])
+    return ids, Index(tables.values.name), Index(_bindings(recording).name)

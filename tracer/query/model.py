@@ -19,9 +19,9 @@ from ..store import (
 )
 from .cache import cached
 from .dataflow import made_within, read_later
-from .gradients import Gradient, gradient, leaf_gradients
+from .gradients import RecordedGradient, gradient, leaf_gradients
 from .passes import passes
-from .scanning import has, innermost, operand_rows
+from .scanning import innermost_of, operand_rows
 from .structure import forward_ranges, scopes_of_kind
 from .training import training_step_of
 
@@ -51,7 +51,7 @@ class Parameter(NamedTuple):
 
     value: int
     state: ParameterState
-    gradient: Gradient | None
+    gradient: RecordedGradient | None
     step: int
     """Where its gradient is complete, or else where it was first read."""
     updated: int
@@ -63,7 +63,7 @@ def modules(recording: Store) -> list[Module]:
     """In the order of their first calls. Those of two models may share a path."""
     scopes = recording.tables.scopes
     calls = scopes_of_kind(recording, ScopeKind.MODULE)
-    calls = calls[~has(scopes.flags[calls], ScopeFlag.BACKWARD)]
+    calls = calls[~scopes.has(ScopeFlag.BACKWARD, calls)]
     keys = zip(
         scopes.name[calls].tolist(),
         scopes.detail[calls].tolist(),
@@ -82,7 +82,7 @@ def outermost_modules(recording: Store, rows: Column) -> Column:
     scopes = recording.tables.scopes
     found, searching = np.full(len(rows), NONE), np.arange(len(rows))
     while len(searching):
-        rows = innermost(recording, rows, lambda at: scopes.kind[at] == ScopeKind.MODULE.value)
+        rows = innermost_of(recording, rows, ScopeKind.MODULE)
         searching, rows = searching[rows != NONE], rows[rows != NONE]
         found[searching], rows = rows, scopes.parent[rows]
     return found
@@ -136,16 +136,16 @@ def _first_uses(recording: Store, first: int, stop: int) -> dict[int, tuple[int,
     Initialising and loading read parameters too, but not for autograd and in no module.
     """
     tables, rows = recording.tables, operand_rows(recording, [(first, stop)])
-    rows = rows[~has(tables.operands.flags[rows], OperandFlag.OUTPUT | OperandFlag.WRITTEN)]
+    rows = rows[~tables.operands.has(OperandFlag.OUTPUT | OperandFlag.WRITTEN, rows)]
     values, steps = tables.operands.value[rows], tables.operands.step[rows]
-    flags = tables.values.flags[values]
-    is_leaf = has(flags, ValueFlag.LEAF) & has(tables.steps.flags[steps], StepFlag.DIFFERENTIABLE)
-    wanted = has(tables.operands.flags[rows], OperandFlag.REQUIRES_GRAD)
+    is_leaf = tables.values.has(ValueFlag.LEAF, values)
+    is_leaf &= tables.steps.has(StepFlag.DIFFERENTIABLE, steps)
+    wanted = tables.operands.has(OperandFlag.REQUIRES_GRAD, rows)
     is_leaf &= wanted
-    is_weight = has(flags, ValueFlag.PARAMETER) & ~has(flags, ValueFlag.BUFFER)
-    is_weight[is_weight] = (
-        outermost_modules(recording, tables.steps.scope[steps[is_weight]]) != NONE
-    )
+    is_weight = tables.values.has(ValueFlag.PARAMETER, values)
+    is_weight &= ~tables.values.has(ValueFlag.BUFFER, values)
+    callers = innermost_of(recording, tables.steps.scope[steps[is_weight]], ScopeKind.MODULE)
+    is_weight[is_weight] = callers != NONE
     uses = np.flatnonzero(is_leaf | is_weight)
     uses = uses[np.sort(np.unique(values[uses], return_index=True)[1])]
     return {int(values[use]): (int(steps[use]), bool(wanted[use])) for use in uses}
@@ -159,11 +159,11 @@ def _identity(recording: Store, value: int) -> tuple[int, int]:
 
 def _successors(recording: Store, first: int, stop: int) -> dict[tuple[int, int], int]:
     made = made_within(recording, [(first, stop)])
-    lasting = has(recording.tables.values.flags[made], ValueFlag.LEAF | ValueFlag.PARAMETER)
+    lasting = recording.tables.values.has(ValueFlag.LEAF | ValueFlag.PARAMETER, made)
     return {_identity(recording, value): value for value in made[lasting].tolist()}
 
 
-def _state(recording: Store, value: int, whole: Gradient | None) -> ParameterState:
+def _state(recording: Store, value: int, whole: RecordedGradient | None) -> ParameterState:
     if whole is None:
         return ParameterState.NO_GRADIENT
     if whole.norm(recording) == 0:
@@ -182,7 +182,7 @@ def _never_updated(recording: Store) -> set[int]:
     updates = scopes_of_kind(recording, ScopeKind.OPTIMIZER)
     if not (tables.scopes.stop[updates] > started).any():
         return set()
-    values = np.flatnonzero(has(tables.values.flags, ValueFlag.PARAMETER))
+    values = np.flatnonzero(tables.values.has(ValueFlag.PARAMETER))
     names, made = tables.values.name[values], tables.values.producer[values]
     unique, counts = np.unique(names[made == NONE], return_counts=True)
     # What changed unseen, as between the stretches of `--passes`, comes from outside again.

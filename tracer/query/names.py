@@ -1,6 +1,6 @@
 """What to call operators and values, the same on every screen and in every message."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
@@ -83,36 +83,25 @@ def value_name(recording: Store, value: int, step: int = NONE) -> str:
 
     At a step, the carries of the iteration around it go by the names of those carries.
     """
-    iteration, shown, suffix = iteration_at(recording, step), value, ""
-    for _ in range(_LONGEST_VIEW_CHAIN):
+    iteration = iteration_at(recording, step)
+    for shown, suffix in _through_views(recording, value, iteration):
         if given_name(recording, shown, iteration):
             break
         primal = primal_of(recording, shown) if step == NONE else primal_at(recording, shown, step)
         if NONE < primal < shown:
             return f"∇{primal_name(recording, primal, iteration)}{suffix}"
-        # A backward's view of a gradient goes by that gradient.
-        made = recording.producer(shown)
-        if made == NONE or is_forward_work(recording, made) or not is_view(recording, made):
+        # Only a backward's view of a gradient goes by that gradient.
+        if (made := recording.producer(shown)) == NONE or is_forward_work(recording, made):
             break
-        suffix = ".view" if suffix else f".{operator_name(recording.op(made))}"
-        shown = operands(recording, made).inputs[0]
     return primal_name(recording, value, iteration)
 
 
 def primal_name(recording: Store, value: int, iteration: int = NONE) -> str:
     """As `value_name`, for what follows a `∇`. In a second derivative that is a gradient too."""
-    shown, suffix = value, ""
-    for _ in range(_LONGEST_VIEW_CHAIN):
-        step = recording.producer(shown)
-        if name := given_name(recording, shown, iteration):
-            return name + suffix
-        if step == NONE:
-            return "tensor"
-        if not is_view(recording, step):
-            break
-        suffix = ".view" if suffix else f".{operator_name(recording.op(step))}"
-        shown = operands(recording, step).inputs[0]
-    step = recording.producer(shown)
+    *_, (source, suffix) = _through_views(recording, value, iteration)
+    if name := given_name(recording, source, iteration):
+        return name + suffix
+    step = recording.producer(source)
     return operator_name(recording.op(step)) if step != NONE else "tensor"
 
 
@@ -124,13 +113,8 @@ def given_name(recording: Store, value: int, iteration: int = NONE) -> str:
 
 def has_named_source(recording: Store, value: int, iteration: int = NONE) -> bool:
     """Whether `primal_name` is made from a name of the user's, and not from an operator's."""
-    for _ in range(_LONGEST_VIEW_CHAIN):
-        if given_name(recording, value, iteration):
-            return True
-        if (step := recording.producer(value)) == NONE or not is_view(recording, step):
-            break
-        value = operands(recording, step).inputs[0]
-    return False
+    *_, (source, _) = _through_views(recording, value, iteration)
+    return bool(given_name(recording, source, iteration))
 
 
 def result_name(recording: Store, step: int, iteration: int = NONE) -> str:
@@ -185,6 +169,19 @@ def renamed(recording: AnyStore, rename: Callable[[str], str]) -> AnyStore:
     if texts == recording.texts:
         return recording
     return type(recording)(tables, texts, recording.blobs, recording.run)
+
+
+def _through_views(recording: Store, value: int, iteration: int) -> Iterator[tuple[int, str]]:
+    """A value, then what it is a view of, and so on up to one that has a name. Each comes with the
+    suffix, such as `.t`, that turns its name into the first one's."""
+    suffix = ""
+    for _ in range(_LONGEST_VIEW_CHAIN):
+        yield value, suffix
+        step = recording.producer(value)
+        if step == NONE or not is_view(recording, step) or given_name(recording, value, iteration):
+            return
+        suffix = ".view" if suffix else f".{operator_name(recording.op(step))}"
+        value = operands(recording, step).inputs[0]
 
 
 def _own_name(recording: Store, value: int, iteration: int) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ..store import NONE, Column, ScopeFlag, ScopeKind, Store
 from ..store.rows import PYTHON_LOOPS
 from .cache import cached
-from .scanning import has, has_text
+from .scanning import has_text
 from .structure import enclosing
 
 Direction = Literal[1, -1]
@@ -69,7 +69,7 @@ def iterations_beside(recording: Store, loop: int) -> Iterations:
     """A loop's iterations that hold steps: those of its forward, or of this one backward."""
     scopes, visits = recording.tables.scopes, recording.visits(loop)
     if recording.scope(loop).phase == "forward":
-        visits = visits[~has(scopes.flags[visits], ScopeFlag.BACKWARD)]
+        visits = visits[~scopes.has(ScopeFlag.BACKWARD, visits)]
     else:
         # Autograd may leave a loop and come back to it within a pass.
         visits = visits[scopes.parent[visits] == scopes.parent[loop]]

@@ -4,7 +4,6 @@ import numpy as np
 
 from ..store import NONE, Column, ScopeFlag, ScopeKind, StepFlag, Store
 from .cache import cached
-from .scanning import has
 from .structure import enclosing, scopes_of_kind
 from .training import training_step_of
 
@@ -13,7 +12,7 @@ from .training import training_step_of
 def passes(recording: Store) -> Column:
     """The backward passes that no other holds, in order. A reentrant checkpoint's is held."""
     scopes, rows = recording.tables.scopes, scopes_of_kind(recording, ScopeKind.PASS)
-    return rows[~has(scopes.flags[scopes.parent[rows]], ScopeFlag.BACKWARD)]
+    return rows[~scopes.has(ScopeFlag.BACKWARD, scopes.parent[rows])]
 
 
 def passes_at(recording: Store, steps: Column) -> Column:
@@ -101,7 +100,7 @@ def operator_of(recording: Store, step: int) -> int:
 def nodes_of(recording: Store, pass_: int) -> dict[int, int]:
     """`backwards_of` for all that one pass differentiated: the scope, by its forward step."""
     scopes = recording.tables.scopes
-    rows = np.arange(pass_ + 1, scopes.first.searchsorted(scopes.stop[pass_]))
+    rows = np.arange(pass_ + 1, recording.after(pass_))
     originals = scopes.original[rows]
     is_function = (scopes.kind[rows] == ScopeKind.FUNCTION.value) & (originals != rows)
     is_function &= scopes.first[originals] < scopes.stop[originals]
@@ -129,7 +128,7 @@ def mirror(recording: Store, step: int, pass_: int = NONE) -> int:
 def recomputed(recording: Store, values: Column) -> Column:
     """For each value, whether a checkpoint's second run made it."""
     steps = recording.tables.values.producer[values]
-    return has(recording.tables.steps.flags[steps], StepFlag.RECOMPUTED) & (steps != NONE)
+    return recording.tables.steps.has(StepFlag.RECOMPUTED, steps) & (steps != NONE)
 
 
 def is_forward_work(recording: Store, step: int) -> bool:

@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..store import Store
-from ..store.tables import (
+from ..store import (
     NONE,
     Binding,
     Column,
@@ -19,9 +18,13 @@ from ..store.tables import (
     ScopeFlag,
     ScopeKind,
     StepFlag,
+    Store,
     ValueFlag,
     rows_of,
 )
+from ..store.tables import Ports
+from .dataflow import made_within
+from .scanning import StepRange, has_text, innermost_of
 
 KeyT = TypeVar("KeyT")
 _HOLDING = (Binding.ASSIGNED, Binding.STORED)
@@ -61,7 +64,8 @@ def python_carries(recording: Store, loop: int) -> list[tuple[int, str, dict[int
     for (name, rank), crossing in earliest.items():
         initial = flow.initial(crossing)
         if initial == NONE and counts[name] == 1:
-            initial = flow.initial_by_name(crossing, name)
+            # The first iterations may take other branches, and read it elsewhere.
+            initial = flow.from_before(crossing).get(name, NONE)
         carries[name, rank].update(dict.fromkeys(flow.readers(initial, crossing.maker), initial))
     return [
         (slot, name if counts[name] == 1 else f"{name} #{rank + 1}", values)
@@ -132,7 +136,7 @@ class _Flow:
             return []
         steps, operands, values = self._tables.steps, self._tables.operands, self._tables.values
         span = rows_of(operands.step, self._firsts[0], self._stops[-1])
-        rows = span.start + np.flatnonzero(operands.flags[span] & OperandFlag.OUTPUT == 0)
+        rows = span.start + np.flatnonzero(~operands.has(OperandFlag.OUTPUT, span))
         readers, read = operands.step[rows], operands.value[rows]
         makers = values.producer[read]
         reader_at, maker_at = self._iteration_of(readers), self._iteration_of(makers)
@@ -140,17 +144,14 @@ class _Flow:
         crosses = crosses[self._is_own_work(readers[crosses]) & self._is_own_work(makers[crosses])]
         readers, read = readers[crosses], read[crosses]
         # A write through a view is carried by the tensor that shows it, such as a buffer.
-        ops = np.unique(steps.op[readers]).tolist()
-        refreshes = [op for op in ops if self._recording.text(op) == Event.REFRESH]
-        refreshed = np.isin(steps.op[readers], refreshes)
-        read[refreshed] = operands.value[
-            operands.step.searchsorted(readers[refreshed], "right") - 1
-        ]
+        refreshed = has_text(self._recording, steps.op[readers], Event.REFRESH.__eq__)
+        outputs = operands.step.searchsorted(readers[refreshed], "right") - 1
+        read[refreshed] = operands.value[outputs]
         # A parameter is updated, but no gradient flows from one iteration's to the next.
-        stays = values.flags[read] & (ValueFlag.LEAF | ValueFlag.PARAMETER) == 0
+        stays = ~values.has(ValueFlag.LEAF | ValueFlag.PARAMETER, read)
         stays |= ~self._was_written(read, refreshed)
         # It does through a buffer that holds a state, or what `functional_call` puts in its place.
-        stays |= steps.flags[makers[crosses]] & StepFlag.DIFFERENTIABLE != 0
+        stays |= steps.has(StepFlag.DIFFERENTIABLE, makers[crosses])
         columns = (reader_at[crosses][stays], read[stays], maker_at[crosses][stays])
         latest: dict[tuple[int, int], int] = {}
         for reader, value, maker in zip(*(column.tolist() for column in columns), strict=True):
@@ -171,8 +172,7 @@ class _Flow:
 
     def is_refilled(self, crossing: _Crossing, label: str) -> bool:
         """Whether the iteration that reads an element makes it anew, at the same place."""
-        operands, span = self._tables.operands, self._operand_rows(crossing.reader)
-        made = operands.value[span][operands.flags[span] & OperandFlag.OUTPUT != 0].tolist()
+        made = made_within(self._recording, [self._steps_of(crossing.reader)]).tolist()
         place = self.place_of(crossing.value)
         return any(
             self.place_of(value) == place
@@ -183,18 +183,18 @@ class _Flow:
     def name_of(self, crossing: _Crossing, label: str) -> str:
         """Of the names that the value got as it was made, the one that also held the first."""
         value, row = crossing.value, int(self._rows[self._numbers.searchsorted(crossing.maker)])
-        names = [label, *self._renamings(value, row, self._after(row), _HOLDING)]
+        names = [label, *self._renamings(value, row, self._recording.after(row), _HOLDING)]
         if len(names) > 1:
             initial = self.initial(crossing)
-            is_found = initial != NONE
-            earlier = (
-                self._names(initial, 0, self._rows[0]) if is_found else self._from_before(crossing)
-            )
+            if initial == NONE:
+                earlier = self.from_before(crossing)
+            else:
+                earlier = self._names(initial, 0, self._rows[0])
             if shared := [name for name in names if name and name in earlier]:
                 return shared[-1]
         # A list that only collects the states does not carry them.
         name = [label, *self._renamings(value, row, row + 1, [Binding.ASSIGNED])][-1]
-        return name or self._op(self._tables.values.producer[value]).split(".")[1]
+        return name or self._recording.op(self._tables.values.producer[value]).split(".")[1]
 
     def initial(self, crossing: _Crossing) -> int:
         """What an iteration reads, before any has made this carry, where a later one reads it."""
@@ -203,15 +203,11 @@ class _Flow:
         for early in map(self._reads, dict.fromkeys((crossing.maker, int(self._numbers[0])))):
             for read in (early[place] for place in places if place in early):
                 step = producer[read]
-                if step < start or self._op(step) == Event.REFRESH:
+                if step < start or self._recording.op(step) == Event.REFRESH:
                     return read
         return NONE
 
-    def initial_by_name(self, crossing: _Crossing, name: str) -> int:
-        """What is read under the carry's name, where the first iterations take other branches."""
-        return self._from_before(crossing).get(name, NONE)
-
-    def _from_before(self, crossing: _Crossing) -> dict[str, int]:
+    def from_before(self, crossing: _Crossing) -> dict[str, int]:
         """By name, the values of the carry's shape that the first iteration, or the one that makes
         the carry, reads from before the loop."""
         recording, found = self._recording, {}
@@ -226,19 +222,9 @@ class _Flow:
     def readers(self, value: int, last: int) -> list[int]:
         """The iterations, up to `last`, that read a value."""
         operands = self._tables.operands
-        span = rows_of(
-            operands.step, self._firsts[0], self._stops[self._numbers.searchsorted(last)]
-        )
+        span = rows_of(operands.step, self._firsts[0], self._steps_of(last)[1])
         numbers = self._iteration_of(operands.step[span][operands.value[span] == value])
         return np.unique(numbers[numbers != NONE]).tolist()
-
-    def _op(self, step: int) -> str:
-        return self._recording.text(self._tables.steps.op[step])
-
-    def _after(self, scope: int) -> int:
-        """The first row past a scope and those within it."""
-        scopes = self._tables.scopes
-        return int(scopes.first.searchsorted(scopes.stop[scope]))
 
     def _iteration_of(self, steps: Column) -> Column:
         at = self._firsts.searchsorted(steps, "right") - 1
@@ -246,58 +232,47 @@ class _Flow:
 
     def _is_own_work(self, steps: Column) -> Column:
         """Not that of a backward pass or an optimizer inside the loop."""
-        scopes = self._tables.scopes
-        inner = slice(self._rows[0], self._after(self._rows[-1]))
-        updates = inner.start + np.flatnonzero(scopes.kind[inner] == ScopeKind.OPTIMIZER)
-        begun = scopes.first[updates].searchsorted(steps, "right")
-        ended = np.sort(scopes.stop[updates]).searchsorted(steps, "right")
-        backward = self._tables.steps.flags[steps] & StepFlag.BACKWARD != 0
-        return (begun == ended) & (backward == bool(self._phase))
+        table = self._tables.steps
+        update = innermost_of(self._recording, table.scope[steps], ScopeKind.OPTIMIZER)
+        return (update < self._rows[0]) & (table.has(StepFlag.BACKWARD, steps) == bool(self._phase))
 
     def _was_written(self, values: Column, refreshed: Column) -> Column:
         """Whether each value came of a change in place, and not of a new tensor."""
-        operands = self._tables.operands
-        first_operand = operands.step.searchsorted(self._tables.values.producer[values])
-        storages = self._tables.values.storage
-        first_input = operands.value[first_operand]
-        marked = operands.flags[first_operand] & OperandFlag.WRITTEN != 0
-        buffer = self._tables.values.flags[values] & ValueFlag.PARAMETER != 0
-        return refreshed | buffer | (marked & (storages[first_input] == storages[values]))
+        operands, table = self._tables.operands, self._tables.values
+        first_operand = operands.step.searchsorted(table.producer[values])
+        in_place = operands.has(OperandFlag.WRITTEN, first_operand)
+        in_place &= table.storage[operands.value[first_operand]] == table.storage[values]
+        return refreshed | table.has(ValueFlag.PARAMETER, values) | in_place
 
-    def _names(self, value: int, first_scope: int, stop_scope: int) -> list[str]:
-        return [
-            self.first_name(value),
-            *self._renamings(value, first_scope, stop_scope, list(Binding)),
-        ]
+    def _names(self, value: int, first: int, stop: int) -> list[str]:
+        return [self.first_name(value), *self._renamings(value, first, stop, list(Binding))]
 
-    def _renamings(self, value: int, first: int, stop: int, bindings: Container[int]) -> list[str]:
+    def _renamings(self, value: int, first: int, stop: int, bindings: Sequence[int]) -> list[str]:
         """The further names that it was given directly in a range of scopes."""
-        ports = self._tables.ports
-        span = rows_of(ports.scope, first, stop)
-        named = (ports.role[span] == Role.NAMED) & (ports.value[span] == value)
-        found = zip(ports.name[span][named].tolist(), ports.slot[span][named].tolist(), strict=True)
-        return [self._recording.text(name) for name, binding in found if binding in bindings]
+        ports = self._bound(first, stop, bindings)
+        return list(map(self._recording.text, ports.name[ports.value == value].tolist()))
 
     @cached_property
     def _later_names(self) -> dict[int, list[str]]:
         """By value, its further names from anywhere in the loop."""
-        ports = self._tables.ports
-        span = rows_of(ports.scope, self._rows[0], self._after(self._rows[-1]))
-        held = (ports.role[span] == Role.NAMED) & np.isin(ports.slot[span], _HOLDING)
-        rows = span.start + np.flatnonzero(held)
+        ports = self._bound(self._rows[0], self._recording.after(self._rows[-1]), _HOLDING)
         names = defaultdict(list)
-        for value, name in zip(ports.value[rows].tolist(), ports.name[rows].tolist(), strict=True):
+        for value, name in zip(ports.value.tolist(), ports.name.tolist(), strict=True):
             names[value].append(self._recording.text(name))
         return names
 
-    def _operand_rows(self, iteration: int) -> slice:
+    def _bound(self, first: int, stop: int, bindings: Sequence[int]) -> Ports:
+        ports = self._tables.ports.where(rows_of(self._tables.ports.scope, first, stop))
+        return ports.where((ports.role == Role.NAMED) & np.isin(ports.slot, bindings))
+
+    def _steps_of(self, iteration: int) -> StepRange:
         at = self._numbers.searchsorted(iteration)
-        return rows_of(self._tables.operands.step, self._firsts[at], self._stops[at])
+        return self._firsts.item(at), self._stops.item(at)
 
     def _reads(self, iteration: int) -> dict[tuple[int, ...], int]:
         """The values that an iteration reads, by place, argument and how often it came by."""
         steps, operands = self._tables.steps, self._tables.operands
-        span = self._operand_rows(iteration)
+        span = rows_of(operands.step, *self._steps_of(iteration))
         readers = operands.step[span]
         positions = np.arange(len(readers)) - readers.searchsorted(readers)
         columns = (steps.stack[readers], steps.op[readers], positions, operands.value[span])

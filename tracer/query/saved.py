@@ -8,20 +8,8 @@ import numpy as np
 from ..store import NONE, Column, OperandFlag, Role, StepFlag, Store, ValueFlag, decode_type
 from ..store.elements import ITEM_SIZES
 from .cache import cached
-from .scanning import StepRange, has, inside, operand_rows
+from .scanning import Occurrences, StepRange, at_ports, at_steps, inside, operand_rows
 from .structure import forward_ranges
-
-
-class SavedValues(NamedTuple):
-    """One entry for each time that a value was saved."""
-
-    values: Column
-    steps: Column
-    scopes: Column
-    """The innermost scope around whatever saved it."""
-
-    def where(self, chosen: Column) -> "SavedValues":
-        return SavedValues(*(column[chosen] for column in self))
 
 
 class SavedPart(NamedTuple):
@@ -69,41 +57,37 @@ def saved_parts(
 
 
 @cached
-def _saved(recording: Store, scope: int, steps: StepRange | None) -> SavedValues:
+def _saved(recording: Store, scope: int, steps: StepRange | None) -> Occurrences:
+    """One entry for each time that a value was saved."""
     tables, (low, high) = recording.tables, steps or (0, len(recording))
     ranges = [(max(a, low), min(b, high)) for a, b in forward_ranges(recording, scope)]
     ranges = [(first, stop) for first, stop in ranges if first < stop]
     rows = operand_rows(recording, ranges)
-    rows = rows[has(tables.operands.flags[rows], OperandFlag.SAVED)]
-    savers = tables.operands.step[rows]
+    rows = rows[tables.operands.has(OperandFlag.SAVED, rows)]
     kept = _kept_by_scopes(recording)
     kept = kept.where(inside(kept.steps, ranges) & (kept.scopes >= scope))
-    by_steps = SavedValues(tables.operands.value[rows], savers, tables.steps.scope[savers])
-    saved = SavedValues(*map(np.concatenate, zip(by_steps, kept, strict=True)))
+    saved = at_steps(recording, tables.operands.value[rows], tables.operands.step[rows]) + kept
     # What a checkpoint's second run saves lives only for a moment.
-    is_brief = has(tables.steps.flags[saved.steps], StepFlag.RECOMPUTED)
+    is_brief = tables.steps.has(StepFlag.RECOMPUTED, saved.steps)
     is_brief &= recording.scope(scope).phase == "forward"
     return saved.where(~_is_lasting(recording)[saved.values] & ~is_brief)
 
 
 @cached
-def _kept_by_scopes(recording: Store) -> SavedValues:
-    """What custom Functions and checkpoints keep. A port has no step, so the earliest is taken."""
-    tables = recording.tables
-    rows = np.flatnonzero(tables.ports.role == Role.SAVED.value)
-    values, scopes = tables.ports.value[rows], tables.ports.scope[rows]
-    steps = np.maximum(tables.values.producer[values], tables.scopes.first[scopes])
-    return SavedValues(values, np.minimum(steps, tables.scopes.stop[scopes] - 1), scopes)
+def _kept_by_scopes(recording: Store) -> Occurrences:
+    """What custom Functions and checkpoints keep."""
+    ports = recording.tables.ports
+    return at_ports(recording, ports.where(ports.role == Role.SAVED.value))
 
 
 @cached
 def _is_lasting(recording: Store) -> Column:
     """For each value, whether it lies in the memory of a leaf or a parameter."""
     values = recording.tables.values
-    lasting = has(values.flags, ValueFlag.LEAF | ValueFlag.PARAMETER)
+    lasting = values.has(ValueFlag.LEAF | ValueFlag.PARAMETER)
     # A reentrant checkpoint makes leaves of its inputs, for its own use.
     made = np.flatnonzero(lasting & (values.producer != NONE))
-    lasting[made] = ~has(recording.tables.steps.flags[values.producer[made]], StepFlag.BACKWARD)
+    lasting[made] = ~recording.tables.steps.has(StepFlag.BACKWARD, values.producer[made])
     return np.isin(values.storage, values.storage[lasting])
 
 

@@ -1,30 +1,40 @@
 """Tests over whole columns, for the other modules of this layer."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from ..store import NONE, Column, Role, ScopeKind, Store, rows_of
+from ..store import NONE, Column, Role, ScopeKind, Store
+from ..store.tables import Ports, Table
 
 StepRange = tuple[int, int]
 """The steps first..stop-1."""
 
 
-class PortArrays(NamedTuple):
-    """Some ports, in order. `Role` says what their values and primals are."""
+@dataclass
+class Occurrences(Table):
+    """Some values, each at a step and in a scope."""
 
-    scope: Column
-    role: Column
-    value: Column
-    primal: Column
+    values: Column
+    steps: Column
+    scopes: Column
 
-    def where(self, chosen: Column | slice) -> "PortArrays":
-        return PortArrays(*(column[chosen] for column in self))
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(np.append, vars(self).values(), vars(other).values()))
 
 
-def has(flags: Column, flag: int) -> Column:
-    return flags & int(flag) != 0
+def at_steps(recording: Store, values: Column, steps: Column) -> Occurrences:
+    return Occurrences(values, steps, recording.tables.steps.scope[steps])
+
+
+def at_ports(recording: Store, ports: Ports) -> Occurrences:
+    """A port has no step, so the earliest in its scope at which the value exists is taken."""
+    scopes = recording.tables.scopes
+    steps = np.maximum(recording.tables.values.producer[ports.value], scopes.first[ports.scope])
+    last = np.maximum(scopes.stop[ports.scope] - 1, 0)
+    return Occurrences(ports.value, np.minimum(steps, last), ports.scope)
 
 
 def has_text(recording: Store, ids: Column, test: Callable[[str], bool]) -> Column:
@@ -61,27 +71,31 @@ def innermost(recording: Store, scopes: Column, test: Callable[[Column], Column]
     return found
 
 
-def operand_rows(recording: Store, ranges: Iterable[StepRange]) -> Column:
-    return _joined(rows_of(recording.tables.operands.step, *range_) for range_ in ranges)
+def innermost_of(recording: Store, scopes: Column, kind: ScopeKind) -> Column:
+    return innermost(recording, scopes, lambda at: recording.tables.scopes.kind[at] == kind.value)
 
 
-def port_rows(recording: Store, ranges: Iterable[StepRange], *roles: Role) -> Column:
-    """The rows of the ports of all scopes that begin in some ranges of steps."""
-    scopes, ports = recording.tables.scopes, recording.tables.ports
-    owners = (rows_of(scopes.first, *range_) for range_ in ranges)
-    rows = _joined(rows_of(ports.scope, span.start, span.stop) for span in owners)
-    return rows[np.isin(ports.role[rows], [role.value for role in roles])]
+def operand_rows(recording: Store, ranges: list[StepRange]) -> Column:
+    return _rows_within(recording.tables.operands.step, ranges)
 
 
-def all_ports(recording: Store) -> PortArrays:
+def ports_at(recording: Store, scopes: Column, role: Role) -> Ports:
     ports = recording.tables.ports
-    return PortArrays(ports.scope, ports.role, ports.value, ports.primal)
+    rows = _rows_within(ports.scope, np.column_stack([scopes, scopes + 1]))
+    return ports.where(rows[ports.role[rows] == role.value])
 
 
-def ports_of(recording: Store, kind: ScopeKind, role: Role) -> PortArrays:
-    ports, kinds = all_ports(recording), recording.tables.scopes.kind
+def all_ports(recording: Store) -> Ports:
+    return recording.tables.ports
+
+
+def ports_of(recording: Store, kind: ScopeKind, role: Role) -> Ports:
+    ports, kinds = recording.tables.ports, recording.tables.scopes.kind
     return ports.where((ports.role == role.value) & (kinds[ports.scope] == kind.value))
 
 
-def _joined(spans: Iterable[slice]) -> Column:
-    return np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in spans)])
+def _rows_within(owners: Column, ranges: list[StepRange] | Column) -> Column:
+    """The rows of a sorted column whose owner lies in one of some ranges."""
+    firsts, stops = owners.searchsorted(np.array(ranges, owners.dtype).reshape(-1, 2)).T
+    lengths = stops - firsts
+    return np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)

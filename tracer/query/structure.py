@@ -1,12 +1,26 @@
 """The tree of scopes: what lies around a step, how often a loop ran, which branch was taken."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from ..store import NONE, Column, ScopeFlag, ScopeKind, Store
 from .cache import cached
-from .scanning import StepRange, has, innermost
+from .scanning import StepRange, innermost_of
+
+_ALWAYS_KEPT = {
+    ScopeKind.LOOP, ScopeKind.CONDITIONAL, ScopeKind.PASS, ScopeKind.FUNCTION, ScopeKind.OPTIMIZER,
+}  # fmt: skip
+
+
+@dataclass
+class ScopeGroup:
+    """The rows of one kind, name and place that lie in the rows of one parent group."""
+
+    in_module: bool = False
+    rows: list[int] = field(default_factory=list)
+    children: dict[tuple[int, int, int], "ScopeGroup"] = field(default_factory=dict)
 
 
 class Choice(NamedTuple):
@@ -76,7 +90,7 @@ def choice(recording: Store, scope: int) -> Choice | None:
 def choices_in(recording: Store, loop: int) -> list[tuple[int, Choice]]:
     """Those that a loop's own iterations made, each with that iteration's number."""
     scopes, rows = recording.tables.scopes, scopes_of_kind(recording, ScopeKind.BRANCH)
-    around = innermost(recording, rows, lambda at: scopes.kind[at] == ScopeKind.ITERATION.value)
+    around = innermost_of(recording, rows, ScopeKind.ITERATION)
     own = np.isin(around, recording.iterations(loop))
     made = (choice(recording, branch) for branch in rows[own].tolist())
     return [(n, c) for n, c in zip(scopes.index[around[own]].tolist(), made, strict=True) if c]
@@ -85,9 +99,26 @@ def choices_in(recording: Store, loop: int) -> list[tuple[int, Choice]]:
 def runs_by_site(recording: Store, *kinds: ScopeKind) -> list[tuple[int, int]]:
     """For each place in the code that opens such a scope, the first one and how many, in order."""
     scopes, rows = recording.tables.scopes, scopes_of_kind(recording, *kinds)
-    rows = rows[
-        ~has(scopes.flags[rows], ScopeFlag.BACKWARD) | (scopes.kind[rows] == ScopeKind.PASS)
-    ]
+    rows = rows[~scopes.has(ScopeFlag.BACKWARD, rows) | (scopes.kind[rows] == ScopeKind.PASS)]
     keys = scopes.stack[rows].astype(np.int64) << 32 | scopes.name[rows] + 1
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     return sorted(zip(rows[firsts].tolist(), counts.tolist(), strict=True))
+
+
+def scope_groups(recording: Store) -> ScopeGroup:
+    """The run as a short tree. Iterations, branches and operators are left out, and of modules all
+    but the outermost calls that ran an operator."""
+    scopes, groups = recording.tables.scopes, [ScopeGroup()]
+    is_forward = ~scopes.has(ScopeFlag.BACKWARD)
+    is_call = (scopes.kind == ScopeKind.MODULE.value) & is_forward & (scopes.first < scopes.stop)
+    columns = scopes.kind, scopes.parent, scopes.name, scopes.stack, is_call
+    for kind, parent, name, stack, is_module in zip(
+        *(c[1:].tolist() for c in columns), strict=True
+    ):
+        group = groups[parent]
+        if kind in _ALWAYS_KEPT or (is_module and not group.in_module):
+            child = ScopeGroup(group.in_module or is_module)
+            group = group.children.setdefault((kind, name, stack), child)
+            group.rows.append(len(groups))
+        groups.append(group)
+    return groups[0]

@@ -38,43 +38,9 @@ if TYPE_CHECKING:
         rows_of,
     )
 
-__all__ = [
-    "NONE",
-    "Binding",
-    "Carry",
-    "Column",
-    "Ending",
-    "Event", "Index",
-    "Operand",
-    "OperandFlag",
-    "OperatorCall",
-    "Output",
-    "Phase",
-    "Port",
-    "Role",
-    "Run",
-    "Scope",
-    "ScopeFlag",
-    "ScopeKind",
-    "Site",
-    "Statistics",
-    "Step",
-    "StepFlag",
-    "Store",
-    "TensorType",
-    "Value",
-    "ValueFlag",
-    "Verdict",
-    "Within",
-    "Zero",
-    "decode_stack",
-    "decode_type",
-    "rows_of",
-]  # fmt: skip
-
 
 def __getattr__(name: str) -> Any:
-    for home in (".tables", ".rows", ".store") if name in __all__ else ():
+    for home in (".tables", ".rows", ".store") if not name.startswith("_") else ():
         if name in (names := vars(import_module(home, __name__))):
             return names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,16 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .elements import Blobs, read_array, read_tensor
-from .rows import (
-    Operand,
-    OperatorCall,
-    Port,
-    Scope,
-    Statistics,
-    Step,
-    TensorType,
-    Value,
-)
+from .rows import Operand, OperatorCall, Port, Scope, Statistics, Step, TensorType, Value
 from .run import Run
 from .sites import Site, Within
 from .tables import (
@@ -39,7 +30,7 @@ if TYPE_CHECKING:
 
 # An enum is slow to call.
 _KINDS = list(ScopeKind)
-_scope_flags, _value_flags = cache(ScopeFlag), cache(ValueFlag)
+_operand_flags, _scope_flags, _value_flags = cache(OperandFlag), cache(ScopeFlag), cache(ValueFlag)
 
 
 @lru_cache(maxsize=4096)
@@ -59,14 +50,19 @@ def _decode_arguments(text: str) -> dict[str, Any]:
 
 
 class Index:
-    """The rows in which a column holds a given id, in order."""
+    """The rows in which a column holds a given id, in order. It is sorted when first asked."""
 
     def __init__(self, column: Column) -> None:
-        self._rows = np.argsort(column, kind="stable")
-        self._sorted = column[self._rows]
+        self._column = column
 
     def __getitem__(self, key: int) -> Column:
-        return self._rows[rows_of(self._sorted, key, key + 1)]
+        rows, ids = self._sorted
+        return rows[rows_of(ids, key, key + 1)]
+
+    @cached_property
+    def _sorted(self) -> tuple[Column, Column]:
+        rows = np.argsort(self._column, kind="stable")
+        return rows, self._column[rows]
 
 
 class Store:
@@ -79,6 +75,11 @@ class Store:
         self.run = run
         self.answers: defaultdict[Any, OrderedDict[Any, Any]] = defaultdict(OrderedDict)
         """The query layer's one cache."""
+        self._scopes_by_parent = Index(tables.scopes.parent)
+        self._scopes_by_original = Index(tables.scopes.original)
+        self._scopes_by_origin = Index(tables.scopes.origin)
+        self._operands_by_value = Index(tables.operands.value)
+        self._ports_by_primal = Index(tables.ports.primal)
 
     def __len__(self) -> int:
         return len(self.tables.steps)
@@ -89,11 +90,9 @@ class Store:
     def step(self, id_: int) -> Step:
         steps, operands = self.tables.steps, self.tables.operands
         rows = rows_of(operands.step, id_, id_ + 1)
-        flags = operands.flags[rows].tolist()
-        # A `stack` may have as many operands as a loop is long, and an enum is slow to call.
-        members = {flag: OperandFlag(flag) for flag in set(flags)}
-        both = list(map(Operand, operands.value[rows].tolist(), map(members.__getitem__, flags)))
-        made = {member for member in members.values() if OperandFlag.OUTPUT in member}
+        flags = map(_operand_flags, operands.flags[rows].tolist())
+        both = tuple(map(Operand, operands.value[rows].tolist(), flags))
+        inputs = np.count_nonzero(~operands.has(OperandFlag.OUTPUT, rows))
         return Step(
             int(id_),
             self.op(id_),
@@ -102,8 +101,8 @@ class Store:
             int(steps.scope[id_]),
             int(steps.origin[id_]),
             StepFlag(int(steps.flags[id_])),
-            tuple(operand for operand in both if operand.flags not in made),
-            tuple(operand for operand in both if operand.flags in made),
+            both[:inputs],
+            both[inputs:],
         )
 
     def value(self, id_: int) -> Value:
@@ -194,6 +193,11 @@ class Store:
     def children(self, scope: int) -> Column:
         return self._scopes_by_parent[scope]
 
+    def after(self, scope: int) -> int:
+        """The first row past a scope and those within it."""
+        scopes = self.tables.scopes
+        return max(int(scopes.first.searchsorted(scopes.stop[scope])), scope + 1)
+
     def path(self, scope: int) -> list[int]:
         """The scopes from the run down to this one."""
         path = []
@@ -217,16 +221,12 @@ class Store:
 
         For a backward scope they are those in which its forward ran.
         """
-        scopes = self.tables.scopes
-        for ancestor in reversed(self.path(scope)):
-            if scopes.origin[ancestor] != NONE:
-                return self.within(int(self.tables.steps.scope[scopes.origin[ancestor]]))
-            if (
-                scopes.flags[ancestor] & ScopeFlag.BACKWARD
-                and scopes.original[ancestor] != ancestor
-            ):
-                return self.within(scopes.original[ancestor])
         rows = [self.scope(row) for row in self.path(scope)]
+        for row in reversed(rows):
+            if row.origin != NONE:
+                return self.within(self.scope_of(row.origin))
+            if row.phase == "backward" and row.original != row.id:
+                return self.within(row.original)
         return [
             Within(row.site.file, row.site.line, row.index)
             for row in rows
@@ -249,7 +249,7 @@ class Store:
     def consumers(self, value: int) -> Column:
         operands = self.tables.operands
         rows = self._operands_by_value[value]
-        return np.unique(operands.step[rows[operands.flags[rows] & OperandFlag.OUTPUT.value == 0]])
+        return np.unique(operands.step[rows[~operands.has(OperandFlag.OUTPUT, rows)]])
 
     def gradients(self, primal: int, within: int = 0, *, shares: bool = True) -> list[Port]:
         """The ports that hold a value's gradient or a share of it, in a scope and those below.
@@ -257,8 +257,7 @@ class Store:
         A weight has as many shares as its loop is long, so they can be left out.
         """
         rows, scopes, ports = self._ports_by_primal[primal], self.tables.scopes, self.tables.ports
-        after = max(int(scopes.first.searchsorted(scopes.stop[within])), within + 1)
-        span = rows_of(ports.scope, within, after)
+        span = rows_of(ports.scope, within, self.after(within))
         rows = rows[rows_of(rows, span.start, span.stop)]
         if not shares:
             is_of_pass = scopes.kind[ports.scope[rows]] == ScopeKind.PASS.value
@@ -281,23 +280,3 @@ class Store:
         if (blob := contents.blob.item(row)) == NONE:
             return None
         return self.blobs[blob], contents.offset.item(row), self.type(value)
-
-    @cached_property
-    def _scopes_by_parent(self) -> Index:
-        return Index(self.tables.scopes.parent)
-
-    @cached_property
-    def _scopes_by_original(self) -> Index:
-        return Index(self.tables.scopes.original)
-
-    @cached_property
-    def _scopes_by_origin(self) -> Index:
-        return Index(self.tables.scopes.origin)
-
-    @cached_property
-    def _operands_by_value(self) -> Index:
-        return Index(self.tables.operands.value)
-
-    @cached_property
-    def _ports_by_primal(self) -> Index:
-        return Index(self.tables.ports.primal)

@@ -7,7 +7,7 @@ a call's arguments are JSON texts in it.
 
 from dataclasses import dataclass, field, fields
 from enum import IntEnum, IntFlag, StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -176,9 +176,20 @@ class Table:
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
 
+    def where(self, rows: Column | slice) -> Self:
+        return type(self)(*(getattr(self, f.name)[rows] for f in fields(self)))
+
+
+class FlaggedTable(Table):
+    flags: Column
+
+    def has(self, flag: int, rows: Column | slice = slice(None)) -> Column:
+        """For each row, or each of some, whether it has this flag or one of several."""
+        return self.flags[rows] & int(flag) != 0
+
 
 @dataclass
-class Steps(Table):
+class Steps(FlaggedTable):
     """In the order in which they ran."""
 
     op: Column = _reference("texts")
@@ -190,7 +201,7 @@ class Steps(Table):
 
 
 @dataclass
-class Operands(Table):
+class Operands(FlaggedTable):
     """Sorted by step; a step's inputs come first, in the order of its arguments."""
 
     step: Column = _reference("steps")
@@ -199,7 +210,7 @@ class Operands(Table):
 
 
 @dataclass
-class Values(Table):
+class Values(FlaggedTable):
     """A tensor between two writes. One with no producer came from outside the recording."""
 
     producer: Column = _reference("steps")
@@ -228,7 +239,7 @@ class Contents(Table):
 
 
 @dataclass
-class Scopes(Table):
+class Scopes(FlaggedTable):
     """A tree in the order of entry; row 0 is the run. Each holds the steps first..stop-1.
 
     A forward scope comes back as another row, with the same `original`, when a backward pass

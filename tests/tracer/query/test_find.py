@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from gradwalk.core import scan
 from gradwalk.tracer import load, query, record
 from gradwalk.tracer.query import ParameterState
 from gradwalk.tracer.store import ScopeKind
@@ -82,6 +83,57 @@ def test_a_leaf_gets_only_its_own_training_steps_gradient_and_a_second_loss_the_
     assert weight.grad == 64
     assert [recording.find("weight", training_step=n).grad() for n in (0, 2)] == [3, 5]
     assert (recording.find("first").grad(), recording.find("second").grad()) == (1, 7)
+
+
+def test_a_generator_has_the_gradient_of_the_pass_that_reaches_it():
+    generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+    with record() as recording:
+        fake = generator(torch.ones(2))
+        critic(fake.detach()).sum().backward()
+        critic(fake).sum().backward()
+    assert torch.equal(recording.find("generator.weight").grad(), generator.weight.grad)
+
+
+def test_a_leaf_that_a_forward_read_in_vain_has_no_other_forwards_gradient():
+    weight, other = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    with record() as recording:
+        for is_used in (False, True, False):
+            tripled = weight * 3
+            (tripled if is_used else other * 2).backward()
+    assert [found.grad() for found in recording.find_all("weight")] == [None, 3, None]
+
+
+def test_a_training_steps_parameter_is_not_the_one_that_its_validation_reads():
+    net = nn.Linear(2, 1)
+    optimizer, before = torch.optim.SGD(net.parameters(), 0.1), net.weight.detach().clone()
+    with record() as recording:
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            net(torch.ones(2))
+    found = recording.find("net.weight", training_step=0)
+    assert torch.equal(found.tensor(), before)
+    assert torch.equal(found.grad(), net.weight.grad)
+
+
+def test_a_scans_slice_is_found_in_its_iteration():
+    def body(total, x):
+        return total + x, total * x
+
+    with record() as recording:
+        scan(body, torch.zeros(()), torch.tensor([3.0, 4.0, 5.0]))
+    assert [recording.find("x", iteration=n).tensor() for n in (0, 1, -1)] == [3, 4, 5]
+
+
+def test_an_item_and_a_buffer_are_not_placed_on_an_unrelated_line():
+    norm = nn.BatchNorm1d(2)
+    with record() as recording:
+        for batch in torch.rand(1, 3, 2):
+            offset = torch.ones(2)
+            norm(batch + offset)
+    line = recording.find("offset").line
+    assert recording.find("batch").line == line - 1
+    assert [found.line for found in recording.find_all("running_mean")] == [line + 1] * 2
 
 
 def test_two_models_with_the_same_paths_are_told_apart():

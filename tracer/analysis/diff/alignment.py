@@ -151,7 +151,7 @@ class _Outline:
     def by_line(self, item: Item) -> Hashable:
         if item < 0 and self.kinds[~item] == ScopeKind.ITERATION:
             return self.by_kind(item), ""
-        line = self._steps.line.item(item) if item >= 0 else self._scopes.line.item(~item)
+        line = self._steps.line.item(item) if item >= 0 else self._scopes.stack.item(~item)
         if line not in self._texts:
             recording = self._recording
             site = query.site_of(recording, item) if item >= 0 else recording.scope(~item).site

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from ..tables import Column
-from .destination import RecordingFileError
+from .destination import RecordingFileError, starts_as_recording
 
 JSON_LIMIT = 1 << 30
 COLUMN_LIMIT = 1 << 34
@@ -52,6 +52,12 @@ class Archive:
         self.name = name
         with self.reading():
             self._size = os.path.getsize(name)
+            if not os.path.isfile(name):
+                raise RecordingFileError(f"cannot read {name}: it is not an ordinary file")
+            if not self._size:
+                raise RecordingFileError(f"{name} is empty")
+            if not starts_as_recording(name):
+                raise RecordingFileError(f"{name} is not a gradwalk recording")
             try:
                 self._zip = zipfile.ZipFile(name)
             except zipfile.BadZipFile:

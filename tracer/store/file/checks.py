@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def _require(holds: Any, problem: str) -> None:
 
 
 def _check_references(recording: Store) -> None:
-    tables = {f.name: getattr(recording.tables, f.name) for f in fields(recording.tables)}
+    tables = vars(recording.tables)
     sizes = {name: len(table) for name, table in tables.items()}
     sizes.update(texts=len(recording.texts), blobs=len(recording.blobs), bounds=len(recording) + 1)
     for name, table in tables.items():

@@ -14,11 +14,13 @@ ABSENT = frozenset(f"training_steps/{name}.npy" for name in ("first", "stop", "u
 _OLD_RANK = re.compile(r'\{"torch": "rank (0|[1-9]\d{0,8})"\}')
 
 
-def migrate(recording: Store) -> None:
+def migrated(recording: Store) -> Store:
     _bound_training_steps(recording)
     _count_updates(recording)
     _list_levels(recording)
     _read_numbers_from_words(recording)
+    # A store indexes the columns that it was made with.
+    return Store(recording.tables, recording.texts, recording.blobs, recording.run)
 
 
 def _read_numbers_from_words(recording: Store) -> None:
@@ -33,8 +35,7 @@ def _read_numbers_from_words(recording: Store) -> None:
 def _bound_training_steps(recording: Store) -> None:
     """By the recorder's rule. A dropped training step is empty, and lies before the next."""
     table, scopes = recording.tables.training_steps, recording.tables.scopes
-    flags = recording.tables.steps.flags
-    differentiable = np.flatnonzero(flags & StepFlag.DIFFERENTIABLE.value)
+    differentiable = np.flatnonzero(recording.tables.steps.has(StepFlag.DIFFERENTIABLE))
     update_stops = np.sort(scopes.stop[scopes.kind == ScopeKind.OPTIMIZER])
     kept = np.flatnonzero(table.scope != NONE).tolist()
     passes = table.scope[kept].tolist()
@@ -102,8 +103,7 @@ def _list_levels(recording: Store) -> None:
             np.append(getattr(ports, spec.name), np.array(cells, spec.dtype))
             for spec, cells in zip(Ports.columns(), zip(*added, strict=True), strict=True)
         ]
-        order = np.argsort(columns[0], kind="stable")
-        recording.tables.ports = Ports(*(column[order] for column in columns))
+        recording.tables.ports = Ports(*columns).where(np.argsort(columns[0], kind="stable"))
 
 
 def _scanned_length(recording: Store, levels: list[list[Step]]) -> int:

@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 from dataclasses import asdict
-from typing import Any, BinaryIO, get_type_hints
+from typing import Any, get_type_hints
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from . import format1
 from .archive import Archive, Damaged, open_member, write_column
 from .blobs import SavedBlobs, write_blobs
 from .checks import check_recording
-from .destination import HEADER, RecordingFileError, StrPath, replacing, starts_as_recording
+from .destination import HEADER, RecordingFileError, StrPath, replacing
 from .typed_json import decode
 
 FORMAT = 2
@@ -23,13 +23,8 @@ FORMAT = 2
 _TABLES: dict[str, type[Table]] = get_type_hints(Tables)
 
 
-def write(recording: Store, path: StrPath) -> None:
-    with replacing(path) as file:
-        _write(recording, file)
-
-
 def read(path: StrPath) -> Store:
-    archive = _open(path)
+    archive = Archive(os.fspath(path))
     try:
         with archive.reading():
             return _read(archive)
@@ -38,13 +33,13 @@ def read(path: StrPath) -> Store:
         raise
 
 
-def _write(recording: Store, file: BinaryIO) -> None:
+def write(recording: Store, path: StrPath) -> None:
     documents = {
         HEADER: {"format": FORMAT},
         "run.json": asdict(recording.run),
         "texts.json": recording.texts,
     }
-    with zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, document in documents.items():
             data = json.dumps(document, default=_plain).encode()
             with open_member(archive, name, len(data)) as member:
@@ -58,21 +53,6 @@ def _write(recording: Store, file: BinaryIO) -> None:
 
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else str(value)
-
-
-def _open(path: StrPath) -> Archive:
-    name = os.fspath(path)
-    try:
-        size = os.stat(path).st_size
-        if not os.path.isfile(path):
-            raise RecordingFileError(f"cannot read {name}: it is not an ordinary file")
-        if not size:
-            raise RecordingFileError(f"{name} is empty")
-        if not starts_as_recording(path):
-            raise RecordingFileError(f"{name} is not a gradwalk recording")
-    except OSError as error:
-        raise RecordingFileError(f"cannot read {name}: {error.strerror}") from None
-    return Archive(name)
 
 
 def _read(archive: Archive) -> Store:
@@ -90,9 +70,7 @@ def _read(archive: Archive) -> Store:
     blobs = SavedBlobs(archive)
     recording = Store(Tables(**tables), texts, blobs, run)  # pyright: ignore[reportArgumentType]
     check_recording(recording, blobs.sizes)
-    if version == 1:
-        format1.migrate(recording)
-    return recording
+    return format1.migrated(recording) if version == 1 else recording
 
 
 def _read_table(archive: Archive, name: str, version: int) -> Table:
