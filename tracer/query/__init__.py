@@ -64,7 +64,7 @@ from .gradients import (
 )
 from .levels import Level, levels
 from .lookup import Sighting, Wanted, nearest_names, resolve, sightings, steps_fitting
-from .model import Module, Parameter, ParameterState, distance_moved, modules, parameters, results
+from .model import ParameterState, distance_moved, modules, parameters, results
 from .names import (
     as_named,
     carry_names,
@@ -100,7 +100,6 @@ from .passes import (
     pass_for,
     pass_of,
     passes,
-    passes_around,
     passes_at,
     passes_through,
     recomputed,
@@ -108,11 +107,9 @@ from .passes import (
 from .saved import SavedPart, bytes_held, saved_bytes, saved_parts
 from .scanning import StepRange, all_ports, distinct, ports_of
 from .structure import (
-    Choice,
     choice,
     choices_in,
     enclosing,
-    forward_ranges,
     numbered_iterations,
     runs_by_site,
     scope_groups,
@@ -121,7 +118,6 @@ from .structure import (
     trip_count,
 )
 from .training import (
-    TrainingStep,
     optimizer_step_of,
     training_step,
     training_step_of,

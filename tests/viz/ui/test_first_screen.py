@@ -75,27 +75,24 @@ async def test_the_joint_demo_shows_all_of_f_and_df():
 
 @piloted
 async def test_no_index_is_built_and_no_long_loop_is_read_on_the_ui_thread(monkeypatch):
-    threads = []
+    threads = {}
 
-    class Watched(recording_module.Index):
-        def __init__(self, column):
-            threads.append(threading.current_thread())
-            super().__init__(column)
+    def watch(owner, name):
+        def watched(*arguments):
+            threads.setdefault(name, set()).add(threading.current_thread())
+            return work(*arguments)
 
-    def find_carries(*arguments):
-        threads.append(threading.current_thread())
-        return find(*arguments)
+        work = getattr(owner, name)
+        monkeypatch.setattr(owner, name, watched)
 
-    carries = import_module("gradwalk.tracer.query.carries")
-    find = carries.find_carries
-    monkeypatch.setattr(carries, "find_carries", find_carries)
     made = record_source(DOUBLING)
     fresh = type(made)(made.tables, made.texts, made.blobs, made.run)
-    monkeypatch.setattr(recording_module, "Index", Watched)
+    watch(recording_module.Index._sorted, "func")
+    watch(import_module("gradwalk.tracer.query.carries"), "python_carries")
     monkeypatch.setattr(background, "QUICK_STEPS", 0)
     async with opened(fresh, at=5) as user:
         await user.press(*"smsvvgG" + "6" * 6)
-    assert threads and threading.current_thread() not in threads
+    assert [threading.current_thread() in used for used in threads.values()] == [False, False]
 
 
 @piloted

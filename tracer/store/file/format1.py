@@ -8,7 +8,7 @@ import numpy as np
 
 from ..rows import Step
 from ..store import Store
-from ..tables import NONE, Column, Ports, Role, ScopeKind, StepFlag
+from ..tables import NONE, Ports, Role, ScopeKind, StepFlag, rows_of
 
 ABSENT = frozenset(f"training_steps/{name}.npy" for name in ("first", "stop", "updates"))
 _OLD_RANK = re.compile(r'\{"torch": "rank (0|[1-9]\d{0,8})"\}')
@@ -45,8 +45,8 @@ def _bound_training_steps(recording: Store) -> None:
         limit = len(recording) if following == NONE else int(scopes.first[following])
         end = _next_iteration(recording, pass_)
         if end == NONE or end > limit:
-            updated = max([after, *_between(update_stops, after, limit + 1)[-1:].tolist()])
-            forward = _between(differentiable, updated, limit)
+            updated = update_stops[rows_of(update_stops, after, limit + 1)].max(initial=after)
+            forward = differentiable[rows_of(differentiable, updated, limit)]
             end = int(forward[0]) if len(forward) and following != NONE else limit
         ends[row] = end
     start = 0
@@ -141,7 +141,3 @@ def _sliced(steps: list[Step]) -> list[int]:
         return is_slice and not step.arguments.get("dim") and not step.arguments.get("start")
 
     return [step.inputs[0].value for step in takewhile(takes_evens, steps)]
-
-
-def _between(steps: Column, first: int, stop: int) -> Column:
-    return steps[steps.searchsorted(first) : steps.searchsorted(stop)]
