@@ -45,6 +45,21 @@ def place(spot):
     return spot.op, spot.site.line, [within.iteration for within in spot.within]
 
 
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (RNN + "view = xs[0]\nxs.mul_(2)\nview.sum()\n", {}),
+        (TRAINING, {"passes": (1, 2)}),
+        (TRAINING, {"passes": (20, 30)}),
+    ],
+    ids=["a view is read after a write", "some passes", "no pass"],
+)
+def test_a_run_has_no_step_that_it_lacks_itself(source, options):
+    recording = record_source(source, **options)
+    difference = diff(recording, recording)
+    assert (difference.parting, difference.only_in_a, difference.only_in_b) == (None, 0, 0)
+
+
 HARMLESS = {
     "nothing": ("h = ", "h = "),
     "lines move": ("import torch\n", "import torch\n\n# a comment\n"),

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ... import query
-from ...store import NONE, Event, ScopeFlag, ScopeKind, StepFlag, Store
+from ...store import NONE, Column, Event, ScopeFlag, ScopeKind, StepFlag, Store
 
 _STRUCTURE = {
     ScopeKind.LOOP,
@@ -26,6 +26,7 @@ _STRUCTURE = {
 Item = int
 """A step, or `~scope` for a scope."""
 Keys = tuple[Callable[[Item], Hashable], Callable[[Item], Hashable]]
+Pairs = list[tuple[Item | None, Item | None]]
 
 
 class Match(NamedTuple):
@@ -69,7 +70,10 @@ def align(a: Store, b: Store) -> Iterator[Match]:
             pending.extend(reversed(_with_dead_ends(pairs, left, right)))
 
 
-Pairs = list[tuple[Item | None, Item | None]]
+def forward_steps(recording: Store) -> Column:
+    """Those that can be paired: what the script ran, without the recorder's own notes."""
+    steps = query.arrays_of(recording).steps
+    return np.flatnonzero(~steps.has(StepFlag.BACKWARD) & ~steps.of({Event.DROPPED, Event.REFRESH}))
 
 
 def _pair(xs: Sequence[Item], ys: Sequence[Item], tiers: list[Keys]) -> Pairs:
@@ -183,8 +187,8 @@ class _Outline:
             if kind in _STRUCTURE and self.kinds[outer] != ScopeKind.PASS:
                 holders[scope] = scope
                 placed.append((first, outer, ~scope))
-        is_own = ~steps.has(StepFlag.BACKWARD) & ~steps.of({Event.DROPPED, Event.REFRESH})
-        placed += [(s, holders[steps.scope.item(s)], s) for s in np.flatnonzero(is_own).tolist()]
+        forward = forward_steps(self._recording).tolist()
+        placed += [(step, holders[steps.scope.item(step)], step) for step in forward]
         items: defaultdict[int, list[Item]] = defaultdict(list)
         for _, holder, item in sorted(placed, key=itemgetter(0)):
             items[holder].append(item)

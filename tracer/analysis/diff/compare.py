@@ -5,10 +5,10 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from ... import query
-from ...store import NONE, Event, Phase, Role, StepFlag, Store, ValueFlag
+from ...store import NONE, Event, Phase, Role, Store, ValueFlag
 from ..blame import blame, blame_scope
 from ..finding import Spot
-from .alignment import align
+from .alignment import align, forward_steps
 from .backwards import GradientGap, first_operator_gap, leaf_gaps
 from .distance import Comparer, Distance, default_rtol
 
@@ -57,7 +57,7 @@ def diff(a: Store, b: Store, rtol: float | None = None, atol: float = ATOL) -> D
             first = _gradient_parting(leaves[0], f"{leaves[0].name}.grad differs")
             result.parting = result.parting or first
     result.paired = len(walk.of_a)
-    result.only_in_a, result.only_in_b = (_forward_steps(run) - result.paired for run in (a, b))
+    result.only_in_a, result.only_in_b = (len(forward_steps(run)) - result.paired for run in (a, b))
     if not result.paired and (result.only_in_a or result.only_in_b):
         result.parting = Parting("unrelated", "the runs have no step in common")
     result.parting = result.parting or _ending_parting(a, b)
@@ -153,10 +153,6 @@ def _maker(recording: Store, value: int) -> int:
     if step != NONE and recording.op(step) == Event.REFRESH:
         return max(map(recording.producer, query.inputs_of(recording, value)), default=step)
     return step
-
-
-def _forward_steps(recording: Store) -> int:
-    return len(recording) - int(query.arrays_of(recording).steps.has(StepFlag.BACKWARD).sum())
 
 
 def _ending_parting(a: Store, b: Store) -> Parting | None:
