@@ -49,11 +49,11 @@ def _lost_elements(recording: Store) -> Iterator[Finding]:
 def _unmeasured(recording: Store) -> Iterator[Finding]:
     measured, ports = query.arrays_of(recording).values.measured, query.delivered(recording)
     leaves = ports.primal[~measured[ports.value] & (ports.primal != NONE)].tolist()
-    what = [f"the gradient of {name_of(recording, leaf)}" for leaf in leaves[:1]]
-    for each in what if measured[query.loss_ports(recording).primal].all() else ["a loss"]:
-        yield _note(
-            f"{each} is a kind of tensor that is not measured, so it was not checked for NaN"
-        )
+    problem = "is a kind of tensor that is not measured, so it was not checked for NaN"
+    if not measured[query.loss_ports(recording).primal].all():
+        yield _note(f"a loss {problem}")
+    elif leaves:
+        yield _note(f"the gradient of {name_of(recording, leaves[0])} {problem}")
 
 
 def _unverified(recording: Store) -> Iterator[Finding]:

@@ -10,21 +10,10 @@ from typing import Any
 import numpy as np
 
 from ... import query
-from ...store import (
-    NONE,
-    Column,
-    Ending,
-    OperandFlag,
-    ScopeFlag,
-    ScopeKind,
-    Site,
-    StepFlag,
-    Store,
-    ValueFlag,
-)
+from ...store import NONE, Column, OperandFlag, ScopeFlag, ScopeKind, StepFlag, Store, ValueFlag
 from ..explain import families
 from ..finding import Finding
-from .escapes import PythonFlow
+from .escapes import is_used_at, python_flow
 from .influence import influencing, starts_afresh, tracked_inputs
 from .reasons import TO_PYTHON, Cut, cut_finding, graphless_finding
 from .starving import awaited, in_optimizer, starving_leaves
@@ -41,7 +30,8 @@ def find_cuts(recording: Store) -> tuple[list[Finding], list[Finding]]:
         return [], []
     search = _CutSearch(recording, starving, losses)
     findings = search.findings() + search.graphless_passes(refused)
-    if refused or (ending.kind == "raised" and _uses_a_missing_gradient(ending)):
+    missed_it = "NoneType" in ending.message or re.search(r"assert .*\.grad\b", ending.traceback)
+    if refused or (ending.kind == "raised" and missed_it):
         return findings, []
     if ending.kind in ("finished", "exited"):
         return [], findings
@@ -50,35 +40,18 @@ def find_cuts(recording: Store) -> tuple[list[Finding], list[Finding]]:
     return [], [replace(note, kind="undecided", severity="note") for note in notes]
 
 
-def _uses_a_missing_gradient(ending: Ending) -> bool:
-    return "NoneType" in ending.message or bool(re.search(r"assert .*\.grad\b", ending.traceback))
-
-
 def _refused_loss(recording: Store) -> list[int]:
     """The loss of a backward that raised because autograd does not lead from it to a leaf."""
     ending, (steps, _, values, _) = recording.run.ending, query.arrays_of(recording)
     if ending.step == NONE or not any(phrase in ending.message for phrase in _NO_GRAPH):
         return []
-    call, python = query.site_of(recording, ending.step), PythonFlow(recording.run.sources)
+    call = query.site_of(recording, ending.step)
     made = (values.producer != NONE) & (values.producer < ending.step)
     made &= ~steps.of(families.SHAPE_ONLY)[values.producer]
     for value in np.flatnonzero(made)[::-1][:1000].tolist():
-        if (
-            call
-            and recording.type(value).is_inexact
-            and _is_used_at(recording, python, value, call)
-        ):
+        if call and recording.type(value).is_inexact and is_used_at(recording, value, call):
             return [value]
     return []
-
-
-def _is_used_at(recording: Store, python: PythonFlow, value: int, site: Site) -> bool:
-    """Whether the source text leads from a value's name, or from its making, to an expression."""
-    row = recording.value(value)
-    if row.name and python.mentions(site, row.name.rpartition(".")[2]):
-        return True
-    source = query.site_of(recording, row.producer) if row.producer != NONE else None
-    return source is not None and python.reaches(source, site)
 
 
 class _CutSearch:
@@ -122,7 +95,7 @@ class _CutSearch:
         so_far = np.append(0, self._influences.cumsum())
         is_used = so_far[self.scopes.stop] > so_far[self.scopes.first]
         final = [root for pass_, root in roots if not is_used[pass_]] + refused
-        reaching = influencing(self.recording, final, self._afresh)
+        reaching = influencing(self.recording, final, starts_afresh(self.recording))
         owed &= ~self._behind_any(final)
         owed &= sum(1 << n for n, leaf in enumerate(self.starving) if reaching[leaf].any())
         findings, builds_graph = [], self.scopes.has(ScopeFlag.CREATE_GRAPH)
@@ -157,19 +130,11 @@ class _CutSearch:
     @cached_property
     def _influences(self) -> Column:
         """Which steps have an output that influences a loss."""
-        return self._influencing_steps(self._afresh)
-
-    @cached_property
-    def _afresh(self) -> Column:
-        return starts_afresh(self.recording)
+        return self._influencing_steps(starts_afresh(self.recording))
 
     @cached_property
     def _awaited(self) -> int:
         return awaited(self.recording, self.starving)
-
-    @cached_property
-    def _python(self) -> PythonFlow:
-        return PythonFlow(self.recording.run.sources)
 
     def _cuts(self) -> Iterator[Cut]:
         """The surest first: a float that went on as a tensor, via Python, or as an integer."""
@@ -225,12 +190,10 @@ class _CutSearch:
 
     def _reentry(self, left: int) -> int:
         """A later step that influences a loss, and takes from Python what left at this step."""
-        source = query.site_of(self.recording, left)
+        source, python = query.site_of(self.recording, left), python_flow(self.recording)
         later = left + np.flatnonzero(self._takes_from_python[left:] & self._influences[left:])
         for step in self.steps.first_on_each_line(later):
-            if source and any(
-                self._python.reaches(source, at) for at in self.recording.stack(step)
-            ):
+            if source and any(python.reaches(source, at) for at in self.recording.stack(step)):
                 return step
         return NONE
 
@@ -256,7 +219,7 @@ class _CutSearch:
             with np.errstate(over="ignore"):
                 same = np.isin(values.minimum[candidates].astype(array.dtype), array)
             for value in candidates[same & (values.producer[candidates] < step)].tolist():
-                if self._open(value) and _is_used_at(recording, self._python, value, site):
+                if self._open(value) and is_used_at(recording, value, site):
                     yield Cut(step, value)
 
 

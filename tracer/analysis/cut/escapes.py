@@ -9,26 +9,39 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from ...store import Site
+from ... import query
+from ...store import NONE, Site, Store
 
-Name = tuple[str, str]
-"""The function that owns it (empty for a global, `.` for an attribute), and the identifier."""
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
+Name = tuple[Definition | str, str]
+"""Its owner and its identifier. The owner is a function, or else empty for a global, `.` for an
+attribute and `()` for what a function of that name returns."""
 
 _STORING = {"append", "extend", "insert", "add", "update", "setdefault", "appendleft"}
 _SHAPES = {"shape", "size", "ndim", "dtype", "device", "numel", "dim"}
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def is_used_at(recording: Store, value: int, site: Site) -> bool:
+    """Whether the source text leads from a value's name, or from its making, to an expression."""
+    row, python = recording.value(value), python_flow(recording)
+    if row.name and python.mentions(site, row.name.rpartition(".")[2]):
+        return True
+    source = query.site_of(recording, row.producer) if row.producer != NONE else None
+    return source is not None and python.reaches(source, site)
+
+
+@query.cached
+def python_flow(recording: Store) -> "PythonFlow":
+    return PythonFlow(recording.run.sources)
 
 
 class PythonFlow:
     def __init__(self, sources: dict[str, str]) -> None:
-        self._sources = sources
-        self._owners: dict[ast.AST, list[ast.FunctionDef | ast.AsyncFunctionDef]] = {}
+        self._owners: dict[ast.AST, list[Definition]] = {}
         self._parents: dict[ast.AST, ast.AST] = {}
         self._lines: dict[tuple[str, int], list[ast.expr]] = defaultdict(list)
         self._locals: dict[ast.AST, set[str]] = {}
-        self._definitions: dict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]] = defaultdict(
-            list
-        )
+        self._definitions: dict[str, list[Definition]] = defaultdict(list)
         for file, text in sources.items():
             self._read(file, text)
 
@@ -57,7 +70,7 @@ class PythonFlow:
         self._owners[tree] = []
         for node in ast.walk(tree):
             owners = self._owners[node]
-            if isinstance(node, _FUNCTIONS):
+            if isinstance(node, Definition):
                 owners = [node, *owners]
                 self._locals[node] = _bound_in(node)
                 self._definitions[node.name].append(node)
@@ -81,8 +94,9 @@ class PythonFlow:
         return self._parents[nodes[0]] if nodes else None
 
     def _name(self, node: ast.AST, identifier: str) -> Name:
-        owner = next((f for f in self._owners[node] if identifier in self._locals[f]), None)
-        return (_key(owner) if owner else "", identifier)
+        return next(
+            (f for f in self._owners[node] if identifier in self._locals[f]), ""
+        ), identifier
 
     def _names(self, expression: ast.AST) -> set[Name]:
         names = set()
@@ -123,11 +137,10 @@ class PythonFlow:
         for function in self._definitions.get(called, ()):
             parameters = [a.arg for a in function.args.posonlyargs + function.args.args]
             parameters = parameters[1:] if method and parameters[:1] == ["self"] else parameters
-            pairs = [
-                *zip(parameters, call.args, strict=False),
-                *((k.arg, k.value) for k in call.keywords),
-            ]
-            yield from ((argument, {(_key(function), name or "")}) for name, argument in pairs)
+            named = dict(zip(parameters, call.args, strict=False))
+            named |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+            for name, argument in named.items():
+                yield argument, {(function, name)}
 
     @cached_property
     def _edges(self) -> dict[Name, set[Name]]:
@@ -156,17 +169,12 @@ class PythonFlow:
         return reached
 
 
-def _key(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
-    return f"{function.name}:{function.lineno}"
-
-
-def _bound_in(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
+def _bound_in(function: Definition) -> set[str]:
     nodes = list(ast.walk(function))
     bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     bound |= {n.arg for n in nodes if isinstance(n, ast.arg)}
-    return bound - {
-        name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
-    }
+    declared = (n for n in nodes if isinstance(n, ast.Global | ast.Nonlocal))
+    return bound.difference(*(n.names for n in declared))
 
 
 def _parts(expression: ast.AST) -> Iterator[ast.AST]:
@@ -177,6 +185,5 @@ def _parts(expression: ast.AST) -> Iterator[ast.AST]:
         if isinstance(node, ast.Attribute) and node.attr in _SHAPES:
             continue
         yield node
-        pending += (
-            [node.body, node.orelse] if isinstance(node, ast.IfExp) else ast.iter_child_nodes(node)
-        )
+        is_choice = isinstance(node, ast.IfExp)
+        pending += [node.body, node.orelse] if is_choice else ast.iter_child_nodes(node)

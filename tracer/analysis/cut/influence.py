@@ -30,6 +30,7 @@ def influencing(recording: Store, losses: list[int], barred: Column) -> Column:
     return operands.ancestors(losses, ~ignored & ~barred[operands.step])
 
 
+@query.cached
 def starts_afresh(recording: Store) -> Column:
     """Which steps give a leaf its starting value or its update. No gradient is owed there."""
     steps, operands, values, _ = query.arrays_of(recording)

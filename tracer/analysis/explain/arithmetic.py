@@ -55,12 +55,11 @@ def names_its_operator(call: Producer, reading: Reading) -> bool:
 
 
 def write_out(call: Producer, reading: Reading, numbers: Numbers) -> str:
+    """For a reading that is pointwise, a product or gathered."""
     if reading.kind == "pointwise":
         return _pointwise(call, {s.name: n for s, n in zip(reading.sources, numbers, strict=True)})
     if reading.kind == "product":
         return _product(numbers)
-    if reading.kind != "gathered":
-        return ""
     if not any(part.size for part in numbers):
         return f"{operator_name(call.family)}(no elements)"
     if len(numbers) > 1 and all(part.ndim == 0 for part in numbers):

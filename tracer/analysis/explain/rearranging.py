@@ -15,9 +15,9 @@ Origin = list[tuple[int, Element]] | None
 
 
 def broadcast(element: Element, shape: tuple[int, ...]) -> Element:
-    """The element of a tensor of this shape that broadcasting puts at `element`."""
+    """The element of a tensor of this shape that broadcasting or `repeat` puts at `element`."""
     tail = element[len(element) - len(shape) :]
-    return tuple(index if size > 1 else 0 for index, size in zip(tail, shape, strict=True))
+    return tuple(index % size for index, size in zip(tail, shape, strict=True))
 
 
 def element_at(position: int, shape: tuple[int, ...]) -> Element:
@@ -125,12 +125,6 @@ def _flipped(call: Producer, element: Element) -> Origin:
     return [(call.inputs[0], tuple(flipped))]
 
 
-def _repeated(call: Producer, element: Element) -> Origin:
-    shape = _first_shape(call)
-    tail = element[len(element) - len(shape) :]
-    return [(call.inputs[0], tuple(i % size for i, size in zip(tail, shape, strict=True)))]
-
-
 def _triangle(call: Producer, element: Element) -> Origin:
     above = element[-1] - element[-2] - call.get("diagonal", 0)
     kept = above >= 0 if call.family == "triu" else above <= 0
@@ -172,7 +166,7 @@ def _indexed(call: Producer, element: Element) -> Origin:
 
 
 MOVES: dict[str, Callable[[Producer, Element], Origin]] = {
-    **dict.fromkeys(families.COPIES, _same),
+    **dict.fromkeys([*families.COPIES, "repeat"], _same),
     **dict.fromkeys(families.RESHAPES, _reshaped),
     **dict.fromkeys(["t", "transpose", "permute"], _permuted),
     **dict.fromkeys(["select", "unbind"], _selected),
@@ -187,5 +181,4 @@ MOVES: dict[str, Callable[[Producer, Element], Origin]] = {
     "select_backward": _unselected,
     "slice_backward": _unsliced,
     "flip": _flipped,
-    "repeat": _repeated,
 }

@@ -146,17 +146,13 @@ def _product(call: Producer, element: Element) -> Reading:
     column = (*element[:-2], _ALL, element[-1]) if is_matrix else (_ALL,)
     factors = [Source(left, call.tensors[left], row), Source(right, call.tensors[right], column)]
     # With beta 0 the added tensor is not read, and may well be uninitialised.
-    return Reading(
-        "product", factors + [_at(call, n, element) for n in added if call.get("beta", 1)]
-    )
+    terms = [_at(call, name, element) for name in added if call.get("beta", 1)]
+    return Reading("product", factors + terms)
 
 
 def _likelihood(call: Producer, element: Element) -> Reading | None:
     """nll_loss reads only each target's score, so the classes that are masked do not count."""
-    scores, targets = (
-        call.arguments["self"].value,
-        call.recording.array(call.arguments["target"].value),
-    )
+    scores, targets = call.tensors["self"], call.recording.array(call.tensors["target"])
     if targets is None or call.slot != 0:
         return None
     rows = [element] if call.shape else np.ndindex(targets.shape)
@@ -169,13 +165,12 @@ def _likelihood(call: Producer, element: Element) -> Reading | None:
     return Reading("gathered", picked + ([_whole(call, weight.value)] if weight else []))
 
 
-def _overwritten(call: Producer, element: Element) -> Reading:
+def _overwritten(call: Producer, element: Element) -> Reading | None:
     """The old tensor's own element, or any of those written."""
     old, *written = call.inputs
-    if call.recording.type(old).shape != call.shape or (
-        call.family == Event.REFRESH and not written
-    ):
-        return Reading("unknown", [_whole(call, value) for value in call.inputs])
+    is_unexplained = call.family == Event.REFRESH and not written
+    if is_unexplained or call.recording.type(old).shape != call.shape:
+        return None
     others = [_whole(call, value) for value in written[::-1]]
     return Reading("unknown", [Source("self", old, element), *others])
 

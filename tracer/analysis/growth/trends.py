@@ -102,14 +102,9 @@ def _is_steady(changes: Column) -> bool:
 
 def _passages(recording: Store, trend: _Trend, count: int) -> list[Passage]:
     """Of iterations spread over the trend, from the one whose backward runs last."""
-    numbers = np.linspace(trend.early, trend.late - 1, count).round()
-    rows = _iterations(recording, trend.loop, numbers)
-    return [passage(recording, row, trend.carry, trend.moving) for row in rows]
-
-
-def _iterations(recording: Store, loop: int, numbers: Column | int) -> list[int]:
-    rows = recording.iterations(loop)
-    return rows[np.isin(query.arrays_of(recording).scopes.index[rows], numbers)].tolist()
+    rows = query.numbered_iterations(recording, trend.loop)
+    numbers = np.unique(np.linspace(trend.early, trend.late - 1, count).round()).tolist()
+    return [passage(recording, rows[n], trend.carry, trend.moving) for n in numbers if n in rows]
 
 
 def _is_fed_from_outside(recording: Store, trend: _Trend) -> bool:
@@ -162,8 +157,8 @@ def _finding(recording: Store, kind: str, trends: list[_Trend]) -> Finding:
     remedy = _REMEDIES[kind]
     if kind == "vanishing" and _has_settled(recording, trend.carry):
         message, remedy = f"{message}, as the loop converges", _CONVERGED
-    step = first_backward(recording, _iterations(recording, trend.loop, trend.early)[0]).first
-    loop = loop._replace(step=step, phase="backward")
+    iteration = query.numbered_iterations(recording, trend.loop)[trend.early]
+    loop = loop._replace(step=first_backward(recording, iteration).first, phase="backward")
     return loop.finding(kind, "warning", message, remedy, evidence, related)
 
 

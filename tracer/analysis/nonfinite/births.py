@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from functools import cache
 
 import numpy as np
 
@@ -30,9 +29,7 @@ class Cause(Enum):
 
 _LOGS = frozenset(["log", "log2", "log10", "log1p", "xlogy", "logit"])
 _LIMITED = _LOGS | {"sqrt", "rsqrt", "pow", "acos", "asin", "acosh", "atanh", "erfinv", "lgamma"}
-_AVERAGES = frozenset(
-    ["mean", "var", "std", "var_mean", "std_mean", "nll_loss_forward", "mse_loss"]
-)
+_AVERAGES = {"mean", "var", "std", "var_mean", "std_mean", "nll_loss_forward", "mse_loss"}
 _LARGEST = {"float16": 65504.0, "float64": 1.8e308, "complex128": 1.8e308}
 
 
@@ -136,10 +133,6 @@ def element_rows(birth: Hop) -> Iterator[Evidence]:
                     yield "forward", f"{forward.arithmetic} = {forward.word}"
 
 
-_NORM_AT_ZERO = (
-    "Its slope is infinite at 0. Add a small epsilon under the root, as in sqrt(x + 1e-12), "
-    "or use torch.linalg.vector_norm, whose gradient is 0 there."
-)
 _LOG_OF_ZERO = (
     "Stay in log space (log_softmax, logsigmoid, binary_cross_entropy_with_logits), "
     "or clamp the operand above 0 first."
@@ -156,38 +149,33 @@ _HALF_OPTIMIZER = (
     "The optimizer's eps and squared gradients round to 0 in float16. Keep the parameters in "
     "float32 and use autocast, or raise eps to 1e-4."
 )
-
-
-@cache
-def _remedies() -> dict[tuple[str, Cause], str]:
-    table = {
-        ("sqrt", Cause.DOMAIN): "Clamp the operand to a small positive minimum before the root.",
-        ("pow", Cause.DOMAIN): "A negative base has no fractional power: clamp it, or take abs.",
-        ("pow", Cause.DIVISION): "A power below 1 has an infinite slope at 0: add a small epsilon.",
-        ("sqrt", Cause.DIVISION): _NORM_AT_ZERO,
-        ("exp", Cause.OVERFLOW): "Use a form that cannot overflow (softplus, logsumexp, softmax, "
-        "sigmoid), subtract the maximum first, or clamp the exponent.",
-        ("xlogy", Cause.DOMAIN): "The logarithm's operand must be above 0. kl_div takes its target "
-        "as probabilities, unless log_target=True.",
-        ("_ctc_loss", Cause.UNKNOWN): "A target is too long to be aligned with its input. Give it "
-        "more time steps, or pass zero_infinity=True.",
-        ("nll_loss_forward", Cause.TOO_FEW): "Every target is ignore_index, so the mean is "
-        "0 ÷ 0. Skip such a batch, or sum and divide by a count clamped to 1.",
-    }
-    for cause in (Cause.DOMAIN, Cause.DIVISION):
-        table |= {(name, cause): _LOG_OF_ZERO for name in _LOGS - {"xlogy"}}
-        table |= {(name, cause): _UNIT_RANGE for name in ("acos", "asin", "atanh", "erfinv")}
-        table |= {
-            (name, cause): _DEGENERATE for name in ("_linalg_eigh", "linalg_eig", "_linalg_svd")
-        }
-    for name in families.SOFTMAXES | {"logsumexp"}:
-        table[name, Cause.FROM_INF] = (
-            "A row that is masked everywhere has no answer. Leave one position unmasked in each "
-            "row, or mask with torch.finfo(dtype).min and drop those rows afterwards."
-        )
-    return table
-
-
+_MASKED_ROW = (
+    "A row that is masked everywhere has no answer. Leave one position unmasked in each row, or "
+    "mask with torch.finfo(dtype).min and drop those rows afterwards."
+)
+_OUT_OF_RANGE = {
+    **dict.fromkeys(_LOGS - {"xlogy"}, _LOG_OF_ZERO),
+    **dict.fromkeys(["acos", "asin", "atanh", "erfinv"], _UNIT_RANGE),
+    **dict.fromkeys(["_linalg_eigh", "linalg_eig", "_linalg_svd"], _DEGENERATE),
+}
+_BY_OPERATOR = {
+    **{(name, Cause.DOMAIN): text for name, text in _OUT_OF_RANGE.items()},
+    **{(name, Cause.DIVISION): text for name, text in _OUT_OF_RANGE.items()},
+    **{(name, Cause.FROM_INF): _MASKED_ROW for name in families.SOFTMAXES | {"logsumexp"}},
+    ("sqrt", Cause.DOMAIN): "Clamp the operand to a small positive minimum before the root.",
+    ("pow", Cause.DOMAIN): "A negative base has no fractional power: clamp it, or take abs.",
+    ("pow", Cause.DIVISION): "A power below 1 has an infinite slope at 0: add a small epsilon.",
+    ("sqrt", Cause.DIVISION): "Its slope is infinite at 0. Add a small epsilon under the root, "
+    "as in sqrt(x + 1e-12), or use torch.linalg.vector_norm, whose gradient is 0 there.",
+    ("exp", Cause.OVERFLOW): "Use a form that cannot overflow (softplus, logsumexp, softmax, "
+    "sigmoid), subtract the maximum first, or clamp the exponent.",
+    ("xlogy", Cause.DOMAIN): "The logarithm's operand must be above 0. kl_div takes its target "
+    "as probabilities, unless log_target=True.",
+    ("_ctc_loss", Cause.UNKNOWN): "A target is too long to be aligned with its input. Give it "
+    "more time steps, or pass zero_infinity=True.",
+    ("nll_loss_forward", Cause.TOO_FEW): "Every target is ignore_index, so the mean is "
+    "0 ÷ 0. Skip such a batch, or sum and divide by a count clamped to 1.",
+}
 _BY_CAUSE = {
     Cause.OUTSIDE: "Check the data where it is made or loaded, with torch.isfinite.",
     Cause.OTHER_PROCESS: "This process did not send it. Check the other ranks' recordings.",
@@ -217,20 +205,19 @@ def _is_part_of_logdet(birth: Hop) -> bool:
 
 
 def overflow_remedy(op: str) -> str:
-    return _remedies().get((query.family(op), Cause.OVERFLOW), _BY_CAUSE[Cause.OVERFLOW])
+    return _BY_OPERATOR.get((query.family(op), Cause.OVERFLOW), _BY_CAUSE[Cause.OVERFLOW])
 
 
 def remedy_for(birth: Hop, forward_family: str, cause: Cause, hidden: bool) -> str:
     """`hidden`: the forward went on to leave that element out."""
-    special = _remedies().get((forward_family, cause))
+    special = _BY_OPERATOR.get((forward_family, cause))
     if cause == Cause.DOMAIN and birth.is_nan and forward_family in ("log", "log2", "log10"):
         special = _NEGATIVE_LOG
     if cause == Cause.CONSTANT and birth.is_nan and _is_part_of_logdet(birth):
         special = "logdet gives NaN for a negative determinant. Use torch.linalg.slogdet(A)[1]."
-    if cause == Cause.DIVISION and query.enclosing(
-        birth.recording, birth.step, ScopeKind.OPTIMIZER
-    ):
-        special = _HALF_OPTIMIZER if birth.call.type.dtype == "float16" else special
+    is_half_quotient = cause == Cause.DIVISION and birth.call.type.dtype == "float16"
+    if is_half_quotient and query.enclosing(birth.recording, birth.step, ScopeKind.OPTIMIZER):
+        special = _HALF_OPTIMIZER
     if hidden and not (special and cause == Cause.FROM_INF):
         return _HIDDEN
     return special or _BY_CAUSE[cause]

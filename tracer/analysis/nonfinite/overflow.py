@@ -29,11 +29,9 @@ def _overflowed_variances(recording: Store) -> list[Finding]:
     """A fused normalisation shows no inf, but its last output, 1 ÷ sqrt(variance), is 0."""
     steps, operands, values, _ = query.arrays_of(recording)
     is_last = operands.is_output & (np.diff(operands.step, append=len(steps)) != 0)
-    suspects = steps.having(is_last & (values.minimum == 0)[operands.value]) & steps.of(
-        _NORMALISING
-    )
+    suspects = steps.having(is_last & (values.minimum == 0)[operands.value])
     findings: dict[int, Finding] = {}
-    for step in np.flatnonzero(suspects).tolist():
+    for step in np.flatnonzero(suspects & steps.of(_NORMALISING)).tolist():
         operand, line = query.operands(recording, step).inputs[0], steps.line.item(step)
         if line in findings or values.nonfinite[operand] or not query.backwards_of(recording, step):
             continue
@@ -98,13 +96,10 @@ def _absorbed(recording: Store, step: int) -> list[Hop]:
         result, read = recording.array(value), None if operand == NONE else recording.array(operand)
         if result is None or read is None:
             continue
-        for element in np.argwhere(np.isinf(read) & np.isfinite(result))[:1].tolist():
-            hop = Hop(recording, Lead(value, tuple(element)))
+        for element in map(tuple, np.argwhere(np.isinf(read) & np.isfinite(result))[:1].tolist()):
+            hop = Hop(recording, Lead(value, element))
             if hop.reading.kind == "pointwise":
-                return [
-                    hop,
-                    *follow(recording, Lead(operand, broadcast(tuple(element), read.shape))),
-                ]
+                return [hop, *follow(recording, Lead(operand, broadcast(element, read.shape)))]
     return []
 
 

@@ -70,10 +70,9 @@ def find_exception(recording: Store) -> list[Finding]:
     if ending.step != NONE:
         spot = blame(recording, ending.step)
         evidence += _operands(recording, ending.step)
-    op, site = "" if spot.op == Event.RAISE else spot.op, spot.site or _last_user_frame(recording)
-    return [
-        spot._replace(op=op, site=site).finding("exception", "error", message, remedy, evidence)
-    ]
+    op = "" if spot.op == Event.RAISE else spot.op
+    spot = spot._replace(op=op, site=spot.site or _last_user_frame(recording))
+    return [spot.finding("exception", "error", message, remedy, evidence)]
 
 
 def _operands(recording: Store, step: int) -> Iterator[Evidence]:

@@ -50,12 +50,9 @@ def _clashes(recording: Store, saved: Column, savers: Column, until: Column | in
     order = keys.argsort(stable=True)
     found = order[np.minimum(keys[order].searchsorted(wanted, "right"), len(keys) - 1)]
     written, writers = written[found], writers[found]
-    hit = (
-        (values.storage[written] == values.storage[saved]) & (savers < writers) & (writers < until)
-    )
-    return [
-        _Clash(*row) for row in np.column_stack([savers, saved, writers, written])[hit].tolist()
-    ]
+    hit = values.storage[written] == values.storage[saved]
+    hit &= (savers < writers) & (writers < until)
+    return list(map(_Clash, *(each[hit].tolist() for each in (savers, saved, writers, written))))
 
 
 def _clash_behind(recording: Store, failure: Failure) -> _Clash | None:
@@ -96,11 +93,9 @@ def _silent(recording: Store) -> list[_Clash]:
 
 def _read_changed(recording: Store, clash: _Clash, backward: int) -> bool:
     # Batch norm saves its running statistics, but reads them back only in eval mode.
-    if "batch_norm" in recording.op(clash.writer) or recording.arguments(clash.saver).get(
-        "training"
-    ):
-        return False
-    if recording.has(clash.writer, StepFlag.BACKWARD):
+    is_training = recording.arguments(clash.saver).get("training")
+    is_statistic = is_training or "batch_norm" in recording.op(clash.writer)
+    if is_statistic or recording.has(clash.writer, StepFlag.BACKWARD):
         return False
     before, node = recording.array(clash.value), recording.scope(backward)
     storage = query.arrays_of(recording).values.storage
