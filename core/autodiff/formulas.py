@@ -4,8 +4,8 @@ The operator runs once on stand-ins for its arguments, and then its backward is 
 dispatch mode PyTorch's formulas do not look at values, so any stand-ins will do.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice, product
@@ -155,8 +155,7 @@ class _StandInRun:
             for each in outputs
         ]
         numbers = [item for item in self.inputs if not isinstance(item, Tensor)]
-        tape, writer = Tape([*cotangents, *numbers], Captures()), TapeWriter()
-        writer.before = _refuse_values
+        tape, writer = Tape([*cotangents, *numbers], Captures()), TapeWriter(before=_refuse_values)
         if self.masked.rule:
             gradients = writer.watch(tape, self._by_rule, [given, cotangents])
         else:
@@ -236,8 +235,11 @@ def _stand_in(value: Var, requires_grad: bool) -> Any:
 
 def _on_stand_ins(node: Node, work: Callable[[], T]) -> T:
     """Real stand-ins are quick. Fake ones serve where the operator checks values."""
+    is_random = isinstance(node.op, Aten) and node.op.is_random
+    devices = [value.type.device for value in node.outputs if isinstance(value.type, TensorSpec)]
+    random_state = torch_private.keeping_random_state(devices) if is_random else nullcontext()
     try:
-        with _privately(node):
+        with observer.unobserved(), torch_private.isolated(), torch.enable_grad(), random_state:
             try:
                 return work()
             except CaptureError:
@@ -248,15 +250,3 @@ def _on_stand_ins(node: Node, work: Callable[[], T]) -> T:
     except Exception as error:
         problem = str(error).partition("\n")[0]
         raise CaptureError(f"{node.op.name} has no graph: {problem}", node.site) from error
-
-
-@contextmanager
-def _privately(node: Node) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(observer.unobserved())
-        stack.enter_context(torch_private.isolated())
-        stack.enter_context(torch.enable_grad())
-        if isinstance(node.op, Aten) and node.op.is_random:
-            types = [value.type for value in node.outputs if isinstance(value.type, TensorSpec)]
-            stack.enter_context(torch_private.keeping_random_state(kind.device for kind in types))
-        yield

@@ -52,7 +52,7 @@ class OutermostCall:
         self.reason = reason
         """Why the call is handed back. Once there is one, nothing more is taped."""
         self.policy: Residuals = observer.residuals if observer else "save"
-        self.writer = TapeWriter(sites=bool(observer), mark=observer.mark if observer else None)
+        self.writer = TapeWriter(user_site, mark=observer.mark) if observer else TapeWriter()
         self.handover = Handover(observer)
         self.mark: Any = None
         """The observer's mark for the innermost running call."""
@@ -182,9 +182,7 @@ class _DirectCall:
         index = self._iterations if self.operator.is_loop else position
         self._iterations += 1
         scope = self.operator.scope(observer, index, self._names, inputs) if observer else None
-        if scope is None:
-            return self._tape(position, inputs, self.mark)
-        with scope as mark:
+        with scope or nullcontext(self.mark) as mark:
             return self._tape(position, inputs, mark)
 
     def _tape(self, position: int, inputs: Sequence[Any], scope: Any) -> Any:

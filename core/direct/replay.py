@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..autodiff.derivative import Derivative
 from ..ir.codegen import compiled, node_function
-from ..ir.control import ControlOp, Groups
-from ..ir.nodes import Function, Node, Op, Var
-from ..ir.ops import Pullback, accumulate
+from ..ir.control import ControlOp
+from ..ir.nodes import Function, Node, Var
+from ..ir.ops import Primitive, Pullback, accumulate
 from ..observer import Observer
 
 CONTEXT = Var("context", "context")
@@ -46,48 +46,36 @@ class ReplayContext:
         """From the cotangents of a block's outputs, by position, to its inputs' gradients."""
         derivative, saved, d_saved = frame.derivative, frame.saved, self.d_saved
         args = [*map(cotangents.get, derivative.given)]
-        if d_saved:
-            args += [d_saved.pop(saved[position], None) for position in derivative.seeded]
-        else:
-            args += [None] * len(derivative.seeded)
+        args += [d_saved.pop(saved[position], None) for position in derivative.seeded]
         args += map(self.residuals.__getitem__, saved)
         if self.observer is None:
             return compiled(derivative.backward)(*args)
         return _observed(frame, args, self.observer)
 
 
-class Replay(Op):
+def replay_op(given: Sequence[int], needed: Sequence[int], carries: int) -> Primitive:
     """`replay(context, frame, *cotangents, *sums)` is the backward of whichever variant ran."""
 
-    name = "replay"
-    returns_sequence = True
-
-    def __init__(self, given: Sequence[int], needed: Groups, carries: int) -> None:
-        self._given = given
-        self._needed = needed.flat()
-        self._carries = carries
-
-    def function(self, blocks: Sequence[Function]) -> Function:
-        return self._run
-
-    def _run(self, context: ReplayContext, frame: DirectFrame, *args: Any) -> list[Any]:
-        count, observer = len(self._given), context.observer
+    def replay(context: ReplayContext, frame: DirectFrame, *args: Any) -> list[Any]:
+        count, observer = len(given), context.observer
         sums = args[count:]
         if observer:
             if not context.d_saved and all(cotangent is None for cotangent in args[:count]):
-                return [*[None] * (len(self._needed) - len(sums)), *sums]
+                return [*[None] * (len(needed) - len(sums)), *sums]
             observer.rewind_to(frame.scope)
-        found = context.backward(frame, dict(zip(self._given, args, strict=False)))
+        found = context.backward(frame, dict(zip(given, args, strict=False)))
         # A variant's inputs end with the captures that were known when it ran.
         known = len(found)
-        gradients = [found[position] if position < known else None for position in self._needed]
+        gradients = [found[position] if position < known else None for position in needed]
         if sums:
             gradients[-len(sums) :] = map(accumulate, sums, gradients[-len(sums) :])
         if observer:
-            if self._carries:
-                observer.carry_gradients(frame.scope, found[: self._carries])
+            if carries:
+                observer.carry_gradients(frame.scope, found[:carries])
             observer.rewind_to(frame.call)
         return gradients
+
+    return Primitive("replay", replay, returns_sequence=True)
 
 
 def _observed(frame: DirectFrame, args: Sequence[Any], observer: Observer) -> list[Any]:

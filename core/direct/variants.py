@@ -21,14 +21,14 @@ from ..exceptions import CaptureError
 from ..ir.builder import Builder, cotangents_of
 from ..ir.control import Cotangents, Groups, Reversal
 from ..ir.nodes import Node, Var
-from ..ir.ops import Pullback
+from ..ir.ops import Aten, Pullback
 from ..observer import Residuals
 from ..taping.handler import Body
 from ..taping.input_names import name_inputs
 from ..taping.pytrees import requires_grad
 from ..taping.rewrite import CLONE, TapedBlock, to_block
 from ..taping.tape import Tape
-from .replay import CONTEXT, Replay
+from .replay import CONTEXT, replay_op
 
 _KEPT = 1024
 _variants: dict[Any, "Variant"] = {}
@@ -43,7 +43,8 @@ class Variant:
         known = {node: call.gives for node, (call, _) in taped.calls.items()}
         self.active = active_values(block, self.mask, known)
         # `check` skips views taken with gradients off: they claim to require one, but get none.
-        views = (node for node in block.nodes if node.no_grad and _is_view(node))
+        off = (node for node in block.nodes if node.no_grad)
+        views = (node for node in off if isinstance(node.op, Aten) and node.op.overload.is_view)
         unseen = taped.overwritten.union(*(node.outputs for node in views))
         values = [*(value for node in block.nodes for value in node.outputs), *block.inputs]
         self._checked = [
@@ -120,10 +121,6 @@ def variant_of(tape: Tape, results: Sequence[Any], body: Body | None, policy: Re
     return variant
 
 
-def _is_view(node: Node) -> bool:
-    return getattr(getattr(node.op, "overload", None), "is_view", False)
-
-
 class _DirectReversal(Reversal):
     """A call that has run. Each of its frames knows its own variant, and so its own backward."""
 
@@ -142,6 +139,6 @@ class _DirectReversal(Reversal):
         branch: int = 0,
     ) -> Groups:
         d = Groups(*map(cotangents_of, self.inputs))
-        op = Replay(self.given, self.needed, self.operator.carries)
+        op = replay_op(self.given, self.needed.flat(), self.operator.carries)
         body.emit(op, [CONTEXT, *frames, *cotangents, *sums], d.flat())
         return d

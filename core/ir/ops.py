@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -219,10 +219,6 @@ def _pop(stack: list[Any] | None) -> tuple[Any, Any]:
     return stack, stack.pop() if stack else None
 
 
-def _unpack(count: int, frame: Sequence[Any] | None) -> Sequence[Any]:
-    return frame or [None] * count
-
-
 def _zeros_if_none(cotangent: Tensor | None, shape: list[int], **options: Any) -> Tensor:
     return torch.zeros(shape, **options) if cotangent is None else cotangent
 
@@ -243,7 +239,7 @@ def pack(active: Mask) -> Primitive:
 
 @cache
 def unpack(count: int) -> Primitive:
-    return Primitive("unpack", partial(_unpack, count), returns_sequence=True)
+    return Primitive("unpack", lambda frame: frame or [None] * count, returns_sequence=True)
 
 
 ACCUMULATE = Primitive("accumulate", accumulate)

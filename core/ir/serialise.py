@@ -1,6 +1,6 @@
 """A traced graph's block as plain data, fit for JSON, and back. Values go by number."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import reduce
 from typing import Any
 
@@ -58,14 +58,10 @@ def from_data(data: dict[str, Any]) -> Block:
         kwargs = {name: _decode(each, values) for name, each in item["kwargs"].items()}
         if not all(name.isidentifier() for name in kwargs):
             raise ValueError(f"{list(kwargs)} are not all names of arguments")
-        made = Node(_op_from_data(item["op"]), _decode(item["args"], values), [], kwargs)
-        return replace(
-            made,
-            outputs=[*map(define, item["outputs"])],
-            blocks=[*map(from_data, item["blocks"])],
-            site=item["site"] and UserSite(*item["site"]),
-            no_grad=item["no_grad"],
-        )
+        op, args = _op_from_data(item["op"]), _decode(item["args"], values)
+        outputs, blocks = [*map(define, item["outputs"])], [*map(from_data, item["blocks"])]
+        site = item["site"] and UserSite(*item["site"])
+        return Node(op, args, outputs, kwargs, blocks, site, item["no_grad"])
 
     inputs, nodes = [*map(define, data["inputs"])], [*map(node, data["nodes"])]
     return Block(data["name"], inputs, nodes, _decode(data["outputs"], values))

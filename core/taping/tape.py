@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..exceptions import CaptureError, OperatorError, UserSite, user_site
+from ..exceptions import CaptureError, OperatorError, UserSite
 from ..ir.nodes import TensorSpec
 from ..ir.ops import BATCH_NORMS, kernel_of
 from ..torch_private import OpOverload, aten
@@ -173,12 +173,16 @@ class TapeWriter(torch_private.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, sites: bool = False, mark: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self,
+        find_site: Callable[[], UserSite | None] | None = None,
+        before: Callable[[Overload, Sequence[Any], Tape], None] | None = None,
+        mark: Callable[[], Any] | None = None,
+    ) -> None:
+        """`before` sees each call before it runs, and may refuse it."""
         super().__init__()
         self.tape: Tape | None = None
-        self.find_site: Callable[[], UserSite | None] | None = user_site if sites else None
-        self.before: Callable[[Overload, Sequence[Any], Tape], None] | None = None
-        """Sees each call before it runs, and may refuse it."""
+        self.find_site, self.before = find_site, before
         self.missed = ""
         """What the body did that a tape cannot show. The call is then handed back."""
         self._mark = mark

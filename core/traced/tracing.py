@@ -105,16 +105,11 @@ def trace(fn: Any, *args: Any) -> Graph:
 class _Tracer:
     def __init__(self, find_site: Callable[[], UserSite | None]) -> None:
         self.find_site = find_site
-        self.writer = self._new_writer()
+        self.writer = TapeWriter(self.find_site, self._before)
         self.on_fakes = False
         self._checking = False
         self._finished: dict[int, Any] = {}
         """What the bodies that have returned took and made, by id."""
-
-    def _new_writer(self) -> TapeWriter:
-        writer = TapeWriter()
-        writer.find_site, writer.before = self.find_site, self._before
-        return writer
 
     def block_of(
         self, body: Body, inputs: Sequence[Any], captures: Captures
@@ -183,7 +178,7 @@ class _Tracer:
         results = operator.run([partial(run_body, p) for p in range(len(bodies))], *args)
         for position in sorted({*range(len(bodies))} - first.keys()):
             outer = self.writer, self.on_fakes
-            self.writer, self.on_fakes = self._new_writer(), True
+            self.writer, self.on_fakes = TapeWriter(self.find_site, self._before), True
             try:
                 with torch_private.on_fakes():
                     run_body(position, *args[: operator.carries])
