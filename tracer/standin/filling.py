@@ -24,8 +24,14 @@ from ...core.taping.pytrees import is_differentiable
 from ...core.torch_private import storage_id, tree_flatten, tree_unflatten, without_torch_function
 from ..torch_private import next_sequence_number
 from . import hop_private
+from .containers import tensors_in
 from .dry_run import DryRun
 from .reach import may_reach_others
+
+RETAIN_NOTICE = (
+    "a second backward reached a loop that gradwalk handed back to autograd; "
+    "unlike PyTorch's own loop, it needs retain_graph=True in the first"
+)
 
 
 class Reads(NamedTuple):
@@ -41,7 +47,8 @@ class Reads(NamedTuple):
 class Zeros:
     """The `Terms` on which core runs one outermost call."""
 
-    def __init__(self) -> None:
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self._notice = notice
         self.reason = ""
         self.reads: Reads | None = None
         """None for a call that fills in no zeros."""
@@ -54,15 +61,11 @@ class Zeros:
         self._outcome = outcome
 
     def amend(self, spec: NodeSpec) -> NodeSpec:
-        assert self._outcome
-        self._has_node, operator = True, self._outcome.operator
+        self._has_node = True
         if not self.reads:
             return spec
         inputs = [*spec.inputs, *self._inputs(spec.inputs)]
-        editable = list(spec.outputs)
-        if isinstance(operator, Scan):  # PyTorch's copies `init`, and flips `xs` to reverse.
-            editable += self._outcome.arguments[: None if operator.reverse else operator.carries]
-        memory = {storage_id(item) for item in editable if isinstance(item, Tensor)}
+        memory = {*map(storage_id, spec.outputs), *self._editable_memory()}
         with torch.no_grad():
             spares = {p: t.clone() for p, t in enumerate(spec.saved) if storage_id(t) in memory}
         return replace(
@@ -70,7 +73,7 @@ class Zeros:
             inputs=inputs,
             backward=partial(_filling, spec.backward, self._filler(inputs)),
             spares=spares,
-            retains=isinstance(operator, Scan | WhileLoop),
+            retains=self._retains(),
         )
 
     def finish(self, result: Any, copy: bool = False) -> Any:
@@ -83,6 +86,8 @@ class Zeros:
         leaves, spec = tree_flatten(result)
         floating = [p for p, leaf in enumerate(leaves) if is_differentiable(leaf)]
         with observer.unobserved():
+            if memory := self._editable_memory():
+                hop_private.keep_spares([leaves[p] for p in floating], self._first_node, memory)
             inputs = self._inputs() if floating and torch.is_grad_enabled() else []
             tensors = [*inputs, *(leaves[p] for p in floating)]
             if inputs and any(unpack_dual(tensor).tangent is not None for tensor in tensors):
@@ -101,11 +106,24 @@ class Zeros:
             leaves[position] = leaves[position].clone()
         return tree_unflatten(leaves, spec)
 
+    def _editable_memory(self) -> set[int]:
+        """PyTorch's `scan` copies `init`, and flips `xs` to reverse, so a script may edit them."""
+        if not (self._outcome and isinstance(scan := self._outcome.operator, Scan)):
+            return set()
+        arguments = self._outcome.arguments[: None if scan.reverse else scan.carries]
+        return {storage_id(t) for t in tensors_in([*arguments]) if t.layout is torch.strided}
+
+    def _retains(self) -> bool:
+        """Whether PyTorch's own takes a second backward without `retain_graph`."""
+        return bool(self._outcome and isinstance(self._outcome.operator, Scan | WhileLoop))
+
     def _tied(self, results: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
         assert self._outcome
         with observer.unobserved():
             filler = self._filler(inputs)
             tied: Any = Tie.apply(filler, self._first_node, len(results), *results, *inputs)
+        if self._retains():
+            tied[0].grad_fn.notice = self._notice
         if self._observer:
             self._observer.adopt(self._outcome.mark, tied[0].grad_fn, [*results, *inputs])
         return tied
@@ -177,11 +195,15 @@ class Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, filler: _Filler, first_node: int, count: int, *tensors: Tensor) -> Any:
         ctx.filler, ctx.first_node = filler, first_node
+        ctx.is_freed, ctx.notice = False, None
         ctx.set_materialize_grads(False)
         return tuple(result.detach() for result in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
+        if ctx.is_freed and ctx.notice:
+            ctx.notice(RETAIN_NOTICE)
+        ctx.is_freed |= not hop_private.pass_retains_graph()
         edges, count = ctx.next_functions, len(cotangents)
         passed = [None if e[0] is None else c for e, c in zip(edges, cotangents, strict=False)]
         roots = [edge for edge, found in zip(edges, passed, strict=False) if found is not None]

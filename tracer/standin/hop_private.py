@@ -3,20 +3,25 @@
 # pyright: reportAttributeAccessIssue=false
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributions import Distribution
 
+from ...core.torch_private import storage_id, version, without_torch_function
 from .. import tap_private
 from ..patches import Patch
+from ..torch_private import SAVED_ATTRIBUTES
 
 NodeInput = tuple[Any, int]
+
+pass_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def control_flow_operators() -> list[FunctionType]:
@@ -98,3 +103,31 @@ def edges_behind(
                 # Held through tuples, it is freed by Python, which limits the depth.
                 edges += node.metadata.setdefault("gradwalk_edges", node.next_functions)
     return set(edges)
+
+
+def keep_spares(results: Iterable[Tensor], first_node: int, memory: Collection[int]) -> None:
+    """Lets that memory be edited, though nodes made since `first_node` have saved some of it."""
+    copy = cache(lambda tensor: tensor.detach().clone())
+    with without_torch_function():
+        edges = edges_behind([(t.grad_fn, 0) for t in results], first_node, through_functions=True)
+        for node in {node for node, _ in edges if node and node._sequence_nr() >= first_node}:
+            for slot in _slots(node):
+                # `unpack` raises if it was edited already, and then the backward must raise too.
+                with suppress(RuntimeError):
+                    is_plain = slot.unpack_hook is None and slot.data is not None
+                    if is_plain and storage_id(slot.data) in memory:
+                        saved = slot.unpack()
+                        unpack = partial(_unedited, version(saved), copy(saved))
+                        slot.register_hooks(Tensor.detach, unpack)
+
+
+def _slots(node: Any) -> Iterator[Any]:
+    for name in SAVED_ATTRIBUTES[type(node)]:
+        with suppress(RuntimeError):  # A backward inside the body has freed them.
+            saved = getattr(node, name)
+            yield from saved if type(saved) is tuple else [saved]
+
+
+def _unedited(saved_version: int, spare: Tensor, tensor: Tensor) -> Tensor:
+    with without_torch_function():
+        return tensor if version(tensor) == saved_version else spare

@@ -24,13 +24,15 @@ from .filling import Reads, Zeros
 class Manners:
     """One call of a script. The methods have the signatures of PyTorch's operators."""
 
-    def __init__(self, original: FunctionType, runner: DryRunner, fills_zeros: bool) -> None:
+    def __init__(
+        self, original: FunctionType, runner: DryRunner, zeros: Zeros, fills_zeros: bool
+    ) -> None:
         """Without `fills_zeros`, the call has no edge in autograd to what it did not read."""
         self._original, self._runner, self._fills_zeros = original, runner, fills_zeros
         self._dry_run = partial(runner.run, original)
         self._is_outermost = handler.current() is None
         """Only an outermost call has an autograd node, so only that one fills in zeros."""
-        self._zeros = Zeros()
+        self._zeros = zeros
 
     def call(self, args: Any, kwargs: Any) -> Any:
         with offering(self._zeros) if self._is_outermost else nullcontext():

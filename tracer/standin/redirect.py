@@ -16,6 +16,7 @@ from .. import torch_private
 from ..recorder.recorder import Recorder
 from . import hop_private, own_operator
 from .dry_run import DryRunner
+from .filling import Zeros
 from .manners import Manners
 
 NOTICE = (
@@ -109,6 +110,7 @@ class _StandIn(threading.local):
     ) -> Any:
         outer, self._in_core = self._in_core, True
         try:
-            return Manners(original, self._runner, fills_zeros).call(args, kwargs)
+            zeros = Zeros(self._recorder.notice)
+            return Manners(original, self._runner, zeros, fills_zeros).call(args, kwargs)
         finally:
             self._in_core = outer

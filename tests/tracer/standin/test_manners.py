@@ -4,6 +4,7 @@ import collections
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.checkpoint import checkpoint
 
 from gradwalk.tracer import record
+from gradwalk.tracer.standin.filling import RETAIN_NOTICE
 from support import record_source
 from support.audit import audit
 
@@ -47,6 +49,18 @@ class Blocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient, None
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        return gradient * y, gradient * x
 
 
 class Experts(nn.Module):
@@ -135,6 +149,19 @@ def a_scan_may_store_its_last_carry_in_its_first():
     state.copy_(last.detach())
     xs.zero_()
     last.add_(1).sum().backward()
+    return w.grad, state
+
+
+@program
+def so_may_a_scan_that_is_handed_back():
+    def body(h, x):
+        return (Product.apply(h, w) + h.flip(0) * w + x * w).tanh(), h * 1
+
+    (w,), state, xs = leaves(1), torch.rand(2), torch.rand(3, 2)
+    last, _ = ops.scan(body, state, xs, reverse=True)
+    state.copy_(last.detach())
+    xs.zero_()
+    last.sum().backward()
     return w.grad, state
 
 
@@ -266,6 +293,42 @@ def test_it_is_as_with_pytorchs_own(function):
             assert found.requires_grad == expected.requires_grad
         else:
             assert (type(found), found) == (type(expected), expected)
+
+
+def test_an_edited_init_leaves_the_second_derivative_of_a_scan_that_is_handed_back():
+    def curvature(loop):
+        start = x * 1
+        (slope,) = torch.autograd.grad(loop(start).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (x, w))
+
+    def edited(start):
+        last, _ = ops.scan(lambda h, _: (Product.apply(h.sin(), w), h * 1), start, torch.ones(2))
+        start.zero_()
+        return last
+
+    x, w = leaves(2)
+    with record():
+        found = curvature(edited)
+    torch.testing.assert_close(found, curvature(lambda h: (h.sin() * w).sin() * w))
+
+
+def test_a_body_that_edits_the_init_that_it_saved_still_raises():
+    (w,) = leaves(1)
+    with record():
+        last, _ = ops.scan(lambda h, _: (h * w, h.add_(1) * 1), torch.ones(2), torch.ones(1))
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            last.sum().backward()
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_the_run_says_when_a_loop_that_is_handed_back_lacks_retain_graph(retains):
+    x, w = leaves(2)
+    with record() as recording:
+        last, _ = ops.scan(lambda h, _: (Product.apply(h, w), h * 1), x, torch.ones(2))
+        last.sum().backward(retain_graph=retains)
+        with nullcontext() if retains else pytest.raises(RuntimeError, match="a second time"):
+            last.sum().backward()
+    assert (RETAIN_NOTICE in recording.run.notices) != retains
 
 
 def test_a_dict_in_another_order_keeps_its_values():
