@@ -150,10 +150,14 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(forward_ad._set_fwd_grad_enabled(True))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        while hooks := saved_tensors_hooks():
-            _C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        remove_saved_tensors_hooks(stack)
         yield
+
+
+def remove_saved_tensors_hooks(undo: ExitStack) -> None:
+    while hooks := saved_tensors_hooks():
+        _C._autograd._pop_saved_tensors_default_hooks()
+        undo.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Every patch of PyTorch: its targets, the file and the name of its wrapper, and the reason."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from functools import wraps
+from operator import delitem, setitem
 from pkgutil import resolve_name
 from typing import Any
 
@@ -121,13 +124,8 @@ class Patch(Enum):
     def wrap(self, undo: ExitStack, replacing: Callable[[Any], Any]) -> None:
         """Until `undo` closes, each target is what `replacing` makes of it."""
         for owner, name in self.targets():
-            if isinstance(owner, dict):
-                undo.callback(owner.update, {name: owner[name]})
-                owner[name] = replacing(owner[name])
-            else:
-                replacement = replacing(getattr(owner, name))
-                undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT), replacement)
-                setattr(owner, name, replacement)
+            original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+            override(undo, owner, name, replacing(original))
 
 
 def preceded(function: Callable[..., Any], listener: Callable[..., object]) -> Callable[..., Any]:
@@ -139,10 +137,32 @@ def preceded(function: Callable[..., Any], listener: Callable[..., object]) -> C
     return call
 
 
-def _restore(owner: Any, name: str, original: Any, replacement: Any) -> None:
-    if vars(owner).get(name) is not replacement:  # The script has set its own since.
-        return
-    if original is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, original)
+def override(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    """Sets an attribute, or a dict's item, until `undo` closes."""
+    namespace = owner if isinstance(owner, dict) else vars(owner)
+    put, remove = (setitem, delitem) if namespace is owner else (setattr, delattr)
+    original = namespace.get(name, _ABSENT)
+
+    def restore() -> None:
+        if namespace.get(name) is not replacement:  # The script has set its own since.
+            return
+        if original is _ABSENT:
+            remove(owner, name)
+        else:
+            put(owner, name, original)
+
+    undo.callback(restore)
+    put(owner, name, replacement)
+
+
+@contextmanager
+def silenced(module: str) -> Iterator[None]:
+    """Ignores the warnings of the modules that match this pattern. `catch_warnings` would silence
+    the other threads too, and make Python forget which warnings it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, silence := ("ignore", None, Warning, re.compile(module), 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(silence)

@@ -15,10 +15,7 @@ from typing import Any, NoReturn
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _DEFAULTS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_FATAL, _signal.SIG_DFL)}
-_BOOKKEEPERS = tuple(
-    f"{__package__}.{name}"
-    for name in ("recorder.", "launch.probes.watch", "launch.probes.standby")
-)
+_BOOKKEEPERS = f"{__package__}.recorder.", f"{__package__}.launch.probes.watch"
 _PROBES = "__gradwalk__"
 """Only the user's code has this name, and the recorder calls that only between two rows."""
 _SIGACTION_BYTES = 512

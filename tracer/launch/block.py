@@ -47,7 +47,8 @@ def record_block(options: Options) -> Iterator[Recording]:
     ownership = Ownership(run, options.include)
     session, recording = Session(run, options, ownership, None), _Unfinished()
     try:
-        with session.tee.attached(), session:
+        with session:
+            session.tee.install(session)
             session.start_recorder(ownership.is_users)
             yield recording
     except BaseException as error:

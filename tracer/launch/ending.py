@@ -10,6 +10,7 @@ from ..recorder.options import StopRun
 from ..signals import forwards_a_call
 from ..store import Ending
 from .ownership import is_ours
+from .streams import flush_streams
 
 
 def describe(error: BaseException, ending: Ending) -> None:
@@ -44,9 +45,7 @@ def exit_status(ending: Ending) -> int:
 def print_as_python(error: BaseException, ending: Ending) -> None:
     """What the interpreter does when an exception ends a script. The script's `sys.excepthook`
     may choose another exit status."""
-    for stream in (sys.stderr, sys.stdout):
-        with suppress(Exception):
-            stream.flush()
+    flush_streams()
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int | None):
             _print_error(error.code)

@@ -1,12 +1,13 @@
 """Gives the user's modules their probes as they are imported, and reports other imports."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
+from ..patches import override
 from .ownership import Ownership
 from .probes.instrument import NoProbes, compile_with_probes
 
@@ -37,15 +38,9 @@ class Imports(threading.local):
         self._ownership, self._notice, self._after = ownership, notice, after
         self._due: list[Callable[[], None]] = []
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        loader: Any = SourceFileLoader
-        loader.get_code = _Instead("get_code", self._code_with_probes)
-        loader.exec_module = _Instead("exec_module", self._reporting)
-        try:
-            yield
-        finally:
-            del loader.get_code, loader.exec_module
+    def install(self, undo: ExitStack) -> None:
+        override(undo, SourceFileLoader, "get_code", _Instead("get_code", self._code_with_probes))
+        override(undo, SourceFileLoader, "exec_module", _Instead("exec_module", self._reporting))
 
     def when_imported(self, *actions: Callable[[], None]) -> None:
         """Waits for gradwalk's own modules: `import gradwalk.core` imports torch half way through,

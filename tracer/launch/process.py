@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 
+from .streams import flush_streams
+
 _replaced_streams: list[object] = []
 """A script's own `sys.stdout` often wraps the real one, and would close it if it were freed."""
 
@@ -48,7 +50,7 @@ def state_restored(forget: Callable[[str], bool]) -> Iterator[None]:
         for entry in set(sys.path) - set(path):
             sys.path_importer_cache.pop(entry, None)
         sys.path[:] = path
-        _flush()
+        flush_streams()
         for name, value in attributes.items():
             if name.startswith("std") and getattr(sys, name) is not value:
                 _replaced_streams.append(getattr(sys, name))
@@ -67,9 +69,3 @@ def _files(module: object) -> list[str]:
         return [spec.origin] if spec.has_location else list(spec.submodule_search_locations)
     except (AttributeError, KeyError, TypeError):
         return []
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()

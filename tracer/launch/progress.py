@@ -4,10 +4,12 @@ import _thread
 import builtins
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
+
+from ..patches import override
 
 _STDERR = 2
 _PERIOD_SECONDS = 0.5
@@ -25,23 +27,15 @@ class ProgressLine:
         self._process = 0
         self._shown = self._line_is_busy = self._just_written = False
 
-    @contextmanager
-    def showing(self) -> Iterator[None]:
+    def install(self, undo: ExitStack) -> None:
         if not _is_terminal():
-            yield
             return
-        self._process, done, ask = os.getpid(), threading.Event(), builtins.input
+        self._process, done = os.getpid(), threading.Event()
+        undo.callback(self.make_way, "?")  # With no line end, so nothing more is drawn.
+        undo.callback(done.set)
+        override(undo, builtins, "input", partial(self._input, builtins.input))
         # Not a `Thread`: a script may wait for all that `threading.enumerate` lists.
         _thread.start_new_thread(self._keep_drawing, (done,))
-        builtins.input = ours = partial(self._input, ask)
-        try:
-            yield
-        finally:
-            if builtins.input is ours:
-                builtins.input = ask
-            done.set()
-            self.make_way("?")
-            self._process = 0
 
     def make_way(self, text: str) -> None:
         """Comes before anything else is written to the terminal."""

@@ -19,7 +19,7 @@ from .ownership import Ownership
 from .process import state_restored
 from .session import Session
 from .shadowing import Shadows
-from .stepping import stepped_over
+from .stepping import keep_pdb_in_the_script
 from .target import prepare, refuse_if_never_started
 
 if TYPE_CHECKING:
@@ -39,9 +39,7 @@ def run_script(
 
     Only a script that cannot start raises, `LaunchError`.
     """
-    script = _Script(target, arguments, options, keep, on_notice, owns_process=True)
-    with script.session.progress.showing():
-        return script.run()
+    return _Script(target, arguments, options, keep, on_notice, owns_process=True).run()
 
 
 def record_script(
@@ -69,7 +67,7 @@ class _Script:
         owns_process: bool,
     ) -> None:
         self._run = Run(list(target), list(arguments), os.getcwd())
-        self._options, self._keep = options, keep
+        self._options, self._keep, self._owns_process = options, keep, owns_process
         self._last_words = self._finish_after_signal if owns_process else None
         callers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
         self.ownership = Ownership(self._run, disown=callers)
@@ -86,9 +84,11 @@ class _Script:
         self.session.after_import["torch"] = partial(on_main_thread, begin)
         ending = self._run.ending
         with ExitStack() as stack:
+            if self._owns_process:
+                self.session.progress.install(stack)
             stack.enter_context(self._shadows.installed())
             stack.enter_context(room_for_our_frames())
-            stack.enter_context(self.session.tee.attached())
+            self.session.tee.install(stack)
             error = self._execute(start)
             forked = os.getpid() != self._process
             if error is not None:
@@ -107,7 +107,8 @@ class _Script:
 
     def _execute(self, start: Callable[[], object]) -> BaseException | None:
         try:
-            with stepped_over(self.ownership.is_users), self.session:
+            with self.session:
+                keep_pdb_in_the_script(self.session, self.ownership.is_users)
                 try:
                     self._floor = sys._getframe()
                     self._begin_recording()

@@ -14,11 +14,10 @@ from ..store import Run
 from .importing import Imports, Notice
 from .ownership import Ownership
 from .probes import for_numba, runtime
-from .probes.standby import Standby
 from .probes.watch import watching
 from .progress import ProgressLine
 from .streams import Stream, Tee
-from .warned import warnings_relocated
+from .warned import relocate_warnings
 
 if TYPE_CHECKING:
     from ..recorder.recorder import Recorder
@@ -40,18 +39,17 @@ class Session(ExitStack):
         self._run, self._options, self._ownership = run, options, ownership
         self.tee = Tee(self._output, self.progress.make_way)
         self._on_notice = self.tee.aside(on_notice) if on_notice else None
-        self._printed, self._standby = Printed(options.memory), Standby()
+        self._printed = Printed(options.memory)
         run.verified = bool(options.verify)
 
     def __enter__(self) -> "Session":
-        ownership = self._ownership
-        mend_numba = partial(for_numba.take_probes_out_for_numba, ownership.source)
+        mend_numba = partial(for_numba.take_probes_out_for_numba, self._ownership.source)
         if for_numba.READER in sys.modules:
             mend_numba()
         self.after_import[for_numba.READER] = mend_numba
-        self.enter_context(warnings_relocated())
-        self.enter_context(self.imports.watched())
-        self.enter_context(runtime.listening(self._standby, ownership.owns, names=False))
+        relocate_warnings(self)
+        self.imports.install(self)
+        self.enter_context(runtime.counting())
         return self
 
     def start_recorder(
@@ -82,11 +80,10 @@ class Session(ExitStack):
         self.enter_context(signals_caught(last_words))
         self.enter_context(compile_runs_eagerly(self.notice, not run.target))
         self.enter_context(recorder)
-        self.enter_context(stand_in(recorder, verifier and verifier.operator_called))
+        stand_in(self, recorder, verifier and verifier.operator_called)
         if verifier:
             self.callback(verifier.close)
         self.enter_context(runtime.listening(recorder.python, ownership.owns))
-        self._standby.hand_over(recorder.python)
         if watched:
             recorder.expect_tracing()
             self.enter_context(watching(watched, ownership.text, self.notice))

@@ -2,11 +2,12 @@
 
 import bdb
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from types import FrameType
 
+from ..patches import override
 from ..signals import forwards_a_call
 from .ownership import is_ours
 from .probes import runtime
@@ -15,21 +16,19 @@ _is_ours = cache(is_ours)
 _ASKED_UNDER_A_MODE = "torch._library.simple_registry"
 
 
-@contextmanager
-def stepped_over(is_users: Callable[[str], bool]) -> Iterator[None]:
+def keep_pdb_in_the_script(undo: ExitStack, is_users: Callable[[str], bool]) -> None:
     stop_here, outer, is_users = bdb.Bdb.stop_here, sys.gettrace(), cache(is_users)
 
     def stop_in_the_script(self: bdb.Bdb, frame: FrameType) -> bool:
         return stop_here(self, frame) and not _works_for_us(frame, is_users)
 
-    bdb.Bdb.stop_here = stop_in_the_script
-    try:
-        yield
-    finally:
-        # The script is over. A `quit` from here on would lose the recording.
+    def let_go() -> None:
+        """The script is over. A `quit` from here on would lose the recording."""
         if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
             sys.settrace(outer)
-        bdb.Bdb.stop_here = stop_here
+
+    override(undo, bdb.Bdb, "stop_here", stop_in_the_script)
+    undo.callback(let_go)
 
 
 def _works_for_us(start: FrameType, is_users: Callable[[str], bool]) -> bool:

@@ -2,11 +2,19 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
+from ..patches import override
+
 Stream = Literal["stdout", "stderr"]
+
+
+def flush_streams() -> None:
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(Exception):
+            stream.flush()
 
 
 class Tee(threading.local):
@@ -18,13 +26,10 @@ class Tee(threading.local):
     def __init__(self, copy: Callable[[Stream, str], None], before: Callable[[str], None]) -> None:
         self._copy, self._before = copy, before
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self._shadowing(sys.stdout, "stdout"))
-            if sys.stderr is not sys.stdout:
-                stack.enter_context(self._shadowing(sys.stderr, "stderr"))
-            yield
+    def install(self, undo: ExitStack) -> None:
+        self._shadow(undo, sys.stdout, "stdout")
+        if sys.stderr is not sys.stdout:
+            self._shadow(undo, sys.stderr, "stderr")
 
     def aside(self, say: Callable[[str], None]) -> Callable[[str], None]:
         """`say`, kept out of the recording."""
@@ -38,28 +43,20 @@ class Tee(threading.local):
 
         return said_aside
 
-    @contextmanager
-    def _shadowing(self, stream: Any, name: Stream) -> Iterator[None]:
+    def _shadow(self, undo: ExitStack, stream: Any, name: Stream) -> None:
         if not hasattr(stream, "__dict__"):
-            yield
             return
-        original, outer, attached = stream.write, vars(stream).get("write"), True
+        # The script may keep `write`, and call it once the recording has ended.
+        original, ended = stream.write, threading.Event()
+        undo.callback(ended.set)
 
         def write(*args: Any) -> int:
             text = args[0] if args and isinstance(args[0], str) else ""
             self._before(text)
             written = original(*args)
-            if text and attached and not self._muted:
+            if text and not (self._muted or ended.is_set()):
                 self._copy(name, text)
             return written
 
-        vars(stream)["write"] = write
-        try:
-            yield
-        finally:
-            attached = False
-            # The script may have put its own in front, for its exit handlers to use too.
-            if vars(stream).get("write") is write:
-                del vars(stream)["write"]
-                if outer:
-                    vars(stream)["write"] = outer
+        # A wrapper of a stream may pass `setattr` on to the stream inside it.
+        override(undo, vars(stream), "write", write)

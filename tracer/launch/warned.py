@@ -5,24 +5,24 @@ An operator warns at its caller, which is the recorder, and `stacklevel` counts 
 
 import re
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+from ..patches import override
 from .ownership import is_ours
 
 _PASS = ("always", None, Warning, re.compile(r"gradwalk\.(core|tracer|viz)\."), 0)
 """Lets our frames' warnings through to `show`, which has the script's filters judge them anew."""
 _BENEATH_THE_SCRIPT = f"{__package__}.script"
+_PAST_THE_STACK = ("sys", 1) if sys.version_info < (3, 13) else ("<sys>", 0)
 
 
-@contextmanager
-def warnings_relocated() -> Iterator[None]:
+def relocate_warnings(undo: ExitStack) -> None:
     # No public hook outlasts `catch_warnings`.
-    module: Any = warnings
-    show, changed = module._showwarnmsg, module._filters_mutated
+    show, changed = vars(warnings)["_showwarnmsg"], vars(warnings)["_filters_mutated"]
 
     def show_where_it_belongs(warning: warnings.WarningMessage) -> None:
         frame = _frame_of(warning) if is_ours(warning.filename) else None
@@ -39,13 +39,10 @@ def warnings_relocated() -> Iterator[None]:
             filters.insert(first + 1, _PASS)
         changed()
 
-    module._showwarnmsg, module._filters_mutated = show_where_it_belongs, on_change
+    undo.callback(_without_our_filter)
+    override(undo, warnings, "_showwarnmsg", show_where_it_belongs)
+    override(undo, warnings, "_filters_mutated", on_change)
     on_change()
-    try:
-        yield
-    finally:
-        module._showwarnmsg, module._filters_mutated = show, changed
-        _without_our_filter()
 
 
 def _without_our_filter() -> list[Any]:
@@ -55,13 +52,8 @@ def _without_our_filter() -> list[Any]:
 
 
 def _frame_of(warning: warnings.WarningMessage) -> FrameType | None:
-    frame = sys._getframe()
-    while frame and (frame.f_code.co_filename, frame.f_lineno) != (
-        warning.filename,
-        warning.lineno,
-    ):
-        frame = frame.f_back
-    return frame
+    place, stack = (warning.filename, warning.lineno), traceback.walk_stack(sys._getframe())
+    return next((f for f, line in stack if (f.f_code.co_filename, line) == place), None)
 
 
 def _warn_again(warning: warnings.WarningMessage, frame: FrameType | None) -> None:
@@ -70,10 +62,7 @@ def _warn_again(warning: warnings.WarningMessage, frame: FrameType | None) -> No
     if frame:
         names, file, line = frame.f_globals, frame.f_code.co_filename, frame.f_lineno
     else:
-        names, (file, line) = (
-            sys.__dict__,
-            ("sys", 1) if sys.version_info < (3, 13) else ("<sys>", 0),
-        )
+        names, file, line = sys.__dict__, *_PAST_THE_STACK
     module, registry = names.get("__name__", "<string>"), "__warningregistry__"
     warnings.warn_explicit(
         warning.message, warning.category, file, line, module, names.setdefault(registry, {})

@@ -114,8 +114,8 @@ def keep_spares(results: Iterable[Tensor], first_node: int, memory: Collection[i
             for slot in _slots(node):
                 # `unpack` raises if it was edited already, and then the backward must raise too.
                 with suppress(RuntimeError):
-                    is_plain = slot.unpack_hook is None and slot.data is not None
-                    if is_plain and storage_id(slot.data) in memory:
+                    data = None if slot.unpack_hook else slot.data
+                    if data is not None and storage_id(data) in memory:
                         saved = slot.unpack()
                         unpack = partial(_unedited, version(saved), copy(saved))
                         slot.register_hooks(Tensor.detach, unpack)

@@ -5,7 +5,6 @@ loses the gradients of its closures. So the modes are taken off while it compile
 """
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from ...core.per_thread import PerThread
 from ...core.torch_private import tree_flatten
 from .. import torch_private
 from ..patches import Patch
@@ -33,12 +33,12 @@ class _OwnCall:
     modes: list[Any] = field(default_factory=list)
 
 
-_thread = threading.local()
+_running: Any = PerThread[_OwnCall]()
 
 
 def running() -> bool:
     """Whether this thread is inside one of PyTorch's own operators."""
-    return getattr(_thread, "call", None) is not None
+    return _running.value is not None
 
 
 @contextmanager
@@ -53,25 +53,17 @@ def as_without_gradwalk(
     `substitute` replaces each input of that graph: operands, closures and parameters alike.
     `only_inputs` is given those inputs, and then the graph does not run.
     """
-    previous, _thread.call = (
-        getattr(_thread, "call", None),
-        _OwnCall(recorded, substitute, only_inputs),
-    )
-    try:
-        with ExitStack() as undo:
-            Patch.OPERATOR_COMPILATION.wrap(undo, lambda set_up: lambda: _compilation(set_up()))
-            yield
-    finally:
-        _thread.call = previous
+    with _running.set_to(_OwnCall(recorded, substitute, only_inputs)), ExitStack() as undo:
+        Patch.OPERATOR_COMPILATION.wrap(undo, lambda set_up: lambda: _compilation(set_up()))
+        yield
 
 
 @contextmanager
 def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
-    if not running():
+    if not (call := _running.value):
         with own as backend:
             yield backend
         return
-    call: _OwnCall = _thread.call
     with (
         torch_private.dispatch_modes_removed() as call.modes,
         torch.compiler.set_stance("default"),
@@ -90,14 +82,14 @@ def _compilation(own: AbstractContextManager[Backend]) -> Iterator[Backend]:
 
 # Dynamo caches what a backend returns, so these read the current call only when they run.
 def _substituting_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
-    return lambda *args: graph.forward(*map(_thread.call.substitute, args))
+    return lambda *args: graph.forward(*map(_running.value.substitute, args))
 
 
 def _dry_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
     count = len(tree_flatten(graph.graph.output_node().args)[0])
 
     def run(*args: Any) -> list[torch.Tensor]:
-        _thread.call.only_inputs(args)
+        _running.value.only_inputs(args)
         return [torch.empty(0)] * count
 
     return run
@@ -109,7 +101,7 @@ def _recorded_backend(graph: GraphModule, _inputs: list[Any]) -> Callable[..., A
             hop_private.replace_module_call(module, partial(_run_at_lines, module))
 
     def run(*args: Any) -> Any:
-        with hop_private.dispatch_modes_added(_thread.call.modes):
+        with hop_private.dispatch_modes_added(_running.value.modes):
             return _run_at_lines(graph, *args)
 
     return run

@@ -5,14 +5,15 @@ alone and each function's code is swapped for a trampoline.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from ...core.taping.handler import is_batching
 from .. import torch_private
+from ..patches import override
 from ..recorder.recorder import Recorder
 from . import hop_private, own_operator
 from .dry_run import DryRunner
@@ -37,35 +38,21 @@ OnCall = Callable[[Callable[..., Any], FunctionType, tuple[Any, ...], dict[str, 
 `stand_in(args, kwargs, fills_zeros=True)`."""
 
 
-@contextmanager
-def stand_in(recorder: Recorder, on_call: OnCall | None) -> Iterator[None]:
-    """Inside, `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` are core's."""
+def stand_in(undo: ExitStack, recorder: Recorder, on_call: OnCall | None) -> None:
+    """Makes `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` core's."""
     handler = _StandIn(recorder, on_call)
     hop_private.refresh_dynamo_caches()
-    with ExitStack() as stack:
-        stack.callback(hop_private.refresh_dynamo_caches)
-        for operator in hop_private.control_flow_operators():
-            stack.enter_context(_redirected(operator, handler))
-        yield
-
-
-@contextmanager
-def _redirected(operator: FunctionType, handler: "_StandIn") -> Iterator[None]:
-    namespace = operator.__globals__
-    with ExitStack() as undo:
-        if outer := namespace.get("_gradwalk_stand_in"):
-            undo.callback(namespace.update, _gradwalk_stand_in=outer)
-        else:
+    undo.callback(hop_private.refresh_dynamo_caches)
+    for operator in hop_private.control_flow_operators():
+        namespace = operator.__globals__
+        if "_gradwalk_original" not in namespace:  # A forked worker inherits the trampolines.
             original = FunctionType(operator.__code__, namespace)
             _copy_code(operator, original)
-            namespace["_gradwalk_original"] = vars(operator)["__wrapped__"] = original
-            undo.callback(namespace.pop, "_gradwalk_original")
-            undo.callback(namespace.pop, "_gradwalk_stand_in")
-            undo.callback(vars(operator).pop, "__wrapped__")
+            override(undo, namespace, "_gradwalk_original", original)
+            override(undo, operator, "__wrapped__", original)
             undo.callback(_copy_code, original, operator)
             _copy_code(_trampoline(original), operator)
-        namespace["_gradwalk_stand_in"] = handler
-        yield
+        override(undo, namespace, "_gradwalk_stand_in", handler)
 
 
 def _trampoline(original: FunctionType) -> FunctionType:

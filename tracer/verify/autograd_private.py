@@ -2,8 +2,7 @@
 
 # pyright: reportAttributeAccessIssue=false
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,21 +21,6 @@ def made_since(tensor: torch.Tensor, node_number: int) -> bool:
 def at_end_of_pass(callback: Callable[[], None]) -> None:
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
-
-
-@contextmanager
-def saved_tensors_hooks_removed() -> Iterator[None]:
-    """A checkpoint counts the tensors that are saved beneath it."""
-    autograd: Any = torch._C._autograd
-    removed = []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
-        removed.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for hooks in reversed(removed):
-            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def transforms_suspended() -> Any:

@@ -54,7 +54,7 @@ class Examination:
             return self._compare_forward()
         except RefusalError as error:
             _require_a_working_operator()
-            return Opening(operator_results.refusal(self._call.name, error.cause, "forward"))
+            return Opening(operator_results.refusal(self._call.name, str(error), "forward"))
 
     def compare_backward(
         self, stage: int, cotangents: dict[int, Tensor], reached: Collection[int], again: bool
@@ -68,7 +68,7 @@ class Examination:
                 return self._compare_backward(self._orders[stage], cotangents, reached, again)
         except RefusalError as error:
             _require_a_working_operator()
-            return operator_results.refusal(self._call.name, error.cause, "backward")
+            return operator_results.refusal(self._call.name, str(error), "backward")
 
     def rehearse_backward(self) -> None:
         """Raises now if this host could not differentiate the call later."""

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from typing import Any, Generic, NamedTuple, NoReturn
+from typing import Any, Generic, NoReturn
 
 import torch
 
@@ -86,7 +86,7 @@ class Fork(Generic[Examined]):
             self._wait(may_idle)
             self._is_busy = False
             with self._socket.makefile("rb") as stream:
-                return pickle.load(stream).result()
+                return _raise_if_error(pickle.load(stream))
         except _RaisedInForkError as error:
             problem = f"in a copy of the process that may not write or connect, it raised: {error}"
             raise NoSafeWayError(problem) from None
@@ -133,31 +133,27 @@ def in_a_further_fork(run: Callable[[], Answer]) -> Answer:
     with open(reading, "rb") as stream:
         answer = stream.read()
     os.waitpid(child, 0)
-    return pickle.loads(answer).result()
+    return _raise_if_error(pickle.loads(answer))
 
 
 class _RaisedInForkError(Exception):
     """The script's code raised, perhaps only because the fork is confined."""
 
 
-class _AnswerOrError(NamedTuple):
-    answer: Any
-    error: Exception | None = None
-
-    def result(self) -> Any:
-        if self.error:
-            raise self.error
-        return self.answer
+def _raise_if_error(answer: Any) -> Any:
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
 def _pickled_answer(run: Callable[[], Any]) -> bytes:
     try:
-        return pickle.dumps(_AnswerOrError(run()))
+        return pickle.dumps(run())
     except UnverifiableError as error:
-        return pickle.dumps(_AnswerOrError(None, error))
+        return pickle.dumps(error)
     except BaseException as error:
         # The error itself may not pickle.
-        return pickle.dumps(_AnswerOrError(None, _RaisedInForkError(evidence.cause(error))))
+        return pickle.dumps(_RaisedInForkError(evidence.cause(error)))
 
 
 def _serve(host: Host[Any], connection: socket.socket, prepare: Callable[[], None]) -> NoReturn:

@@ -3,14 +3,14 @@
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.taping.pytrees import parameter_names
+from ...core.taping.pytrees import parameter_names, requires_grad
 from .. import torch_private
 from ..standin.containers import map_tensors, tensors_in
 from ..store.run import Observation
@@ -84,7 +84,7 @@ def _verify(call: "_FunctionAtPoint") -> Result:
     if stairs := [check.index for check in checks if check.judgement == "flat"]:
         # A cast to 16 bits makes stairs of any forward. It may refuse to run without its casts.
         with suppress(Exception):
-            smooth = call.without_rounding().check(stairs)
+            smooth = replace(call, exact=False, rounds=False).check(stairs)
             checks = [c for c in smooth if c.judgement == "wrong" and not c.is_identity] or checks
     name = call.cls.__name__
     checks.sort(key=lambda check: check.is_identity)
@@ -137,35 +137,28 @@ class _Guard(torch_private.QuietDispatchMode):
         return func(*args, **kwargs)
 
 
+@dataclass
 class _FunctionAtPoint:
     """A Function at one point. Every run starts from the same state, so it draws the same."""
 
-    def __init__(
-        self, cls: Any, args: tuple[Any, ...], runner: Runner, exact: bool = False
-    ) -> None:
-        """`exact`: the script itself computes in float64."""
-        self.cls = cls
-        self._exact = exact
-        self._rounds = True
-        self.differentiable = [
-            i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
-        ]
-        self._args = args
-        self._runner = runner
+    cls: Any
+    args: tuple[Any, ...]
+    runner: Runner
+    exact: bool = False
+    """Whether the script itself computes in float64."""
+    rounds: bool = True
+
+    def __post_init__(self) -> None:
+        self.differentiable = [i for i, arg in enumerate(self.args) if requires_grad(arg)]
         self._generator = torch.Generator().manual_seed(SEED)
         self._outputs: list[Tensor] = []
         self._cotangents: dict[int, Tensor] = {}
 
     def nearby(self) -> "_FunctionAtPoint":
-        args = list(self._args)
+        args = list(self.args)
         for i in self.differentiable:
             args[i] = nudged(args[i].detach(), self._generator).requires_grad_()
-        return _FunctionAtPoint(self.cls, tuple(args), self._runner, self._exact)
-
-    def without_rounding(self) -> "_FunctionAtPoint":
-        call = _FunctionAtPoint(self.cls, self._args, self._runner)
-        call._rounds = False
-        return call
+        return replace(self, args=tuple(args))
 
     def check(self, indices: list[int]) -> list[_Check]:
         self._outputs = self._run({})[0]
@@ -179,7 +172,7 @@ class _FunctionAtPoint:
         if self._change({}) != 0:
             raise UnverifiableError("its forward gives other results each time that it runs")
         claims = self._run({}, self._cotangents)[1]
-        checks = [self._check(i, claims[i]) for i in indices if self._args[i].numel()]
+        checks = [self._check(i, claims[i]) for i in indices if self.args[i].numel()]
         if any(check.judgement != "agrees" for check in checks):
             outputs, again = self._run({}, self._cotangents)
             if not all(map(_same, [*self._outputs, *claims.values()], [*outputs, *again.values()])):
@@ -187,12 +180,12 @@ class _FunctionAtPoint:
         return checks
 
     def _check(self, index: int, claim: Tensor | None) -> _Check:
-        point = self._args[index].detach()
+        point = self.args[index].detach()
         size = sum(float(self._weighted(s, self._outputs[s]).norm()) for s in self._cotangents)
         slopes = Slopes(lambda x: self._change({index: x}), point, size, self._generator)
         claimed = torch.zeros_like(point) if claim is None else claim
         judgement, step = slopes.judge(claimed)
-        if judgement == "agrees" and self._exact:
+        if judgement == "agrees" and self.exact:
             closer = slopes.judge(claimed, FLOAT64_TOLERANCE)
             judgement, step = closer if closer[0] == "wrong" else (judgement, step)
         check = _Check(index, self._name(index), judgement)
@@ -205,8 +198,8 @@ class _FunctionAtPoint:
     def _returns(self, index: int, slot: int) -> bool:
         """Whether an output is this argument, also far from here. A ReLU may be so just here,
         and so may a product whose gain starts at 1."""
-        point = self._args[index].detach()
-        others = {i: nudged(self._args[i].detach(), self._generator) for i in self.differentiable}
+        point = self.args[index].detach()
+        others = {i: nudged(self.args[i].detach(), self._generator) for i in self.differentiable}
         for x in (point, -point, 1000 * point + 1000, -1000 * point - 1000):
             output = self._run(others | {index: x})[0][slot]
             if output.shape != x.shape or not torch.allclose(output.to(x.dtype), x, 0, 0, True):
@@ -289,10 +282,10 @@ class _FunctionAtPoint:
         self, replaced: dict[int, Tensor], cotangents: dict[int, Tensor] | None = None
     ) -> Evaluation:
         def run() -> Evaluation:
-            given = [replaced.get(i, arg) for i, arg in enumerate(self._args)]
+            given = [replaced.get(i, arg) for i, arg in enumerate(self.args)]
             args: list[Any] = map_tensors(_copy, given)
             leaves = {i: args[i].requires_grad_() for i in self.differentiable}
-            with torch.enable_grad(), _Guard(self._rounds):
+            with torch.enable_grad(), _Guard(self.rounds):
                 # A Function may write to an argument, which autograd forbids for a leaf.
                 args = [leaves[i].clone() if i in leaves else arg for i, arg in enumerate(args)]
                 outputs = tensors_in(self.cls.apply(*args))
@@ -302,7 +295,7 @@ class _FunctionAtPoint:
                     torch.autograd.backward([outputs[slot] for slot in cotangents], seeds)
                 return kept, {i: leaf.grad for i, leaf in leaves.items()}
 
-        return self._runner(run)
+        return self.runner(run)
 
 
 def _copy(tensor: Tensor) -> Tensor:

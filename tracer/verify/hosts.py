@@ -1,7 +1,7 @@
 """Runs the script's code again in this process: a fork, or, if the user insists, the live one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,7 +9,7 @@ import torch
 
 from ...core.observer import observing
 from ...core.taping.handler import handling
-from ...core.torch_private import without_torch_function
+from ...core.torch_private import remove_saved_tensors_hooks, without_torch_function
 from .. import torch_private
 from ..recorder.recorder import Recorder
 from . import autograd_private, evidence
@@ -44,14 +44,12 @@ class Host(Generic[Examined]):
 
     def answer(self, question: Callable[[Examined], Answer]) -> Answer:
         with (
+            ExitStack() as undo,
             autograd_private.with_torch_function(),  # It is part of what the script computes.
             observing(None),
             handling(None),
-            autograd_private.saved_tensors_hooks_removed(),
             torch.autograd.set_detect_anomaly(False),
         ):
-            states = AllRandomStates(self.devices)
-            try:
-                return question(self.subject)
-            finally:
-                states.restore()
+            remove_saved_tensors_hooks(undo)  # A checkpoint counts what is saved beneath it.
+            undo.callback(AllRandomStates(self.devices).restore)
+            return question(self.subject)

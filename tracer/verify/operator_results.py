@@ -55,9 +55,8 @@ def mismatch(
     )
 
 
-def refusal(operator: str, error: BaseException, phase: Phase) -> Result:
+def refusal(operator: str, cause: str, phase: Phase) -> Result:
     what = "this call" if phase == "forward" else "to differentiate this call"
-    cause = evidence.cause(error)
     remedy = next((remedy for clue, remedy in _REFUSAL_REMEDIES.items() if clue in cause), "")
     return Result(
         "torch_refusal",

@@ -10,32 +10,26 @@ import re
 import sys
 import threading
 import time
-import warnings
 from contextlib import ExitStack
-from typing import Any
 
+from ..patches import silenced
 from .result import NoSafeWayError
 
 _PATIENCE_SECONDS = 0.25
 _ATTEMPTS = 8
-# From 3.12 on, Python warns of a fork beside threads, and the warning would land on the script.
-_NO_WARNING = ("ignore", None, DeprecationWarning, re.compile(re.escape(__name__)), 0)
 
 
 def fork_while_they_rest() -> int:
     others = [t.native_id for t in threading.enumerate() if t is not threading.current_thread()]
-    filters: Any = warnings.filters
     with ExitStack() as undo:
         if others:
             undo.callback(sys.setswitchinterval, usual := sys.getswitchinterval())
             sys.setswitchinterval(2 * _PATIENCE_SECONDS)
             if not any(_come_to_rest(others, usual) for _ in range(_ATTEMPTS)):
                 raise NoSafeWayError("another thread keeps computing in native code")
-        filters.insert(0, _NO_WARNING)
-        try:
+        # From 3.12 on, Python warns of a fork beside threads, which would land on the script.
+        with silenced(re.escape(__name__)):
             return os.fork()
-        finally:
-            filters[:] = [entry for entry in filters if entry is not _NO_WARNING]
 
 
 def _come_to_rest(threads: list[int | None], usual_interval: float) -> bool:

@@ -27,7 +27,7 @@ class RandomState:
 
 
 class AllRandomStates(RandomState):
-    """Python's and NumPy's too."""
+    """Python's and NumPy's too. Only a host asks: it imports `numpy.random`, which seeds it."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         super().__init__(devices)

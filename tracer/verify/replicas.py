@@ -11,17 +11,14 @@ from torch import Tensor
 from ...core.torch_private import tree_flatten
 from ..standin import own_operator
 from ..standin.containers import map_tensors, tensors_in
+from . import evidence
 from .random_state import AllRandomStates, RandomState
 from .result import UnverifiableError
 from .twins import OnTwins, Twins
 
 
 class RefusalError(Exception):
-    """PyTorch's own operator raised."""
-
-    def __init__(self, cause: Exception) -> None:
-        super().__init__()
-        self.cause = cause
+    """PyTorch's own operator raised. The message is the cause that it gave."""
 
 
 class ScriptCall(NamedTuple):
@@ -138,7 +135,7 @@ def refusing(run: Callable[[], Any]) -> Any:
     except Exception as error:
         if _was_denied(error):
             raise
-        raise RefusalError(error) from None
+        raise RefusalError(evidence.cause(error)) from None
 
 
 def _was_denied(error: BaseException | None) -> bool:

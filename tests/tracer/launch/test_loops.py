@@ -24,8 +24,8 @@ class Listener:
     def __init__(self):
         self.open, self.loops, self.names, self.seen, self.wanted = [], [], [], [], []
 
-    def enter_loop(self, kind, site):
-        loop = SimpleNamespace(kind=kind, site=site, trips=0, inside=False, error=None)
+    def enter_loop(self, kind, site, trips):
+        loop = SimpleNamespace(kind=kind, site=site, trips=trips, inside=False, error=None)
         self.loops.append(loop)
         self.open.append(loop)
         return loop

@@ -1,4 +1,4 @@
-"""Reads `states[layer] = …` or `states.append(…)` as a way to what was stored."""
+"""Reads `self.x = …`, `states[layer] = …` or `states.append(…)` as a way to what was stored."""
 
 import ast
 from typing import Any, NamedTuple
@@ -13,9 +13,14 @@ class Element(NamedTuple):
     """The one in which the path begins, then those of its keys."""
     path: tuple[Step, ...]
 
+    @property
+    def probe(self) -> str:
+        """The function of `runtime` that reports it."""
+        return "assigned_attribute" if all(isinstance(s, str) for s in self.path) else "stored"
+
 
 def element_of(node: ast.AST) -> Element | None:
-    """For a target that has a subscript, or a call of `append`. Its keys must be simple."""
+    """For a target, or a call of `append`. Its keys must be simple."""
     match node:
         case ast.Call(ast.Attribute(container, "append"), [_], []):
             node = ast.Subscript(container, ast.Constant(-1), ast.Load())
@@ -26,7 +31,7 @@ def element_of(node: ast.AST) -> Element | None:
             return None
         path.insert(0, step)
         part = part.value
-    if not isinstance(part, ast.Name) or all(isinstance(step, str) for step in path):
+    if not isinstance(part, ast.Name):
         return None
     return Element(ast.unparse(node), (part.id, *keys), tuple(path))
 

@@ -17,12 +17,12 @@ import ast
 import pickle
 import re
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
+from ...patches import silenced
 from . import syntax
 from .syntax import (
     PROBES,
@@ -65,18 +65,9 @@ def compile_with_probes(source: bytes, filename: str) -> CodeType:
         raise NoProbes("uses too new a syntax", plain) from error
 
 
-@contextmanager
-def warned_already(filename: str) -> Iterator[None]:
-    """Silences the compiler's warnings about one file. `catch_warnings` would silence the other
-    threads too, and make Python forget which warnings it has shown."""
-    module = re.compile(re.escape(filename.removesuffix(".py")) + r"(\.py)?\Z")
-    filters: Any = warnings.filters
-    filters.insert(0, silence := ("ignore", None, Warning, module, 0))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(silence)
+def warned_already(filename: str) -> AbstractContextManager[None]:
+    """Silences the compiler's warnings about one file."""
+    return silenced(re.escape(filename.removesuffix(".py")) + r"(\.py)?\Z")
 
 
 def _copy(node: NodeT) -> NodeT:
@@ -106,7 +97,7 @@ class _Instrumenter(ast.NodeTransformer):
         self._in_loop = False
         """Whether a loop statement of this function is open."""
         self._clauses = 0
-        """How many `for` clauses of comprehensions are."""
+        """How many `for` clauses of comprehensions are open."""
         self._probing = True
         self._asynchronous = False
 
@@ -123,8 +114,7 @@ class _Instrumenter(ast.NodeTransformer):
         node.body[head:] = [*hoister.declarations, placed(choice, first)]
         return node
 
-    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.stmt:
-        return self.visit_FunctionDef(node)
+    visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         with self._inside("<lambda>"):
@@ -145,14 +135,17 @@ class _Instrumenter(ast.NodeTransformer):
             return super().visit(node)
         return node if isinstance(node, ast.expr) else self.generic_visit(node)
 
-    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        return self._assignment(node, node.targets)
+    def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> list[ast.stmt]:
+        if node.value is None:
+            return [node]
+        literal = isinstance(node.value, ast.Constant | ast.JoinedStr | ast.Lambda)
+        node.value = self.visit(node.value)
+        if literal and not isinstance(node, ast.AugAssign):
+            return [node]
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        return [node, *_statements(targets, node)]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        return self._assignment(node, [node.target])
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
-        return self._assignment(node, [node.target])
+    visit_AugAssign = visit_AnnAssign = visit_Assign
 
     def visit_Expr(self, node: ast.Expr) -> list[ast.stmt]:
         appended = _statements([node.value], node) if isinstance(node.value, ast.Call) else []
@@ -199,8 +192,7 @@ class _Instrumenter(ast.NodeTransformer):
             block[:0] = self._resumption(node, block[0])
         return node
 
-    def visit_TryStar(self, node: ast.TryStar) -> ast.stmt:
-        return self.visit_Try(node)
+    visit_TryStar = visit_Try
 
     def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> ast.expr:
         self.generic_visit(node)
@@ -210,8 +202,7 @@ class _Instrumenter(ast.NodeTransformer):
         node.value = placed(_across(probe, node.value or constant(None)), node)
         return placed(_across("resumed", node), node)
 
-    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
-        return self.visit_Yield(node)
+    visit_YieldFrom = visit_Yield
 
     def visit_ListComp(self, node: Comprehension) -> ast.expr:
         """`[e for x in xs]` is `[e for I in (xs,) for L in G.once(place) for x in <I, watched>]`.
@@ -243,14 +234,7 @@ class _Instrumenter(ast.NodeTransformer):
         node.generators = [placed(clause, node) for clause in clauses]
         return node
 
-    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
-        return self.visit_ListComp(node)
-
-    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
-        return self.visit_ListComp(node)
-
-    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
-        return self.visit_ListComp(node)
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
     def _clause(
         self, clause: ast.comprehension, place: ast.expr, blamed: ast.AST
@@ -274,17 +258,6 @@ class _Instrumenter(ast.NodeTransformer):
         self._in_loop = outer
         kind = constant("for" if isinstance(node, ast.For) else "while")
         return placed(ast.With([ast.withitem(call(PROBES, "Loop", kind, place))], [node]), node)
-
-    def _assignment(
-        self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, targets: list[ast.expr]
-    ) -> list[ast.stmt]:
-        if node.value is None:
-            return [node]
-        literal = isinstance(node.value, ast.Constant | ast.JoinedStr | ast.Lambda)
-        node.value = self.visit(node.value)
-        if literal and not isinstance(node, ast.AugAssign):
-            return [node]
-        return [node, *_statements(targets, node)]
 
     def _resumption(self, handling: ast.stmt, at: ast.stmt) -> list[ast.stmt]:
         """`throw` and `close` come back into a generator where they are handled, not at a yield."""
@@ -317,7 +290,9 @@ class _Instrumenter(ast.NodeTransformer):
         self._function, self._in_loop, self._probing, self._asynchronous = outer
 
 
-def _statements(targets: list[ast.expr], at: ast.AST, probe: str = "assigned") -> list[ast.stmt]:
+def _statements(
+    targets: Sequence[ast.expr], at: ast.AST, probe: str = "assigned"
+) -> list[ast.stmt]:
     return [placed(_as_statement(report), at) for report in reports(targets, probe)]
 
 

@@ -12,7 +12,6 @@ from .elements import Element, element_of
 from .runtime import Place
 
 Point = tuple[int, int]
-Path = tuple[str, ...] | Element
 _Target = ast.Name | ast.Attribute | ast.Subscript
 
 
@@ -44,7 +43,7 @@ class Outline(NamedTuple):
     """The loops of a file, and its assignment targets and calls of `append` by where they end."""
 
     loops: list[Shape]
-    targets: dict[Point, Path]
+    targets: dict[Point, Element]
     listings: set[int]
     """The lines that call `locals()` or the like."""
 
@@ -55,7 +54,7 @@ class Plan:
 
     advances: dict[int, Shape] = field(default_factory=dict)
     begins: dict[int, set[Shape]] = field(default_factory=lambda: defaultdict(set))
-    names: dict[int, list[Path]] = field(default_factory=dict)
+    names: dict[int, list[Element]] = field(default_factory=dict)
     """What to report once the instruction, or its line, has run."""
     fine_lines: set[int] = field(default_factory=set)
     """The lines that must be followed one instruction at a time."""
@@ -84,9 +83,7 @@ def outline_of(source: str) -> Outline:
         elif isinstance(node, ast.Call) and syntax.lists_variables(node):
             listings.add(node.lineno)
         elif isinstance(node, _Target) and isinstance(node.ctx, ast.Store):
-            name = syntax.dotted(node)
-            if ".".join(name) not in syntax.UNNAMED:
-                targets[_span(node).end] = name or element_of(node)
+            targets[_span(node).end] = element_of(node)
     return Outline(loops, targets, listings)
 
 
@@ -98,12 +95,12 @@ def plan_of(code: CodeType, outline: Outline) -> Plan:
     loops = [loop for loop in outline.loops if loop.trigger.start[0] in own_lines]
     _plan_fors(plan, located, [loop for loop in loops if loop.kind == "for"])
     _plan_whiles(plan, located, [loop for loop in loops if loop.kind == "while"])
-    stored: dict[int, list[Path]] = defaultdict(list)
+    stored: dict[int, list[Element]] = defaultdict(list)
     for instruction, span in located:
         stores = instruction.opname.startswith(("STORE_", "POP_TOP"))
-        if stores and (path := outline.targets.get(span.end)):
-            stored[span.start[0]].append(path)
-            plan.names[instruction.offset] = [path]
+        if stores and (target := outline.targets.get(span.end)):
+            stored[span.start[0]].append(target)
+            plan.names[instruction.offset] = [target]
         if instruction.opname == "YIELD_VALUE":
             # Python 3.13 has already moved on to the next instruction when it reports a yield.
             plan.yields.update((instruction.offset, instruction.offset + 2))

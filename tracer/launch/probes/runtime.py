@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from importlib import import_module
 from itertools import compress, repeat
 from operator import not_
+from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, NoneType
 from typing import Any, NamedTuple, Self
 
@@ -33,12 +34,14 @@ class _Listener(NamedTuple):
     python: Any
     site_of: Callable[[Place], Site]
     following: Any
-    """That module, once there can be tensors to name."""
+    """That module, which imports torch."""
 
 
 _listener: _Listener | None = None
-_names: _Listener | None = None
-"""The listener, if it wants names as well as loops."""
+_counting_thread: int | None = None
+"""The thread whose loops count their own trips until there is a listener."""
+_counting: list["Loop"] = []
+"""Those of its loops that are running, outermost first."""
 _open: dict[int, list["Loop"]] = {}
 """The loop statements that each frame is in, outermost first, by the frame's id. A variable would
 show in `locals()`."""
@@ -49,48 +52,56 @@ def _always() -> bool:
 
 
 @contextmanager
-def listening(python: Any, owns: Callable[[str], str | None], names: bool = True) -> Iterator[None]:
-    """Sends the probes' reports to `python`, a recorder's side for loops and names.
+def counting() -> Iterator[None]:
+    """For the time before the script imports torch, which it may do in the middle of a loop."""
+    global _counting_thread
+    # A function that is called now may be the one that imports it, so none is resting.
+    _counting_thread, Probes.resting = get_ident(), bool
+    try:
+        yield
+    finally:
+        _rest()
 
-    Without `names` it gets only the loops, and torch is not imported.
-    """
+
+@contextmanager
+def listening(python: Any, owns: Callable[[str], str | None]) -> Iterator[None]:
+    """Sends the probes' reports to `python`, a recorder's side for loops and names."""
+    global _listener
 
     @lru_cache(maxsize=4096)
     def site_of(place: Place) -> Site:
         return Site(owns(place[0]) or place[0], *place[1:])
 
-    following = import_module(".following", __package__) if names else None
-    _listen(_Listener(python, site_of, following))
+    _listener = _Listener(python, site_of, import_module(".following", __package__))
+    Probes.resting = sys.modules["torch"].compiler.is_dynamo_compiling
     try:
+        while _counting:
+            _counting.pop(0).start()
         yield
     finally:
-        _listen(None)
+        _rest()
 
 
 def is_listening() -> bool:
-    return _listener is not None
+    return Probes.resting is not _always
 
 
-def _listen(listener: _Listener | None) -> None:
-    global _listener, _names
-    _listener, _names = listener, listener if listener and listener.following else None
-    if _names:
-        Probes.resting = sys.modules["torch"].compiler.is_dynamo_compiling
-    else:
-        # A function that is called before torch is imported may be the one that imports it.
-        Probes.resting = bool if listener else _always
+def _rest() -> None:
+    global _listener, _counting_thread
+    _listener, _counting_thread, Probes.resting = None, None, _always
 
 
-_NEW, _RUNNING, _SUSPENDED, _LEFT = range(4)
+_NEW, _RUNNING, _SUSPENDED, _COUNTING, _COUNTING_SUSPENDED, _LEFT = range(6)
 
 
 class Loop:
     """One execution of a loop. It starts at the first `advance`, once its iterable is made."""
 
-    __slots__ = ("_frame", "_kind", "_place", "_python", "_state", "_token")
+    __slots__ = ("_frame", "_iterating", "_kind", "_place", "_python", "_state", "_token", "_trips")
 
     def __init__(self, kind: str, place: Place) -> None:
         self._kind, self._place, self._state = kind, place, _NEW
+        self._trips, self._iterating = 0, False
 
     def __enter__(self) -> Self:
         self._frame = id(sys._getframe(1))
@@ -114,18 +125,33 @@ class Loop:
                 return partial(compress, iterable, map(not_, begins))
         return partial(map, self.begin, iter(self.advance, 0), iterable)
 
+    def start(self) -> None:
+        """Tells the listener of the loop and of its trips so far. With none yet, it counts on."""
+        is_counted = get_ident() == _counting_thread
+        if listener := _listener:
+            self._python, done = listener.python, self._trips - self._iterating
+            self._token = self._python.enter_loop(self._kind, listener.site_of(self._place), done)
+            self._state = _RUNNING
+            if self._iterating:
+                self.begin()
+        elif is_counted:
+            self._state = _COUNTING
+            _counting.append(self)
+
     def advance(self) -> None:
         """Comes before each `next` of a `for`, and each test of a `while`."""
         if self._state == _RUNNING:
             self._python.end_iteration(self._token)
-        elif self._state == _NEW and _listener:
-            self._python = _listener.python
-            self._token = self._python.enter_loop(self._kind, _listener.site_of(self._place))
-            self._state = _RUNNING
+        elif self._state == _NEW:
+            self.start()
+        else:
+            self._iterating = False
 
     def begin(self, _advanced: None = None, item: Any = None) -> Any:
         if self._state == _RUNNING:
             self._python.begin_iteration(self._token)
+        elif self._state != _NEW:
+            self._trips, self._iterating = self._trips + 1, True
         return item
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -134,17 +160,24 @@ class Loop:
             self._python.leave_loop(
                 self._token, None if isinstance(error, GeneratorExit) else error
             )
+        elif self._state == _COUNTING:
+            self.suspend()
         self._state = _LEFT
 
     def suspend(self) -> None:
         if self._state == _RUNNING:
             self._python.suspend(self._token)
             self._state = _SUSPENDED
+        elif self._state == _COUNTING:
+            self._state = _COUNTING_SUSPENDED
+            _counting.remove(self)
 
     def resume(self) -> None:
         if self._state == _SUSPENDED:
             self._python.resume(self._token)
             self._state = _RUNNING
+        elif self._state == _COUNTING_SUSPENDED:
+            self.start()
 
 
 def innermost() -> Loop:
@@ -223,20 +256,20 @@ def _delegating(inner: Any, loops: tuple[Loop, ...]) -> Generator[Any, Any, Any]
 
 
 def assigned(name: str, value: Any) -> Any:
-    if _names and type(value) not in PLAIN:
-        _names.python.assigned(name, value)
+    if _listener and type(value) not in PLAIN:
+        _listener.python.assigned(name, value)
     return value
 
 
 def passed(parameter: str, value: Any) -> None:
-    if _names:
-        _names.python.passed(parameter, value)
+    if _listener:
+        _listener.python.passed(parameter, value)
 
 
-def assigned_attribute(name: str, value: Any, path: tuple[str, ...]) -> None:
-    """Reports `self.x`, found without running a property or `__getattr__` of the user's."""
-    if listener := _names:
-        value, _ = listener.following.follow(path, (value,))
+def assigned_attribute(name: str, _root: str, path: tuple[Step, ...], owner: Any) -> None:
+    """Reports an `Element` with no keys, such as `self.x`."""
+    if listener := _listener:
+        value, _ = listener.following.follow(path, (owner,))
         # A submodule, like a parameter or a buffer, goes by its name in `state_dict`.
         if not listener.following.is_module(value):
             assigned(name, value)
@@ -244,7 +277,7 @@ def assigned_attribute(name: str, value: Any, path: tuple[str, ...]) -> None:
 
 def stored(text: str, root: str, path: tuple[Step, ...], *variables: Any) -> None:
     """Reports an `Element`, given the values of its variables."""
-    if (listener := _names) and listener.python.scope_has_steps():
+    if (listener := _listener) and listener.python.scope_has_steps():
         value, way = listener.following.follow(path, variables)
         if type(value) not in PLAIN:
             listener.python.stored(text, root + way, value)
@@ -282,4 +315,4 @@ setattr(builtins, PROBES, Probes)
 builtins.__build_class__.__module__ = None  # pyright: ignore[reportFunctionMemberAccess]
 atexit.register(_outlive_the_builtins)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _listen(None))
+    os.register_at_fork(after_in_child=_rest)

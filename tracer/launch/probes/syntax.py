@@ -92,12 +92,9 @@ def reports(targets: Iterable[ast.expr], probe: str = "assigned") -> list[ast.ex
                 plain = ast.Compare(kind, [ast.In()], [member(PROBES, "PLAIN")])
                 report = call(PROBES, probe, constant(name), load(name))
                 found.append(ast.BoolOp(ast.Or(), [plain, report]))
-            case ast.Attribute() as target if path := dotted(target):
-                arguments = constant(".".join(path)), load(path[0]), constant(path[1:])
-                found.append(call(PROBES, "assigned_attribute", *arguments))
-            case target if element := element_of(target):
+            case target if (element := element_of(target)) and element.path:
                 fixed = map(constant, (element.text, element.variables[0], element.path))
-                found.append(call(PROBES, "stored", *fixed, *map(load, element.variables)))
+                found.append(call(PROBES, element.probe, *fixed, *map(load, element.variables)))
     return found
 
 
@@ -142,15 +139,7 @@ def awaits(node: ast.AST) -> bool:
 
 def lists_variables(node: ast.AST) -> bool:
     """Whether it is a call of `locals()`, `vars()` or `dir()`."""
-    if not isinstance(node, ast.Call) or node.args:
-        return False
-    return dotted(node.func)[-1:] in [("locals",), ("vars",), ("dir",)]
-
-
-def dotted(node: ast.expr) -> tuple[str, ...]:
-    """`("self", "x")` for `self.x`, and empty for anything but a dotted name."""
-    names = []
-    while isinstance(node, ast.Attribute):
-        names.append(node.attr)
-        node = node.value
-    return (node.id, *reversed(names)) if isinstance(node, ast.Name) else ()
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), []):
+            return name in ("locals", "vars", "dir")
+    return False

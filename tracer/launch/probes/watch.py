@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +11,7 @@ from typing import Any
 
 from . import runtime
 from .elements import Element
-from .plan import Path, Plan, Shape, outline_of, plan_of
+from .plan import Plan, Shape, outline_of, plan_of
 from .syntax import UNNAMED, has_probes
 
 PAUSED = "a debugger or coverage tool was paused while the block was recorded"
@@ -119,7 +119,7 @@ class _Follower:
     def __init__(self, watcher: _Watcher, plan: Plan) -> None:
         self.watcher, self._plan = watcher, plan
         self._open: list[_Open] = []
-        self._names: Sequence[Path] = ()
+        self._names: Sequence[Element] = ()
         self._error: BaseException | None = None
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> "_Follower | None":
@@ -196,20 +196,13 @@ def _has_left(entry: _Open, line: int | None, advancing: Shape | None, beginning
     return exhausted and shape.kind == "for"
 
 
-def _report(frame: FrameType, paths: Sequence[Path]) -> None:
+def _report(frame: FrameType, targets: Sequence[Element]) -> None:
     # Reading `f_locals` also refreshes its copy, which lets go of what the last line deleted.
-    variables = frame.f_locals
-    for path in paths:
-        if isinstance(path, Element):
-            values = [_variable(frame, variables, name) for name in path.variables]
-            runtime.stored(path.text, path.variables[0], path.path, *values)
-            continue
-        value = _variable(frame, variables, path[0])
-        if attributes := path[1:]:
-            runtime.assigned_attribute(".".join(path), value, attributes)
-        else:
-            runtime.assigned(path[0], value)
-
-
-def _variable(frame: FrameType, own: Mapping[str, Any], name: str) -> Any:
-    return own[name] if name in own else frame.f_globals.get(name)
+    own = frame.f_locals
+    for target in targets:
+        text, names, path = target
+        values = [own[name] if name in own else frame.f_globals.get(name) for name in names]
+        if path:
+            getattr(runtime, target.probe)(text, names[0], path, *values)
+        elif text not in UNNAMED:
+            runtime.assigned(text, values[0])
