@@ -167,16 +167,20 @@ def has_saving_hooks() -> bool:
 
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
-    tensors = []
+    return [
+        data for slot in saved_slots(node) if isinstance(data := slot.data, torch._C.TensorBase)
+    ]
+
+
+def saved_slots(node: Any) -> list[Any]:
+    slots = []
     for name in saved_attributes(type(node)):
         try:
             saved = getattr(node, name)
-        except RuntimeError:  # Another thread's backward has freed them.
+        except RuntimeError:  # A backward, maybe another thread's, has freed them.
             continue
-        for slot in saved if type(saved) is tuple else (saved,):
-            if isinstance(data := slot.data, torch._C.TensorBase):
-                tensors.append(data)
-    return tensors
+        slots += saved if type(saved) is tuple else (saved,)
+    return slots
 
 
 @cache

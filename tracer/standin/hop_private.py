@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 from ...core.torch_private import storage_id, version, without_torch_function
 from .. import tap_private
 from ..patches import Patch
-from ..torch_private import SAVED_ATTRIBUTES
+from ..torch_private import saved_slots
 
 NodeInput = tuple[Any, int]
 
@@ -111,7 +111,7 @@ def keep_spares(results: Iterable[Tensor], first_node: int, memory: Collection[i
     with without_torch_function():
         edges = edges_behind([(t.grad_fn, 0) for t in results], first_node, through_functions=True)
         for node in {node for node, _ in edges if node and node._sequence_nr() >= first_node}:
-            for slot in _slots(node):
+            for slot in saved_slots(node):
                 # `unpack` raises if it was edited already, and then the backward must raise too.
                 with suppress(RuntimeError):
                     data = None if slot.unpack_hook else slot.data
@@ -119,13 +119,6 @@ def keep_spares(results: Iterable[Tensor], first_node: int, memory: Collection[i
                         saved = slot.unpack()
                         unpack = partial(_unedited, version(saved), copy(saved))
                         slot.register_hooks(Tensor.detach, unpack)
-
-
-def _slots(node: Any) -> Iterator[Any]:
-    for name in SAVED_ATTRIBUTES[type(node)]:
-        with suppress(RuntimeError):  # A backward inside the body has freed them.
-            saved = getattr(node, name)
-            yield from saved if type(saved) is tuple else [saved]
 
 
 def _unedited(saved_version: int, spare: Tensor, tensor: Tensor) -> Tensor:
