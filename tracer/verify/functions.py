@@ -293,13 +293,17 @@ class _FunctionAtPoint:
                 if cotangents:
                     seeds = [seed.clone() for seed in cotangents.values()]
                     torch.autograd.backward([outputs[slot] for slot in cotangents], seeds)
-                return kept, {i: leaf.grad for i, leaf in leaves.items()}
+                return kept, {i: _dense(leaf.grad) for i, leaf in leaves.items()}
 
         return self.runner(run)
 
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.to_dense()
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:

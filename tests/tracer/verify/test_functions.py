@@ -61,6 +61,7 @@ SOUND = {
 }
 WRONG = {
     "a factor": ("x * x", "x * g", RANDOM),
+    "a sparse gradient": ("x * x", "(x * g).to_sparse()", RANDOM),
     "five percent": ("x * x", "2.1 * x * g", RANDOM),
     "no mask": ("x.relu()", "g", RANDOM),
     "no mask, at a kink": ("x.relu()", "g", KINKS),
