@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, ExitStack
 from types import FrameType, TracebackType
 from typing import ClassVar, NamedTuple
 
+from torch import Tensor
+
 from ...core.observer import observing
 from ..store import Run, ScopeKind, Site, Store, Verdict, Within
 from .aten.dispatch import Dispatch
@@ -15,6 +17,7 @@ from .journal.assembly import TableAssembly
 from .journal.printed import Printed
 from .options import Options
 from .state.budget import Budget
+from .state.gate import unoverridden
 from .state.state import State
 from .vault.layouts import layout_of
 from .watchers.control_flow import CoreObserver
@@ -150,6 +153,11 @@ class Recorder:
         iterations = [scope for scope in scopes if scope.kind == ScopeKind.ITERATION and scope.site]
         within = [Within(scope.site.file, scope.site.line, scope.index) for scope in iterations]
         return Here(self._state.stacks.site(sys._getframe(1)), within, self.steps_recorded)
+
+    @unoverridden
+    def names_of(self, tensors: list[Tensor]) -> list[str | None]:
+        texts = {id_: text for text, id_ in self._state.journal.texts.items()}
+        return [texts.get(self._state.ledger.label(tensor).name) for tensor in tensors]
 
     def add_verdict(self, verdict: Verdict) -> None:
         self._run.verdicts.append(verdict)

@@ -35,22 +35,22 @@ def may_reach_others(roots: Iterable[Any], known: Collection[int]) -> bool:
                 return True
             pending += vars(item).values()
         elif issubclass(kind, ModuleType):
-            if not is_library(item.__name__):
+            if not _is_library(item.__name__):
                 return True
         elif kind is FunctionType:
             named = variables(item)
             if any(name in _FIND_BY_NAME for name, _ in named):
                 return True
             pending += (item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item))
-            if not is_library(item.__globals__.get("__name__")):
+            if not _is_library(item.__globals__.get("__name__")):
                 # A name may also be that of a module which the function imports.
                 pending += (
                     each for name, value in named for each in (value, sys.modules.get(name))
                 )
-        elif not (issubclass(kind, type | BuiltinFunctionType) and is_library(item.__module__)):
+        elif not (issubclass(kind, type | BuiltinFunctionType) and _is_library(item.__module__)):
             pending += gc.get_referents(item)
     return False
 
 
-def is_library(module: object) -> bool:
+def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.torch_private import without_autocast
+from ..recorder.recorder import Recorder
 from ..standin import own_operator
 from . import operator_results
 from .comparison import Mismatch, mismatches
@@ -23,7 +24,6 @@ from .replicas import (
     rounding_of,
 )
 from .result import Result, UnverifiableError, unverified
-from .tensor_names import names_of
 
 
 class Opening(NamedTuple):
@@ -43,8 +43,8 @@ class _Order(NamedTuple):
 
 
 class Examination:
-    def __init__(self, call: ScriptCall, outputs: int) -> None:
-        self._call, self._outputs = call, outputs
+    def __init__(self, recorder: Recorder, call: ScriptCall, outputs: int) -> None:
+        self._recorder, self._call, self._outputs = recorder, call, outputs
         self._orders: list[_Order] = []
         self._eps = 0.0
         self._other_draws = False
@@ -99,7 +99,9 @@ class Examination:
             result = operator_results.agreement(call.name, 0)
         if call.name == "associative_scan" and inputs:
             pairs.append(replicate(call, inputs).pair)
-        self._orders.append(_Order(1, pairs, names_of(inputs, call)))
+        named = zip(inputs, self._recorder.names_of(inputs), strict=True)
+        names = [name or call.argument_name(tensor) for tensor, name in named]
+        self._orders.append(_Order(1, pairs, names))
         return Opening(result, [*map(id, inputs)])
 
     def _compare_backward(

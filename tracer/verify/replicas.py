@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.torch_private import tree_flatten
+from ...core.taping.pytrees import argument_names
+from ...core.torch_private import leaf_paths, tree_flatten
 from ..standin import own_operator
 from ..standin.containers import map_tensors, tensors_in
 from . import evidence
@@ -42,6 +43,13 @@ class ScriptCall(NamedTuple):
         """In its generic mode, associative_scan is eager code."""
         mode = self.args[4] if len(self.args) > 4 else self.kwargs.get("combine_mode")
         return not (self.name == "associative_scan" and mode == "generic")
+
+    def argument_name(self, tensor: Tensor) -> str:
+        """What the operator calls it, such as `init[0]`."""
+        names = argument_names(self.theirs, self.args)
+        names += [name + path for name, tree in self.kwargs.items() for path in leaf_paths(tree)]
+        named = zip(names, tree_flatten((self.args, self.kwargs))[0], strict=True)
+        return next((name for name, leaf in named if leaf is tensor), "(a closed-over tensor)")
 
 
 @dataclass

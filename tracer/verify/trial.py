@@ -65,7 +65,7 @@ class Trial:
         if call.compiles:
             # As PyTorch's own operator would. Otherwise each fork would take seconds over it.
             import_module("torch._dynamo")
-        live = Host(Examination(call, outputs), call.random_state.devices)
+        live = Host(Examination(self._recorder, call, outputs), call.random_state.devices)
         try:
             self._host = Fork(live)
             opening = self._host.ask(Examination.compare_forward)

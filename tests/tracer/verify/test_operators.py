@@ -49,6 +49,17 @@ def test_a_mismatch_gives_both_gradients():
     assert "wrong when it runs without gradwalk" in verdict.message
 
 
+def test_a_gradient_goes_by_its_name_in_the_recording_or_else_by_the_operators():
+    (verdict,) = verdicts(
+        """
+        model, gains = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False)), {"low": w * 2}
+        map(lambda r: model(r) * gains["low"] * torch.randn(3), xs * 2).sum().backward()
+        """
+    )
+    shown = {label for label, _ in verdict.details.evidence}
+    assert {"∇0.weight, right", "∇gains['low'], right", "∇xs, right"} <= shown
+
+
 def test_a_refusal_gives_pytorchs_reason_and_its_remedy():
     (verdict,) = record_case("scan_carry_as_output", verify="auto").run.verdicts
     assert verdict.details.evidence[0][1] == "Higher order ops do not support aliasing."
