@@ -72,7 +72,7 @@ class Found:
         return self._elements(self.value, self.name)
 
     def grad(self) -> "Tensor | None":
-        return self._sum_of_parts() if self._gradient else None
+        return self._sum_of_parts().reshape(self.shape) if self._gradient else None
 
     def why(self, element: tuple[int, ...] | None = None) -> "list[ChainLink]":
         from .analysis import why  # Late, so that `record` does not pay for it.
@@ -91,10 +91,10 @@ class Found:
 
     @cached_property
     def _gradient(self) -> query.RecordedGradient | None:
-        recording = self._recording
+        recording, value = self._recording, query.gradient_bearer(self._recording, self.value)
         training = query.training_step_of(recording, self.step)
         pass_ = training.pass_ if training else NONE
-        if pass_ != NONE and (own := query.gradient(recording, self.value, pass_)):
+        if pass_ != NONE and (own := query.gradient(recording, value, pass_)):
             return own
         # A second loss, or a GAN's generator, gets its gradient from a later pass. A leaf that a
         # later forward has read again has that gradient there.
@@ -103,7 +103,7 @@ class Found:
             readers = recording.consumers(self.value)
             later = readers[readers >= training.stop].tolist()
             until = next((s for s in later if not recording.has(s, StepFlag.BACKWARD)), until)
-        for pass_, gradient in query.gradients(recording, self.value).items():
+        for pass_, gradient in query.gradients(recording, value).items():
             scope = recording.scope(pass_)
             # A pass that builds a graph is forward work, and counts only in a run with no other.
             is_forward_work = training and scope.flags & ScopeFlag.CREATE_GRAPH

@@ -8,6 +8,7 @@ import numpy as np
 from ..store import (
     NONE,
     Column,
+    Event,
     OperandFlag,
     Port,
     Role,
@@ -93,6 +94,21 @@ def share(recording: Store, value: int, scope: int, pass_: int) -> RecordedGradi
     ports = shares_by_nodes(recording, [p for v in visits for p in recording.gradients(value, v)])
     parts = tuple(port.value for port in ports)
     return RecordedGradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
+
+
+def gradient_bearer(recording: Store, value: int) -> int:
+    """The value itself, or its base if it is a reshaping that was then written to in place.
+
+    Autograd leads the gradient past such a view. A `Linear` returns one for a batch of sequences.
+    """
+    step = recording.producer(value)
+    if step == NONE or recording.op(step) != "aten.view.default":
+        return value
+    (base,) = operands(recording, step).inputs
+    readers = [s for s in recording.consumers(base).tolist() if recording.op(s) != Event.REFRESH]
+    uses = (use for s in recording.consumers(value).tolist() for use in recording.step(s).inputs)
+    is_written = any(use.value == value and use.flags & OperandFlag.WRITTEN for use in uses)
+    return base if readers == [step] and is_written else value
 
 
 def gradient_at(recording: Store, value: int, step: int) -> RecordedGradient | None:

@@ -116,6 +116,15 @@ def test_a_training_steps_parameter_is_not_the_one_that_its_validation_reads():
     assert torch.equal(found.grad(), net.weight.grad)
 
 
+@pytest.mark.parametrize("shape", [(4, 3), (2, 4, 3)])
+def test_a_result_that_an_activation_overwrites_has_the_gradient_from_before_that(shape):
+    linear, x = nn.Linear(3, 3), torch.randn(shape)
+    with record() as recording:
+        y = linear(x)
+        (y.sum() + y.relu_().square().sum()).backward()
+    assert torch.allclose(recording.find("linear").grad(), 1 + 2 * linear(x).relu())
+
+
 def test_a_scans_slice_is_found_in_its_iteration():
     def body(total, x):
         return total + x, total * x
