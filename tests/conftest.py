@@ -19,7 +19,8 @@ def in_process(monkeypatch):
     """Has `main` run its scripts in the test's own process, which spares an import of torch."""
     from gradwalk.tracer.launch import LaunchError, record_script
     from gradwalk.viz.cli import child, record
-    from gradwalk.viz.cli.console import UsageError, say
+    from gradwalk.viz.cli.console import say
+    from gradwalk.viz.errors import UsageError
 
     def run_script(target, arguments, options, keep, on_notice):
         keep(recording := record_script(target, arguments, options, on_notice))

@@ -1,7 +1,6 @@
 """`gradwalk check`: prints what is wrong with a run."""
 
 import argparse
-import math
 import shlex
 import shutil
 
@@ -11,7 +10,7 @@ from ...tracer.analysis.diagnosis import THRESHOLD, check
 from ...tracer.analysis.wording import WIDTH
 from ..text.report import as_json, report
 from .console import print_json
-from .target import add_target, flags_of, is_saved, open_target, target_of
+from .target import add_target, flags_of, is_saved, number_type, open_target, target_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument(
         "--threshold",
-        type=_threshold,
+        type=number_type("a number above 1", lambda factor: factor > 1),
         default=THRESHOLD,
         metavar="FACTOR",
         help="how much a carry's gradient must change to vanish or explode (default: 1e4)",
@@ -48,13 +47,3 @@ def _opener(args: argparse.Namespace) -> tuple[str, str]:
         return shlex.join(["gradwalk", "view", *target]), ""
     arguments = ["--", *args.script_arguments] if args.script_arguments else []
     return shlex.join(["gradwalk", "view", *target, *flags_of(args)]), shlex.join(arguments)
-
-
-def _threshold(text: str) -> float:
-    try:
-        factor = float(text)
-    except ValueError:
-        factor = math.nan
-    if not factor > 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 1")
-    return factor

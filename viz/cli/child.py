@@ -14,8 +14,8 @@ from typing import Any, Literal
 from ...tracer.recorder.options import Options
 from ...tracer.recording import Recording, load
 from ...tracer.signals import die_of
+from ..errors import UsageError
 from .child_main import RECORDING, REFUSAL, REQUEST
-from .console import UsageError
 from .relay import signals_relayed
 
 # `-c` puts the current folder first, where a file of the user's could shadow one of Python's.

@@ -9,10 +9,6 @@ from typing import Any, TextIO
 from ...tracer.plain import plain
 
 
-class UsageError(Exception):
-    """Bad usage or an unreadable target: the command prints this one line and exits 2."""
-
-
 def say(message: str) -> None:
     """One line of our own, on stderr."""
     say_to(sys.stderr, message)
@@ -33,6 +29,8 @@ def print_json(data: Any) -> None:
 def _strict(data: Any) -> Any:
     if isinstance(data, float):
         return data if math.isfinite(data) else str(float(data))
+    if isinstance(data, complex):
+        return str(data)
     if isinstance(data, dict):
         return {key: _strict(item) for key, item in data.items()}
     if isinstance(data, list | tuple):

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from ..errors import UsageError
 from ..tours import read_tour
-from .console import UsageError
 from .main import parser_of
 
 # The same folder in the checkout and in an installed package.

@@ -16,23 +16,24 @@ from ...tracer.signals import die_of
 from ..text.report import spot_json
 from ..text.words import number
 from .console import print_json
-from .target import add_recording_flags, is_saved, open_words
+from .target import add_recording_flags, is_saved, number_type, open_words
 
 _MOST_PARAMETERS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    tolerance = number_type("a tolerance such as 1e-3", lambda value: 0 <= value < math.inf)
     for name in "ab":
         parser.add_argument(name, metavar=name.upper(), help="a script, or a saved .gradwalk file")
     parser.add_argument(
         "--rtol",
-        type=_tolerance,
+        type=tolerance,
         help="the difference to allow, relative to a tensor's largest magnitude "
         "(default: 1e-4; 0.01 or 0.05 if only one run uses float16 or bfloat16)",
     )
     parser.add_argument(
         "--atol",
-        type=_tolerance,
+        type=tolerance,
         default=ATOL,
         help="the difference to allow on top of that (default: %(default)s)",
     )
@@ -58,16 +59,6 @@ def _open(target: str, args: argparse.Namespace) -> Recording:
     if ending.kind == "interrupted" and not is_saved([target]):
         die_of(ending.exit_code - 128)
     return recording
-
-
-def _tolerance(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a tolerance such as 1e-3")
-    return value
 
 
 def _report(difference: Difference, runs: dict[str, tuple[str, Recording]]) -> Iterator[str]:
@@ -126,11 +117,7 @@ def _as_json(difference: Difference) -> dict[str, Any]:
             **parting._asdict(),
             "a": parting.a and {"op": parting.a.op, **spot_json(parting.a)},
             "b": parting.b and {"op": parting.b.op, **spot_json(parting.b)},
-            "gap": parting.gap and _gap_json(parting.gap),
+            "gap": parting.gap and parting.gap._asdict(),
         },
-        "parameters": [{"name": name, **_gap_json(gap)} for name, gap in difference.parameters],
+        "parameters": [{"name": name, **gap._asdict()} for name, gap in difference.parameters],
     }
-
-
-def _gap_json(gap: Distance) -> dict[str, Any]:
-    return {key: str(x) if isinstance(x, complex) else x for key, x in gap._asdict().items()}

@@ -1,19 +1,18 @@
 """`gradwalk export`: writes pictures of a run's graphs."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
 from ...tracer.plain import count
-from ..pictures import ExportError, export
+from ..pictures import export
 from ..pictures.choosing.selection import LIMIT, VIEWS, Selection, parse_iterations
 from ..pictures.disclosure.policy import SOURCES
 from ..pictures.export import FORMATS, LAYOUT_SECONDS
 from ..pictures.output.folder import Folder
 from ..pictures.theme import THEMES
-from .console import UsageError, say
-from .target import add_target, open_target
+from .console import say
+from .target import add_target, number_type, open_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--layout-seconds",
-        type=_seconds,
+        type=number_type("a time between 0 and 86400 seconds", lambda s: 0 < s <= 86_400),
         default=LAYOUT_SECONDS,
         metavar="S",
         help=f"the time limit of one layout (default: {LAYOUT_SECONDS:g})",
@@ -58,13 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        return _export(args)
-    except ExportError as error:
-        raise UsageError(str(error)) from None
-
-
-def _export(args: argparse.Namespace) -> int:
     # The script may run for an hour, and may change directory.
     folder = Path(args.output).absolute()
     Folder(args.output).require_writable()
@@ -123,13 +115,3 @@ def _numbers(text: str) -> list[int]:
     if not all(word.isdecimal() for word in _words(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 0,3")
     return [int(word) for word in _words(text)]
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86_400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time between 0 and 86400 seconds")
-    return seconds

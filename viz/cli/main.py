@@ -9,7 +9,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from ...tracer.store.file.destination import RecordingFileError
-from .console import UsageError, say
+from ..errors import UsageError
+from .console import say
 
 COMMANDS = {
     "view": "open the terminal UI (the default)",
@@ -21,14 +22,15 @@ COMMANDS = {
     "demo": "list or open the teaching demos",
 }
 
-_HELP = """\
+_LISTED = "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items())
+_HELP = f"""\
 usage: gradwalk [COMMAND] TARGET [options] [-- the script's arguments]
 
 A time-travel debugger for PyTorch's forward and backward passes.
 TARGET is a script, -m MODULE, or a saved .gradwalk file.
 
 commands:
-{commands}
+{_LISTED}
 
 `gradwalk COMMAND --help` lists a command's options. To start, try `gradwalk demo`."""
 
@@ -91,7 +93,7 @@ def _dispatch(words: list[str]) -> int:
     if not words:
         raise UsageError("name a script or a recording: gradwalk TARGET (see `gradwalk --help`)")
     if words[0] in ("-h", "--help", "--version"):
-        print(_version() if words[0] == "--version" else _help())
+        print(_version() if words[0] == "--version" else _HELP)
         return 0
     command = words.pop(0) if words[0] in COMMANDS else "view"
     split = words.index("--") if "--" in words else len(words)
@@ -100,22 +102,12 @@ def _dispatch(words: list[str]) -> int:
         args, unknown = parser.parse_known_args(words[:split])
     except SystemExit:
         return 0
+    if unknown and command == "view" and words[0].isalpha() and not os.path.exists(words[0]):
+        raise UsageError(f"{words[0]} is neither a file nor a command ({', '.join(COMMANDS)})")
     if unknown:
-        _refuse_unknown(unknown, command, words[0], parser)
+        parser.error(f"unknown argument {unknown[0]}; the script's own arguments go after --")
     args.script_arguments = words[split + 1 :]
     return args.run(args)
-
-
-def _refuse_unknown(
-    unknown: list[str], command: str, first: str, parser: argparse.ArgumentParser
-) -> NoReturn:
-    if command == "view" and first.isalpha() and not os.path.exists(first):
-        raise UsageError(f"{first} is neither a file nor a command ({', '.join(COMMANDS)})")
-    parser.error(f"unknown argument {unknown[0]}; the script's own arguments go after --")
-
-
-def _help() -> str:
-    return _HELP.format(commands="\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()))
 
 
 def _version() -> str:

@@ -13,7 +13,8 @@ from ... import tracer
 from ...tracer.launch import LaunchError, run_script
 from ...tracer.launch.ending import exit_status
 from ...tracer.store.file.destination import SUFFIX, require_writable, starts_as_recording
-from .console import UsageError, say_to
+from ..errors import UsageError
+from .console import say_to
 from .target import (
     add_target,
     departures_of,

@@ -4,20 +4,22 @@ import argparse
 import errno
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ... import tracer
 from ...tracer.recorder.options import Options
 from ...tracer.store.file.destination import SUFFIX, is_meant_as_recording
-from .console import UsageError, say
+from ..errors import UsageError
+from .console import say
 
 if TYPE_CHECKING:
     from ...tracer.recording import Recording
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SMALLEST_MEMORY = 1 << 16
-_UNDER_PYTHON = {"torch_mismatch": "gives other numbers", "torch_refusal": "raises"}
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -174,6 +176,18 @@ def flags_of(args: argparse.Namespace) -> list[str]:
     if "include" in given:
         given["include"] = ",".join(given["include"])
     return [*(f"--{name.replace('_', '-')}={value}" for name, value in given.items()), *flags]
+
+
+def number_type(meaning: str, allows: Callable[[float], bool]) -> Callable[[str], float]:
+    """An option's `type`, for a number that passes a test."""
+
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if allows(number := float(text)):
+                return number
+        raise argparse.ArgumentTypeError(f"{text!r} is not {meaning}")
+
+    return parse
 
 
 def _size(text: str) -> int:

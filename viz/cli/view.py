@@ -1,22 +1,22 @@
 """`gradwalk view`: opens the terminal UI."""
 
 import argparse
-import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
 
 from ...tracer.recording import Recording
 from .. import ui
-from ..tours import TourError, load_tour, read_tour
+from ..errors import UsageError
+from ..tours import load_tour, read_tour
 from . import child
-from .console import UsageError
 from .target import (
     add_target,
     is_saved,
     nothing_recorded,
     open_target,
     options_of,
+    require_script,
     target_of,
 )
 
@@ -28,16 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        return _view(args)
-    except (ui.NoTerminalError, TourError) as error:
-        raise UsageError(str(error)) from None
-
-
-def _view(args: argparse.Namespace) -> int:
     target = target_of(args)
-    if len(target) == 1 and not os.path.exists(target[0]):
-        raise UsageError(f"cannot read {target[0]}: there is no such file")
+    require_script(target)
     if args.tour:
         read_tour(args.tour)
     ui.require_terminal()

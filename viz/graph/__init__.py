@@ -16,20 +16,3 @@ from .model import (
     Tag,
     View,
 )
-
-__all__ = [
-    "Caption",
-    "Drawing",
-    "DrawnNode",
-    "Edge",
-    "Marks",
-    "Measure",
-    "NodeKind",
-    "Opened",
-    "Quantity",
-    "Structure",
-    "Tag",
-    "View",
-    "draw",
-    "listing",
-]  # fmt: skip

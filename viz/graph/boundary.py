@@ -33,8 +33,7 @@ def items_of(subject: Subject, part: Part, starts: Column) -> Items:
         return _of_operator(subject, part)
     if boundary := part.boundary or _boundary(subject, part):
         return _of_backward(subject, part, boundary, starts)
-    read = query.without_empty(recording, query.read_from_outside(recording, part.ranges))
-    return _bundled(subject, read, None, starts), []
+    return _operands(subject, query.read_from_outside(recording, part.ranges), starts), []
 
 
 def lift_sums(subject: Subject, box: Part) -> list[Part]:
@@ -77,7 +76,7 @@ def _of_step(subject: Subject, part: Part, starts: Column) -> list[Item]:
     if subject.label(part.first) == "tensor":  # It reads the very numbers that it returns.
         return []
     if len(inputs) > _MANY:
-        return _bundled(subject, np.array(inputs), None, starts)
+        return _operands(subject, np.array(inputs), starts)
     scope = recording.scope_of(part.first)
     is_node = recording.kind(scope) in (ScopeKind.OPERATOR, ScopeKind.FUNCTION)
     primals = dict(subject.gradients(scope, Role.RECEIVED) if is_node else ())
@@ -99,9 +98,7 @@ def _of_operator(subject: Subject, part: Part) -> Items:
 
 def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts: Column) -> Items:
     reads = _bundled(subject, *boundary.entering, starts)
-    reads += _bundled(
-        subject, query.without_empty(subject.recording, boundary.others), None, starts
-    )
+    reads += _operands(subject, boundary.others, starts)
     earlier = _bundled(subject, *boundary.earlier, starts)
     reads += [item._replace(silent=True) for item in earlier if item.primal not in part.lifted]
     if has_failed(subject, part):  # What it has handed on so far is not its result.
@@ -118,12 +115,14 @@ def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts:
     return reads, hands
 
 
-def _bundled(
-    subject: Subject, values: Column, primals: Column | None, starts: Column
-) -> list[Item]:
+def _operands(subject: Subject, values: Column, starts: Column) -> list[Item]:
+    """Items for values that are no gradients."""
+    values = query.without_empty(subject.recording, values)
+    return _bundled(subject, values, np.full(len(values), NONE), starts)
+
+
+def _bundled(subject: Subject, values: Column, primals: Column, starts: Column) -> list[Item]:
     """One item for each value; or, where there are many, for all of a kind that one part made."""
-    if primals is None:
-        primals = np.full(len(values), NONE)
     if len(values) <= _MOST_UNBUNDLED:
         return list(map(Item, values.tolist(), primals.tolist()))
     recording = subject.recording

@@ -44,9 +44,8 @@ def draw(
 
     wiring = Wiring(subject, parts)
     inputs = add_inputs(subject, parts, plan.root, carries)
-    outputs = add_outputs(
-        subject, wiring, plan.root, query.Walk(recording, plan.halves[0]).ranges, carries
-    )
+    forward = query.Walk(recording, plan.halves[0]).ranges
+    outputs = add_outputs(subject, wiring, plan.root, forward, carries)
     drawn = [*inputs, *(part for part in parts if not part.folded), *outputs]
     choose_wires(subject, drawn, view == "joint")
     made = Assembler(subject, wiring, drawn, pass_)

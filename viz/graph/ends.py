@@ -44,10 +44,9 @@ def add_inputs(subject: Subject, parts: list[Part], root: Part, carries: set[int
             key = feed.made.key, part.backward
             if enters and key not in inputs and len(inputs) < 2 * _MOST_ENDS:
                 at = [(part.first, part.first + 1)]
-                inputs[key] = Part(
-                    NodeKind.INPUT, at, part.backward, parent=root, hands=[feed.made]
-                )
-                inputs[key].carry = (primal if part.backward else value) in subject.carries
+                end = inputs[key] = Part(NodeKind.INPUT, at, part.backward, parent=root)
+                end.carry = (primal if part.backward else value) in subject.carries
+                end.hands = [feed.made]
             feed.source = inputs.get(key) if enters else None
     return list(inputs.values())
 

@@ -4,7 +4,7 @@
 `graphviz` places and paints it, and `output` writes it.
 """
 
-from .errors import ExportError
+from ..errors import ExportError
 from .export import Exported, export
 
 __all__ = ["ExportError", "Exported", "export"]

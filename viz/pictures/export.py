@@ -7,11 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from ...tracer.plain import count
 from ...tracer.recording import Recording
+from ..errors import ExportError
 from .choosing.catalogue import Picture, catalogue
-from .choosing.finding_index import FindingIndex
 from .choosing.selection import LIMIT, Selection, parse_iterations
 from .disclosure.policy import SOURCES, Disclosure
-from .errors import ExportError
 from .figures.compose import figure_of
 from .output.encoder import FigureEncoder, Painted
 from .output.folder import Folder
@@ -63,14 +62,13 @@ def export(
     target = Folder(folder)
     target.require_writable()
     shown = Disclosure(recording, source)
-    flagged = FindingIndex(shown.recording, shown.findings)
-    pictures, notes = catalogue(shown.recording, selection, flagged)
+    pictures, notes = catalogue(shown.recording, selection, shown.flagged)
     names = [_PAGE] if format == "html" else [_name(picture, format) for picture in pictures]
     target.require_free(names)
 
     result = Exported(notes=notes)
     encoder = FigureEncoder("svg" if format == "html" else format, layout_seconds)
-    figures = ((p, figure_of(shown, p, flagged, THEMES[theme], depth)) for p in pictures)
+    figures = ((p, figure_of(shown, p, THEMES[theme], depth)) for p in pictures)
     embedded: list[Painted] = []
     for done, one in enumerate(encoder.paint(figures), 1):
         if format == "html" and one.format == "svg":
@@ -83,7 +81,7 @@ def export(
         result.notes.append(f"{cause}, so DOT is written instead: {advice}")
     result.complete = not encoder.problems
     if format == "html":
-        html = page(shown, embedded, flagged, THEMES[theme], result.notes)
+        html = page(shown, embedded, THEMES[theme], result.notes)
         result.files.append(target.write(_PAGE, html.encode()))
     if old := target.leftovers(result.files):
         result.notes.append(f"left {count(len(old), 'picture')} of an earlier export, as {old[0]}")

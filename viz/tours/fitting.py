@@ -6,10 +6,11 @@ import re
 from ...tracer import query
 from ...tracer.plain import plain
 from ...tracer.recording import Recording
+from ..errors import TourError
 from .locating import named, step_at
 from .numbers import number_at
 from .tour import Stop, Tour
-from .written import ASPECTS, PLACEHOLDER, Locator, TourError, WrittenStop, read_tour
+from .written import ASPECTS, PLACEHOLDER, Locator, WrittenStop, read_tour
 
 
 def load_tour(path: str | os.PathLike[str], recording: Recording) -> Tour:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, ScopeKind, ValueFlag
-from .written import Locator, TourError
+from ..errors import TourError
+from .written import Locator
 
 
 class Located(NamedTuple):

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from ...tracer import query
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Role
+from ..errors import TourError
 from ..text.words import byte_size, number
 from .locating import backward_at, is_chosen_pass, locate, loop_at
-from .written import Locator, TourError
+from .written import Locator
 
 _MOST_LISTED = 8
 

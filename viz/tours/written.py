@@ -6,6 +6,7 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
+from ..errors import TourError
 from ..graph import View
 from .tour import PaneName
 
@@ -21,10 +22,6 @@ _STOP_KEYS = {
     "question": str, "answer": str, "answer_at": dict,
 }  # fmt: skip
 _TYPE_NAMES = {str: "text", int: "a whole number", dict: "a table", list: "a list"}
-
-
-class TourError(Exception):
-    """The tour cannot be read, or does not fit the run. The message is one line for the user."""
 
 
 class Locator(NamedTuple):

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable
 
 from ...tracer.recording import Recording
+from ..errors import UsageError
 from ..tours.tour import Tour
 
 
-class NoTerminalError(RuntimeError):
+class NoTerminalError(UsageError, RuntimeError):
     """There is no terminal to draw on."""
 
 

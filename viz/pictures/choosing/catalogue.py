@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Scope, ScopeKind
-from ..errors import ExportError
+from ...errors import ExportError
 from .finding_index import FindingIndex
 from .selection import PictureView, Selection
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ..errors import ExportError
+from ...errors import ExportError
 
 PictureView = Literal["forward", "joint", "f-df", "backward", "overview", "tree"]
 VIEWS = get_args(PictureView)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ....tracer import query
 from ....tracer.analysis import Finding
-from ....tracer.query import source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, StepFlag
+from ..choosing.finding_index import FindingIndex
 from .paths import short_names, without_paths
 from .statements import only_statements
 
@@ -26,6 +26,7 @@ class Disclosure:
         files = "|".join(map(re.escape, self._names))
         self._places = re.compile(rf"(?<![\w/.-])(?:{files})(?=:\d)")
         self.findings = [self._clean_finding(finding) for finding in self.recording.findings()]
+        self.flagged = FindingIndex(self.recording, self.findings)
 
     def file_name(self, file: str) -> str:
         return self._names.get(file) or without_paths(file)
@@ -37,7 +38,7 @@ class Disclosure:
     def lines(self, file: str) -> dict[int, str]:
         """The lines that may be shown, by number."""
         if file not in self._lines:
-            lines = source_lines(self._original, file)
+            lines = query.source_lines(self._original, file)
             sites = {site for site in self._operators | self._callers if site.file == file}
             # The statement around a lambda only defined it.
             own = {site for site in sites & self._operators if site.function != "<lambda>"}
@@ -61,19 +62,16 @@ class Disclosure:
 
     def _is_pytorchs_error(self, step: int) -> bool:
         recording = self._original
-        is_autograds = recording.run.ending.error_type == "RuntimeError" and step != NONE
-        is_autograds = is_autograds and recording.has(step, StepFlag.BACKWARD)
-        return is_autograds or (step != NONE and recording.has(step, StepFlag.FAILED))
+        is_runtime = recording.run.ending.error_type == "RuntimeError"
+        raisers = StepFlag.FAILED | StepFlag.BACKWARD if is_runtime else StepFlag.FAILED
+        return step != NONE and recording.has(step, raisers)
 
     def _clean_finding(self, finding: Finding) -> Finding:
         # The message of any other error may quote whatever the script had at hand, such as a URL.
+        is_scripts = finding.kind == "exception" and not self._is_pytorchs_error(finding.step)
         if not self.is_full and finding.kind == "unverified":
             finding = replace(finding, message="this call was not verified", evidence=())
-        elif (
-            not self.is_full
-            and finding.kind == "exception"
-            and not self._is_pytorchs_error(finding.step)
-        ):
+        elif not self.is_full and is_scripts:
             finding = replace(finding, message=self._original.run.ending.error_type, evidence=())
         return replace(
             finding,

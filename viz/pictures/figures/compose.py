@@ -6,7 +6,6 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...graph import Opened, View, draw
 from ..choosing.catalogue import Picture
-from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
 from ..graphviz.artboard import Artboard
 from ..parts.chart import carry_series, training_series
@@ -23,13 +22,9 @@ _DRAWN_AS: dict[str, View] = {"forward": "forward", "backward": "backward", "ove
 
 
 def figure_of(
-    shown: Disclosure,
-    picture: Picture,
-    flagged: FindingIndex,
-    theme: Theme,
-    depth: int | None = None,
+    shown: Disclosure, picture: Picture, theme: Theme, depth: int | None = None
 ) -> Figure:
-    recording = shown.recording
+    recording, flagged = shown.recording, shown.flagged
     findings = flagged.within(picture.scope, picture.pass_)
     if picture.view == "forward":
         findings = [finding for finding in findings if finding.phase == "forward"]
@@ -41,7 +36,7 @@ def figure_of(
         # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
         is_first = query.passes_through(recording, picture.scope)[:1] == [picture.pass_]
         if is_first and (series := carry_series(recording, picture.scope)):
-            return carry_overview(recording, picture.scope, series, title, flagged, theme)
+            return carry_overview(shown, picture.scope, series, title, theme)
         if series := training_series(recording, picture.scope):
             return training_overview(series, title, theme)
         depth = 0

@@ -4,10 +4,9 @@ import math
 from itertools import pairwise
 
 from ....tracer import query
-from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ...text.words import number
-from ..choosing.finding_index import FindingIndex
+from ..disclosure.policy import Disclosure
 from ..graphviz.artboard import MARGIN, Artboard
 from ..graphviz.diagram import Card, CardRow
 from ..graphviz.markup import Text, shortened
@@ -24,13 +23,9 @@ _CHART = 230
 
 
 def carry_overview(
-    recording: Recording,
-    loop: int,
-    every: list[Trend],
-    title: Heading,
-    flagged: FindingIndex,
-    theme: Theme,
+    shown: Disclosure, loop: int, every: list[Trend], title: Heading, theme: Theme
 ) -> Artboard:
+    recording, flagged = shown.recording, shown.flagged
     series = every[: len(theme.series)]
     iterations = query.numbered_iterations(recording, loop)
     choices = query.choices_in(recording, loop)

@@ -1,6 +1,5 @@
 """What is to be laid out: cards joined by wires, inside clusters."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -136,15 +135,11 @@ class Diagram:
             clusters[card.cluster].node(card.id, **card.attributes(self.upward, blank), **order)
         for cluster in reversed(self.clusters):
             clusters[cluster.parent].subgraph(clusters[cluster.id])
+        side, direction = ("n", "back") if self.upward else ("s", "forward")
         for index, wire in enumerate(self.wires):
-            self._write_wire(graph, wire, {"id": f"w{index}"} if blank else wire.style)
-
-    def _write_wire(self, graph: Digraph, wire: Wire, style: Style) -> None:
-        side = "n" if self.upward else "s"
-        source = wire.source if wire.outlet is None else f"{wire.source}:o{wire.outlet}:{side}"
-        ends: Sequence[str] = (wire.target, source) if self.upward else (source, wire.target)
-        direction = "back" if self.upward else "forward"
-        graph.edge(*ends, dir=direction, **style)
+            source = wire.source if wire.outlet is None else f"{wire.source}:o{wire.outlet}:{side}"
+            tail, head = (wire.target, source) if self.upward else (source, wire.target)
+            graph.edge(tail, head, dir=direction, **({"id": f"w{index}"} if blank else wire.style))
 
 
 def new_graph(**attributes: str) -> Digraph:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from ..errors import ExportError
+from ...errors import ExportError
 
 _STAMP = re.compile(rb"gradwalk:[0-9a-f]{24}")
 _PNG_END = 12

@@ -11,7 +11,6 @@ from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE
 from ..choosing.catalogue import Picture
-from ..choosing.finding_index import FindingIndex
 from ..disclosure.policy import Disclosure
 from ..figures.compose import Figure, figure_of
 from ..figures.graph import GraphFigure, Panel
@@ -33,11 +32,10 @@ def recording_svg(recording: Recording) -> str | None:
     if not len(recording):
         return None
     shown = Disclosure(recording)
-    flagged = FindingIndex(shown.recording, shown.findings)
-    passes = [flagged.pass_of(finding) for finding in flagged.within(0)[:1]]
+    passes = [shown.flagged.pass_of(finding) for finding in shown.flagged.within(0)[:1]]
     pass_ = next(iter(passes + query.passes_through(recording, 0)), NONE)
     picture = Picture(_NAME, "forward" if pass_ == NONE else "backward", 0, pass_)
-    return _svg(figure_of(shown, picture, flagged, LIGHT))
+    return _svg(figure_of(shown, picture, LIGHT))
 
 
 def graph_svg(graph: "Graph") -> str | None:

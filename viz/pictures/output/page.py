@@ -11,11 +11,10 @@ from typing import Any
 from ....tracer import query
 from ....tracer.analysis import Finding
 from ....tracer.plain import count, plain
-from ....tracer.query import source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...text.words import number
-from ..choosing.finding_index import FindingIndex, place_of
+from ..choosing.finding_index import place_of
 from ..disclosure.policy import Disclosure
 from ..figures.graph import GraphFigure
 from ..parts.chart import Trend, carry_series, sampled, training_series
@@ -24,16 +23,10 @@ from ..theme import Theme
 from .encoder import Painted
 
 
-def page(
-    shown: Disclosure,
-    pictures: list[Painted],
-    flagged: FindingIndex,
-    theme: Theme,
-    notes: list[str],
-) -> str:
+def page(shown: Disclosure, pictures: list[Painted], theme: Theme, notes: list[str]) -> str:
     recording = shown.recording
     entries = [_picture(recording, one) for one in pictures]
-    findings = [_finding(shown, finding, pictures, flagged) for finding in shown.findings]
+    findings = [_finding(shown, finding, pictures) for finding in shown.findings]
     wanted = {file for entry in entries for file, _, _ in entry["lines"]}
     wanted |= {finding["site"][0] for finding in findings if finding["site"]}
     data = {
@@ -82,7 +75,7 @@ def _rows(shown: Disclosure, file: str) -> list[tuple[int, int, str | None]]:
     """The first and last line of each row, and its text: None for a run that is left out."""
     rows: list[tuple[int, int, str | None]] = []
     lines = shown.lines(file)
-    numbers = range(1, len(source_lines(shown.recording, file)) + 1)
+    numbers = range(1, len(query.source_lines(shown.recording, file)) + 1)
     for is_shown, (*run,) in groupby(numbers, lines.__contains__):
         if is_shown:
             rows += [(number, number, plain(lines[number].expandtabs(4))) for number in run]
@@ -131,12 +124,10 @@ def _by_iteration(recording: Recording, loop: int) -> list[Trend]:
     return [one for one in series if len(one.norms) == query.trip_count(recording, loop)]
 
 
-def _finding(
-    shown: Disclosure, finding: Finding, pictures: list[Painted], flagged: FindingIndex
-) -> dict[str, Any]:
+def _finding(shown: Disclosure, finding: Finding, pictures: list[Painted]) -> dict[str, Any]:
     def fit(index: int) -> tuple[bool, bool, int]:
         picture = pictures[index].picture
-        is_there = finding in flagged.within(picture.scope, picture.pass_)
+        is_there = finding in shown.flagged.within(picture.scope, picture.pass_)
         wanted = "overview" if finding.kind in ("vanishing", "exploding") else finding.phase
         is_graph = picture.view == wanted or (picture.view == "backward" and wanted == "forward")
         return is_there, is_there and is_graph, picture.scope

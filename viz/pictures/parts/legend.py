@@ -21,12 +21,8 @@ class LegendEntry(NamedTuple):
 
 
 def gradient_entries(theme: Theme) -> list[LegendEntry]:
-    return [
-        LegendEntry("gradient of 100", styles.gradient_wire(theme, 100), True),
-        LegendEntry("gradient of 1", styles.gradient_wire(theme, 1), True),
-        LegendEntry("gradient of 0.01", styles.gradient_wire(theme, 0.01), True),
-        LegendEntry("gradient of 0", styles.gradient_wire(theme, 0), True),
-    ]
+    sizes = 100, 1, 0.01, 0
+    return [LegendEntry(f"gradient of {n}", styles.gradient_wire(theme, n), True) for n in sizes]
 
 
 def fault_entry(theme: Theme) -> LegendEntry:

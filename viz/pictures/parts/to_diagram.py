@@ -15,22 +15,22 @@ def diagram_of(
     drawing: Drawing, theme: Theme, backward: bool | None = None, saved_tags: bool = True
 ) -> Diagram:
     """All of a drawing; or with `backward` one half of a joint one, the backward running upward."""
-    wiring = _Wiring(drawing, theme, backward)
-    wiring.add_clusters()
-    for index in sorted(wiring.shown):
-        wiring.add_node(index)
+    maker = _DiagramMaker(drawing, theme, backward)
+    maker.add_clusters()
+    for index in sorted(maker.shown):
+        maker.add_node(index)
         pairs = zip(drawing.structure.nodes[index].tags, drawing.marks[index].tags, strict=True)
         for tag, quantity in pairs:
             if saved_tags or not tag.caption.saved:
-                wiring.add_tag(index, tag, quantity)
+                maker.add_tag(index, tag, quantity)
     flows = zip(drawing.structure.edges, drawing.flows, strict=True)
     for edge, flow in sorted(flows, key=lambda pair: pair[0]):
-        if edge.target in wiring.shown:
-            wiring.add_edge(edge, flow)
-    return wiring.diagram
+        if edge.target in maker.shown:
+            maker.add_edge(edge, flow)
+    return maker.diagram
 
 
-class _Wiring:
+class _DiagramMaker:
     def __init__(self, drawing: Drawing, theme: Theme, backward: bool | None) -> None:
         self._nodes, self._marks, self._theme = drawing.structure.nodes, drawing.marks, theme
         self._side = "b" if backward else "f"
@@ -73,15 +73,8 @@ class _Wiring:
         self.diagram.wires.append(Wire(card.id, node_id(reader), style))
 
     def add_edge(self, edge: Edge, flow: Quantity) -> None:
-        """One that comes from the other half becomes a tag."""
-        source = self._nodes[edge.source]
-        if edge.source not in self.shown:
-            caption = source.outlets[edge.outlet]
-            tag = Tag(caption._replace(name=caption.name or source.title), edge.slot)
-            self.add_tag(edge.target, tag, flow)
-            return
         style = styles.cut_wire(self._theme) if edge.cut else self._style(flow, edge.gradient)
-        outlet = edge.outlet if len(source.outlets) > 1 else None
+        outlet = edge.outlet if len(self._nodes[edge.source].outlets) > 1 else None
         self.diagram.wires.append(Wire(node_id(edge.source), node_id(edge.target), style, outlet))
 
     def _cluster_around(self, index: int) -> str:
