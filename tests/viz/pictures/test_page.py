@@ -32,9 +32,9 @@ document.body.dataset.seen = JSON.stringify(seen);
 </script>"""
 
 
-def drive(recording, folder, steps):
+def drive(recording, folder, steps, **options):
     """Runs `steps` in a lone copy of the page, and returns what they put into `seen`."""
-    (page,) = export(recording, folder / "out", "html").files
+    (page,) = export(recording, folder / "out", "html", **options).files
     text = page.read_text(encoding="utf-8").replace("</head>", WATCH + "</head>")
     copy = folder / "copy.html"
     copy.write_text(text.replace("</body>", DRIVER.replace("STEPS", steps) + "</body>"), "utf-8")
@@ -113,6 +113,6 @@ def test_the_users_text_stays_text(tmp_path):
         all("#views button").find((button) => button.textContent === "backward").click();
         seen.texts = ["#picture", "#source", "#findings"].map((query) => one(query).textContent);
     """
-    seen = drive(record_source(script), tmp_path, steps)
+    seen = drive(record_source(script), tmp_path, steps, source="full")
     assert seen["elements"] == 0
     assert all(name in text for text in seen["texts"])
