@@ -91,7 +91,7 @@ class Found:
 
     @cached_property
     def _gradient(self) -> query.RecordedGradient | None:
-        recording, value = self._recording, query.gradient_bearer(self._recording, self.value)
+        recording, value = self._recording, self.value
         training = query.training_step_of(recording, self.step)
         pass_ = training.pass_ if training else NONE
         if pass_ != NONE and (own := query.gradient(recording, value, pass_)):
@@ -99,8 +99,8 @@ class Found:
         # A second loss, or a GAN's generator, gets its gradient from a later pass. A leaf that a
         # later forward has read again has that gradient there.
         until = len(recording)
-        if training and recording.is_flagged(self.value, ValueFlag.LEAF | ValueFlag.PARAMETER):
-            readers = recording.consumers(self.value)
+        if training and recording.is_flagged(value, ValueFlag.LEAF | ValueFlag.PARAMETER):
+            readers = recording.consumers(value)
             later = readers[readers >= training.stop].tolist()
             until = next((s for s in later if not recording.has(s, StepFlag.BACKWARD)), until)
         for pass_, gradient in query.gradients(recording, value).items():

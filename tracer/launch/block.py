@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..recorder.options import Options, StopRun
+from ..recorder.options import SMALLEST_MEMORY, Options, StopRun
 from ..recording import Recording
 from ..store import Run
 from .ending import describe, remove_our_frames
@@ -25,8 +25,10 @@ class _Unfinished(Recording):
 
 
 def _validate(options: Options) -> None:
-    if not isinstance(options.memory, int) or options.memory <= 0:
-        raise ValueError(f"memory is a number of bytes: {options.memory!r}")
+    if not isinstance(options.memory, int) or options.memory < SMALLEST_MEMORY:
+        raise ValueError(
+            f"memory is a number of bytes, at least {SMALLEST_MEMORY}: {options.memory!r}"
+        )
     if options.stop_on not in (None, "nonfinite"):
         raise ValueError(f'stop_on is None or "nonfinite": {options.stop_on!r}')
     if options.residuals not in ("save", "recompute"):

@@ -53,7 +53,6 @@ from .gradients import (
     first_run_of,
     gradient,
     gradient_at,
-    gradient_bearer,
     gradients,
     gradients_through,
     leaf_gradients,

@@ -64,7 +64,7 @@ class LeafGradient(NamedTuple):
 def gradients(recording: Store, value: int) -> dict[int, RecordedGradient]:
     """A value's whole gradient in each outermost pass that gave it one, in order."""
     by_pass: defaultdict[int, list[Port]] = defaultdict(list)
-    for port in recording.gradients(value) or recording.gradients(_twin(recording, value)):
+    for port in recording.gradients(value) or recording.gradients(_bearer(recording, value)):
         for outermost in passes_around(recording, port.scope)[:1]:
             by_pass[outermost].append(port)
     found = {pass_: _whole(recording, pass_, ports) for pass_, ports in by_pass.items()}
@@ -76,7 +76,9 @@ def gradient(recording: Store, value: int, pass_: int) -> RecordedGradient | Non
     """In one pass, with the passes that it holds."""
     if whole := _whole(recording, pass_, recording.gradients(value, pass_, shares=False)):
         return whole
-    ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
+    ports = recording.gradients(value, pass_) or recording.gradients(
+        _bearer(recording, value), pass_
+    )
     return _whole(recording, pass_, ports)
 
 
@@ -96,7 +98,12 @@ def share(recording: Store, value: int, scope: int, pass_: int) -> RecordedGradi
     return RecordedGradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
 
 
-def gradient_bearer(recording: Store, value: int) -> int:
+def _bearer(recording: Store, value: int) -> int:
+    """The value at which autograd delivers the gradient of one that has none of its own."""
+    return _written_base(recording, _twin(recording, value))
+
+
+def _written_base(recording: Store, value: int) -> int:
     """The value itself, or its base if it is a reshaping that was then written to in place.
 
     Autograd leads the gradient past such a view. A `Linear` returns one for a batch of sequences.

@@ -27,7 +27,7 @@ from ..store import (
 )
 from ..store.tables import Ports
 from .cache import cached
-from .dataflow import flagged
+from .dataflow import flagged, read_from_outside
 from .model import modules, outermost_modules, results
 from .names import is_operator
 from .scanning import Occurrences, at_ports, at_steps, has_text, innermost_of
@@ -137,6 +137,9 @@ def _spellings(recording: Store) -> dict[str, tuple[str, str]]:
         found[f"{root}.{path}"] = path, root
         shortened[path.removeprefix(f"{root}.")].add(path)
     found |= {short: (*full, "") for short, full in shortened.items() if len(full) == 1}
+    for alias, path, root in _tied_paths(recording):
+        for spelling in (alias, f"{root}.{alias}"):
+            found.setdefault(spelling, (path, ""))
     recorded = recorded_names(recording) | {path for path, _ in paths}
     found |= {name: (name, "") for name in recorded - {""}}
     # `model.model` is no name for the model itself.
@@ -149,6 +152,18 @@ def _parameter_paths(recording: Store) -> set[tuple[str, str]]:
     names, roots = tables.values.name[reads.values], outermost_modules(recording, reads.scopes)
     pairs = np.unique(np.column_stack([names, tables.scopes.name[roots]])[roots != NONE], axis=0)
     return {(recording.text(name), recording.text(root)) for name, root in pairs.tolist()}
+
+
+def _tied_paths(recording: Store) -> Iterator[tuple[str, str, str]]:
+    """A weight that a layer shares with another is recorded under the other's path. This gives the
+    layer's own path for it, the recorded one, and the model's."""
+    for module in modules(recording):
+        call = recording.scope(module.calls[0])
+        if module.path != module.root and not len(recording.children(call.id)):
+            for value in read_from_outside(recording, [(call.first, call.stop)]).tolist():
+                path = recording.value(value).name
+                if recording.is_flagged(value, ValueFlag.PARAMETER) and "." in path:
+                    yield f"{module.path}.{path.rpartition('.')[2]}", path, module.root
 
 
 @cached

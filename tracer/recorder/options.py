@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+SMALLEST_MEMORY = 1 << 16
+
 
 @dataclass(frozen=True)
 class Options:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ... import tracer
-from ...tracer.recorder.options import Options
+from ...tracer.recorder.options import SMALLEST_MEMORY, Options
 from ...tracer.store.file.destination import SUFFIX, is_meant_as_recording
 from ..errors import UsageError
 from .console import say
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from ...tracer.recording import Recording
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
-_SMALLEST_MEMORY = 1 << 16
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -195,7 +194,7 @@ def _size(text: str) -> int:
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 4G")
     size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
-    if size < _SMALLEST_MEMORY:
+    if size < SMALLEST_MEMORY:
         raise argparse.ArgumentTypeError(f"{text} is under 64K; give a unit, as in 500M or 4G")
     return size
 

@@ -274,3 +274,17 @@ def test_a_leaf_belongs_to_the_line_that_made_it_and_not_to_its_reader():
     assert [found.name for found in recording.find_all(op="mul")] == ["y"]
     assert [found.name for found in recording.find_all(line=3)] == ["y"]
     assert recording.find(line=2).tensor() == recording.find("x", line=2).tensor() == 3
+
+
+def test_a_tied_weight_goes_by_both_its_paths():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    with record() as recording:
+        model(torch.tensor([1, 2])).square().sum().backward()
+    for path in ("0.weight", "1.weight", "model.1.weight"):
+        assert torch.equal(recording.find(path).grad(), model[0].weight.grad)
+
+
+def test_too_little_memory_is_refused_at_once():
+    with pytest.raises(ValueError, match="at least 65536: 3000"), record(memory=3000):
+        pass
