@@ -84,6 +84,8 @@ def test_the_console_sees_copies_of_this_iterations_values():
     assert reply("h.zero_(); import math; kept = 5; print(len(inputs))").text == "2"
     assert reply("[math.sqrt(h) * kept for _i in range(1)]").text == "[10.0]"
     assert reply("h = 7").text == "" and reply("h").text == "7"
+    assert reply("def twice(x): return 2 * x").text == "" and reply("twice(kept)").text == "10"
+    assert reply("[last := n for n in (1, 2)]").text and reply("last").text == "2"
     assert reply("h.item()", step=3).text == "2.0"
     for code in ("loss", "1 +", "exit()", "input()", "raise SystemExit", "\0"):
         assert reply(code).failed

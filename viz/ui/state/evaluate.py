@@ -4,6 +4,7 @@ import ast
 import builtins
 import io
 import re
+import symtable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -86,6 +87,8 @@ class _Names(ast.NodeTransformer):
 
     def parse(self, code: str) -> ast.Module:
         code = _STRING_OR_PATH.sub(self._as_python, code.strip())
+        symbols = symtable.symtable(code, "<console>", "exec").get_symbols()
+        self.assigned = {s.get_name() for s in symbols if s.is_local() or s.is_declared_global()}
         return ast.fix_missing_locations(self.visit(ast.parse(code, "<console>")))
 
     def _as_python(self, match: re.Match[str]) -> str:
@@ -99,16 +102,7 @@ class _Names(ast.NodeTransformer):
                 return identifier + match[0][end:]
         return match[0]
 
-    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> ast.AST:
-        self.assigned.update((alias.asname or alias.name).partition(".")[0] for alias in node.names)
-        return node
-
-    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
-        return self.visit_Import(node)
-
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        if isinstance(node.ctx, ast.Store):
-            self.assigned.add(node.id)
         if node.id not in self._shadowed and not self._bind(node.id):
             operands = {"inputs": self._step.inputs, "outputs": self._step.outputs}.get(node.id)
             if operands is not None:
