@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -11,8 +11,6 @@ import numpy as np
 
 from ...tracer.query import Condition
 from .cursor import Stuck
-
-_Test = Callable[[dict[str, Any]], Any]
 
 _PHASES = ("forward", "backward")
 WORDS = ("nan", "inf", "nonfinite", "zero", *_PHASES)
@@ -38,7 +36,10 @@ def parse_condition(text: str) -> Condition:
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     if not names:
         raise _not_understood(text)
-    return Condition(text.strip(), _test(tree.body), not names <= set(_PHASES))
+    test = partial(_holds, tree.body)
+    # A trial on no steps at all raises for any part that is not understood.
+    test(dict.fromkeys(WORDS + QUANTITIES, np.zeros(0)))
+    return Condition(text.strip(), test, not names <= set(_PHASES))
 
 
 def _not_understood(text: str) -> Stuck:
@@ -48,31 +49,28 @@ def _not_understood(text: str) -> Stuck:
     )
 
 
-def _test(node: ast.expr) -> _Test:
+def _holds(node: ast.expr, facts: dict[str, Any]) -> Any:
     match node:
         case ast.Name(id=word) if word in WORDS:
-            return operator.itemgetter(word)
+            return facts[word]
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            inner = _test(operand)
-            return lambda facts: np.logical_not(inner(facts))
+            return np.logical_not(_holds(operand, facts))
         case ast.BoolOp(op=op, values=values):
-            join = operator.and_ if isinstance(op, ast.And) else operator.or_
-            parts = [_test(value) for value in values]
-            return lambda facts: reduce(join, (part(facts) for part in parts))
+            join = np.logical_and if isinstance(op, ast.And) else np.logical_or
+            return reduce(join, (_holds(value, facts) for value in values))
         case ast.Compare(ops=ops) if all(type(op) in _COMPARISONS for op in ops):
-            sides = pairwise([_quantity(side) for side in (node.left, *node.comparators)])
-            links = [(_COMPARISONS[type(op)], *pair) for op, pair in zip(ops, sides, strict=True)]
-            return lambda facts: reduce(operator.and_, (c(a(facts), b(facts)) for c, a, b in links))
+            sides = pairwise(_quantity(side, facts) for side in (node.left, *node.comparators))
+            links = (_COMPARISONS[type(op)](*pair) for op, pair in zip(ops, sides, strict=True))
+            return reduce(np.logical_and, links)
     raise _not_understood(ast.unparse(node))
 
 
-def _quantity(node: ast.expr) -> _Test:
+def _quantity(node: ast.expr, facts: dict[str, Any]) -> Any:
     match node:
         case ast.Name(id=word) if word in QUANTITIES:
-            return operator.itemgetter(word)
+            return facts[word]
         case ast.Constant(value=int() | float() as number):
-            return lambda facts: np.full(len(facts["forward"]), float(number))
+            return np.full(len(facts["forward"]), float(number))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            inner = _quantity(operand)
-            return lambda facts: -inner(facts)
+            return -_quantity(operand, facts)
     raise _not_understood(ast.unparse(node))

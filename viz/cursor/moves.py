@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from functools import partial
 
 from ...tracer import query
 from ...tracer.query import Direction
@@ -71,6 +72,15 @@ def neighbour_iteration(
     if (index := _beyond(numbers, current.index, direction)) is None:
         raise Stuck(f"Iteration {current.index} is the {'last' if direction == 1 else 'first'}.")
     return query.counterpart(recording, step, current.id, recording, scopes[index])
+
+
+def to_line(recording: Recording, step: int, line: query.OnLine) -> int:
+    """Where a line is next entered, or else where it last was."""
+    hits = partial(query.hits, recording, [line], None)
+    for start, direction in ((step + 1, 1), (step, -1)):
+        if (found := query.find_step(recording, hits, start, direction)) is not None:
+            return found
+    raise Stuck(f"No tensor operation ran on {line}.")
 
 
 def numbered_iteration(recording: Recording, step: int, loop: int, number: int) -> int:

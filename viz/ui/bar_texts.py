@@ -4,7 +4,7 @@ from ...tracer.query import source_line
 from .panes.labels import SEVERITY_MARKS, breadcrumbs, moment_label, place_label, run_title, summary
 from .state.debug_session import DebugSession
 from .widgets.bars import Button
-from .widgets.lines import Line, justify, width_of
+from .widgets.lines import Inked, Line, justify, width_of
 
 _WIDE = 120
 _SHORTEST_SOURCE = 16
@@ -55,11 +55,11 @@ def header(session: DebugSession, width: int, with_source: bool) -> Line:
 
 
 def status(
-    session: DebugSession, message: Line, width: int, can_rerun: bool, touring: bool
+    session: DebugSession, message: Inked, width: int, can_rerun: bool, touring: bool
 ) -> Line:
     """The latest message, or else the finding at the cursor, or else the most important one."""
-    if message:
-        return justify(((" ", ""), *message), (), width)
+    if message[0]:
+        return justify(((" ", ""), message), (), width)
     if touring and not session.finding_here:
         # A finding elsewhere would give the lesson away.
         return ((f" {summary(session.recording)}", "muted"),)

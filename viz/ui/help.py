@@ -1,7 +1,6 @@
 """The help screen and the command palette's list."""
 
 from functools import partial
-from itertools import zip_longest
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -14,7 +13,7 @@ from textual.screen import ModalScreen
 from .canvas import LEGEND
 from .keys import ALL_COMMANDS, COMMANDS
 from .state.debug_session import DebugSession
-from .widgets.lines import Line, fit, fit_line, wrap
+from .widgets.lines import Line, beside, fit, wrap
 from .widgets.pane import Listing, ListRow
 
 _COLUMN = 50
@@ -35,10 +34,7 @@ class _HelpText(Listing):
         columns: list[list[Line]] = [[] for _ in range(max(width // _COLUMN, 1))]
         for block in blocks:
             min(columns, key=len).extend(block)
-        column_width = width // len(columns)
-        lines = [*wrap(_INTRODUCTION, width, "muted"), ()]
-        for parts in zip_longest(*columns, fillvalue=()):
-            lines.append(tuple(span for part in parts for span in fit_line(part, column_width)))
+        lines = [*wrap(_INTRODUCTION, width, "muted"), (), *beside(columns, width // len(columns))]
         return [ListRow(line) for line in lines]
 
     def action_travel(self, rows: int) -> None:
@@ -73,18 +69,15 @@ class HelpScreen(ModalScreen[None]):
 class Palette(Provider):
     async def discover(self) -> Hits:
         for command in ALL_COMMANDS:
-            shown = _with_keys(Content(command.title), command.keys)
-            yield DiscoveryHit(shown, partial(self._run, command.action), text=command.title)
+            run = partial(self.app.run_action, command.action)
+            yield DiscoveryHit(_with_keys(Content(command.title), command.keys), run, command.title)
 
     async def search(self, query: str) -> Hits:
         matcher = self.matcher(query)
         for command in ALL_COMMANDS:
             if score := matcher.match(command.title):
                 shown = _with_keys(matcher.highlight(command.title), command.keys)
-                yield Hit(score, shown, partial(self._run, command.action), text=command.title)
-
-    async def _run(self, action: str) -> None:
-        await self.app.run_action(action)
+                yield Hit(score, shown, partial(self.app.run_action, command.action), command.title)
 
 
 def _with_keys(title: Content, keys: tuple[str, ...]) -> Content:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from textual.binding import Binding, BindingType
 
+_KEYLESS_TABS = ("overview", "findings", "why", "breakpoints", "parameters", "memory", "code")
+
 
 class Command(NamedTuple):
     keys: tuple[str, ...]
@@ -82,18 +84,7 @@ COMMANDS = {
         ("6", "workbench.deck('lists')", "Findings and the other lists"),
         ("o", "workbench.show('output')", "The script's output"),
         ("z", "workbench.maximise", "Maximise the pane, or restore"),
-        *(
-            ("", f"workbench.show('{pane}')", f"Show the {pane} pane")
-            for pane in (
-                "overview",
-                "findings",
-                "why",
-                "breakpoints",
-                "parameters",
-                "memory",
-                "code",
-            )
-        ),
+        *(("", f"workbench.show('{tab}')", f"Show the {tab} pane") for tab in _KEYLESS_TABS),
     ),
     "General": _group(
         ("e", "tools.export", "Export pictures"),

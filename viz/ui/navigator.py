@@ -58,6 +58,15 @@ class Navigator(DOMNode):
     async def action_next_pass(self) -> None:
         await self._move(moves.next_backward)
 
+    async def action_to_iteration(self, loop: int, number: int) -> None:
+        await self._move(moves.numbered_iteration, loop, number)
+
+    async def action_to_training_step(self, number: int) -> None:
+        await self._move(moves.numbered_training_step, number)
+
+    async def action_run_to_line(self) -> None:
+        await self._move(moves.to_line, self._bench.source.line)
+
     def action_start(self) -> None:
         self._bench.go(Position(0))
 

@@ -38,7 +38,7 @@ from .state.debug_session import DebugSession
 from .widgets.bars import Bar, Button, Buttons
 from .widgets.deck import Deck
 from .widgets.dialogs import Prompt
-from .widgets.lines import Line
+from .widgets.lines import Inked
 from .widgets.pane import Changed, Jump, Pane
 
 VIEWS: tuple[View, ...] = ("forward", "joint", "backward")
@@ -52,11 +52,9 @@ class Workbench(Screen[None]):
     def __init__(self, session: DebugSession, tour: Tour | None, can_rerun: bool) -> None:
         super().__init__()
         self.session = session
-        self.canvas, self.source, self.table = (
-            GraphCanvas(),
-            SourcePane(session),
-            TablePane(session),
-        )
+        self.canvas = GraphCanvas()
+        self.source = SourcePane(session)
+        self.table = TablePane(session)
         self.tour_panel = TourPanel(session, tour) if tour and tour.stops else None
         lists: dict[str, Widget] = {
             "overview": OverviewPane(session),
@@ -83,11 +81,11 @@ class Workbench(Screen[None]):
         """The deck that has the keys, and the only one shown if the screen is small."""
         self.maximised = False
         self.view: View = "forward"
-        self.message: Line = ()
+        self.message: Inked = ("", "")
         self._phase = ""
         self._picture_width = 0
-        self._has_timeline = False
         self._reading_carries = False
+        touring = self.tour_panel is not None
         self._bars = (
             Bar(
                 "header",
@@ -96,9 +94,9 @@ class Workbench(Screen[None]):
             Buttons("tabs", self._tab_buttons),
             Bar(
                 "status",
-                lambda width: bar_texts.status(session, self.message, width, can_rerun, bool(tour)),
+                lambda width: bar_texts.status(session, self.message, width, can_rerun, touring),
             ),
-            Buttons("footer", self._footer_buttons),
+            Buttons("footer", lambda: bar_texts.footer(touring)),
         )
 
     def compose(self) -> ComposeResult:
@@ -110,7 +108,6 @@ class Workbench(Screen[None]):
         self._holders = {side: in_side, upper: in_upper, lower: in_lower}
         tour = [self.tour_panel] if self.tour_panel else []
         self._body = Vertical(header, tabs, upper, lower, *tour, status, footer, id="body")
-        self._has_timeline = has_timeline(self.session.recording)
         self._tile()
         yield self._body
 
@@ -135,7 +132,8 @@ class Workbench(Screen[None]):
         reading = self.decks["graph"].tab == "code" and bool(
             self.tour_panel and self.tour_panel.stop.pane == "code"
         )
-        spared = {"run": crowded, "timeline": reading or not self._has_timeline, "lists": reading}
+        plots = has_timeline(self.session.recording)
+        spared = {"run": crowded, "timeline": reading or not plots, "lists": reading}
         for id_, deck in self.decks.items():
             deck.display = deck is self.active or (tiled and not spared.get(id_))
         for holder, held in self._holders.items():
@@ -146,7 +144,7 @@ class Workbench(Screen[None]):
         """Brings all that is visible up to date with the session."""
         session, graph = self.session, self.decks["graph"]
         step = session.cursor.step
-        self.message = ((message, ink),) if message else ()
+        self.message = (message, ink)
         if step.phase != self._phase and self.view != "joint":
             self.view = step.phase
         self._phase = step.phase
@@ -185,7 +183,6 @@ class Workbench(Screen[None]):
             self.app.pop_screen()
         self.session.open(recording, step)
         self.session.findings = findings
-        self._has_timeline = has_timeline(recording)
         problems = len(self.session.problems)
         if problems and self.decks["lists"].tab == "overview":
             self.decks["lists"].show("findings")
@@ -196,7 +193,7 @@ class Workbench(Screen[None]):
         self.follow(f"Ran again: {summary(recording)}; {verdict}.")
 
     def say(self, message: str, ink: str = "") -> None:
-        self.message = ((message, ink),)
+        self.message = (message, ink)
         self._bars[2].redraw()
 
     def go(self, position: Position, message: str = "", *, jump: bool = True) -> None:
@@ -274,17 +271,13 @@ class Workbench(Screen[None]):
 
     def retile(self) -> None:
         """Lays the decks out again and redraws them, keeping the message."""
-        message = self.message
         self._tile()
-        self.follow(*(message[0] if message else ()))
+        self.follow(*self.message)
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         for deck in self.decks.values():
             if deck.has_focus_within:
                 self.active = deck
-
-    def on_deck_tab_clicked(self, event: Deck.TabClicked) -> None:
-        self.action_show(event.tab)
 
     def on_jump(self, event: Jump) -> None:
         self.go(event.position)
@@ -299,10 +292,6 @@ class Workbench(Screen[None]):
         if tree.display and not shown:
             self.retile()
 
-    def on_graph_canvas_selected(self, event: GraphCanvas.Selected) -> None:
-        if event.step != NONE:
-            self.go(Position(event.step, event.value))
-
     def _tab_buttons(self) -> tuple[list[Button], list[Button]]:
         buttons = []
         for id_, deck in self.decks.items():
@@ -312,6 +301,3 @@ class Workbench(Screen[None]):
                 Button(deck.key, f"[{name}]" if ink else name, f"workbench.deck('{id_}')", ink)
             )
         return buttons, [Button("z", "restore", "workbench.maximise")] if self.maximised else []
-
-    def _footer_buttons(self) -> tuple[list[Button], list[Button]]:
-        return bar_texts.footer(touring=self.tour_panel is not None)

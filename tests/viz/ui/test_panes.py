@@ -39,7 +39,7 @@ async def test_the_graph_changes_view_opens_and_takes_clicks():
         canvas = user.app.workbench.canvas
 
         def nodes():
-            return len(canvas.drawing.structure.nodes)
+            return len(canvas.scene.drawing.structure.nodes)
 
         closed = nodes()
         for there, back in ("+-", "aa"):
@@ -53,9 +53,9 @@ async def test_the_graph_changes_view_opens_and_takes_clicks():
         assert user.where == ("backward", "pow", 2)
         await user.click_on("Joint", "graph")
         await user.press("m")
-        assert canvas.drawing.structure.view == "joint"
+        assert canvas.scene.drawing.structure.view == "joint"
         await user.press("v", "v")
-        assert canvas.drawing.structure.view == "forward"
+        assert canvas.scene.drawing.structure.view == "forward"
         await user.click_on("Code", "graph")
         assert "sqrt" in user.text("graph") and "of scan :16" in user.text("graph")
         await user.pilot.resize_terminal(*SMALL)
@@ -132,6 +132,18 @@ async def test_parameters_memory_and_output_lead_to_their_steps():
         await user.click_on("iteration 1", "source")
         assert user.where == ("forward", "relu", 1)
         assert "│ iteration 1" in user.text("source") and "┆ iteration 2" in user.text("source")
+
+
+@piloted
+async def test_a_generators_loop_is_counted_over_all_its_stretches():
+    source = """
+        import torch
+        total = sum(row.exp().sin() for row in [torch.ones(2)] * 5)
+    """
+    async with opened(record_source(source)) as user:
+        assert "5 iterations, 10 steps" in user.text("lists")
+        await user.press("1")
+        assert user.text("run").count("×5") == 1 and user.text("run").count("resumed") == 4
 
 
 @piloted

@@ -69,7 +69,7 @@ def faces(drawing: Drawing, density: Density) -> tuple[Face, ...]:
     joint = drawing.structure.view == "joint"
     found = []
     for index, (node, marks) in enumerate(zip(nodes, drawing.marks, strict=True)):
-        # All of a library module runs at the line that calls it; its frame says so once.
+        # All of a library module runs at the line that calls it; its box says so once.
         if node.parent != -1 and nodes[node.parent].line == node.line:
             node = node._replace(line=0)
         rises = joint and node.backward
@@ -157,7 +157,8 @@ def _face(
 def shared_shape(node: DrawnNode) -> str:
     """The shape that several results all have. It is given once, after the title."""
     shapes = {outlet.shape for outlet in node.outlets}
-    return _shape(shapes.pop()) if len(node.outlets) > 1 and len(shapes) == 1 else ""
+    shape = shapes.pop() if len(node.outlets) > 1 and len(shapes) == 1 else ""
+    return shape and f"[{clip(shape, _NAME)}]"
 
 
 def _outlet_texts(node: DrawnNode, marks: Marks, quiet: set[int]) -> tuple[str, ...]:
@@ -175,10 +176,6 @@ def _outlet_texts(node: DrawnNode, marks: Marks, quiet: set[int]) -> tuple[str, 
 def _words(caption: Caption, size: Quantity) -> str:
     short = caption._replace(name=clip(caption.name, _NAME), shape=clip(caption.shape, _NAME))
     return glyphs.SAVED * caption.saved + short.words(size)
-
-
-def _shape(shape: str) -> str:
-    return f"[{clip(shape, _NAME)}]" if shape else ""
 
 
 def _spaced(text: str) -> int:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ....tracer import query
 from ....tracer.recording import Recording
-from ....tracer.store import NONE
 from ...graph import Drawing, Opened, View, draw
 from .paint import Scene
 
@@ -13,20 +12,18 @@ class Request(NamedTuple):
     recording: Recording
     step: int
     view: View
-    scope: int
-    """With -1, the step's own."""
     opened: Opened
-    room: tuple[int, int] | None = None
+    room: tuple[int, int]
     """The width and height to fit, if that can be done."""
 
     def make(self) -> Scene:
         """May be slow, so it runs off the UI thread."""
         drawing = draw(self.recording, self._scope(), self.view, opened=self.opened, step=self.step)
-        return Scene.within(drawing, *self.room) if self.room else Scene.of(drawing)
+        return Scene.within(drawing, *self.room)
 
     def fits(self, earlier: "Request", drawing: Drawing) -> bool:
         """Whether the drawing made for an earlier request shows all that this one asks."""
-        if self._replace(step=earlier.step, scope=earlier.scope) != earlier:
+        if self._replace(step=earlier.step) != earlier:
             return False
         scope = self._scope()
         if self.recording.scope(scope).original != drawing.scope:
@@ -45,7 +42,5 @@ class Request(NamedTuple):
         return query.mirror(self.recording, self.step, drawing.pass_)
 
     def _scope(self) -> int:
-        """The one that was asked for, or else the iteration around the step, or else the run."""
-        if self.scope != NONE:
-            return self.scope
+        """The iteration around the step, or else the run."""
         return max(query.iteration_at(self.recording, self.step), 0)

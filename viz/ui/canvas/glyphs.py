@@ -24,7 +24,7 @@ class Border(NamedTuple):
 DONE = Border("╭╮╰╯", "─", "│", "┬")
 CURRENT = Border("┏┓┗┛", "━", "┃", "┯")
 PENDING = Border("╭╮╰╯", "╌", "╎", "┬")
-FRAME = Border("┌┐└┘", "┈", "┊", "")
+OPEN_BOX = Border("┌┐└┘", "┈", "┊", "")
 
 # Indexed by the directions in which the wire leaves the cell.
 WIRE = " │││─╯╮┤─╰╭├─┴┬┼"

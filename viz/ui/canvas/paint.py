@@ -4,22 +4,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rich.cells import cell_len, split_graphemes
 
 from ....tracer.store import NONE
 from ...graph import Drawing, DrawnNode, NodeKind, Quantity
 from ...text.words import number
+from ..widgets.lines import Inked
 from . import glyphs
 from .faces import NUMBER, Density, Face, alarm, faces, is_end, shared_shape, title
 from .layers import BOTTOM, TOP, Footprint
 from .layout import Layout, lay_out
-
-Ink = Literal["text", "title", "faint", "wire", "gradient", "saved", "fault", "current", "twin"]
-
-
-Word = tuple[str, Ink]
 
 
 class Stroke(NamedTuple):
@@ -27,7 +23,7 @@ class Stroke(NamedTuple):
 
     x: int
     text: str
-    ink: Ink
+    ink: str
     value: int = NONE
 
 
@@ -74,21 +70,20 @@ class Painter:
             starts[node.backward] = min(marks.first, starts.get(node.backward, marks.first))
         return starts
 
-    def cells(self, y: int, left: int, width: int) -> list[Word]:
+    def cells(self, y: int, left: int, width: int) -> list[Inked]:
         """Part of a row, one entry for each cell. The second half of a wide character is empty."""
-        cells: list[Word] = [(" ", "text")] * width
+        cells: list[Inked] = [(" ", "")] * width
         for x, text, ink, _ in self.strokes(y, left, left + width):
             signs, start = _signs(text), x - left
             shown = signs[max(-start, 0) : max(width - start, 0)]
             if shown:
                 start = max(start, 0)
-                words: list[Word] = [(sign, ink) for sign in shown]
-                cells[start : start + len(shown)] = words
+                cells[start : start + len(shown)] = [(sign, ink) for sign in shown]
         # A wide character that the pane's edge cuts in two is left out.
         if cells and not cells[0][0]:
-            cells[0] = " ", "text"
+            cells[0] = " ", ""
         if cells and cell_len(cells[-1][0]) > 1:
-            cells[-1] = " ", "text"
+            cells[-1] = " ", ""
         return cells
 
     def text(self) -> str:
@@ -111,7 +106,7 @@ class Painter:
         ]
         for node in seen:
             if self._nodes[node].open:
-                yield from self._frame(node, y)
+                yield from self._open_box(node, y)
         for x, (sign, net) in layout.wires[y].items():
             if left <= x < right:
                 yield Stroke(x, sign, *self._wire(net))
@@ -121,7 +116,7 @@ class Painter:
             elif self._nodes[node].kind == NodeKind.SUM:
                 yield from self._sum(node)
             elif not self._nodes[node].open:
-                yield from self._box(node, y)
+                yield from self._closed_box(node, y)
 
     def _reach(self, node: int) -> int:
         shapes, partner = self._layout.shapes, self._nodes[node].partner
@@ -133,27 +128,24 @@ class Painter:
             return self._starts[self._nodes[node].backward] > self._step
         return kind == NodeKind.UNTAKEN or (marks.first > self._step and node != self._current)
 
-    def _ink(self, node: int, ink: Ink) -> Ink:
-        return "faint" if ink != "fault" and self._is_pending(node) else ink
+    def _ink(self, node: int, ink: str) -> str:
+        return "muted" if ink != "fault" and self._is_pending(node) else ink
 
-    def _wire(self, net: int) -> tuple[Ink, int]:
+    def _wire(self, net: int) -> tuple[str, int]:
         source, outlet = self._layout.nets[net]
         size = self._drawing.marks[source].outlets[outlet]
         ink = "fault" if size.fault else "gradient" if self._nodes[source].backward else "wire"
         return self._ink(source, ink), size.value
 
-    def _frame(self, index: int, y: int) -> Iterator[Stroke]:
-        shape, node, border = self._layout.shapes[index], self._nodes[index], glyphs.FRAME
+    def _open_box(self, index: int, y: int) -> Iterator[Stroke]:
+        (shape, node, face), border = self._parts(index), glyphs.OPEN_BOX
         if shape.y < y < shape.y + shape.height - 1:
-            yield Stroke(shape.x, border.side, "faint")
-            yield Stroke(shape.x + shape.width - 1, border.side, "faint")
+            yield Stroke(shape.x, border.side, "muted")
+            yield Stroke(shape.x + shape.width - 1, border.side, "muted")
             return
-        yield Stroke(shape.x, _edge(border, y == shape.y, shape.width), "faint")
+        yield Stroke(shape.x, _edge(border, y == shape.y, shape.width), "muted")
         if y == shape.y:
-            words: list[Word] = [
-                (title(node, self._drawing.marks[index]), "title"),
-                (self._layout.faces[index].line, "faint"),
-            ]
+            words = [(title(node, self._drawing.marks[index]), "bold"), (face.line, "muted")]
             yield from _words(shape.x + self._layout.labels[index][0], words)
 
     def _end(self, index: int) -> Iterator[Stroke]:
@@ -166,8 +158,8 @@ class Painter:
             wire = glyphs.RISING_WIRE if face.rises else glyphs.WIRE
             tip = wire[glyphs.LEFT] if enters else "▶"
             yield Stroke(shape.x, wire[way] + tip, *self._wire(pins[0].net))
-        ink = self._ink(index, "gradient" if node.backward else "title")
-        words: list[Word] = [(title(node, marks), ink), self._size(index, size)]
+        ink = self._ink(index, "gradient" if node.backward else "bold")
+        words = [(title(node, marks), ink), self._size(index, size)]
         yield from _words(shape.x + 2, words, size.value, trailing=False)
 
     def _sum(self, index: int) -> Iterator[Stroke]:
@@ -179,27 +171,27 @@ class Painter:
         value = marks.outlets[0].value if marks.outlets else NONE
         yield Stroke(shape.x, left + sign + right, ink, value)
         for x, size in zip((shape.x, shape.x + 2), marks.tags, strict=False):
-            so_far: Word = (glyphs.FAULT, "fault") if size.fault else (glyphs.SO_FAR, ink)
+            so_far = (glyphs.FAULT, "fault") if size.fault else (glyphs.SO_FAR, ink)
             yield Stroke(x, *so_far, size.value)
-        words: list[Word] = [(title(node, marks), self._title_ink(index, "gradient"))]
+        words = [(title(node, marks), self._title_ink(index, "gradient"))]
         words += [self._size(index, size) for size in marks.outlets]
         yield from _words(shape.x + 3, [*words, (alarm(marks), "fault")], value, trailing=False)
 
     def _parts(self, index: int) -> tuple[Footprint, DrawnNode, Face]:
         return self._layout.shapes[index], self._nodes[index], self._layout.faces[index]
 
-    def _border(self, index: int) -> tuple[glyphs.Border, Ink]:
+    def _border(self, index: int) -> tuple[glyphs.Border, str]:
         ink = self._title_ink(index, "fault" if alarm(self._drawing.marks[index]) else "wire")
         if index == self._current:
             return glyphs.CURRENT, ink
         return glyphs.PENDING if self._is_pending(index) else glyphs.DONE, ink
 
-    def _title_ink(self, index: int, ink: Ink) -> Ink:
+    def _title_ink(self, index: int, ink: str) -> str:
         if index == self._current:
-            return "current"
-        return "twin" if index == self._twin else self._ink(index, ink)
+            return "accent bold"
+        return "accent italic" if index == self._twin else self._ink(index, ink)
 
-    def _box(self, index: int, y: int) -> Iterator[Stroke]:
+    def _closed_box(self, index: int, y: int) -> Iterator[Stroke]:
         shape, node, face = self._parts(index)
         marks = self._drawing.marks[index]
         border, ink = self._border(index)
@@ -214,9 +206,7 @@ class Painter:
             yield from self._heading(index)
         for place, tag, size in zip(face.tags, node.tags, marks.tags, strict=True):
             if place.row == row:
-                words: list[Word] = [
-                    (place.text, self._ink(index, "saved" if tag.caption.saved else "text"))
-                ]
+                words = [(place.text, self._ink(index, "good" if tag.caption.saved else ""))]
                 if face.density != Density.BARE:
                     words.append(self._size(index, size))
                 yield from _words(shape.x + place.x, words, size.value)
@@ -229,7 +219,7 @@ class Painter:
             yield from self._results(index, border, ink)
         if y == top + roomy and node.partner != NONE and not node.backward:
             right = shape.x + shape.width
-            yield Stroke(right, glyphs.PARTNER * (self._reach(index) - right), "faint")
+            yield Stroke(right, glyphs.PARTNER * (self._reach(index) - right), "muted")
 
     def _arrows(self, index: int) -> Iterator[Stroke]:
         shape, rises = self._layout.shapes[index], self._layout.faces[index].rises
@@ -239,40 +229,38 @@ class Painter:
             ink = self._wire(pin.net)[0]
             yield Stroke(shape.x + pin.x, sign, ink, self._drawing.flows[pin.index].value)
 
-    def _results(self, index: int, border: glyphs.Border, ink: Ink) -> Iterator[Stroke]:
+    def _results(self, index: int, border: glyphs.Border, ink: str) -> Iterator[Stroke]:
         shape, node, face = self._parts(index)
         wired = {pin.index for pin in shape.pins[TOP if face.rises else BOTTOM]}
         for outlet, size in enumerate(self._drawing.marks[index].outlets):
             x = shape.x + self._layout.labels[index][outlet]
             if outlet in wired:
                 yield Stroke(x, "╨" if face.rises else border.outlet, ink, size.value)
-            kind = (
-                "gradient" if node.backward else "saved" if node.outlets[outlet].saved else "text"
-            )
+            kind = "gradient" if node.backward else "good" if node.outlets[outlet].saved else ""
             words = [(face.outlets[outlet], self._ink(index, kind)), self._size(index, size)]
             yield from _words(x + 1, words, size.value)
 
     def _heading(self, index: int) -> Iterator[Stroke]:
         shape, node, face = self._parts(index)
         marks = self._drawing.marks[index]
-        ink = self._title_ink(index, "title")
-        words: list[Word] = [
+        ink = self._title_ink(index, "bold")
+        words = [
             (title(node, marks), ink),
-            (shared_shape(node), self._ink(index, "text")),
+            (shared_shape(node), self._ink(index, "")),
             (alarm(marks), "fault"),
         ]
         if face.density == Density.ROOMY:
-            yield Stroke(shape.x + shape.width - 2 - len(face.line), face.line, "faint")
+            yield Stroke(shape.x + shape.width - 2 - len(face.line), face.line, "muted")
         else:
-            words.append((face.line, "faint"))
+            words.append((face.line, "muted"))
         yield from _words(shape.x + face.title_x, words)
 
-    def _size(self, index: int, size: Quantity) -> Word:
+    def _size(self, index: int, size: Quantity) -> Inked:
         if self._conceal and self._is_pending(index) and (size.fault or size.magnitude is not None):
-            return "?", "faint"
+            return "?", "muted"
         if size.fault:
             return f"{glyphs.FAULT} {size.fault}", "fault"
-        return magnitude(size.magnitude), self._ink(index, "text")
+        return magnitude(size.magnitude), self._ink(index, "")
 
 
 def magnitude(value: float | None) -> str:
@@ -288,7 +276,9 @@ def _edge(border: glyphs.Border, top: bool, width: int) -> str:
     return left + border.across * (width - 2) + right
 
 
-def _words(x: int, words: list[Word], value: int = NONE, trailing: bool = True) -> Iterator[Stroke]:
+def _words(
+    x: int, words: list[Inked], value: int = NONE, trailing: bool = True
+) -> Iterator[Stroke]:
     """The words that are not empty, each after a space."""
     start = x
     for text, ink in words:
@@ -296,7 +286,7 @@ def _words(x: int, words: list[Word], value: int = NONE, trailing: bool = True) 
             yield Stroke(x, " " + text, ink, value)
             x += 1 + cell_len(text)
     if trailing and x > start:
-        yield Stroke(x, " ", "text", value)
+        yield Stroke(x, " ", "", value)
 
 
 @lru_cache(maxsize=4096)

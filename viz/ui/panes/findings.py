@@ -17,12 +17,8 @@ class FindingsPane(Listing):
 
     _detailed: Finding | None = None
 
-    def follow(self) -> None:
-        finding = self.session.finding_here
-        self._detailed = finding or self._detailed
-        self.redraw_for((self.session.findings, self._detailed))
-
     def build(self, width: int) -> list[ListRow]:
+        self._detailed = self.session.finding_here or self._detailed
         findings = self.session.findings
         if not findings:
             return [notice("Checking the run…" if findings is None else "Nothing wrong was found.")]

@@ -17,9 +17,6 @@ _LISTED = (ScopeKind.LOOP, ScopeKind.CONDITIONAL, ScopeKind.FUNCTION, ScopeKind.
 class OverviewPane(Listing):
     HINTS = (("⏎", "go"),)
 
-    def follow(self) -> None:
-        self.redraw_for(self.session.recording)
-
     def build(self, width: int) -> list[ListRow]:
         recording, places = self.session.recording, self.load(_places)
         rows = [ListRow(((f" {run_title(recording)}  ", "bold"), (summary(recording), "")))]
@@ -36,11 +33,12 @@ def _places(recording: Recording) -> list[ListRow]:
     listed = []
     for row, runs in query.runs_by_site(recording, *_LISTED)[:_MOST_PLACES]:
         scope, call = recording.scope(row), recording.operator_call(row)
+        steps = sum(stop - first for first, stop in query.forward_ranges(recording, row))
         facts = [
             count(query.trip_count(recording, row), "iteration")
             if scope.kind == ScopeKind.LOOP
             else "",
-            count(scope.stop - scope.first, "step"),
+            count(steps, "step"),
             f"ran {runs:,} times" if runs > 1 else "",
             f"differentiated by {call.differentiated_by}" if call else "",
         ]

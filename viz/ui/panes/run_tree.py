@@ -156,5 +156,7 @@ def _label(recording: Recording, entry: _TreeRow) -> tuple[str, str]:
     scope = recording.scope(entry.scope)
     label = scope_label(recording, entry.scope)
     if scope.kind == ScopeKind.LOOP:
-        label += f" ×{query.trip_count(recording, scope.original):,}"
+        # A generator's loop has a row for each time that it goes on.
+        resumed = scope.phase == "forward" and scope.id != scope.original
+        label += " resumed" if resumed else f" ×{query.trip_count(recording, scope.original):,}"
     return label, "gradient" if scope.kind == ScopeKind.OPERATOR else "name"

@@ -6,10 +6,8 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 from ....tracer.query import OnLine, cached, source_lines
 from ....tracer.recording import Recording
 from ....tracer.store import Site
-from ...cursor import Breakpoint, Breakpoints, Position
-from ..state.background import in_thread
 from ..state.debug_session import DebugSession
-from ..widgets.lines import Line, fit_line, folded, width_of
+from ..widgets.lines import Line, fit_line, folded, inked, split, width_of
 from ..widgets.pane import Changed, ListRow, Rows, notice
 from .labels import site_label
 
@@ -72,7 +70,9 @@ class SourcePane(Rows):
             start, stop = (
                 len(text.encode()[:n].decode(errors="ignore")) for n in (site.column, end)
             )
-            code = _underlined(code, start, stop)
+            head, after = split(code, stop)
+            before, marked = split(head, start)
+            code = (*before, *inked(marked, "bold underline"), *after)
         gutter = (
             self._mark(index + 1),
             ("▶" if here else " ", "accent"),
@@ -145,18 +145,10 @@ class SourcePane(Rows):
             self.chosen = self._numbers[y]
             self.redraw()
             if x < self._gutter:
-                self.app.call_later(self.app.run_action, "navigator.toggle_breakpoint")
+                self.ask("navigator.toggle_breakpoint")
 
-    async def action_choose(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        recording, step = self.session.recording, self.session.cursor.step.id
-        find = Breakpoints([Breakpoint((self.line,))]).next_hit
-        found = await in_thread(find, recording, step, 1)
-        if found is None:
-            found = await in_thread(find, recording, step + 1, -1)
-        if found is None:
-            self.post_message(Changed(f"No tensor operation ran on {self.line}."))
-        else:
-            self.jump(Position(found))
+    def action_choose(self) -> None:
+        self.ask("navigator.run_to_line")
 
 
 @cached
@@ -169,12 +161,3 @@ def _colour(recording: Recording, file: str) -> list[Line]:
         lines[-1].append((first, ink))
         lines += [[(part, ink)] for part in others]
     return list(map(tuple, lines))
-
-
-def _underlined(line: Line, start: int, stop: int) -> Line:
-    spans = []
-    for text, ink in line:
-        low, high = max(start, 0), max(stop, 0)
-        spans += [(text[:low], ink), (text[low:high], f"{ink} bold underline"), (text[high:], ink)]
-        start, stop = start - len(text), stop - len(text)
-    return tuple(spans)

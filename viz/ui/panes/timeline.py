@@ -1,18 +1,16 @@
 """Gradient norms across a loop's iterations, and the loss across training steps."""
 
 from bisect import bisect_left
-from functools import partial
 
 import numpy as np
 
 from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
-from ...cursor import Position, Stuck, moves
-from ..state.background import in_thread
+from ...cursor import moves
 from ..state.debug_session import DebugSession
 from ..widgets.lines import Line
-from ..widgets.pane import Changed, Listing, ListRow, notice
+from ..widgets.pane import Listing, ListRow, notice
 from ..widgets.plots import LABEL_WIDTH, Chart, Plot, Series, plot_lines, plot_of
 from .labels import scope_label
 
@@ -66,27 +64,22 @@ class TimelinePane(Listing):
         errors = [self._index_of(owner, step) for step in session.errors]
         return plot_lines(plot, title, self._index_of(owner, session.cursor.step.id), errors)
 
-    async def _go(self, owner: int, index: int) -> None:
-        recording, step = self.session.recording, self.session.cursor.step.id
+    def _go(self, owner: int, plot: Plot, x: int) -> None:
+        number = plot.chart.positions[plot.index_under(x)]
         if owner == NONE:
-            number = query.training_steps(recording)[index].number
-            find = partial(moves.numbered_training_step, recording, step, number)
+            self.ask(f"navigator.to_training_step({number})")
         else:
-            find = partial(moves.numbered_iteration, recording, step, self._loops[owner], index)
-        try:
-            self.jump(Position(await in_thread(find)))
-        except Stuck as stuck:
-            self.post_message(Changed(str(stuck)))
+            self.ask(f"navigator.to_iteration({self._loops[owner]}, {number})")
 
     def clicked(self, x: int, y: int) -> None:
         if self._plots and self.top + y < len(self._owners) and x >= LABEL_WIDTH:
             owner = self._owners[self.top + y]
-            self.call_next(self._go, owner, self._plots[owner].index_under(x - LABEL_WIDTH))
+            self._go(owner, self._plots[owner], x - LABEL_WIDTH)
 
     def action_sideways(self, direction: int) -> None:
         for owner, plot in list((self._plots or {}).items())[:1]:
             bar = plot.bar_of(self._index_of(owner, self.session.cursor.step.id)) + direction
-            self.call_next(self._go, owner, plot.index_under(bar * plot.bar_width))
+            self._go(owner, plot, bar * plot.bar_width)
 
     def action_travel(self, rows: int) -> None:
         self.wheel(rows)

@@ -76,7 +76,7 @@ class TourPanel(Pane):
         return _text(self.stop, width, self.answered)
 
     def clicked(self, x: int, y: int) -> None:
-        self.app.call_later(self.app.run_action, "workbench.tour(1)")
+        self.ask("workbench.tour(1)")
 
 
 def _text(stop: Stop, width: int, answered: bool) -> list[Line]:

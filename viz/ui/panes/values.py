@@ -1,7 +1,5 @@
 """The step's operands, and the selected one beside its gradient."""
 
-from itertools import zip_longest
-
 import numpy as np
 
 from ....tracer import query
@@ -11,7 +9,7 @@ from ...cursor import Position
 from ...text.words import tensor_type
 from ..state.background import QUICK_ELEMENTS
 from ..widgets.charts import heat_map, histogram, real_numbers
-from ..widgets.lines import Line, fit_line, fit_name, wrap
+from ..widgets.lines import Line, beside, fit_name, wrap
 from ..widgets.pane import Changed, Listing, ListRow, notice
 from .labels import call_label, element_label, measured, scope_label
 
@@ -138,10 +136,7 @@ def _side_by_side(
         ]
         for value, title, ink in columns
     ]
-    return [
-        ((" ", ""), *(span for line in lines for span in fit_line(line, each)))
-        for lines in zip_longest(*blocks, fillvalue=())
-    ]
+    return [((" ", ""), *line) for line in beside(blocks, each)]
 
 
 def _describe(recording: Recording, id_: int, ink: str, width: int, room: int) -> list[Line]:

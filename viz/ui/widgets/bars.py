@@ -53,4 +53,4 @@ class Buttons(Surface):
 
     def on_click(self, event: events.Click) -> None:
         if event.x < len(self._actions) and self._actions[event.x]:
-            self.app.call_later(self.app.run_action, self._actions[event.x])
+            self.ask(self._actions[event.x])

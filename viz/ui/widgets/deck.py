@@ -1,11 +1,8 @@
 """A border that holds several panes, with their tabs in its top edge."""
 
-from dataclasses import dataclass
-
 from rich.cells import cell_len
 from textual import events
 from textual.content import Content
-from textual.message import Message
 from textual.widget import Widget
 
 from ....tracer.plain import plain
@@ -14,10 +11,6 @@ _TABS_START = len("╭─ 1 ")
 
 
 class Deck(Widget):
-    @dataclass
-    class TabClicked(Message):
-        tab: str
-
     def __init__(self, id: str, key: str, tabs: dict[str, Widget]) -> None:
         """Several tabs may share a widget."""
         super().__init__(*dict.fromkeys(tabs.values()), id=id)
@@ -56,7 +49,7 @@ class Deck(Widget):
             if event.screen_y == self.region.y and 0 <= x < width:
                 clicked = tab
             x -= width
-        self.post_message(self.TabClicked(clicked))
+        self.app.call_later(self.app.run_action, f"workbench.show('{clicked}')")
 
     def on_descendant_focus(self) -> None:
         hints = "  ".join(" ".join(hint) for hint in getattr(self.pane, "HINTS", ()))

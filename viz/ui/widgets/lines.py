@@ -1,7 +1,7 @@
 """A line of text in several inks. It is never parsed as markup, so users' text stays text."""
 
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -52,6 +52,21 @@ def folded(line: Line, width: int) -> list[Line]:
     text = Text.assemble(*((plain(part), ink or "text") for part, ink in line))
     rows = text.wrap(_CONSOLE, width)
     return [tuple((row.plain[a:b], str(ink)) for a, b, ink in row.spans) for row in rows]
+
+
+def split(line: Line, at: int) -> tuple[Line, Line]:
+    """The first `at` characters, and the rest."""
+    for index, (text, ink) in enumerate(line):
+        if at < len(text):
+            return (*line[:index], (text[:at], ink)), ((text[at:], ink), *line[index + 1 :])
+        at -= len(text)
+    return line, ()
+
+
+def beside(columns: list[list[Line]], width: int) -> list[Line]:
+    """Side by side, each `width` cells wide."""
+    rows = zip_longest(*columns, fillvalue=())
+    return [tuple(span for line in row for span in fit_line(line, width)) for row in rows]
 
 
 def merged(spans: list[Inked]) -> Line:

@@ -12,7 +12,7 @@ from textual.message import Message
 from ...cursor import Position
 from ..state.background import in_thread, is_short
 from ..state.debug_session import DebugSession
-from .lines import Line, fit_line, inked
+from .lines import Line, fit_line, inked, split
 from .surface import Surface
 
 T = TypeVar("T")
@@ -52,17 +52,10 @@ class Pane(Surface, can_focus=True):
         self.session = session
         self._wanted: object = None
         self._loaded: Any = None
-        self._subject: object = None
 
     def follow(self) -> None:
         """Called while it is visible, whenever the session has changed."""
         self.redraw()
-
-    def redraw_for(self, subject: object) -> None:
-        """Redraws only if what the pane shows has changed, which most steps do not."""
-        if subject != self._subject:
-            self._subject = subject
-            self.redraw()
 
     def load(self, work: Callable[..., T], *args: object, quick: bool | None = None) -> T | None:
         """`work(recording, *args)`, kept until they change. Unless it is `quick`, as it is by
@@ -154,7 +147,7 @@ class Rows(Pane):
         lines = []
         for y, index in enumerate(range(self.top, min(self.top + height, count))):
             row = self.row(index, width - 1)
-            line = (*row.fixed, *_shifted(row.line, self.left))
+            line = (*row.fixed, *split(row.line, self.left)[1])
             line = (self.highlight if index == self.chosen else fit_line)(line, width - 1)
             lines.append((*line, ("▐" if y in thumb else " ", "faint")))
         return lines
@@ -225,11 +218,3 @@ def _thumb(top: int, height: int, count: int) -> range:
     size = max(height * height // count, 1)
     start = round(top * (height - size) / (count - height))
     return range(start, start + size)
-
-
-def _shifted(line: Line, left: int) -> Line:
-    spans = []
-    for text, ink in line:
-        spans.append((text[left:], ink))
-        left = max(left - len(text), 0)
-    return tuple(spans)

@@ -24,6 +24,10 @@ class Surface(Widget):
     def draw(self, width: int, height: int) -> list[Line]:
         raise NotImplementedError
 
+    def ask(self, action: str) -> None:
+        """Runs one of the app's actions, in turn with the keys."""
+        self.app.call_later(self.app.run_action, action)
+
     def redraw(self) -> None:
         before, size = self._lines, self.size
         if before is None or size != self.drawn_size or not size.area:
@@ -42,7 +46,12 @@ class Surface(Widget):
             self._lines = self.draw(*size)
         if size != self.outer_size:
             return super().render_lines(crop)
-        return filtered(self, [self._strip(y, theme) for y in crop.line_range], crop)
+        # With no border, Textual's styling can be skipped, but for NO_COLOR and the like.
+        strips = [self._strip(y, theme) for y in crop.line_range]
+        background = Color.parse(str(self.app.current_theme.background))
+        for line_filter in self.get_line_filters():
+            strips = [strip.apply_filter(line_filter, background) for strip in strips]
+        return [strip.crop(crop.x, crop.right) for strip in strips]
 
     def render_line(self, y: int) -> Strip:
         return self._strip(y, self.app.theme)
@@ -50,14 +59,6 @@ class Surface(Widget):
     def _strip(self, y: int, theme: str) -> Strip:
         lines = self._lines or []
         return _strip_of(lines[y] if y < len(lines) else (), self.drawn_size.width, theme)
-
-
-def filtered(widget: Widget, strips: list[Strip], crop: Region) -> list[Strip]:
-    """Applies NO_COLOR and the like. A widget with no border can skip Textual's other styling."""
-    background = Color.parse(str(widget.app.current_theme.background))
-    for line_filter in widget.get_line_filters():
-        strips = [strip.apply_filter(line_filter, background) for strip in strips]
-    return [strip.crop(crop.x, crop.right) for strip in strips]
 
 
 @lru_cache(maxsize=2048)

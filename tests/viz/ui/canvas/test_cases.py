@@ -3,6 +3,7 @@
 import pytest
 from rich.cells import cell_len
 
+from gradwalk.tracer.query import iteration_at
 from gradwalk.tracer.store import ScopeKind
 from gradwalk.viz.graph import Opened, draw
 from gradwalk.viz.ui.canvas.faces import Density
@@ -29,7 +30,7 @@ def test_wires_join_the_right_nodes(name):
 def test_every_step_is_marked_in_the_view_of_its_phase(name):
     recording, made = record_case(name), None
     for step in range(min(len(recording), 160)):
-        request = Request(recording, step, recording.step(step).phase, -1, Opened())
+        request = Request(recording, step, recording.step(step).phase, Opened(), (999, 999))
         if made is None or not request.fits(*made):
             made = request, request.make().drawing
         span = made[1].span_at(step)
@@ -156,8 +157,9 @@ AWKWARD = {
 def test_awkward_scripts_are_drawn_at_every_step(name):
     recording = record_source(AWKWARD[name])
     for step in range(len(recording)):
-        for view, scope in ((recording.step(step).phase, 0), ("joint", -1)):
-            scene = Request(recording, step, view, scope, Opened(operators=step % 2 == 1)).make()
+        opened, around = Opened(operators=step % 2 == 1), max(iteration_at(recording, step), 0)
+        for view, scope in ((recording.step(step).phase, 0), ("joint", around)):
+            scene = Scene.of(draw(recording, scope, view, opened=opened, step=step))
             assert scene.drawing.node_at(step) != -1, (step, view)
             assert_wires_match(scene, step)
 

@@ -23,9 +23,9 @@ NAMES = ["", "h", "速度", "a_very_long_name_for_a_small_tensor", "e\u0301"]
 
 
 def random_drawing(seed, view):
-    """Nested frames, and wires at random that all agree with the order of the nodes."""
+    """Nested boxes, and wires at random that all agree with the order of the nodes."""
     rng = random.Random(seed)
-    nodes, frames, forward, backward = [], [-1], [], []
+    nodes, boxes, forward, backward = [], [-1], [], []
 
     def add(is_backward, partner=-1):
         outlets = [
@@ -33,22 +33,22 @@ def random_drawing(seed, view):
         ]
         tags = [Tag(Caption(rng.choice(NAMES[1:]), ""), 0) for _ in range(rng.choice([0, 0, 1, 4]))]
         (backward if is_backward else forward).append(len(nodes))
-        node = DrawnNode(NodeKind.STEP, "op", rng.choice(NAMES), 1, is_backward, frames[-1])
+        node = DrawnNode(NodeKind.STEP, "op", rng.choice(NAMES), 1, is_backward, boxes[-1])
         nodes.append(node._replace(partner=partner, outlets=tuple(outlets), tags=tuple(tags)))
 
     for _ in range(rng.randint(2, 24)):
         if rng.random() < 0.2:
             nodes.append(
-                DrawnNode(NodeKind.BOX, "box", rng.choice(NAMES), parent=frames[-1], open=True)
+                DrawnNode(NodeKind.BOX, "box", rng.choice(NAMES), parent=boxes[-1], open=True)
             )
-            frames.append(len(nodes) - 1)
+            boxes.append(len(nodes) - 1)
         if view == "joint" and rng.random() < 0.7:
             add(False, len(nodes) + 1)
             add(True, len(nodes) - 1)
         else:
             add(view == "joint" and rng.random() < 0.5)
-        if len(frames) > 1 and rng.random() < 0.3:
-            frames.pop()
+        if len(boxes) > 1 and rng.random() < 0.3:
+            boxes.pop()
     edges = []
     for order in (forward, backward[::-1]):
         for place, target in enumerate(order[1:], 1):
@@ -73,15 +73,15 @@ def test_wires_of_random_graphs_join_the_right_nodes(view, density):
         assert_wires_match(Scene.of(random_drawing(seed, view), density))
 
 
-def test_nodes_lie_inside_their_frames_and_beside_their_partners():
+def test_nodes_lie_inside_their_boxes_and_beside_their_partners():
     for seed in range(30):
         scene = Scene.of(random_drawing(seed, "joint"))
         shapes = scene.layout.shapes
         for node, shape in zip(scene.drawing.structure.nodes, shapes, strict=True):
             if node.parent != -1:
-                frame = shapes[node.parent]
-                assert frame.x < shape.x and shape.x + shape.width < frame.x + frame.width
-                assert frame.y < shape.y and shape.y + shape.height < frame.y + frame.height
+                box = shapes[node.parent]
+                assert box.x < shape.x and shape.x + shape.width < box.x + box.width
+                assert box.y < shape.y and shape.y + shape.height < box.y + box.height
             if node.partner != -1 and node.backward:
                 assert shapes[node.partner].y == shape.y and shapes[node.partner].x < shape.x
 

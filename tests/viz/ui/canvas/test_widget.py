@@ -23,11 +23,11 @@ class Host(App):
         self.canvas = GraphCanvas()
         yield self.canvas
 
-    def on_graph_canvas_selected(self, message):
-        self.selected.append(message)
+    def on_jump(self, message):
+        self.selected.append(message.position)
 
     def lines(self):
-        return [self.canvas.render_line(y).text for y in range(self.size.height)]
+        return [strip.text for strip in self.canvas.render_lines(self.size.region)]
 
     def text(self):
         return "\n".join(self.lines())
@@ -73,7 +73,7 @@ def test_drawings_are_made_off_the_ui_thread_and_the_last_request_wins(monkeypat
         for nth in range(5):
             app.canvas.show(recording, step_of(recording, "sqrt", nth=nth), "forward")
         await settle()
-        assert app.canvas.drawing.scope == iteration(recording, 4)
+        assert app.canvas.scene.drawing.scope == iteration(recording, 4)
         app.canvas.show(recording, step_of(recording, "pow", nth=4), "forward")
         assert "┃ pow" in app.text()
         assert len(threads) == 1 and threads[0] is not threading.current_thread()
