@@ -8,7 +8,7 @@ from ...tracer import query
 from ...tracer.query import Fault
 from ...tracer.store import NONE, Role, ScopeKind, StepFlag
 from .captions import Captions, Shown, Sort
-from .model import DrawnNode, Edge, Marks, NodeKind, Quantity, Span, Tag
+from .model import DrawnNode, Edge, Marks, NodeKind, NodeSpan, Quantity, Tag
 from .part import Feed, Item, Part, bundle, has_failed
 from .subject import Subject
 from .wiring import Wiring
@@ -41,7 +41,7 @@ class Assembler:
         for part in parts:
             self._add(part, outlets[part])
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[NodeSpan]:
         """A folded view shows as the next part if that reads it, or else as its source."""
         readers = {feed.made.value: part for part in reversed(self._index) for feed in part.feeds}
         near = next((part for *_, part in reversed(self._spans) if not part.folded), None)
@@ -54,7 +54,7 @@ class Assembler:
             else:
                 shown = near = part
             if shown in self._index:
-                found.append(Span(first, stop, self._index[shown], part.settled, part.folded))
+                found.append(NodeSpan(first, stop, self._index[shown], part.settled, part.folded))
         return found[::-1]
 
     def _outlets(self, part: Part) -> list[list[Item]]:

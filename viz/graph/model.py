@@ -194,7 +194,7 @@ class Opened(NamedTuple):
         return self._replace(opened=self.opened - {key}, closed=self.closed | {key})
 
 
-class Span(NamedTuple):
+class NodeSpan(NamedTuple):
     """The steps first..stop-1 show as `node`."""
 
     first: int
@@ -219,9 +219,9 @@ class Drawing:
     """The row of the pass whose backward is drawn, or -1."""
     notes: tuple[str, ...]
     """What a reader must be told: that only a window is drawn, or why nothing is."""
-    spans: tuple[Span, ...]
+    spans: tuple[NodeSpan, ...]
 
-    def span_at(self, step: int) -> Span | None:
+    def span_at(self, step: int) -> NodeSpan | None:
         index = bisect_right(self.spans, step, key=lambda span: span.first) - 1
         return self.spans[index] if index >= 0 and step < self.spans[index].stop else None
 
