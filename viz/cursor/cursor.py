@@ -37,7 +37,7 @@ class Cursor:
         self.step = self.recording.step(position.step)
         self.value = position.value
         if self.value == NONE:
-            self.value = self._most_telling(self.step.outputs or self.step.inputs)
+            self.value = self.most_telling(self.step.outputs or self.step.inputs)
 
     def jump(self, position: Position) -> None:
         """Goes there, and remembers where it came from."""
@@ -62,10 +62,7 @@ class Cursor:
             index = values.index(self.value) + offset if self.value in values else 0
             self.value = values[index % len(values)]
 
-    def telling_input(self) -> int:
-        return self._most_telling(self.step.inputs)
-
-    def _most_telling(self, operands: tuple[Operand, ...]) -> int:
+    def most_telling(self, operands: tuple[Operand, ...]) -> int:
         """The first that is not finite, or else the first."""
         values = [operand.value for operand in operands]
         if values and fault_of(self.recording, values):

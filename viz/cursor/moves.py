@@ -74,13 +74,21 @@ def neighbour_iteration(
     return query.counterpart(recording, step, current.id, recording, scopes[index])
 
 
+def next_visit(
+    recording: Recording, step: int, place: query.StepFilter, direction: Direction
+) -> int | None:
+    """The nearest step beyond this one that enters a place."""
+    hits = partial(query.hits, recording, [place], None)
+    return query.find_step(recording, hits, step + direction, direction)
+
+
 def to_line(recording: Recording, step: int, line: query.OnLine) -> int:
     """Where a line is next entered, or else where it last was."""
-    hits = partial(query.hits, recording, [line], None)
-    for start, direction in ((step + 1, 1), (step, -1)):
-        if (found := query.find_step(recording, hits, start, direction)) is not None:
-            return found
-    raise Stuck(f"No tensor operation ran on {line}.")
+    if (found := next_visit(recording, step, line, 1)) is None:
+        found = next_visit(recording, step + 1, line, -1)
+    if found is None:
+        raise Stuck(f"No tensor operation ran on {line}.")
+    return found
 
 
 def numbered_iteration(recording: Recording, step: int, loop: int, number: int) -> int:

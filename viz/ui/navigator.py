@@ -10,7 +10,7 @@ from ...tracer.analysis import why
 from ...tracer.plain import count
 from ...tracer.query import Direction, StepFilter, pair_of, value_name
 from ...tracer.store import NONE
-from ..cursor import Breakpoint, Breakpoints, Position, Stuck, moves
+from ..cursor import Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
 from ..cursor.search import search
 from .panes.labels import breadcrumbs, site_label, step_label
@@ -32,7 +32,7 @@ class Navigator(DOMNode):
         super().__init__()
         self._bench, self.session = workbench, workbench.session
         self.player: Timer | None = None
-        self._sought: Breakpoint | None = None
+        self._sought: StepFilter | None = None
 
     async def _move(self, find: Callable[..., int], *args: object, jump: bool = True) -> None:
         """Searches in a thread, so the screen stays alive. Later keys wait their turn."""
@@ -164,7 +164,7 @@ class Navigator(DOMNode):
         recording, cursor = self.session.recording, self.session.cursor
         value = self.session.selected_value()
         if recording.value(value).producer == cursor.step.id and cursor.step.inputs:
-            value = cursor.telling_input()
+            value = cursor.most_telling(cursor.step.inputs)
         producer, name = recording.value(value).producer, value_name(recording, value)
         if producer in (NONE, cursor.step.id):
             raise Stuck(f"No earlier step made {name}.")
@@ -183,6 +183,9 @@ class Navigator(DOMNode):
         async def take(step: int) -> None:
             self._bench.go(Position(step, value))
 
+        def matching(text: str) -> list[Offer]:
+            return [choice for choice in choices if text in choice.text]
+
         later = [step for step in steps if step >= self.session.cursor.step.id]
         listed = steps if len(steps) <= MOST_CHOICES else (later + steps)[:MOST_CHOICES]
         choices = []
@@ -191,13 +194,7 @@ class Navigator(DOMNode):
             text = f"{step_label(recording, step)}  {site_label(step.site)}  {place}"
             choices.append(Offer(f"{step.id:,}", text, partial(take, step.id)))
         title = f"{name} is read by {count(len(steps), 'step')}"
-        await self.app.push_screen(
-            Prompt(
-                title,
-                "Type to filter.",
-                choices=lambda query: [c for c in choices if query in c.text],
-            )
-        )
+        await self.app.push_screen(Prompt(title, "Type to filter.", choices=matching))
 
     def action_next_value(self) -> None:
         self.session.selected_value()
@@ -233,7 +230,7 @@ class Navigator(DOMNode):
         await in_thread(search, recording, "")
 
         async def take(place: StepFilter) -> None:
-            self._sought = Breakpoint((place,))
+            self._sought = place
             await self.action_search_again(1)
 
         def choices(text: str) -> list[Offer]:
@@ -249,7 +246,7 @@ class Navigator(DOMNode):
             raise Stuck("Search with / first.")
         far_end = -1 if direction == 1 else len(recording)
         for start, note in ((self.session.cursor.step.id, ""), (far_end, ", from the other end")):
-            step = await in_thread(Breakpoints([sought]).next_hit, recording, start, direction)
+            step = await in_thread(moves.next_visit, recording, start, sought, direction)
             if step is not None:
                 self._bench.go(
                     Position(step), f"Found {sought}{note}. ; finds the next, ' the previous."
@@ -279,7 +276,7 @@ class Navigator(DOMNode):
         recording = self.session.recording
         point = await in_thread(parse_breakpoint, recording, text, self._bench.source.file)
         # Playing asks on the UI thread, so the first question, which may be slow, is asked here.
-        await in_thread(Breakpoints([point]).hit_at, recording, 0)
+        await in_thread(point.hits, recording, 0, 1)
         self.session.breakpoints.append(point)
         if self._bench.tiled:
             self._bench.bring_forward("breakpoints", focus=False)

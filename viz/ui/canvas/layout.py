@@ -68,7 +68,9 @@ def lay_out(structure: Structure, faces: tuple[Face, ...]) -> Layout:
         if node.open:
             placed += [line.moved(shape.x + MARGIN, shape.y + 1) for line in lines[index]]
         else:
-            _follow_pins(shape, faces[index], labels[index])
+            # The outlets may have changed places, and their labels follow them.
+            for pin in shape.pins[TOP if faces[index].rises else BOTTOM]:
+                labels[index][pin.index] = pin.x
         for y in range(shape.y, shape.y + shape.height):
             rows[y].append(index)
     wires = _cells(placed, interior.height, rising)
@@ -112,11 +114,6 @@ def _shapes(
             if net not in side:
                 side.append(net)
     return shapes, labels, crossing
-
-
-def _follow_pins(shape: Footprint, face: Face, labels: list[int]) -> None:
-    for pin in shape.pins[TOP if face.rises else BOTTOM]:
-        labels[pin.index] = pin.x
 
 
 def _boxes(structure: Structure, node: int) -> set[int]:

@@ -21,15 +21,12 @@ _GREETING = (
 class _Transcript(Listing, can_focus=False):
     def __init__(self, session: DebugSession) -> None:
         super().__init__(session)
-        self.entries: list[tuple[str, Reply | None]] = []
+        self.entries: list[tuple[str, Reply]] = []
 
     def build(self, width: int) -> list[ListRow]:
         lines = wrap(_GREETING, width, "muted", (" ", ""))
         for code, reply in self.entries:
             lines += wrap(code, width, "bold", (" › ", "accent"))
-            if reply is None:
-                lines.append((("   running…", "muted"),))
-                continue
             if reply.text:
                 lines += wrap(reply.text, width, "fault" if reply.failed else "", ("   ", ""))
             if reply.note:
@@ -66,7 +63,7 @@ class ConsolePane(Widget):
         event.stop()
         if event.value.strip():
             self.input.clear()
-            self.transcript.entries.append((event.value, None))
+            self.transcript.entries.append((event.value, Reply("", note="running…")))
             self._recalled = len(self.transcript.entries)
             self.transcript.show_end()
             self.run_worker(self._evaluate(self._recalled - 1, event.value))

@@ -10,7 +10,7 @@ from ....tracer.store import NONE, Scope, ScopeKind
 from ...cursor import Position
 from ..state.debug_session import DebugSession
 from ..widgets.lines import Line, justify
-from ..widgets.pane import Pane
+from ..widgets.pane import Jump, Pane
 from .labels import scope_label, step_label
 
 
@@ -95,10 +95,8 @@ class RunPane(Pane):
         label, ink = _label(self.session.recording, entry)
         is_open = entry.scope != NONE and self._is_open(entry.scope)
         arrow = "  " if entry.scope == NONE else "▾ " if is_open else "▸ "
-        mark, mark_ink = (
-            str(query.fault_made(self.session.recording, entry.step, entry.stop)),
-            "accent",
-        )
+        mark = str(query.fault_made(self.session.recording, entry.step, entry.stop))
+        mark_ink = "accent"
         if any(entry.step <= error < entry.stop for error in errors):
             mark, mark_ink = f"✗ {mark}".strip(), "fault"
         current = entry == self._current
@@ -129,7 +127,7 @@ class RunPane(Pane):
         self.redraw()
 
     def action_choose(self) -> None:
-        self.jump(Position(self._chosen.step))
+        self.post_message(Jump(Position(self._chosen.step)))
 
     def clicked(self, x: int, y: int) -> None:
         entries = self._pinned() if self._shown else []

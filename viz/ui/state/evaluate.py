@@ -25,7 +25,7 @@ class Reply(NamedTuple):
     text: str
     failed: bool = False
     note: str = ""
-    """Where the variables came from that are not this step's own."""
+    """An aside, such as where the variables came from that are not this step's own."""
 
 
 class Evaluator:

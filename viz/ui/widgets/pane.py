@@ -76,9 +76,6 @@ class Pane(Surface, can_focus=True):
                 self.run_worker(later, exclusive=True)  # pyright: ignore[reportArgumentType]
         return self._loaded
 
-    def jump(self, position: Position) -> None:
-        self.post_message(Jump(position))
-
     def action_travel(self, rows: int) -> None: ...
     def action_sideways(self, direction: int) -> None: ...
     def action_choose(self) -> None: ...
@@ -165,7 +162,7 @@ class Rows(Pane):
         if 0 <= self.chosen < self.row_count():
             target = self.row(self.chosen, self.size.width - 1).target
             if target:
-                self.jump(target)
+                self.post_message(Jump(target))
 
     def wheel(self, rows: int) -> None:
         self.top += rows
