@@ -110,6 +110,7 @@ from .structure import (
     choice,
     choices_in,
     enclosing,
+    forward_ranges,
     numbered_iterations,
     runs_by_site,
     scope_groups,
