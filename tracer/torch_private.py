@@ -165,7 +165,7 @@ def has_saving_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def saved_tensors(node: Any) -> list[torch.Tensor]:
+def saved_tensors(node: Any) -> list[Any]:
     """What a node saved. Reading its `_saved_*` would check versions and rerun checkpoints."""
     return [
         data for slot in saved_slots(node) if isinstance(data := slot.data, torch._C.TensorBase)
