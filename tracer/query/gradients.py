@@ -64,7 +64,8 @@ class LeafGradient(NamedTuple):
 def gradients(recording: Store, value: int) -> dict[int, RecordedGradient]:
     """A value's whole gradient in each outermost pass that gave it one, in order."""
     by_pass: defaultdict[int, list[Port]] = defaultdict(list)
-    for port in recording.gradients(value) or recording.gradients(_bearer(recording, value)):
+    value = _written_base(recording, value)
+    for port in recording.gradients(value) or recording.gradients(_twin(recording, value)):
         for outermost in passes_around(recording, port.scope)[:1]:
             by_pass[outermost].append(port)
     found = {pass_: _whole(recording, pass_, ports) for pass_, ports in by_pass.items()}
@@ -74,11 +75,10 @@ def gradients(recording: Store, value: int) -> dict[int, RecordedGradient]:
 @cached
 def gradient(recording: Store, value: int, pass_: int) -> RecordedGradient | None:
     """In one pass, with the passes that it holds."""
+    value = _written_base(recording, value)
     if whole := _whole(recording, pass_, recording.gradients(value, pass_, shares=False)):
         return whole
-    ports = recording.gradients(value, pass_) or recording.gradients(
-        _bearer(recording, value), pass_
-    )
+    ports = recording.gradients(value, pass_) or recording.gradients(_twin(recording, value), pass_)
     return _whole(recording, pass_, ports)
 
 
@@ -96,11 +96,6 @@ def share(recording: Store, value: int, scope: int, pass_: int) -> RecordedGradi
     ports = shares_by_nodes(recording, [p for v in visits for p in recording.gradients(value, v)])
     parts = tuple(port.value for port in ports)
     return RecordedGradient(parts, recording.scope(ports[-1].scope).stop - 1) if parts else None
-
-
-def _bearer(recording: Store, value: int) -> int:
-    """The value at which autograd delivers the gradient of one that has none of its own."""
-    return _written_base(recording, _twin(recording, value))
 
 
 def _written_base(recording: Store, value: int) -> int:
