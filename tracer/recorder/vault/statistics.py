@@ -84,9 +84,11 @@ def _measure_short(tensors: Array, which: Array, length: int, dtype: str) -> Arr
         most, least = np.maximum.reduce(largest), np.minimum.reduce(largest)
         if least == 0:
             least = np.minimum.reduce(largest, where=largest > 0, initial=1)
-        if length < _SHORT_ROW or not (least >= _LEAST and most <= _MOST):
+        if length < _SHORT_ROW or not most <= _MOST:
             numbers = _doubled(numbers)
         mean[rows] = np.vecdot(numbers, _ONES[numbers.dtype][:length])
+        if not least >= _LEAST:
+            numbers = _doubled(numbers)
         norm[rows] = np.vecdot(numbers, numbers)
     mean /= length
     np.sqrt(norm, norm)
