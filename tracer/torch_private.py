@@ -32,11 +32,6 @@ def is_dynamos(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith("torch._dynamo")
 
 
-def is_transforming() -> bool:
-    """Whether `vmap` or another transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it is one of a batch of cotangents, as with `is_grads_batched`."""
     functorch = torch._C._functorch
@@ -57,14 +52,6 @@ def dispatch_modes_removed() -> Iterator[list[Any]]:
     finally:
         for mode in modes:
             _python_dispatch._push_mode(mode)
-
-
-class QuietDispatchMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that does not import Dynamo."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
@@ -159,10 +146,6 @@ def in_func_grad() -> bool:
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def saved_tensors(node: Any) -> list[Any]:

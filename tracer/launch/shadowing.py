@@ -27,7 +27,8 @@ class Shadows:
     def installed(self) -> Iterator[None]:
         """Comes once `sys.path` is the script's."""
         # Python itself has imported all up to `site`, and no script can shadow those.
-        _forget_shadowed(list(dropwhile("site".__ne__, sys.modules)))
+        # Only the first folder is new on the path.
+        _forget_shadowed(list(dropwhile("site".__ne__, sys.modules)), sys.path[:1])
         finders: list[Any] = sys.meta_path
         finders.insert(finders.index(PathFinder), self)
         try:
@@ -48,7 +49,7 @@ class Shadows:
             yield
         finally:
             self._our_thread = outer
-            _forget_shadowed(_NEEDED & sys.modules.keys() - known)
+            _forget_shadowed(_NEEDED & sys.modules.keys() - known, sys.path)
             _take_out(shadows)
             sys.modules.update(theirs)
 
@@ -58,10 +59,10 @@ class Shadows:
         return None
 
 
-def _forget_shadowed(names: Iterable[str]) -> None:
+def _forget_shadowed(names: Iterable[str], path: Sequence[str]) -> None:
     """The script then imports its own file, and so do the modules that use that name."""
     rest = {name for name in names if not name.startswith(("gradwalk", "torch", "numpy"))}
-    gone = _found_elsewhere(rest, sys.path)
+    gone = _found_elsewhere(rest, path)
     while gone:
         rest -= _take_out(gone).keys()
         gone = {name for name in rest if name in sys.modules and _uses(sys.modules[name], gone)}

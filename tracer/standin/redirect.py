@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from ...core.taping.handler import is_batching
+from ...core.torch_private import is_transforming
 from .. import torch_private
 from ..patches import override
 from ..recorder.recorder import Recorder
@@ -84,7 +85,7 @@ class _StandIn(threading.local):
             with self._recorder.hidden(), own_operator.as_without_gradwalk():
                 return original(*args, **kwargs)
         # The `vmap` of core's associative_scan does not count: core falls back on a loop there.
-        if torch_private.is_transforming() and not is_batching():
+        if is_transforming() and not is_batching():
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)

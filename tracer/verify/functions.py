@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.taping.pytrees import parameter_names, requires_grad
-from .. import torch_private
+from ...core.torch_private import DispatchMode
 from ..standin.containers import map_tensors, tensors_in
 from ..store.run import Observation
 from . import evidence
@@ -119,7 +119,7 @@ class _Check:
     evidence: list[Observation] = field(default_factory=list)
 
 
-class _Guard(torch_private.QuietDispatchMode):
+class _Guard(DispatchMode):
     """Stops collectives. Unless it `rounds`, a cast to a narrower float is a cast to float64."""
 
     def __init__(self, rounds: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core import observer
+from ...core.torch_private import is_transforming
 from .. import torch_private
 from ..recorder.recorder import Recorder
 from ..standin.containers import tensors_in
@@ -151,7 +152,7 @@ def _can_be_rerun(cls: Any) -> bool:
         has_no_backward
         or cls.__module__.startswith(("torch.", "gradwalk."))
         or torch.is_inference_mode_enabled()
-        or torch_private.is_transforming()
+        or is_transforming()
         or torch_private.is_tracing()
     )
 

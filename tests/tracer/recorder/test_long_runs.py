@@ -185,3 +185,8 @@ def test_stop_on_lets_a_grad_scaler_skip_a_step(enabled, ending):
         scaler.scale(w.half().float() * 1e5).backward()
     """
     assert record_source(source, stop_on="nonfinite").run.ending.kind == ending
+
+
+def test_a_run_that_is_over_its_memory_with_no_step_to_drop():
+    recording = record_source("import torch\n" + "for _ in [0]: pass\n" * 200, memory=1 << 16)
+    assert (len(recording), recording.run.ending.kind, recording.run.notices) == (0, "finished", [])

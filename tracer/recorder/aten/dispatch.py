@@ -1,5 +1,6 @@
 """Makes a step of every ATen call. This is the hot path."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count, repeat
 from sys import _getframe
@@ -13,6 +14,7 @@ from ... import tap_private, torch_private
 from ...store import NONE, OperandFlag, StepFlag
 from ...tap_private import is_beneath_python
 from ...torch_private import ENGINE_CODE, in_any_mode, next_sequence_number
+from ..journal.live_scope import LiveScope
 from ..journal.steps import PendingStep
 from ..state.links import NodeLink
 from ..state.state import RunWatcher, State
@@ -33,7 +35,8 @@ class Dispatch(RunWatcher):
         """By id, since an operator's own hash is Python code."""
         self._sequence_number = NONE
         """Autograd's, after the last step that ran with gradients on."""
-        self._last: Any = (NONE, state.scopes.root, NONE, (), ())
+        self._last: tuple[int, LiveScope, int, Sequence[int], Sequence[int]]
+        self._last = (NONE, state.scopes.root, NONE, (), ())
         """The last step, as the fields of a `NodeLink`. Making one would take too long."""
 
     def install(self, undo: ExitStack) -> None:

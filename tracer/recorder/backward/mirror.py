@@ -71,9 +71,8 @@ class Mirror(RunWatcher):
                 self._open.append(scope)
                 if scope.inflow is not None:
                     self._shares.append((scope, {}))
-            self._newest_carry = NONE
-            for iteration, _ in self._shares:
-                self._newest_carry = max(self._newest_carry, iteration.inflow.newest())
+            newest = [iteration.inflow.newest() for iteration, _ in self._shares]
+            self._newest_carry = max(newest, default=NONE)
         return self._scopes.current
 
     def go_between_nodes(self, target: LiveScope) -> None:

@@ -49,9 +49,9 @@ class Budget:
             self._vault.flush()
             journal.flush()
             self._training.sum_up()
-            if self._structure > self._memory * _MOST_STRUCTURE:
+            if journal.steps.pages and self._structure > self._memory * _MOST_STRUCTURE:
                 self._drop_steps()
-            if self.held > self._memory * _USABLE:
+            if self._vault.blobs and self.held > self._memory * _USABLE:
                 self._drop_elements()
             spare = max(self._memory * _USABLE - self.held, 0)
             self._vault.allowance = self._vault.nbytes + int(spare + self._memory * _OVERSHOOT)

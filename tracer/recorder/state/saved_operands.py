@@ -3,9 +3,10 @@
 from contextlib import ExitStack
 from typing import Any
 
+from ....core.torch_private import saved_tensors_hooks
 from ...patches import Patch
 from ...store import OperandFlag
-from ...torch_private import has_saving_hooks, saved_tensors
+from ...torch_private import saved_tensors
 from ..journal.steps import PendingStep, StepLog
 from ..tensors.ledger import Ledger
 
@@ -24,7 +25,7 @@ class SavedOperands:
         self._learns = True
 
     def install(self, undo: ExitStack) -> None:
-        self._learns = not has_saving_hooks()
+        self._learns = not saved_tensors_hooks()
         Patch.SAVING_HOOKS.precede(undo, self._stop_learning)
 
     def _stop_learning(self, *_: object) -> None:

@@ -110,9 +110,8 @@ class Vault:
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
         is_absent = tensor.is_meta or tensor.is_nested
-        if is_absent or not row_major(tensor.shape, tensor.dtype).item_size:
-            return self.describe(tensor)
-        if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
+        is_too_large = tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE
+        if is_absent or is_too_large or not row_major(tensor.shape, tensor.dtype).item_size:
             return self.describe(tensor)
         try:
             with unobserved():
