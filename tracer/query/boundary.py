@@ -63,8 +63,9 @@ class Boundary:
         leaving, entering = _unmatched(np.append(handed, self._sums), demand)
 
         # A write or an alias can give the two ends of a gradient different primals.
-        is_inner = self._is_made_here(entering >> 32)
-        leaving = leaving[~among(leaving >> 32, entering[is_inner] >> 32)]
+        arriving = entering >> 32
+        is_inner = self._is_made_here(arriving)
+        leaving = leaving[~among(leaving >> 32, arriving[is_inner])]
         entering = distinct(entering[~is_inner & ~self._is_made_here(_unpack(entering).primals)])
 
         # Core slices and stacks gradients in steps that belong to no node.
@@ -78,8 +79,8 @@ class Boundary:
         self._leaving = distinct(leaving[~self._is_made_here(_unpack(leaving).primals)])
 
         read = values[~made & ~adds]
-        read = distinct(read[~self._is_made_here(read)])
-        self.others = read[~among(read, received >> 32)]
+        read = read[~self._is_made_here(read)]
+        self.others = distinct(read[~among(read, arriving)])
         """What else the steps read from outside: mostly what the forward saved."""
         self.leaving = _unpack(self._leaving)
         is_earlier = among(_unpack(entering).primals, self.leaving.primals)
@@ -126,6 +127,9 @@ def _unmatched(keys: Column, others: Column) -> tuple[Column, Column]:
     """What is left of each, sorted, when equal keys cancel in pairs."""
     # The lowest bit says where a key came from, which is quicker than sorting indices.
     both = np.sort(np.append(2 * keys + 1, 2 * others))
+    # Nearly all come once on each side, and so are neighbours now. Only the rest need counting.
+    is_pair = np.append((both[1:] ^ both[:-1]) == 1, False)[: len(both)]
+    both = both[~(is_pair | np.roll(is_pair, 1))]
     starts = np.flatnonzero(np.diff(both >> 1, prepend=both[:1] // 2 - 1))
     surplus = np.add.reduceat(2 * (both & 1) - 1, starts)
     left, surplus = both[starts[surplus != 0]] >> 1, surplus[surplus != 0]

@@ -94,8 +94,12 @@ def flagged(recording: Store, values: Column, flag: ValueFlag) -> Column:
 
 def without_empty(recording: Store, values: Column) -> Column:
     """Such as a cache that nothing has been put in."""
-    types = recording.tables.contents.type[recording.tables.values.content[values]]
-    return values[has_text(recording, types, lambda text: decode_type(text).size > 0)]
+    return values[_has_elements(recording)[recording.tables.values.content[values]]]
+
+
+@cached
+def _has_elements(recording: Store) -> Column:
+    return has_text(recording, recording.tables.contents.type, lambda t: decode_type(t).size > 0)
 
 
 def read_from_outside(recording: Store, ranges: list[StepRange]) -> Column:
@@ -173,8 +177,8 @@ def norm(recording: Store, value: int) -> float | None:
 def sum_of_scalars(recording: Store, values: Sequence[int]) -> float | None:
     """None if one of them was not measured. It needs no elements, so they may have been dropped."""
     contents = recording.tables.contents
-    rows = list(map(recording.tables.values.content.item, values))
-    return None if NONE in map(contents.nans.item, rows) else sum(map(contents.mean.item, rows))
+    rows = recording.tables.values.content[list(values)]
+    return None if NONE in contents.nans[rows] else float(contents.mean[rows].sum())
 
 
 def sum_of(recording: Store, values: Sequence[int]) -> Column | None:

@@ -78,7 +78,7 @@ class Captions:
     def memory(self, part: Part, items: list[Item]) -> list[Shown]:
         """What a box's forward saved, if anything. `items` are what its backward reads of that."""
         recording = self._recording
-        values = bundle(items).values if items else np.arange(0)
+        values = np.concatenate([np.arange(0), *(item.values for item in items)])
         if part.kind == NodeKind.BOX and recording.kind(part.row) != ScopeKind.PASS:
             size = query.saved_bytes(recording, part.row)
         else:
