@@ -13,7 +13,7 @@ from .nonfinite.symptoms import raised_over
 from .nonfinite.trails import find_nonfinite
 from .nonfinite.unrecorded import find_dropped_nonfinite, find_stop
 from .notes import find_undecided
-from .raised.failures import find_exception
+from .raised.failures import find_exception, find_failed_exit
 from .raised.freed import find_freed_graphs
 from .raised.inplace import find_inplace
 from .wording import FindingText, summary
@@ -27,7 +27,7 @@ _SEVERITIES: dict[str, Severity] = {
 _RANKS = [
     ("nonfinite", "inplace", "freed_graph", "wrong_backward"),
     ("torch_mismatch",),
-    ("exception",),
+    ("exception", "exit"),
     ("torch_refusal",),
     ("cut",),
     ("exploding", "vanishing"),
@@ -63,6 +63,7 @@ def _findings(recording: Store, threshold: float) -> list[Finding]:
     raised = find_inplace(recording) + find_freed_graphs(recording)
     verdicts = [_from_verdict(recording, v) for v in recording.run.verdicts if v.kind != "verified"]
     findings = nonfinite + [finding for finding, _ in raised] + verdicts
+    findings += find_failed_exit(recording)
     explained = any(message == recording.run.ending.message for _, message in raised)
     if not (explained or (nonfinite and raised_over(recording) != NONE)):
         findings += find_exception(recording)

@@ -15,7 +15,7 @@ _OPTION_OF_GAP = {"memory": "--memory", "passes": "--passes"}
 
 
 def find_undecided(recording: Store) -> list[Finding]:
-    finders = (_gaps, _lost_elements, _unmeasured, _unverified, _cut_short)
+    finders = (_gaps, _lost_elements, _unmeasured, _unverified)
     return [note for find in finders for note in find(recording)]
 
 
@@ -68,11 +68,3 @@ def _unverified(recording: Store) -> Iterator[Finding]:
         message = f"verification did not run, so the backward of {listed} was not checked"
         remedy = "Run the script without --no-verify, or pass verify=True to record()."
         yield Finding("unverified", "note", message, remedy=remedy)
-
-
-def _cut_short(recording: Store) -> Iterator[Finding]:
-    ending = recording.run.ending
-    if ending.kind == "interrupted":
-        yield _note("the script was interrupted, so only its first part was checked")
-    elif ending.kind == "exited" and ending.exit_code:
-        yield _note(f"the script exited with status {ending.exit_code}")

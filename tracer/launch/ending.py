@@ -17,11 +17,10 @@ def describe(error: BaseException, ending: Ending) -> None:
     """Fills in all of `ending` but its step."""
     ending.error_type = type(error).__name__
     ending.message = _text(error)
+    ending.traceback = "".join(traceback.format_exception(error))
     if isinstance(error, SystemExit):
         ending.kind, ending.exit_code = "exited", _status(error)
-        return
-    ending.traceback = "".join(traceback.format_exception(error))
-    if isinstance(error, StopRun):
+    elif isinstance(error, StopRun):
         ending.kind, ending.exit_code, ending.training_step = "stopped", 1, error.training_step
     elif isinstance(error, KeyboardInterrupt):
         ending.kind, ending.exit_code = "interrupted", 128 + signal.SIGINT

@@ -53,7 +53,11 @@ def record_apart(
         if (folder / REFUSAL).exists():
             raise UsageError(json.loads((folder / REFUSAL).read_text()))
         if (folder / RECORDING).exists():
-            return load(folder / RECORDING)
+            recording = load(folder / RECORDING)
+            if status and not (ending := recording.run.ending).exit_code:
+                # It failed after the recording had ended, as in an exit handler.
+                ending.kind, ending.exit_code = "exited", status if status > 0 else 128 - status
+            return recording
     if output != "nowhere" and -status in (signal.SIGINT, signal.SIGTERM):
         die_of(-status)
     cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)

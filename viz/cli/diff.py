@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...tracer import query
-from ...tracer.analysis.diff.compare import ATOL, Difference, Parting, diff
+from ...tracer.analysis.diff.compare import Difference, Parting, diff
 from ...tracer.analysis.diff.distance import Distance
 from ...tracer.analysis.wording import iterations
 from ...tracer.plain import count, plain
 from ...tracer.recording import Recording
 from ...tracer.signals import die_of
+from ..errors import UsageError
 from ..text.report import spot_json
 from ..text.words import number
 from .console import print_json
@@ -34,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--atol",
         type=tolerance,
-        default=ATOL,
-        help="the difference to allow on top of that (default: %(default)s)",
+        help="the difference to allow on top of that "
+        "(default: 1e-7 for a forward value; for a gradient, its rounding error)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_recording_flags(parser)
@@ -44,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     a, b = (_open(target, args) for target in (args.a, args.b))
     difference = diff(a, b, args.rtol, args.atol)
+    if not difference.paired and not difference.parting:
+        raise UsageError(f"nothing was compared: no operator of {args.a} or {args.b} was recorded")
     if args.json:
         print_json(_as_json(difference))
     else:

@@ -277,3 +277,64 @@ def test_common_keys_rise_and_leave_no_pair_behind(xs, ys):
         assert i < k
         assert j < m
         assert not set(xs[i + 1 : k]) & set(ys[j + 1 : m])
+
+
+@pytest.mark.parametrize("hook", ["-g", "g * 1.01", "g * 0"])
+@pytest.mark.parametrize("loss", ["torch.sigmoid(h - 20).sum()", "(h @ h) * 1e-20"])
+def test_a_tiny_gradient_is_judged_by_its_own_size(loss, hook):
+    source = f"""
+        import torch
+        w = torch.ones(3, requires_grad=True)
+        h = w * 2
+        h.register_hook(lambda g: +g)
+        ({loss}).backward()
+        """
+    difference = edited(source, "+g", hook)
+    assert (difference.parting.kind, difference.parameters[0][0]) == ("gradient", "w")
+    assert edited(source, "+g", hook, atol=1e-7).parting is None
+
+
+def test_a_tiny_gradient_is_not_none():
+    source = "import torch\nw, v = (torch.ones(1, requires_grad=True) for _ in 'wv')\n"
+    assert edited(source + "(1e-12 * w + v).backward()", "* w", "* w.detach()").parameters
+
+
+DUST = {
+    "a bias before a batch norm": "F.batch_norm(h + b, None, None, training=True)",
+    "a shift of all logits": "(h + b.exp().sum()).softmax(1)",
+    "a bias of the keys": "(h @ (x + b).T).softmax(1) @ x",
+    "a mean that is taken out": "((h + b) - (h + b).mean(0)).sin()",
+    "a perfect fit": "F.mse_loss(h + b, x @ w + b.detach())",
+}
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("name", DUST)
+def test_the_dust_of_a_gradient_that_is_zero_in_theory_is_no_difference(name, scale):
+    source = f"""
+        import torch, torch.nn.functional as F
+        torch.manual_seed(0)
+        x, w, y = torch.randn(64, 8), torch.randn(8, 8) / 3, torch.randn(64, 8)
+        b = (torch.randn(8) / 100).requires_grad_()
+        h = (x * 3) @ w / 3
+        (({DUST[name]}) * y * {scale}).sum().backward()
+        """
+    edit = "(x * 3) @ w / 3", "(x * 3) @ w / 3; h = h + 0.7 - 0.7"
+    gradients = []
+    for text in (source, source.replace(*edit)):
+        exec(textwrap.dedent(text), names := {})
+        gradients.append(names["b"].grad)
+    assert (gradients[0] - gradients[1]).norm() > 0.01 * gradients[0].norm()
+    runs = [record_source(text) for text in (source, source.replace(*edit))]
+    assert diff(*runs).parameters == []
+    assert name == "a perfect fit" or diff(*runs).parting is None
+
+
+def test_dust_does_not_hide_a_real_gradient_in_the_other_run():
+    source = f"""
+        import torch, torch.nn.functional as F
+        h, b = torch.arange(12.0).view(4, 3).sin(), torch.ones(3, requires_grad=True)
+        b.register_hook(lambda g: g + 0)
+        ({DUST["a bias before a batch norm"]} * h).sum().backward()
+        """
+    assert edited(source, "g + 0", "g + 1e-3").parameters

@@ -63,3 +63,13 @@ def test_a_script_against_a_recording(runs, tmp_path):
 def test_bad_usage(runs, capsys, words, cause):
     assert main(["diff", *words]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("start", "status", "words"),
+    [("pass", 2, "nothing was compared"), ("torch.ones(1)", 0, "both scripts failed")],
+)
+def test_scripts_that_fail_alike(runs, capsys, start, status, words):
+    record_source(f"import torch\n{start}\nimport a_missing_package").save("c.gradwalk")
+    assert main(["diff", "c.gradwalk", "c.gradwalk"]) == status
+    assert words in "".join(capsys.readouterr())

@@ -73,7 +73,8 @@ def align(a: Store, b: Store) -> Iterator[Match]:
 def forward_steps(recording: Store) -> Column:
     """Those that can be paired: what the script ran, without the recorder's own notes."""
     steps = query.arrays_of(recording).steps
-    return np.flatnonzero(~steps.has(StepFlag.BACKWARD) & ~steps.of({Event.DROPPED, Event.REFRESH}))
+    notes = steps.of({Event.DROPPED, Event.REFRESH, Event.RAISE})
+    return np.flatnonzero(~steps.has(StepFlag.BACKWARD) & ~notes)
 
 
 def _pair(xs: Sequence[Item], ys: Sequence[Item], tiers: list[Keys]) -> Pairs:

@@ -12,8 +12,6 @@ from .alignment import align, forward_steps
 from .backwards import GradientGap, first_operator_gap, leaf_gaps
 from .distance import Comparer, Distance, default_rtol
 
-ATOL = 1e-7
-
 
 class Parting(NamedTuple):
     kind: Literal["value", "gradient", "branch", "iterations", "pass", "ending", "unrelated"]
@@ -41,10 +39,13 @@ class Difference:
     """What could not be compared in full."""
 
 
-def diff(a: Store, b: Store, rtol: float | None = None, atol: float = ATOL) -> Difference:
-    """Two values differ if some element does by over `atol + rtol ×` their largest magnitude."""
-    result = Difference(default_rtol(a, b) if rtol is None else rtol, atol)
-    walk = _Comparison(Comparer(a, b, result.rtol, atol))
+def diff(a: Store, b: Store, rtol: float | None = None, atol: float | None = None) -> Difference:
+    """Two values differ if some element does by over `atol + rtol ×` their largest magnitude.
+
+    Without `atol`, a gradient is allowed only the rounding of the terms that cancelled in it.
+    """
+    comparer = Comparer(a, b, default_rtol(a, b) if rtol is None else rtol, atol)
+    result, walk = Difference(comparer.rtol, comparer.atol), _Comparison(comparer)
     compare = {"step": walk.steps, "branch": walk.branches, "loop": walk.loops, "pass": walk.passes}
     for kind, in_a, in_b in align(a, b):
         if kind == "step":
@@ -171,6 +172,8 @@ def _caveats(comparer: Comparer) -> list[str]:
         for label, run in (("A", comparer.a), ("B", comparer.b))
         if query.gaps(run)
     ]
+    if comparer.a.run.ending.exit_code and comparer.b.run.ending.exit_code:
+        caveats.append("both scripts failed, so they were compared only as far as they ran")
     if comparer.by_statistics:
         caveats.append(f"{comparer.by_statistics} values were compared by their statistics alone")
     if comparer.unmeasured:

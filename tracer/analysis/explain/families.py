@@ -23,6 +23,7 @@ REDUCTIONS = _names("""
     prod std std_mean sum var var_mean
 """)
 
+PRODUCTS = _names("mm bmm mv dot addmm addmv baddbmm")
 SOFTMAXES = _names("_softmax _log_softmax _safe_softmax")
 ALONG_A_DIMENSION = SOFTMAXES | _names("_softmax_backward_data _log_softmax_backward_data")
 CUMULATIVE = _names("cumsum cumprod logcumsumexp")

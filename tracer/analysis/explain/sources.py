@@ -185,7 +185,7 @@ _RULES: dict[str, Callable[[Producer, Element], Reading | None]] = {
     **dict.fromkeys(families.POINTWISE, _pointwise),
     **dict.fromkeys(families.REDUCTIONS, _reduced),
     **dict.fromkeys(families.ALONG_A_DIMENSION | families.CUMULATIVE, _along),
-    **dict.fromkeys(["mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"], _product),
+    **dict.fromkeys(families.PRODUCTS, _product),
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _likelihood),
     **dict.fromkeys([*families.OVERWRITES, Event.REFRESH], _overwritten),
     "_log_softmax": _log_softmax,

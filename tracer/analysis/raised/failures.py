@@ -1,4 +1,4 @@
-"""The exceptions of a run: those that a backward node raised, and the one that ended it."""
+"""The exceptions of a run: those that a backward node raised, and how the script failed."""
 
 import re
 from collections.abc import Iterator
@@ -75,6 +75,21 @@ def find_exception(recording: Store) -> list[Finding]:
     return [spot.finding("exception", "error", message, remedy, evidence)]
 
 
+def find_failed_exit(recording: Store) -> list[Finding]:
+    """A script that ended by a signal, or with an exit status other than 0."""
+    ending = recording.run.ending
+    if ending.kind == "interrupted":
+        message = f"the script was ended by {ending.message or 'Ctrl-C'}"
+    elif ending.kind == "exited" and ending.exit_code:
+        said = ending.message.strip().partition("\n")[0]
+        message = f"the script exited with status {ending.exit_code}"
+        message += f": {said}" if said and not said.lstrip("-").isdigit() else ""
+    else:
+        return []
+    evidence = (("not checked", "whatever it would have run after that"),)
+    return [Finding("exit", "error", message, site=_last_user_frame(recording), evidence=evidence)]
+
+
 def _operands(recording: Store, step: int) -> Iterator[Evidence]:
     inputs = query.operands(recording, step).inputs
     if query.family(recording.op(step)) == "_linalg_check_errors":
@@ -86,7 +101,7 @@ def _operands(recording: Store, step: int) -> Iterator[Evidence]:
 
 
 def _last_user_frame(recording: Store) -> Site | None:
-    """From the traceback, for an exception that came before any step, as a SyntaxError does."""
+    """From the traceback, for an ending that is no step, as an exit or a SyntaxError."""
     run = recording.run
     for file, line in reversed(re.findall(r'File "(.+?)", line (\d+)', run.ending.traceback)):
         for known in run.sources:

@@ -60,7 +60,7 @@ def _printed_lines(recording: Recording) -> list[_OutputLine]:
         unfinished = last + "\r" * unfinished.endswith("\r")
         lines += [_OutputLine(output.step, text, ink) for text in whole + [last] * bool(unfinished)]
     ending = recording.run.ending
-    traceback = ending.traceback.splitlines()
+    traceback = [] if ending.kind == "exited" else ending.traceback.splitlines()
     if traceback and not any(line.text == traceback[-1] for line in lines[-len(traceback) :]):
         step = max(ending.step + 1, lines[-1].step if lines else 0)
         lines += [_OutputLine(step, text, "fault") for text in traceback]
