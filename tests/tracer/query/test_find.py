@@ -288,3 +288,11 @@ def test_a_tied_weight_goes_by_both_its_paths():
 def test_too_little_memory_is_refused_at_once():
     with pytest.raises(ValueError, match="at least 65536: 3000"), record(memory=3000):
         pass
+
+
+def test_the_items_of_a_list_from_before_the_block_are_found():
+    batches = [torch.zeros(2), torch.ones(2)]
+    with record() as recording:
+        for batch in batches:
+            torch.ones(2) + batch
+    assert recording.find("batch", iteration=1).tensor().tolist() == [1, 1]

@@ -168,6 +168,8 @@ class Inputs:
             else:
                 self._ledger.leave_unmeasured(held, tensor, memory)
         self._ledger.add(tensor, memory, held, self._steps.count if causes else NONE)
+        if old.value == NONE:
+            old.value = held.value  # A loop may have bound its item before any step read it.
         if causes:
             inputs = [value for value in causes if value != NONE]
             self._scopes.add_event(Event.REFRESH, inputs, [held.value])
