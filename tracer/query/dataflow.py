@@ -177,6 +177,9 @@ def norm(recording: Store, value: int) -> float | None:
 def sum_of_scalars(recording: Store, values: Sequence[int]) -> float | None:
     """None if one of them was not measured. It needs no elements, so they may have been dropped."""
     contents = recording.tables.contents
+    if len(values) == 1:  # As most are, and NumPy is slow over so few.
+        row = recording.content(values[0])
+        return None if contents.nans.item(row) == NONE else contents.mean.item(row)
     rows = recording.tables.values.content[list(values)]
     return None if NONE in contents.nans[rows] else float(contents.mean[rows].sum())
 
