@@ -11,7 +11,7 @@ from typing import Any
 
 from . import runtime
 from .elements import Element
-from .plan import Plan, Shape, outline_of, plan_of
+from .instructions import Meanings, Shape, meanings_of, outline_of
 from .syntax import UNNAMED, has_probes
 
 PAUSED = "a debugger or coverage tool was paused while the block was recorded"
@@ -79,7 +79,7 @@ class _Watcher:
         self.stopped = False
         self._wanted = cache(wanted)
         self._outline = cache(lambda filename: outline_of(text(filename)))
-        self._plans: dict[int, tuple[CodeType, Plan]] = {}
+        self._meanings: dict[int, tuple[CodeType, Meanings]] = {}
 
     def called(self, frame: FrameType, _event: str, _argument: Any) -> "_Follower | None":
         if not self._wanted(frame.f_code.co_filename):
@@ -99,11 +99,13 @@ class _Watcher:
         is_class = not (code.co_flags & inspect.CO_OPTIMIZED or code.co_name.startswith("<"))
         if is_class or has_probes(code) or not self._wanted(code.co_filename):
             return None
-        if id(code) not in self._plans:
-            self._plans[id(code)] = code, plan_of(code, self._outline(code.co_filename))
-        plan = self._plans[id(code)][1]
+        if id(code) not in self._meanings:
+            self._meanings[id(code)] = code, meanings_of(code, self._outline(code.co_filename))
+        meanings = self._meanings[id(code)][1]
         # Tracing would rewrite the very dict that `locals()` gave the function.
-        return None if plan.lists_variables and _has_snapshot(code) else _Follower(self, plan)
+        return (
+            None if meanings.lists_variables and _has_snapshot(code) else _Follower(self, meanings)
+        )
 
 
 @dataclass(slots=True)
@@ -116,8 +118,8 @@ class _Open:
 class _Follower:
     """One frame's trace function."""
 
-    def __init__(self, watcher: _Watcher, plan: Plan) -> None:
-        self.watcher, self._plan = watcher, plan
+    def __init__(self, watcher: _Watcher, meanings: Meanings) -> None:
+        self.watcher, self._meanings = watcher, meanings
         self._open: list[_Open] = []
         self._names: Sequence[Element] = ()
         self._error: BaseException | None = None
@@ -140,7 +142,7 @@ class _Follower:
         return self
 
     def set_pace(self, frame: FrameType) -> None:
-        frame.f_trace_opcodes = frame.f_lineno in self._plan.fine_lines
+        frame.f_trace_opcodes = frame.f_lineno in self._meanings.fine_lines
 
     def resume(self) -> None:
         runtime.resumed(None, *(entry.loop for entry in self._open))
@@ -152,8 +154,8 @@ class _Follower:
         self._error = None
 
     def _moved(self, frame: FrameType) -> None:
-        offset, plan, open_ = frame.f_lasti, self._plan, self._open
-        advancing, beginning = plan.advances.get(offset), plan.begins.get(offset, ())
+        offset, meanings, open_ = frame.f_lasti, self._meanings, self._open
+        advancing, beginning = meanings.advances.get(offset), meanings.begins.get(offset, ())
         while open_ and _has_left(open_[-1], frame.f_lineno, advancing, beginning):
             self._leave()
         self._error = None
@@ -169,7 +171,7 @@ class _Follower:
             if open_[-1].iterating:
                 open_[-1].loop.advance()
                 open_[-1].iterating = False
-        self._names = plan.names.get(offset, ())
+        self._names = meanings.names.get(offset, ())
 
     def _raised(self, error: BaseException) -> None:
         if isinstance(error, StopIteration):
@@ -179,7 +181,7 @@ class _Follower:
             self._leave()
 
     def _returned(self, frame: FrameType) -> None:
-        if self._error is None and frame.f_lasti in self._plan.yields:
+        if self._error is None and frame.f_lasti in self._meanings.yields:
             runtime.suspended(None, *(entry.loop for entry in self._open))
         else:
             self.finish(frame)

@@ -49,7 +49,7 @@ class Outline(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Meanings:
     """All by instruction offset."""
 
     advances: dict[int, Shape] = field(default_factory=dict)
@@ -87,53 +87,55 @@ def outline_of(source: str) -> Outline:
     return Outline(loops, targets, listings)
 
 
-def plan_of(code: CodeType, outline: Outline) -> Plan:
-    plan = Plan()
+def meanings_of(code: CodeType, outline: Outline) -> Meanings:
+    meanings = Meanings()
     located = [(i, span) for i in dis.get_instructions(code) if (span := _located(i))]
     own_lines = {span.start[0] for _, span in located}
-    plan.lists_variables = not own_lines.isdisjoint(outline.listings)
+    meanings.lists_variables = not own_lines.isdisjoint(outline.listings)
     loops = [loop for loop in outline.loops if loop.trigger.start[0] in own_lines]
-    _plan_fors(plan, located, [loop for loop in loops if loop.kind == "for"])
-    _plan_whiles(plan, located, [loop for loop in loops if loop.kind == "while"])
+    _read_fors(meanings, located, [loop for loop in loops if loop.kind == "for"])
+    _read_whiles(meanings, located, [loop for loop in loops if loop.kind == "while"])
     stored: dict[int, list[Element]] = defaultdict(list)
     for instruction, span in located:
         stores = instruction.opname.startswith(("STORE_", "POP_TOP"))
         if stores and (target := outline.targets.get(span.end)):
             stored[span.start[0]].append(target)
-            plan.names[instruction.offset] = [target]
+            meanings.names[instruction.offset] = [target]
         if instruction.opname == "YIELD_VALUE":
             # Python 3.13 has already moved on to the next instruction when it reports a yield.
-            plan.yields.update((instruction.offset, instruction.offset + 2))
+            meanings.yields.update((instruction.offset, instruction.offset + 2))
     for instruction, span in located:
-        if span.start[0] in stored and span.start[0] not in plan.fine_lines:
-            plan.names[instruction.offset] = stored[span.start[0]]
-    return plan
+        if span.start[0] in stored and span.start[0] not in meanings.fine_lines:
+            meanings.names[instruction.offset] = stored[span.start[0]]
+    return meanings
 
 
-def _plan_fors(plan: Plan, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]) -> None:
+def _read_fors(
+    meanings: Meanings, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]
+) -> None:
     for index, (instruction, span) in enumerate(located[:-1]):
         if instruction.opname != "FOR_ITER":
             continue
         following, target = located[index + 1]
         if loop := next((loop for loop in loops if loop.trigger.holds(target)), None):
-            plan.advances[instruction.offset] = loop
+            meanings.advances[instruction.offset] = loop
             if located[index - 1][0].opname == "EXTENDED_ARG":
-                plan.advances[located[index - 1][0].offset] = loop
-            plan.begins[following.offset].add(loop)
-            plan.fine_lines.update((span.start[0], target.start[0]))
+                meanings.advances[located[index - 1][0].offset] = loop
+            meanings.begins[following.offset].add(loop)
+            meanings.fine_lines.update((span.start[0], target.start[0]))
 
 
-def _plan_whiles(
-    plan: Plan, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]
+def _read_whiles(
+    meanings: Meanings, located: list[tuple[dis.Instruction, Span]], loops: list[Shape]
 ) -> None:
     for loop in loops:
         if loop.header.end[0] == loop.trigger.start[0]:
-            plan.fine_lines.add(loop.header.end[0])
+            meanings.fine_lines.add(loop.header.end[0])
         for instruction, span in located:
             if loop.trigger.holds(span):
-                plan.begins[instruction.offset].add(loop)
+                meanings.begins[instruction.offset].add(loop)
             elif loop.header.start <= span.start < loop.header.end:
-                plan.advances.setdefault(instruction.offset, loop)
+                meanings.advances.setdefault(instruction.offset, loop)
 
 
 def _located(instruction: dis.Instruction) -> Span | None:
