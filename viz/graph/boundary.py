@@ -97,9 +97,9 @@ def _of_operator(subject: Subject, part: Part) -> Items:
 
 
 def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts: Column) -> Items:
-    reads = _bundled(subject, *boundary.entering, starts)
+    reads = bundled(subject, *boundary.entering, starts)
     reads += _operands(subject, boundary.others, starts)
-    earlier = _bundled(subject, *boundary.earlier, starts)
+    earlier = bundled(subject, *boundary.earlier, starts)
     reads += [item._replace(silent=True) for item in earlier if item.primal not in part.lifted]
     if has_failed(subject, part):  # What it has handed on so far is not its result.
         return reads, []
@@ -107,7 +107,7 @@ def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts:
     values, primals = boundary.leaving
     single = query.flagged(subject.recording, primals, ValueFlag.PARAMETER) | (len(values) <= _MANY)
     single |= np.isin(primals, list(part.lifted))
-    hands = _bundled(subject, values[~single], primals[~single], starts)
+    hands = bundled(subject, values[~single], primals[~single], starts)
     for handed in map(boundary.handed, np.flatnonzero(single).tolist()):
         if handed.own:
             value = handed.own[-1] if handed.primal in part.lifted else handed.value
@@ -118,10 +118,10 @@ def _of_backward(subject: Subject, part: Part, boundary: query.Boundary, starts:
 def _operands(subject: Subject, values: Column, starts: Column) -> list[Item]:
     """Items for values that are no gradients."""
     values = query.without_empty(subject.recording, values)
-    return _bundled(subject, values, np.full(len(values), NONE), starts)
+    return bundled(subject, values, np.full(len(values), NONE), starts)
 
 
-def _bundled(subject: Subject, values: Column, primals: Column, starts: Column) -> list[Item]:
+def bundled(subject: Subject, values: Column, primals: Column, starts: Column) -> list[Item]:
     """One item for each value; or, where there are many, for all of a kind that one part made."""
     if len(values) <= _MOST_UNBUNDLED:
         return list(map(Item, values.tolist(), primals.tolist()))

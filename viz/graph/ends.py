@@ -6,8 +6,9 @@ import numpy as np
 
 from ...tracer import query
 from ...tracer.store import NONE, ValueFlag
+from .boundary import bundled
 from .model import NodeKind
-from .part import Feed, Item, Part, bundle
+from .part import Feed, Part, bundle
 from .ranks import ranks
 from .subject import Subject
 from .wiring import Key, Wiring
@@ -58,18 +59,18 @@ def add_outputs(
     # A buffer that was written through a view enters as a value that this iteration makes.
     handed = subject.carries.keys() - entering
     leaving = _read_later(subject, forward, handed) if root.row != 0 and forward else []
-    feeds = [wiring.trace(Item(value)) for value in leaving[-8 * _MOST_ENDS :]]
+    items = bundled(subject, np.array(leaving, int), np.full(len(leaving), NONE), wiring.starts)
+    feeds = list(map(wiring.trace, items))
     feeds += [feed for feed in wiring.untaken() if root.row != 0]
-    by_source: defaultdict[Part, list[Feed]] = defaultdict(list)
+    by_source: defaultdict[tuple[Part, bool], list[Feed]] = defaultdict(list)
     for feed in feeds:
         # A box gives its parameters' share beside its results.
         is_aside = feed.read.primal == NONE or subject.is_parameter(feed.read.primal)
         if feed.source and not (feed.source.boundary and is_aside):
-            by_source[feed.source].append(feed)
+            by_source[feed.source, subject.is_parameter(feed.read.value)].append(feed)
     outputs = []
-    for source, found in by_source.items():
-        updates = len(found) > 1 and all(subject.is_parameter(feed.read.value) for feed in found)
-        if updates or len(found) > _MOST_ENDS // 2:
+    for (source, are_parameters), found in by_source.items():
+        if len(found) > (1 if are_parameters else _MOST_ENDS // 2):
             item = found[0].made._replace(bundle=bundle([feed.read for feed in found]).bundle)
             found = [Feed(item, item, source)]
         for feed in found:

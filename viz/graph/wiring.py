@@ -33,7 +33,7 @@ class Wiring:
             key=lambda span: span[0],
         )
         self._firsts = [span[0] for span in self.spans]
-        starts = np.array([bound for span in self.spans for bound in span[:2]])
+        self.starts = np.array([bound for span in self.spans for bound in span[:2]])
         self.primals: dict[int, int] = {}
         """For the result of a single step, the primal of which it is a gradient."""
         self._offers: defaultdict[int, list[Feed]] = defaultdict(list)
@@ -41,7 +41,7 @@ class Wiring:
         self._taken: dict[Key, Feed] = {}
         self._views: dict[int, Feed] = {}
 
-        items = {part: items_of(subject, part, starts) for part in closed}
+        items = {part: items_of(subject, part, self.starts) for part in closed}
         self._received = {item.key for reads, _ in items.values() for item in reads}
         """The gradients that some part is known to read, so that no guess may take them."""
         outers = [part for part in parts if part.open and self._hands_gradients(part)]

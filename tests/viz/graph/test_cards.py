@@ -171,3 +171,11 @@ def test_an_optimizers_steps_are_not_taken_for_the_making_of_parameters():
     recording = record_source(source)
     shown = titles(draw(recording, iteration(recording, 1), "forward", opened=Opened(depth=1)))
     assert "update" in shown and "parameters" not in shown
+
+
+def test_an_update_counts_its_parameters_apart_from_its_state():
+    recording, count = recorded("gpt2"), len(observed("gpt2")[0].weights)
+    node, marks = find(draw(recording, iteration(recording, 0), "forward"), "AdamW")
+    made = {caption.words(size) for caption, size in zip(node.outlets, marks.outlets, strict=True)}
+    # For each parameter AdamW keeps two moments and a count.
+    assert made == {f"{count} parameters", f"{3 * count} tensors"}
