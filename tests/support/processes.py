@@ -19,6 +19,12 @@ def run(*command, **options):
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=200, **options)
 
 
+def run_capped(*words, megabytes=300):
+    """gradwalk, with so much memory to allocate and no more."""
+    capped = f'ulimit -d {megabytes << 10} && OPENBLAS_NUM_THREADS=1 exec "$@"'
+    return run("sh", "-c", capped, "sh", *GRADWALK, *map(str, words))
+
+
 def as_python(name, *flags, **options):
     """Asserts that `record` prints and exits as Python does, and gives Python's outcome."""
     python = run(sys.executable, "-B", name, **options)

@@ -19,6 +19,7 @@ from .process import become_main
 # What `python -m` itself calls. Unlike `run_module`, it runs the code in the real `__main__`.
 _run_module_as_main = vars(runpy)["_run_module_as_main"]
 _CODING = re.compile(r"\s*#.*coding[:=]")
+_LARGEST_SCRIPT = 16 << 20
 
 
 def prepare(run: Run, ownership: Ownership, notice: Notice) -> Callable[[], object]:
@@ -38,7 +39,12 @@ def prepare(run: Run, ownership: Ownership, notice: Notice) -> Callable[[], obje
         return partial(_run_module_as_main, "__main__", False)
     try:
         with open(path, "rb") as file:
-            source = file.read()
+            source = file.read(_LARGEST_SCRIPT + 1)
+        if len(source) > _LARGEST_SCRIPT:
+            raise LaunchError(
+                f"{path} is no recording, and is over {_LARGEST_SCRIPT >> 20} MiB, "
+                "the limit for a script"
+            )
         code = compile_users(source, filename, ownership, notice)
         _require_declared_encoding(source)
     except OSError as error:

@@ -111,6 +111,7 @@ from .structure import (
     choices_in,
     enclosing,
     forward_ranges,
+    nests_deeper_than,
     numbered_iterations,
     runs_by_site,
     scope_groups,

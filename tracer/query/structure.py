@@ -122,3 +122,12 @@ def scope_groups(recording: Store) -> ScopeGroup:
             group.rows.append(len(groups))
         groups.append(group)
     return groups[0]
+
+
+def nests_deeper_than(recording: Store, depth: int) -> bool:
+    """Whether a scope lies in more than this many others. The run itself counts as one."""
+    parents = recording.tables.scopes.parent
+    rows = np.arange(len(parents))
+    for _ in range(depth):
+        rows = np.unique(parents[rows[rows > 0]])
+    return bool(rows.any())

@@ -3,6 +3,7 @@
 import argparse
 
 from ...tracer.plain import plain
+from ..nesting import refuse_if_too_deep
 from ..text.outline import outline_data
 from ..text.outline_text import outline_text
 from .console import print_json, say
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recording = open_target(args)
+    refuse_if_too_deep(recording)
     for departure in departures_of(recording):
         say(departure)
     if args.graph:

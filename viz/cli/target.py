@@ -18,7 +18,7 @@ from .console import say
 if TYPE_CHECKING:
     from ...tracer.recording import Recording
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

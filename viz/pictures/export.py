@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from ...tracer.plain import count
 from ...tracer.recording import Recording
 from ..errors import ExportError
+from ..nesting import refuse_if_too_deep
 from .choosing.catalogue import Picture, catalogue
 from .choosing.selection import LIMIT, Selection, parse_iterations
 from .disclosure.policy import SOURCES, Disclosure
@@ -59,6 +60,7 @@ def export(
             raise ExportError(f"{name!r} is not a {kind}; choose from {', '.join(known)}")
     chosen = () if iterations is None else parse_iterations(iterations)
     selection = Selection(_several(loops), tuple(passes), _several(views), chosen, depth, limit)
+    refuse_if_too_deep(recording, ExportError)
     target = Folder(folder)
     target.require_writable()
     shown = Disclosure(recording, source)

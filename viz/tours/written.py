@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple, get_args
 
 from ..errors import TourError
@@ -14,6 +15,13 @@ ASPECTS = ("grad", "backward_steps", "iterations", "residual_bytes")
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?:\.(" + "|".join(ASPECTS) + r"))?\}")
 """`{{`, `}}`, or a name in braces, which may hold dots and end in an aspect."""
 
+_LARGEST_FILE, _DEEPEST, _MOST_DIGITS = 1 << 20, 32, 9
+# An unclosed string matches too, or the search would start again at each quote within it.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)|'{3}.*?(?:'{3,5}|\Z)'''
+    r"""|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*""",
+    re.DOTALL,
+)
 _STEP_KEYS = {"file": str, "line": int, "op": str, "name": str, "iteration": list, "pass": int}
 _PLACE_KEYS = {**_STEP_KEYS, "phase": ("forward", "backward")}
 _NUMBER_KEYS = {**_STEP_KEYS, "operand": int, "carry": str, "loop": int}
@@ -68,14 +76,29 @@ class TourFile:
 
 def read_tour(path: str | os.PathLike[str]) -> TourFile:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return _tour(tomllib.loads(file.read()))
+        with open(path, "rb") as file:
+            return _tour(tomllib.loads(_within_limits(file.read(_LARGEST_FILE + 1))))
     except OSError as error:
         raise TourError(f"cannot read {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise TourError(f"{path} is not a TOML file: {error}") from None
     except TourError as error:
         raise TourError(f"{path}: {error}") from None
+
+
+def _within_limits(content: bytes) -> str:
+    """`tomllib` has none: it recurses on brackets, and takes quadratic time over a dotted key."""
+    if len(content) > _LARGEST_FILE:
+        raise TourError(f"it is over {_LARGEST_FILE >> 20} MiB, the limit for a tour")
+    text = content.decode("utf-8-sig")
+    bare = _STRING_OR_COMMENT.sub("''", text)
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", bare))
+    dots = (key.count(".") for key in re.split(r"[=,\n]", bare))
+    if max(depths, default=0) > _DEEPEST or max(dots) > _DEEPEST:
+        raise TourError(f"it nests more than {_DEEPEST} deep, the limit for a tour")
+    if re.search(rf"\b\d(?:_?[^\W_]){{{_MOST_DIGITS}}}", bare):
+        raise TourError(f"a number has more than {_MOST_DIGITS} digits, the limit for a tour")
+    return text
 
 
 def _tour(table: dict[str, Any]) -> TourFile:

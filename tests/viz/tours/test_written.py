@@ -137,12 +137,29 @@ def test_a_place_may_be_a_leaf_a_module_or_a_step_with_no_result(tmp_path, at, l
         (one_stop("{n}", number="{ loop = 6 }"), "a loop has no value"),
         (one_stop("{n}", number="{ line = 8, operand = 2 }"), "no tensor operand 2"),
         (one_stop("{n}", number='{ carry = "h" }'), "needs a `loop` and an `iteration`"),
+        ("a = " + "[" * 5000 + "]" * 5000, "more than 32 deep"),
+        ("a = " + "{ b = " * 5000, "more than 32 deep"),
+        ("a = " + '["]", ' * 5000, "more than 32 deep"),
+        ("a" + '."b"' * 5000 + " = 1", "more than 32 deep"),
+        ("a = " + "9" * 5000, "more than 9 digits"),
+        ("a = 0x" + "f" * 5000, "more than 9 digits"),
+        ('a = "' + '\\"' * 100_000, "not a TOML file"),
+        (one_stop("a", "{ line = 999_999_999, iteration = -999999999 }"), "no step fits"),
+        (one_stop("{x[" + "9" * 5000 + "]}"), "no step fits"),
     ],
+    ids=lambda text: text[-30:],
 )
 def test_a_bad_tour_is_refused_with_its_file_and_cause(tmp_path, text, message):
     with pytest.raises(TourError) as caught:
         tour(tmp_path, text)
     assert "tour.toml" in str(caught.value) and message in str(caught.value)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_the_limits_leave_text_and_comments_alone(tmp_path, quote):
+    text = "[." * 40 + " 12345678901"
+    written = one_stop("a").replace('"a"', f"{quote}{text}{quote} # {text}")
+    assert tour(tmp_path, written).stops[0].text == text
 
 
 def test_a_missing_tour_is_named(tmp_path):

@@ -11,6 +11,8 @@ PictureView = Literal["forward", "joint", "f-df", "backward", "overview", "tree"
 VIEWS = get_args(PictureView)
 LIMIT = 200
 """Past this many pictures, only the first and last iterations and those with findings are drawn."""
+_NUMBER = r"(-?\d{1,9})"
+_ITERATIONS = re.compile(rf"{_NUMBER}|{_NUMBER}?:{_NUMBER}?(?::([1-9]\d{{0,8}}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def parse_iterations(chosen: str | Iterable[int]) -> tuple[slice, ...]:
     """`0,5,10:20,-1`, where ranges are Python's slices; or the numbers themselves."""
     slices = []
     for part in chosen.split(",") if isinstance(chosen, str) else map(str, chosen):
-        match = re.fullmatch(r"(-?\d+)|(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?", part.strip(), re.ASCII)
+        match = _ITERATIONS.fullmatch(part.strip())
         if not match:
             raise ExportError(f"{part!r} is not an iteration or a range; write 0,5,10:20")
         single, *bounds = (None if group is None else int(group) for group in match.groups())
