@@ -1,5 +1,7 @@
 """Where a step lies in the user's program, and what a message calls it."""
 
+import re
+
 from .. import query
 from ..store import NONE, ScopeKind, Site, StepFlag, Store
 from .finding import Evidence, Spot
@@ -10,6 +12,13 @@ def blame(recording: Store, step: int, label: str = "") -> Spot:
     forward, scope = query.operator_of(recording, step), recording.scope_of(step)
     phase = "forward" if query.is_forward_work(recording, step) else "backward"
     subject = operator_at(recording, forward)
+    if unrecorded := unrecorded_operator(recording, forward):
+        # Its forward has no line here, so it takes that of the pass.
+        spot = blame_scope(recording, query.pass_of(recording, scope))
+        subject = f"the backward of an unrecorded {unrecorded}"
+        where = ("forward", "not recorded: it ran on another thread, or outside the recorded steps")
+        spot = spot._replace(step=step, op=f"aten.{unrecorded}", context=(where,))
+        return spot._replace(label=label or subject, phase="backward")
     if forward != step:
         subject = f"the backward of {subject}"
     elif recording.has(step, StepFlag.ACCUMULATES):
@@ -18,6 +27,17 @@ def blame(recording: Store, step: int, label: str = "") -> Spot:
         subject += f" in {recording.scope(calls[-1]).name}.backward"
     where = recording.op(forward), query.site_of(recording, step), tuple(recording.within(scope))
     return Spot(label or subject, step, *where, phase, context(recording, scope))
+
+
+def unrecorded_operator(recording: Store, step: int) -> str:
+    """`log_softmax` for a step of a `LogSoftmaxBackward0` that has no forward step; else empty."""
+    if not recording.has(step, StepFlag.BACKWARD) or recording.has(step, StepFlag.ACCUMULATES):
+        return ""
+    node = recording.scope(recording.scope_of(step))
+    named = re.fullmatch(r"(\w+?)Backward\d+", node.name)
+    if not named or node.kind != ScopeKind.OPERATOR or node.origin != NONE:
+        return ""
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", named[1]).lower()
 
 
 def blame_scope(recording: Store, scope: int, label: str = "") -> Spot:

@@ -9,7 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from .. import query
 from ..plain import count, plain
 from ..store import NONE, Site, StepFlag, Store, Within
-from .blame import line_of, operator_at
+from .blame import line_of, operator_at, unrecorded_operator
 from .finding import ChainLink, Finding, Severity, Spot
 
 WIDTH = 100
@@ -123,7 +123,8 @@ class FindingText:
         told += f"  ← {link.remark}" if link.remark else ""
         if step == NONE:
             return ["", "", "", told]
-        name = operator_at(recording, query.operator_of(recording, step))
+        forward = query.operator_of(recording, step)
+        name = unrecorded_operator(recording, forward) or operator_at(recording, forward)
         if not query.is_forward_work(recording, step):
             name = "∇ sum" if recording.has(step, StepFlag.ACCUMULATES) else f"∇{name}"
         site = query.site_of(recording, step)

@@ -13,12 +13,13 @@ from ... import query
 from ...store import NONE, Column, OperandFlag, ScopeFlag, ScopeKind, StepFlag, Store, ValueFlag
 from ..explain import families
 from ..finding import Finding
+from ..raised.messages import TorchError, torch_error
 from .escapes import is_used_at, python_flow
 from .influence import influencing, starts_afresh, tracked_inputs
 from .reasons import TO_PYTHON, Cut, cut_finding, graphless_finding
 from .starving import awaited, in_optimizer, starving_leaves
 
-_NO_GRAPH = ("does not require grad and does not have a grad_fn", "have been used in the graph")
+_NO_GRAPH = (TorchError.LOSS_HAS_NO_GRAPH, TorchError.INPUT_UNUSED)
 
 
 def find_cuts(recording: Store) -> tuple[list[Finding], list[Finding]]:
@@ -43,7 +44,7 @@ def find_cuts(recording: Store) -> tuple[list[Finding], list[Finding]]:
 def _refused_loss(recording: Store) -> list[int]:
     """The loss of a backward that raised because autograd does not lead from it to a leaf."""
     ending, (steps, _, values, _) = recording.run.ending, query.arrays_of(recording)
-    if ending.step == NONE or not any(phrase in ending.message for phrase in _NO_GRAPH):
+    if ending.step == NONE or torch_error(ending.message) not in _NO_GRAPH:
         return []
     call = query.site_of(recording, ending.step)
     made = (values.producer != NONE) & (values.producer < ending.step)

@@ -17,6 +17,7 @@ from ..finding import ChainLink, Element
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
 from .call import Producer
+from .plausible import must_be_finite
 from .rearranging import element_at
 from .sources import Reading, Source, reading_of
 
@@ -113,6 +114,12 @@ class Hop:
         if self.reading.kind in ("moved", "unknown") or (numbers := self.numbers) is None:
             return ""
         return write_out(self.call, self.reading, numbers)
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether it is NaN or inf although the recorded operands give a finite number."""
+        is_made = self.step != NONE and self.fault != Fault.NONE
+        return is_made and must_be_finite(self.call, self.reading, self.numbers)
 
     def shed(self) -> None:
         """Frees all but what a link shows, since a chain may have a million hops."""
@@ -281,7 +288,11 @@ def _remark(hop: Hop, cause: Hop | None) -> str:
     if hop.step == NONE:
         return "made outside the recording"
     if hop.family in families.UNINITIALISED:
-        return "uninitialised memory"
+        return "memory that no operator wrote"
+    if cause is None and hop.family == families.LOADS:
+        return "loaded here"
+    if cause is None and hop.is_unexplained:
+        return "memory was written unseen"
     if hop.op == Event.ZEROS:
         return query.why_zero(hop.recording, hop.step)
     if query.is_collective(hop.op):

@@ -32,6 +32,8 @@ RESHAPES = _names("view view_copy _unsafe_view reshape _reshape_alias squeeze un
 COPIES = _names("alias clone contiguous detach expand")
 FROM_PYTHON = _names("lift_fresh lift_fresh_copy")
 """They bring in numbers from a list or an array."""
+LOADS = "set"
+"""It gives a tensor other memory, as `torch.load` does with what it has read."""
 
 OVERWRITES = _names("""
     index_put _index_put_impl index_copy index_add masked_scatter put scatter scatter_add
@@ -46,6 +48,11 @@ SHAPE_ONLY = UNINITIALISED | _names("""
 """)
 """They read the shape of `self`, not its elements."""
 
+BLANKS = UNINITIALISED | _names("""
+    full full_like new_full new_ones new_zeros ones ones_like zero zeros zeros_like
+""")
+"""What they make is there to be filled."""
+
 CONSTANTS = _names("fill full full_like masked_fill new_full scalar_tensor index_fill")
 """They write a number that the caller gave."""
 
@@ -55,6 +62,13 @@ GROWING = _names("""
     mse_loss_backward mul mv norm prod rsub sinh std sub sum var _to_copy
 """)
 """They have no pole: from finite operands, only an overflow gives inf."""
+
+TAME = (BLANKS - UNINITIALISED) | _names("""
+    abs amax amin atan clamp clamp_max clamp_min cos erf gelu leaky_relu logsumexp max maximum min
+    minimum neg relu sigmoid sigmoid_backward silu sin tanh tanh_backward threshold_backward
+    _safe_softmax _softmax
+""")
+"""They have no pole, and give nothing much larger than they read."""
 
 DIVISORS = {
     "div": "other",

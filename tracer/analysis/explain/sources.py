@@ -52,7 +52,7 @@ def reading_of(call: Producer, element: Element | None) -> Reading:
 
 
 def _read(call: Producer) -> list[int]:
-    if call.family in ("copy", "fill"):
+    if call.family in ("copy", "fill", families.LOADS):
         return call.inputs[1:]
     return _sent(call) if is_collective(call.op) else call.inputs
 

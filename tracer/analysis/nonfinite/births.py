@@ -12,10 +12,12 @@ from ..explain import families
 from ..explain.arithmetic import names_its_operator
 from ..explain.chain import Hop, Lead
 from ..finding import Evidence
+from .writers import kernel_behind
 
 
 class Cause(Enum):
     OUTSIDE = auto()
+    UNSEEN_WRITE = auto()
     OTHER_PROCESS = auto()
     CONSTANT = auto()
     UNINITIALISED = auto()
@@ -35,12 +37,14 @@ _LARGEST = {"float16": 65504.0, "float64": 1.8e308, "complex128": 1.8e308}
 
 def cause_of(hop: Hop) -> Cause:
     """Why this element is NaN or inf, given that no operand element is of the same kind."""
-    if hop.step == NONE or hop.family in families.FROM_PYTHON:
+    if hop.step == NONE or hop.family in (*families.FROM_PYTHON, families.LOADS):
         return Cause.OUTSIDE
     if query.is_collective(hop.op):
         return Cause.OTHER_PROCESS
     if hop.family in families.UNINITIALISED:
-        return Cause.UNINITIALISED
+        return Cause.UNSEEN_WRITE if kernel_behind(hop) else Cause.UNINITIALISED
+    if hop.is_unexplained:
+        return Cause.UNSEEN_WRITE
     if hop.family in families.CONSTANTS and not hop.reading.sources:
         return Cause.CONSTANT
     if hop.is_nan and hop.leads_to(np.isinf) + hop.leads_by(hop.values.inf):
@@ -89,8 +93,8 @@ def reads_huge(recording: Store, operands: list[int], result: int) -> bool:
 def is_mask(birth: Hop) -> bool:
     """Whether an inf was put there on purpose, so that the fault is in how it was used."""
     cause = cause_of(birth)
-    if cause in (Cause.CONSTANT, Cause.OUTSIDE):
-        writes_data = cause == Cause.OUTSIDE or birth.family in ("fill", "scalar_tensor")
+    if cause in (Cause.CONSTANT, Cause.OUTSIDE, Cause.UNSEEN_WRITE):
+        writes_data = cause != Cause.CONSTANT or birth.family in ("fill", "scalar_tensor")
         return not writes_data or birth.number is None or birth.number < 0
     return birth.family in _LOGS and _holds_only_zero_and_one(birth)
 
@@ -182,7 +186,7 @@ _BY_CAUSE = {
     Cause.CONSTANT: "This constant reaches the result. If it is a mask, check that nothing that "
     "counts, such as a target class, is masked.",
     Cause.UNINITIALISED: "Part of this tensor is read before it is written: fill it all, or "
-    "start from torch.zeros.",
+    "start from torch.zeros. If native code fills it through a pointer, check that code.",
     Cause.OVERFLOW: "Scale the operands down, or compute this in a wider dtype.",
     Cause.DIVISION: "Add a small epsilon to the divisor, or clamp it away from 0.",
     Cause.DOMAIN: "Clamp the operand into the operator's domain.",

@@ -9,6 +9,7 @@ import numpy as np
 from ... import query
 from ...store import NONE, Event, OperandFlag, StepFlag, Store, ValueFlag
 from ..blame import name_of
+from ..raised.messages import TorchError, torch_error
 
 _MENTIONS_NONFINITE = re.compile(r"\b(nans?|infs?|(in|non-?)?finite)\b", re.IGNORECASE)
 _REFUSES_NUMBERS = re.compile(r"between 0 and 1|positive-definite|converge|singular")
@@ -124,7 +125,7 @@ def raised_over(recording: Store) -> int:
     ending, values = recording.run.ending, query.arrays_of(recording).values
     if ending.kind != "raised" or ending.step == NONE:
         return NONE
-    if "modified by an inplace" in ending.message or "a second time" in ending.message:
+    if torch_error(ending.message) in (TorchError.SAVED_OVERWRITTEN, TorchError.GRAPH_FREED):
         return NONE
     read, tested = query.operands(recording, ending.step).inputs, _tested(recording, ending.step)
     if not _MENTIONS_NONFINITE.search(ending.message):

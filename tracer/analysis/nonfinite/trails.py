@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 
 import numpy as np
 
 from ... import query
-from ...store import NONE, Role, ScopeKind, StepFlag, Store
+from ...store import NONE, Event, Role, ScopeKind, StepFlag, Store
 from ..blame import blame, operator_at
 from ..explain import families
 from ..explain.arithmetic import spell
@@ -16,6 +16,7 @@ from ..explain.rearranging import element_at
 from ..finding import Element, Finding, Spot
 from .births import DIVERGED, Cause, cause_of, element_rows, is_mask, remedy_for, worked
 from .symptoms import Scaler, Symptom, symptoms
+from .writers import callee_at, likeliest_writer
 
 _VISITS = 3
 """How many of a value's elements are followed. A bound keeps the search linear."""
@@ -138,7 +139,7 @@ def _is_from_scaling(hops: list[Hop], cause: Cause) -> bool:
     birth = hops[-1]
     if birth.step == NONE or cause == Cause.OTHER_PROCESS:
         return True
-    if cause in (Cause.OVERFLOW, Cause.UNKNOWN):
+    if cause in (Cause.OVERFLOW, Cause.UNKNOWN, Cause.UNSEEN_WRITE):
         return birth.has(StepFlag.BACKWARD) or len(hops) == 1
     return cause == Cause.CONSTANT and birth.is_inf
 
@@ -150,6 +151,8 @@ def _finding(symptom: Symptom, hops: list[Hop], culprit: int, cause: Cause) -> F
     if step == NONE:
         message = f"{birth.word} reaches {reached} from outside the recording"
         return Finding("nonfinite", "error", message, chain=tuple(links(hops)))
+    if cause == Cause.UNSEEN_WRITE:
+        return _unseen_write(birth, hops, reached)
     blamed, message, related = blame(recording, step), _birth_text(birth, hops, cause), []
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
@@ -176,13 +179,42 @@ def _finding(symptom: Symptom, hops: list[Hop], culprit: int, cause: Cause) -> F
     return blamed.finding("nonfinite", "error", message, remedy, evidence, related, links(hops))
 
 
+def _unseen_write(birth: Hop, hops: list[Hop], reached: str) -> Finding:
+    """It has the writer's line, and the step at which the NaN or inf first shows."""
+    (spot, deed, remedy), shown = likeliest_writer(birth), blame(birth.recording, birth.step)
+    evidence, label = [], "it first shows here"
+    if birth.family in families.BLANKS:
+        label = "no operator fills this tensor"
+    elif birth.op != Event.REFRESH:
+        told = f"{worked(birth)} cannot give {birth.word}, so the operator read other numbers"
+        evidence.append(("written unseen", told))
+    if birth.element:
+        evidence.append((f"element {list(birth.element)}", birth.word))
+    related = [shown._replace(label=label)] if shown.site != spot.site else []
+    message = f"{birth.word} {deed} and reaches {reached}"
+    details = remedy, evidence, related, links(hops)
+    return spot._replace(step=birth.step).finding("nonfinite", "error", message, *details)
+
+
+def _arrival(birth: Hop, hops: list[Hop]) -> str:
+    """What brought a NaN or inf in from outside, and the first named tensor that held it."""
+    recording = birth.recording
+    loader = callee_at(recording, birth.step) if birth.family == families.LOADS else ""
+    if not loader and (name := query.given_name(recording, birth.value)):
+        return f"`{name}`"
+    source = f"`{loader}`" if loader else "the data"
+    for hop in takewhile(lambda hop: not hop.arithmetic and hop.element is not None, hops[::-1]):
+        if name := query.given_name(recording, hop.value):
+            return f"{source}, in `{name}{list(hop.element or ()) or ''}`,"
+    return source
+
+
 def _birth_text(birth: Hop, hops: list[Hop], cause: Cause) -> str:
     recording = birth.recording
     dtype = recording.type(birth.value).dtype
     match cause:
         case Cause.OUTSIDE:
-            name = query.given_name(recording, birth.value)
-            return f"{birth.word} comes in with {f'`{name}`' if name else 'the data'}"
+            return f"{birth.word} comes in with {_arrival(birth, hops)}"
         case Cause.UNINITIALISED:
             return f"uninitialised memory from {blame(recording, birth.step).label} is read"
         case Cause.OTHER_PROCESS:

@@ -10,20 +10,25 @@ from ... import query
 from ...store import NONE, Event, Scope, ScopeKind, Site, StepFlag, Store
 from ..blame import blame, name_of
 from ..finding import Evidence, Finding, Spot
+from .messages import TorchError, torch_error
 
-_REMEDIES = {
-    "leaf Variable that requires grad": "Update a leaf under torch.no_grad(), or work on a clone.",
-    "does not require grad": "Nothing in this loss requires a gradient. Look for no_grad, detach, "
-    ".item(), a grad() without create_graph=True or a missing requires_grad=True on the way to it.",
-    "implicitly created only for scalar": "Reduce the loss to one number first, with mean or sum.",
-    "have been used in the graph": "An input does not reach the output through autograd. Pass "
+_REMEDIES: dict[TorchError | None, str] = {
+    TorchError.WRITES_TO_LEAF: "Update a leaf under torch.no_grad(), or work on a clone.",
+    TorchError.WRITES_TO_VIEW: "Clone the view before writing to it.",
+    TorchError.LOSS_HAS_NO_GRAPH: "Nothing in this loss requires a gradient. Look for no_grad, "
+    "detach, .item(), a grad() without create_graph=True or a missing requires_grad=True on the "
+    "way to it.",
+    TorchError.INPUT_NEEDS_NO_GRAD: "A tensor whose gradient is asked for does not require one. "
+    "Call requires_grad_() on it before the forward, or leave it out of the inputs.",
+    TorchError.RETAINS_NO_GRAD: "Call requires_grad_() on that tensor before the forward.",
+    TorchError.INPUT_UNUSED: "An input does not reach the output through autograd. Pass "
     "allow_unused=True if that is meant.",
-    "on Tensor that requires grad": "Call .detach() first, if no gradient should pass through.",
-    "modified by an inplace": "The write or the saving operator is not in the recording. Record "
-    "the whole run to have both named.",
-    "not positive-definite": "Add a small multiple of the identity, or compute in float64.",
-    "Half without overflow": "For a mask, use torch.finfo(dtype).min, which always fits.",
-    "is a view and": "Clone the view before writing to it.",
+    TorchError.LOSS_NOT_SCALAR: "Reduce the loss to one number first, with mean or sum.",
+    TorchError.SAVED_OVERWRITTEN: "The write or the saving operator is not in the recording. "
+    "Record the whole run to have both named.",
+    TorchError.NUMPY_OF_GRAPH: "Call .detach() first, if no gradient should pass through.",
+    TorchError.NOT_POSITIVE_DEFINITE: "Add a small multiple of the identity, or use float64.",
+    TorchError.TOO_LARGE_FOR_HALF: "For a mask, use torch.finfo(dtype).min, which always fits.",
 }
 
 
@@ -38,12 +43,12 @@ class Failure(NamedTuple):
     """The forward steps that it differentiates; none if they were not recorded."""
 
 
-def backward_failures(recording: Store, phrase: str) -> list[Failure]:
-    """The first at each line whose message holds `phrase`, even if the script caught it."""
+def backward_failures(recording: Store, error: TorchError) -> list[Failure]:
+    """The first of this error at each line, even if the script caught it."""
     steps, found = query.arrays_of(recording).steps, {}
     for step in np.flatnonzero(steps.of({Event.RAISE}) & steps.has(StepFlag.BACKWARD)).tolist():
         message = recording.arguments(step).get("message", "")
-        if phrase in message and (line := steps.line.item(step)) not in found:
+        if torch_error(message) is error and (line := steps.line.item(step)) not in found:
             found[line] = Failure(step, message, *_owner(recording, step))
     return list(found.values())
 
@@ -64,7 +69,7 @@ def find_exception(recording: Store) -> list[Finding]:
         return []
     first_line, _, rest = ending.message.strip().partition("\n")
     message = f"{ending.error_type}: {first_line}" if first_line else ending.error_type
-    remedy = next((text for phrase, text in _REMEDIES.items() if phrase in ending.message), "")
+    remedy = _REMEDIES.get(torch_error(ending.message), "")
     evidence = [("", line) for line in rest.splitlines()[:6] if line.strip()]
     spot = Spot("", NONE, "", None, (), "forward", ())
     if ending.step != NONE:

@@ -7,14 +7,15 @@ from ...store import NONE, Column, OperandFlag, ScopeFlag, ScopeKind, StepFlag, 
 from ..blame import blame, blame_scope, line_of, name_of
 from ..finding import Finding
 from .failures import Failure, backward_failures
+from .messages import TorchError
 
-_PHRASE = "through the graph a second time"
 _MOST_CARRIERS = 8
 
 
 def find_freed_graphs(recording: Store) -> list[tuple[Finding, str]]:
     """Each finding, with the message of the exception that it explains."""
-    return [(_finding(recording, f), f.message) for f in backward_failures(recording, _PHRASE)]
+    failures = backward_failures(recording, TorchError.GRAPH_FREED)
+    return [(_finding(recording, failure), failure.message) for failure in failures]
 
 
 def _finding(recording: Store, failure: Failure) -> Finding:

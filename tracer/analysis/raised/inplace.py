@@ -10,8 +10,8 @@ from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, StepFlag
 from ..blame import blame, blame_scope, line_of, name_of
 from ..finding import Finding
 from .failures import Failure, backward_failures
+from .messages import TorchError
 
-_PHRASE = "modified by an inplace operation"
 _SHAPE = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\]")
 
 
@@ -28,7 +28,7 @@ def find_inplace(recording: Store) -> list[tuple[Finding, str | None]]:
     """Each finding, with the message of the exception that it explains, if PyTorch raised one."""
     raised = [
         (_finding(recording, clash, failure), failure.message)
-        for failure in backward_failures(recording, _PHRASE)
+        for failure in backward_failures(recording, TorchError.SAVED_OVERWRITTEN)
         if (clash := _clash_behind(recording, failure))
     ]
     return [*raised, *((_finding(recording, clash, None), None) for clash in _silent(recording))]

@@ -92,7 +92,8 @@ class Passes(RunWatcher):
             self._hand_over(scope, inputs, result or ())
             scopes.leave(scope)
         except BaseException as error:
-            roots = [value for value in losses if value != NONE]
+            refused = [self._value(tensor, Use.NOTHING) for tensor in _needing_no_gradient(inputs)]
+            roots = [value for value in refused or losses if value != NONE]
             scopes.raised(error, mirror.received if hooks.running else roots)
             scopes.leave(scope, error)
             raise
@@ -127,6 +128,11 @@ class Passes(RunWatcher):
 @unoverridden
 def _node_of(output: Any) -> Any:
     return output.grad_fn if isinstance(output, Tensor) else output.node
+
+
+@unoverridden
+def _needing_no_gradient(inputs: Any) -> list[Tensor]:
+    return [tensor for tensor in _tensors(inputs) if not tensor.requires_grad]
 
 
 def _tensors(items: Any) -> list[Tensor]:
