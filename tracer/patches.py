@@ -39,6 +39,8 @@ class Patch(Enum):
     NUMPY = ("torch:Tensor.numpy", "exits:_leave",
         "It cuts a gradient, and the array can be written to.")
     TOLIST = ("torch:Tensor.tolist", "exits:_leave", "It cuts a gradient.")
+    TANGENT = ("torch._functorch.predispatch:_unpack_dual_impl", "exits:_unpack_dual",
+        "No operator shows that a tensor is a tangent. Every use of forward mode ends here.")
     DLPACK = (
         "torch:_C._to_dlpack,_to_dlpack_versioned torch:to_dlpack torch:utils.dlpack.to_dlpack",
         "exits:_lend", "Another library can then write to the tensor.")

@@ -5,11 +5,12 @@ import re
 from .. import query
 from ..store import NONE, ScopeKind, Site, StepFlag, Store
 from .finding import Evidence, Spot
+from .tangents import operator_of_tangent
 
 
 def blame(recording: Store, step: int, label: str = "") -> Spot:
     """The operator that answers for a step. Its own label is `sqrt`, or `the backward of sqrt`."""
-    forward, scope = query.operator_of(recording, step), recording.scope_of(step)
+    forward, scope = answering_for(recording, step), recording.scope_of(step)
     phase = "forward" if query.is_forward_work(recording, step) else "backward"
     subject = operator_at(recording, forward)
     if unrecorded := unrecorded_operator(recording, forward):
@@ -20,13 +21,20 @@ def blame(recording: Store, step: int, label: str = "") -> Spot:
         spot = spot._replace(step=step, op=f"aten.{unrecorded}", context=(where,))
         return spot._replace(label=label or subject, phase="backward")
     if forward != step:
-        subject = f"the backward of {subject}"
+        is_tangent = query.operator_of(recording, step) == step
+        subject = f"the {'tangent' if is_tangent else 'backward'} of {subject}"
     elif recording.has(step, StepFlag.ACCUMULATES):
         subject = "the sum of a gradient's parts"
     elif phase == "backward" and (calls := query.enclosing(recording, step, ScopeKind.FUNCTION)):
         subject += f" in {recording.scope(calls[-1]).name}.backward"
     where = recording.op(forward), query.site_of(recording, step), tuple(recording.within(scope))
     return Spot(label or subject, step, *where, phase, context(recording, scope))
+
+
+def answering_for(recording: Store, step: int) -> int:
+    """The operator of whose backward or tangent a step is a part; or else the step itself."""
+    forward = query.operator_of(recording, step)
+    return forward if (primal := operator_of_tangent(recording, forward)) == NONE else primal
 
 
 def unrecorded_operator(recording: Store, step: int) -> str:

@@ -9,7 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from .. import query
 from ..plain import count, plain
 from ..store import NONE, Site, StepFlag, Store, Within
-from .blame import line_of, operator_at, unrecorded_operator
+from .blame import answering_for, line_of, operator_at, unrecorded_operator
 from .finding import ChainLink, Finding, Severity, Spot
 
 WIDTH = 100
@@ -123,10 +123,12 @@ class FindingText:
         told += f"  ← {link.remark}" if link.remark else ""
         if step == NONE:
             return ["", "", "", told]
-        forward = query.operator_of(recording, step)
+        forward = answering_for(recording, step)
         name = unrecorded_operator(recording, forward) or operator_at(recording, forward)
         if not query.is_forward_work(recording, step):
             name = "∇ sum" if recording.has(step, StepFlag.ACCUMULATES) else f"∇{name}"
+        elif forward != step:
+            name = f"∂{name}"
         site = query.site_of(recording, step)
         return [f"step {step}", line_of(site, self._finding.site) if site else "", name, told]
 

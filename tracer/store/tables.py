@@ -42,6 +42,8 @@ class Event:
     there was one, then the written values, and outputs the new one."""
     NUMPY = "gradwalk.numpy"
     TOLIST = "gradwalk.tolist"
+    TANGENT = "gradwalk.tangent"
+    """Forward mode took a tangent from its result. It reads the result, then the tangent."""
     RAISE = "gradwalk.raise"
     """An exception left a scope or the script. Its arguments are `type` and `message`."""
     DROPPED = "gradwalk.dropped"

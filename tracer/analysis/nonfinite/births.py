@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, ScopeKind, Store, ValueFlag
-from ..blame import blame
+from ..blame import answering_for, blame
 from ..explain import families
 from ..explain.arithmetic import names_its_operator
 from ..explain.chain import Hop, Lead
@@ -112,13 +112,14 @@ def _holds_only_zero_and_one(birth: Hop) -> bool:
 def worked(hop: Hop) -> str:
     """`div (0 ÷ 0)`; but `log(0)`, which has the name in it already."""
     spot = blame(hop.recording, hop.step)
-    if hop.arithmetic and spot.phase == "forward" and names_its_operator(hop.call, hop.reading):
+    is_own = spot.phase == "forward" and answering_for(hop.recording, hop.step) == hop.step
+    if hop.arithmetic and is_own and names_its_operator(hop.call, hop.reading):
         return hop.arithmetic
     return f"{spot.label} ({hop.arithmetic})" if hop.arithmetic else spot.label
 
 
 def element_rows(birth: Hop) -> Iterator[Evidence]:
-    """The element at which it was born, and for a backward, what the forward did there."""
+    """The element at which it was born, and for a derivative, what the forward did there."""
     if birth.step == NONE:
         return
     recording, type_ = birth.recording, birth.call.type
@@ -129,10 +130,12 @@ def element_rows(birth: Hop) -> Iterator[Evidence]:
         counts = ((statistics.nans, "NaN"), (statistics.infs, "inf"))
         told = " and ".join(f"{count} {word}" for count, word in counts if count)
         yield "result", f"{told} among {type_.size}, shape {list(type_.shape)}"
-    if (step := query.operator_of(recording, birth.step)) != birth.step:
+    if (step := answering_for(recording, birth.step)) != birth.step:
         for output in query.operands(recording, step).outputs[:1]:
-            if recording.type(output).shape == type_.shape:
-                forward = Hop(recording, Lead(output, birth.element))
+            shape = recording.type(output).shape
+            batch = len(type_.shape) - len(shape)  # jacfwd and jacrev put a dimension in front.
+            if batch >= 0 and type_.shape[batch:] == shape:
+                forward = Hop(recording, Lead(output, birth.element and birth.element[batch:]))
                 if forward.reading.kind == "pointwise" and forward.arithmetic:
                     yield "forward", f"{forward.arithmetic} = {forward.word}"
 

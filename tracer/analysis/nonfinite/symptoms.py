@@ -10,6 +10,7 @@ from ... import query
 from ...store import NONE, Event, OperandFlag, StepFlag, Store, ValueFlag
 from ..blame import name_of
 from ..raised.messages import TorchError, torch_error
+from ..tangents import readouts
 
 _MENTIONS_NONFINITE = re.compile(r"\b(nans?|infs?|(in|non-?)?finite)\b", re.IGNORECASE)
 _REFUSES_NUMBERS = re.compile(r"between 0 and 1|positive-definite|converge|singular")
@@ -25,26 +26,26 @@ _SEQUELS = {
 class Symptom(NamedTuple):
     time: int
     """The step after its backward pass, or else its own step. Those of one pass share it."""
-    role: Literal["loss", "gradient", "parameter", "raise", "result"]
+    role: Literal["loss", "gradient", "tangent", "parameter", "raise", "result"]
     value: int
     owner: int = NONE
-    """The value of which it is the gradient."""
+    """The value of which it is the gradient or the tangent."""
 
     def label(self, recording: Store) -> str:
         if self.role == "loss":
             return "the loss"
-        if self.role != "gradient":
+        if self.role in _SEQUELS:
             return name_of(recording, self.value) + _SEQUELS[self.role]
         if self.owner == NONE:
-            return "a gradient"
-        return f"the gradient of {name_of(recording, self.owner)}"
+            return f"a {self.role}"
+        return f"the {self.role} of {name_of(recording, self.owner)}"
 
 
 def symptoms(recording: Store) -> list[Symptom]:
     """In the order of time; within a pass, losses come first."""
     found = [*_losses(recording), *_gradients(recording)]
     found += _rewritten_gradients(recording, {symptom.time for symptom in found})
-    found += [*_parameters(recording), *_unused_losses(recording)]
+    found += [*_tangents(recording), *_parameters(recording), *_unused_losses(recording)]
     if (value := raised_over(recording)) != NONE:
         found.append(Symptom(recording.run.ending.step + 1, "raise", value))
     if not found and not len(query.passes(recording)):
@@ -67,6 +68,13 @@ def _gradients(recording: Store) -> Iterator[Symptom]:
     times = scopes.stop[query.passes_at(recording, scopes.first[ports.scope])]
     for time, value, owner in np.column_stack([times, ports.value, ports.primal]).tolist():
         yield Symptom(time, "gradient", value, owner)
+
+
+def _tangents(recording: Store) -> Iterator[Symptom]:
+    for step in readouts(recording):
+        result, tangent = query.operands(recording, step).inputs
+        if query.fault_of(recording, [tangent]):
+            yield Symptom(step + 1, "tangent", tangent, result)
 
 
 def _rewritten_gradients(recording: Store, explained: set[int]) -> Iterator[Symptom]:

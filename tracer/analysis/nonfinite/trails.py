@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, Event, Role, ScopeKind, StepFlag, Store
-from ..blame import blame, operator_at
+from ..blame import answering_for, blame, operator_at
 from ..explain import families
 from ..explain.arithmetic import spell
 from ..explain.chain import Hop, Lead, follow, links, nonfinite_leads
@@ -157,7 +157,7 @@ def _finding(symptom: Symptom, hops: list[Hop], culprit: int, cause: Cause) -> F
     turned = next((hop for hop in reversed(hops[:culprit]) if hop.is_nan), None)
     if birth.is_inf and turned:
         message += f"; it turns into NaN in {worked(turned)}"
-        if query.operator_of(recording, turned.step) != query.operator_of(recording, step):
+        if answering_for(recording, turned.step) != answering_for(recording, step):
             related.append(blame(recording, turned.step, "it turns into NaN here"))
     elif cause == Cause.OVERFLOW:
         message += ","

@@ -36,6 +36,7 @@ class Exits(RunWatcher):
     def install(self, undo: ExitStack) -> None:
         Patch.NUMPY.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.NUMPY)))
         Patch.TOLIST.wrap(undo, partial(WrappedMethod, partial(self._leave, Event.TOLIST)))
+        Patch.TANGENT.wrap(undo, lambda unpack: partial(self._unpack_dual, unpack))
         Patch.DLPACK.precede(undo, self._lend)
         Patch.SHARED_MEMORY.precede(undo, self._share)
         Patch.DETACH_IN_PLACE.wrap(undo, partial(WrappedMethod, self._detach_in_place))
@@ -76,6 +77,14 @@ class Exits(RunWatcher):
         if event == Event.NUMPY:
             self._lend(tensor)
         return result
+
+    def _unpack_dual(self, unpack: Method, dual: Tensor, level: int) -> Any:
+        _, tangent = pair = unpack(dual, level=level)
+        if tangent is not None and not is_dynamo_compiling() and self._is_watching():
+            with past_overrides():
+                read = [self._read(tensor, Use.COMPUTES)[0].value for tensor in (dual, tangent)]
+            self._scopes.add_event(Event.TANGENT, read)
+        return pair
 
     @unoverridden
     def _lend(self, *args: Any, **kwargs: Any) -> None:
