@@ -29,7 +29,7 @@ def record(
     stop_on: Literal["nonfinite"] | None = None,
     residuals: Literal["save", "recompute"] = "save",
     include: str | Iterable[str] = (),
-    verify: bool = False,
+    verify: bool | Literal["auto"] = False,
 ) -> "AbstractContextManager[Recording]":
     """`with record() as recording:` records its body. The options are those of `gradwalk record`.
 

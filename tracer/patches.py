@@ -78,6 +78,11 @@ class Patch(Enum):
     SLOT_HOOKS = ("torch:_C._autograd.SavedTensor.register_hooks", "links:settle_if_owner",
         "Reading a saved tensor while its hook is packing it would crash the process.")
 
+    # The process.
+    SPAWN_DATA = ("multiprocessing.spawn:get_preparation_data", "elsewhere:_with_lookout",
+        "A new interpreter must report its backward passes, which are not recorded.")
+    EXIT = ("os:_exit", "script:_finish_before_exit", "It would leave no recording.")
+
     # Compiling.
     COMPILE = ("torch:compile", "eager:compile_", "A fused kernel has no operators to show.")
     COMPILE_CALLBACK = ("torch._dynamo:eval_frame._callback_from_stance", "dynamo_private:choose",

@@ -15,12 +15,16 @@ _OPTION_OF_GAP = {"memory": "--memory", "passes": "--passes"}
 
 
 def find_undecided(recording: Store) -> list[Finding]:
-    finders = (_gaps, _lost_elements, _unmeasured, _unverified)
+    finders = (_omissions, _gaps, _lost_elements, _unmeasured, _unverified)
     return [note for find in finders for note in find(recording)]
 
 
 def _note(message: str, remedy: str = "", step: int = NONE) -> Finding:
     return Finding("undecided", "note", message, step=step, remedy=remedy)
+
+
+def _omissions(recording: Store) -> Iterator[Finding]:
+    return (_note(omission.message, omission.remedy) for omission in recording.run.omissions)
 
 
 def _gaps(recording: Store) -> Iterator[Finding]:

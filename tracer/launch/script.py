@@ -1,13 +1,16 @@
 """Runs a script as Python would, and records it from its import of torch on."""
 
+import atexit
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..patches import Patch
 from ..recorder.options import Options
 from ..recursion import room_for_our_frames
 from ..signals import signals_caught, signals_held
@@ -34,8 +37,9 @@ def run_script(
     """Turns this process into `python *target *arguments`.
 
     `target` is `[path]` or `["-m", module]`. However the script ends, `keep` is given the
-    recording, unless a signal came before torch was imported. After SIGTERM or SIGHUP the process
-    then dies. Otherwise the script's threads and exit handlers are still to run.
+    recording, unless a signal came before torch was imported. After SIGTERM, SIGHUP or `os._exit`
+    the process then ends. Otherwise the script's threads and exit handlers are still to run, and if
+    they train, `keep` is given the recording again, which now says so.
 
     Only a script that cannot start raises, `LaunchError`.
     """
@@ -75,9 +79,11 @@ class _Script:
         self._shadows, self._process = Shadows(), os.getpid()
         self._floor = None
         """The frame that runs the script, for as long as it does."""
+        self._is_finished = False
+        self._recording: Recording | None = None
 
     def run(self) -> Ending:
-        start = prepare(self._run, self.ownership, self.session.notice)
+        start = prepare(self._run, self.ownership, self.session.omit)
         for package in self._options.include:
             self.ownership.include(package)
         begin = partial(self.session.imports.when_imported, self._begin_recording)
@@ -86,6 +92,9 @@ class _Script:
         with ExitStack() as stack:
             if self._owns_process:
                 self.session.progress.install(stack)
+                Patch.EXIT.wrap(stack, lambda exit_: partial(self._finish_before_exit, exit_))
+                # Registered first, it runs last: after the script's threads and children.
+                atexit.register(self._amend)
             stack.enter_context(self._shadows.installed())
             stack.enter_context(room_for_our_frames())
             self.session.tee.install(stack)
@@ -127,9 +136,8 @@ class _Script:
             return
         unprobed = any(map(self._has_no_probes, self._options.include))
         with self._shadows.our_imports():
-            recorder = self.session.start_recorder(
-                self.ownership.is_included if unprobed else None, self._last_words
-            )
+            watched = self.ownership.is_included if unprobed else None
+            recorder = self.session.start_recorder(watched, self._last_words, self._owns_process)
         recorder.end_stacks_at(self._floor)
 
     def _has_no_probes(self, package: str) -> bool:
@@ -142,6 +150,28 @@ class _Script:
         self.session.close()
         self._finish()
 
+    def _finish_before_exit(self, exit_: Callable[[int], None], status: int) -> None:
+        """Only the thread that is being recorded can end the recording."""
+        is_recorded = threading.current_thread() is threading.main_thread()
+        is_recorded &= os.getpid() == self._process and not self._is_finished
+        try:
+            if is_recorded and isinstance(status, int):
+                if self._floor:  # Or else the script has raised, and this is its `excepthook`.
+                    describe(SystemExit(status), self._run.ending)
+                self.session.close()
+                self._finish()
+        finally:
+            exit_(status)
+
     def _finish(self) -> None:
+        self._is_finished = True
         with signals_held(), self._shadows.our_imports():
-            self._keep(self.session.finish())
+            self._recording = self.session.finish()
+            self._keep(self._recording)
+
+    def _amend(self) -> None:
+        """A thread or a child may begin its training after the script's last line."""
+        if os.getpid() != self._process or self._recording is None:
+            return
+        if self.session.note_passes_elsewhere():
+            self._keep(self._recording)

@@ -11,6 +11,7 @@ from ..recorder.journal.printed import Printed
 from ..recorder.options import Options
 from ..signals import signals_caught
 from ..store import Run
+from ..store.run import Omission
 from .importing import Imports, Notice
 from .ownership import Ownership
 from .probes import for_numba, runtime
@@ -22,6 +23,7 @@ from .warned import relocate_warnings
 if TYPE_CHECKING:
     from ..recorder.recorder import Recorder
     from ..recording import Recording
+    from .elsewhere import PassesElsewhere
 
 
 class Session(ExitStack):
@@ -32,10 +34,11 @@ class Session(ExitStack):
             raise RuntimeError("gradwalk is already recording, and recordings cannot be nested")
         super().__init__()
         self.recorder: Recorder | None = None
+        self._elsewhere: PassesElsewhere | None = None
         self.progress = ProgressLine(self._status)
         self.after_import: dict[str, Callable[[], None]] = {}
         """What to call once the script has imported a module."""
-        self.imports = Imports(ownership, self.notice, self.after_import)
+        self.imports = Imports(ownership, self.omit, self.after_import)
         self._run, self._options, self._ownership = run, options, ownership
         self.tee = Tee(self._output, self.progress.make_way)
         self._on_notice = self.tee.aside(on_notice) if on_notice else None
@@ -56,11 +59,13 @@ class Session(ExitStack):
         self,
         watched: Callable[[str], bool] | None,
         last_words: Callable[[int], object] | None = None,
+        until_exit: bool = False,
     ) -> "Recorder":
         """Records this thread until the session ends.
 
         `watched` picks the files that may have been imported before, and so have no probes.
         `last_words` is called before SIGTERM or SIGHUP ends the process.
+        With `until_exit`, passes that are not recorded are noticed after the session too.
         """
         import torch
 
@@ -68,6 +73,7 @@ class Session(ExitStack):
         from ..standin.redirect import stand_in
         from ..verify.verifier import Verifier
         from .eager import compile_runs_eagerly
+        from .elsewhere import PassesElsewhere
 
         run, ownership = self._run, self._ownership
         run.torch_version = str(torch.__version__)
@@ -77,6 +83,9 @@ class Session(ExitStack):
         verifier = Verifier(recorder, verify is True) if verify else None
         if verifier:
             recorder.functions.on_call = verifier.function_called
+        self._elsewhere = PassesElsewhere()
+        self._elsewhere.install(ExitStack() if until_exit else self)
+        self.callback(self._elsewhere.recording_ended)
         self.enter_context(signals_caught(last_words))
         self.enter_context(compile_runs_eagerly(self.notice, not run.target))
         self.enter_context(recorder)
@@ -93,6 +102,7 @@ class Session(ExitStack):
         from ..recording import Recording  # Not before the script: it imports NumPy.
         from ..store.blank import blank_recording
 
+        self.note_passes_elsewhere()
         if self.recorder:
             return Recording.of(self.recorder.finish())
         self._run.output = self._printed.pieces()
@@ -103,6 +113,21 @@ class Session(ExitStack):
             self._run.notices.append(text)
             if self._on_notice:
                 self._on_notice(text)
+
+    def omit(self, message: str) -> None:
+        """A notice that also limits what a check can say."""
+        self._add_omission(Omission(message))
+
+    def note_passes_elsewhere(self) -> bool:
+        """Whether there was anything new."""
+        found = self._elsewhere.omissions() if self._elsewhere else ()
+        return any([*map(self._add_omission, found)])
+
+    def _add_omission(self, omission: Omission) -> bool:
+        if is_new := omission not in self._run.omissions:
+            self._run.omissions.append(omission)
+            self.notice(omission.message)
+        return is_new
 
     def _output(self, stream: Stream, text: str) -> None:
         self._printed.add(self.recorder.steps_recorded if self.recorder else 0, stream, text)

@@ -58,6 +58,15 @@ class Verdict:
 
 
 @dataclass
+class Omission:
+    """A part of the script that the recording lacks, so that no check covers it."""
+
+    message: str
+    remedy: str = ""
+    is_training: bool = False
+
+
+@dataclass
 class Run:
     target: list[str] = field(default_factory=list)
     """What follows `python`: a script or `-m` and a module. Empty for `with record()`."""
@@ -70,6 +79,7 @@ class Run:
     ending: Ending = field(default_factory=Ending)
     notices: list[str] = field(default_factory=list)
     """One line each: where the run differs from Python's own, and what was not kept."""
+    omissions: list[Omission] = field(default_factory=list)
     graphs: list[dict[str, str]] = field(default_factory=list)
     """Core's "forward", "joint", "f" and "backward" graphs as text, once for each shape."""
     verified: bool = False

@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
             console.print(report(recording, findings, _opener(args), width))
         # On a closed pipe rich would exit 1, which means a fault.
         print(captured.get(), end="")
-    return int(any(finding.severity == "error" for finding in findings))
+    if any(finding.severity == "error" for finding in findings):
+        return 1
+    return 2 if any(omission.is_training for omission in recording.run.omissions) else 0
 
 
 def _opener(args: argparse.Namespace) -> tuple[str, str]:

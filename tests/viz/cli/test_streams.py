@@ -133,7 +133,10 @@ def test_a_child_has_its_siblings_our_stdin_and_our_other_open_files():
     ("source", "cause"),
     [
         ("def", "s.py, line 1: SyntaxError"),
-        ("import os; os._exit(3)", "s.py ended abruptly and left no recording: exit status 3"),
+        (
+            "import posix;posix._exit(3)",
+            "s.py ended abruptly and left no recording: exit status 3",
+        ),
     ],
 )
 def test_a_child_that_leaves_no_recording_gets_one_line(source, cause):

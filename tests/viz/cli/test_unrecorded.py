@@ -1,0 +1,67 @@
+"""`check` gives no all-clear for training that it did not see."""
+
+import pytest
+
+from gradwalk.viz.cli import main
+from support.processes import GRADWALK, as_python, run, script
+
+SCRIPT = """
+import multiprocessing, os, threading, torch
+w = torch.ones(2, requires_grad=True)
+def train():
+    w.sum().backward()
+def idle():
+    w.sum()
+def finish(worker):
+    worker.start()
+    worker.join()
+if __name__ == "__main__":
+    train()
+    {}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("line", "place"),
+    [
+        ("finish(threading.Thread(target=train, name='coach'))", "on the thread coach"),
+        ("finish(multiprocessing.get_context('fork').Process(target=train))", "a child process"),
+        ("finish(multiprocessing.get_context('spawn').Process(target=train))", "a child process"),
+        ("finish(threading.Thread(target=idle))", None),
+        ("list(torch.utils.data.DataLoader(torch.ones(2), num_workers=1))", None),
+    ],
+)
+def test_only_a_backward_pass_elsewhere_exits_2(line, place, capfd):
+    assert main(["check", script(SCRIPT.format(line))]) == (2 if place else 0)
+    assert (place or "no fault found (") in capfd.readouterr().out
+
+
+def test_a_thread_that_trains_after_the_scripts_last_line():
+    line = "threading.Thread(target=lambda: threading.main_thread().join() or train()).start()"
+    done = run(*GRADWALK, "check", script(SCRIPT.format(line)))
+    assert (done.returncode, "on the thread Thread-1" in done.stdout) == (2, True)
+
+
+def test_os_exit_ends_as_under_python_and_keeps_the_recording(capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    line = "(w - 1).sqrt().sum().backward(); print('buffered'); os._exit(3)"
+    assert as_python(script(SCRIPT.format(line))).returncode == 3
+    assert main(["check", "s.gradwalk"]) == 1
+    assert "error[nonfinite]" in capfd.readouterr().out
+
+
+@pytest.mark.usefixtures("in_process")
+def test_loops_too_deep_for_probes_reach_the_last_line(capfd):
+    loops = "".join(f"{' ' * depth}for _ in range(1):\n" for depth in range(15))
+    source = f"import torch\n{loops}{' ' * 15}torch.ones(1, requires_grad=True).backward()"
+    assert main(["check", script(source)]) == 0
+    out = capfd.readouterr().out
+    assert "nests too deeply" in out
+    assert "in what was checked" in out.splitlines()[-1]

@@ -1,0 +1,69 @@
+"""Notices the backward passes that no recording holds: those of other threads and processes."""
+
+import mmap
+import multiprocessing.sharedctypes
+import os
+import runpy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from ...core.torch_private import backward_pass_id
+from ..patches import Patch
+from ..store.run import Omission
+from . import spawned
+
+_SLATE_BYTES = 120
+_REMEDY = "Call the training code directly, on the main thread of the script that gradwalk runs."
+
+
+class PassesElsewhere:
+    """Whoever runs such a pass writes their name on a slate, which is shared memory."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+        self._home: tuple[int, int] | None = self._process, threading.get_ident()
+        self._slates: list[Any] = [mmap.mmap(-1, _SLATE_BYTES)]
+        """One that forks inherit and, once needed, one that can be sent to a new interpreter."""
+
+    def install(self, undo: ExitStack) -> None:
+        Patch.ENGINE.precede(undo, self._pass_begins)
+        Patch.SPAWN_DATA.wrap(undo, lambda prepare: partial(self._with_lookout, prepare))
+
+    def recording_ended(self) -> None:
+        self._home = None
+
+    def omissions(self) -> Iterator[Omission]:
+        for slate in self._slates:
+            if place := slate[:].rstrip(b"\0").decode(errors="ignore"):
+                message = f"a backward pass ran {place}, where nothing is recorded or checked"
+                yield Omission(message, _REMEDY, is_training=True)
+
+    def _pass_begins(self, *_args: object, **_kwargs: object) -> None:
+        # The engine may run a nested pass on a thread of its own.
+        if (os.getpid(), threading.get_ident()) == self._home or backward_pass_id() >= 0:
+            return
+        if os.getpid() != self._process:
+            place = "in a child process"
+        elif threading.current_thread() is threading.main_thread() and not self._home:
+            place = "in an exit handler"
+        else:
+            place = f"on the thread {threading.current_thread().name}"
+        spawned.sign(self._slates[0], place)
+
+    def _with_lookout(self, prepare: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+        if len(self._slates) == 1:
+            self._slates.append(multiprocessing.sharedctypes.RawArray("c", _SLATE_BYTES))
+        return prepare(name) | {"gradwalk": _Lookout(self._slates[1])}
+
+
+class _Lookout:
+    """Unpickling it runs `spawned.py`, by its path: the new process may not find gradwalk."""
+
+    def __init__(self, slate: Any) -> None:
+        self._slate = slate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return runpy.run_path, (spawned.__file__, {"SLATE": self._slate})
