@@ -85,18 +85,17 @@ def _verify(call: "_FunctionAtPoint") -> Result:
         # A cast to 16 bits makes stairs of any forward. It may refuse to run without its casts.
         with suppress(Exception):
             smooth = replace(call, exact=False, rounds=False).check(stairs)
-            checks = [c for c in smooth if c.judgement == "wrong" and not c.is_identity] or checks
+            checks = [c for c in smooth if c.judgement == "wrong" and not c.purpose] or checks
     name = call.cls.__name__
-    checks.sort(key=lambda check: check.is_identity)
+    checks.sort(key=lambda check: bool(check.purpose))
     by_judgement = {check.judgement: check for check in reversed(checks)}
     if flat := by_judgement.get("flat"):
         message = (
             f"{name} is flat in {flat.name} but passes a gradient: a straight-through estimator"
         )
         return Result("straight_through", message)
-    if (wrong := by_judgement.get("wrong")) and wrong.is_identity:
-        message = f"{name} returns {wrong.name} unchanged and only alters its gradient"
-        return Result("straight_through", message)
+    if (wrong := by_judgement.get("wrong")) and wrong.purpose:
+        return Result("straight_through", f"{name} {wrong.purpose}", wrong.remedy)
     if wrong:
         return Result(
             "wrong_backward",
@@ -114,7 +113,8 @@ class _Check:
     index: int
     name: str
     judgement: Judgement
-    is_identity: bool = False
+    purpose: str = ""
+    """What a backward that is wrong seems to do by design."""
     remedy: str = ""
     evidence: list[Observation] = field(default_factory=list)
 
@@ -189,11 +189,40 @@ class _FunctionAtPoint:
             closer = slopes.judge(claimed, FLOAT64_TOLERANCE)
             judgement, step = closer if closer[0] == "wrong" else (judgement, step)
         check = _Check(index, self._name(index), judgement)
-        if judgement == "wrong":
-            check.is_identity = any(self._returns(index, slot) for slot in self._cotangents)
+        if judgement != "wrong":
+            return check
+        if any(self._returns(index, slot) for slot in self._cotangents):
+            check.purpose = f"returns {check.name} unchanged and only alters its gradient"
+            return check
+        passed = self._passed_through(index, claimed, step)
+        elsewhere = slopes.judge(claimed * ~passed)[0] if passed.any() else "wrong"
+        if elsewhere == "agrees":
+            check.purpose = f"passes the gradient of {check.name} through where its forward is flat"
+            check.remedy = "If that is not meant, make the gradient 0 there."
+        elif elsewhere == "undecided":
+            check.judgement = elsewhere
+        else:
             check.evidence = self._evidence(check.name, claim, slopes, step)
             check.remedy = self._remedy(index, claim, slopes)
         return check
+
+    def _passed_through(self, index: int, claim: Tensor, step: float) -> Tensor:
+        """The elements at which an output is flat, and backward hands on the cotangent as it is."""
+        point = self.args[index].detach()
+        passed = torch.zeros_like(point, dtype=torch.bool)
+        move = step * scale_of(point) * (1 + noise_like(point, self._generator).abs())
+        try:
+            sides = [self._run({index: (point + m).to(point.dtype)})[0] for m in (move, -move)]
+        except UnverifiableError:
+            raise
+        except Exception:  # The step left the domain.
+            return passed
+        for slot, cotangent in self._cotangents.items():
+            here, ahead, behind = (outputs[slot] for outputs in (self._outputs, *sides))
+            if point.shape == here.shape == ahead.shape == behind.shape:
+                is_same = (claim - cotangent).abs() <= cotangent.abs() / 100
+                passed |= (ahead == here) & (behind == here) & is_same
+        return passed
 
     def _returns(self, index: int, slot: int) -> bool:
         """Whether an output is this argument, also far from here. A ReLU may be so just here,
