@@ -18,6 +18,7 @@ from ..store import (
     decode_type,
     rows_of,
 )
+from ..store.elements import mapped, unrepeated
 from .cache import cached
 from .scanning import StepRange, distinct, has_text, inside, operand_rows
 
@@ -188,12 +189,12 @@ def sum_of(recording: Store, values: Sequence[int]) -> Column | None:
     """The elements of a sum that is nowhere in the run. None if those of a part were dropped."""
     total = None
     for value in values:
-        if (part := recording.array(value)) is None:
+        if (part := recording.elements(value)) is None:
             return None
         if total is not None and part.shape != total.shape:
             return None
         with np.errstate(all="ignore"):
-            total = part if total is None else total + part
+            total = part if total is None else mapped(np.add, total, part)
     return total
 
 
@@ -208,12 +209,13 @@ def norm_of_sum(recording: Store, values: Sequence[int]) -> float | None:
     total = sum_of(recording, values)
     if total is None:
         return None
-    magnitudes = np.abs(total).astype(np.float64).ravel()
+    magnitudes = np.abs(*unrepeated(total)).astype(np.float64).ravel()
     largest = float(magnitudes.max(initial=0))
+    if not 0 < largest < math.inf:
+        return largest
+    repeats = total.size // magnitudes.size
     # Scaled first, so that the squares of a float64 neither overflow nor vanish.
-    return (
-        largest * float(np.linalg.norm(magnitudes / largest)) if 0 < largest < math.inf else largest
-    )
+    return largest * float(np.linalg.norm(magnitudes / largest)) * math.sqrt(repeats)
 
 
 def joint_norm(norms: Sequence[float | None]) -> float | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .elements import Blobs, read_array, read_tensor
+from .elements import Blobs, read_elements, read_tensor
 from .rows import Operand, OperatorCall, Port, Scope, Statistics, Step, TensorType, Value
 from .run import Run
 from .sites import Site, Within
@@ -180,10 +180,15 @@ class Store:
         chosen = rows.start + np.flatnonzero(self.tables.ports.role[rows] == role.value)
         return [self._port(row) for row in chosen.tolist()]
 
+    def elements(self, value: int) -> NDArray[Any] | None:
+        """As `array`, but only to be read: a stride of 0 stays 0. See `unrepeated`."""
+        located = self._locate(value)
+        return read_elements(*located) if located else None
+
     def array(self, value: int) -> NDArray[Any] | None:
         """A copy of the elements, if they were kept. bfloat16 and float8 come as float32."""
-        located = self._locate(value)
-        return read_array(*located) if located else None
+        elements = self.elements(value)
+        return elements if elements is None or elements.flags.writeable else elements.copy()
 
     def tensor(self, value: int) -> "Tensor | None":
         """A copy of the elements on the CPU, if they were kept. This imports torch."""

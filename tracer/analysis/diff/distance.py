@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ... import query
 from ...store import NONE, Store, Value, ValueFlag
+from ...store.elements import unrepeated
 from .rounding import Rounding
 
 _RTOL, _ATOL = 1e-4, 1e-7
@@ -63,9 +64,11 @@ class Comparer:
         return gap
 
     def _measure(self, in_a: int, in_b: int, of_gradients: bool) -> Distance | None:
-        left, right = self.a.array(in_a), self.b.array(in_b)
-        if left is not None and right is not None and _are_identical(left, right):
-            return None
+        left, right = self.a.elements(in_a), self.b.elements(in_b)
+        if left is not None and right is not None and left.size == right.size:
+            left, right = unrepeated(left, right.reshape(left.shape))
+            if _are_identical(left, right):
+                return None
         x, y = self.a.value(in_a), self.b.value(in_b)
         if (x.flags | y.flags) & (ValueFlag.UNINITIALISED | ValueFlag.UNREAD):
             return None

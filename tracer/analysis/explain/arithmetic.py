@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...query import operator_name
+from ...store.elements import unrepeated
 from .call import Producer
 from .sources import Reading
 
@@ -64,8 +65,13 @@ def write_out(call: Producer, reading: Reading, numbers: Numbers) -> str:
         return f"{operator_name(call.family)}(no elements)"
     if len(numbers) > 1 and all(part.ndim == 0 for part in numbers):
         numbers = [np.array(numbers)]
-    lists = [_some([spell(part.flat[i]) for i in _notable(part)], part.size) for part in numbers]
+    lists = [_listed(part) for part in numbers]
     return f"{operator_name(call.family)}({'; '.join(', '.join(items) for items in lists)})"
+
+
+def _listed(part: NDArray[Any]) -> list[str]:
+    (few,) = unrepeated(part, keep=_SHOWN)
+    return _some([spell(few.flat[i]) for i in _notable(few)], part.size)
 
 
 def _pointwise(call: Producer, operands: dict[str, NDArray[Any]]) -> str:
@@ -99,8 +105,9 @@ def _is_switch(name: str, argument: Any) -> bool:
 
 
 def products(numbers: Numbers) -> NDArray[Any]:
+    left, right = unrepeated(*numbers[:2], keep=_SHOWN)
     with np.errstate(all="ignore"):
-        return numbers[0].astype(np.result_type(numbers[0], np.float64)) * numbers[1]
+        return left.astype(np.result_type(left, np.float64)) * right
 
 
 def _product(numbers: Numbers) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ... import query
 from ...query import Fault
 from ...store import NONE, Event, StepFlag, Store, ValueFlag
+from ...store.elements import mapped, unrepeated
 from ..finding import ChainLink, Element
 from . import families
 from .arithmetic import Numbers, products, spell, write_out
@@ -66,10 +67,10 @@ class Hop:
         self.op = recording.op(self.step) if self.step != NONE else ""
         self.family = query.family(self.op)
         self.number: Any = None
-        array = reader._arrays[self.value] if reader else recording.array(self.value)
+        array = reader._arrays[self.value] if reader else recording.elements(self.value)
         if array is not None and array.size:
             if self.element is None:
-                self.element = _most_notable(array, wants_inf)
+                self.element = _most_notable(unrepeated(array)[0], wants_inf)
             self.number = array[self.element]
             self.is_nan, self.is_inf = cmath.isnan(self.number), cmath.isinf(self.number)
         else:
@@ -101,8 +102,11 @@ class Hop:
     def parts(self) -> list[NDArray[Any] | None]:
         """The elements of each source, or None where they were dropped."""
         sources = self.reading.sources
-        arrays = self._arrays = {v: self.recording.array(v) for v in {s.value for s in sources}}
-        return [None if (a := arrays[s.value]) is None else np.array(a[s.region]) for s in sources]
+        arrays = self._arrays = {v: self.recording.elements(v) for v in {s.value for s in sources}}
+        return [
+            None if (a := arrays[s.value]) is None else mapped(np.array, a[s.region])
+            for s in sources
+        ]
 
     @property
     def numbers(self) -> Numbers | None:
@@ -139,6 +143,7 @@ class Hop:
         """An element of each source for which `test` holds, the oldest value first."""
         found = []
         for source, part in zip(self.reading.sources, self.parts, strict=True):
+            part = None if part is None else unrepeated(part, keep=2)[0]
             if part is not None and np.count_nonzero(marks := test(part)):
                 guessed = self.reading.kind == "unknown" and marks.sum() > 1
                 at = int(marks.argmax()) if part.ndim else 0
@@ -233,7 +238,9 @@ def _heaviest(hop: Hop) -> list[Lead]:
     if numbers is None or hop.number is None:
         norms = np.nan_to_num([query.norm(hop.recording, s.value) or 0 for s in sources])
         return [Lead(s.value, _single(s)) for s in sources[norms.argmax() :]] if sources else []
-    options = [(s, part) for s, part in zip(sources, numbers, strict=True) if part.size]
+    options = [
+        (s, unrepeated(part)[0]) for s, part in zip(sources, numbers, strict=True) if part.size
+    ]
     options = [(s, part) for s, part in options if part.dtype.kind in "fc"] or options
     if not options:
         return []

@@ -11,6 +11,7 @@ import numpy as np
 
 from ... import query
 from ...store import Event
+from ...store.elements import unrepeated
 from . import families
 from .arithmetic import Numbers
 from .call import Producer
@@ -64,7 +65,7 @@ def _bound(call: Producer, reading: Reading, numbers: Numbers | None) -> float:
         sizes = np.fmax(-values.minimum[read], values.maximum[read]).tolist()
         counts = [recording.type(value).size for value in read]
     else:
-        sizes = [float(np.abs(part).max(initial=0)) for part in numbers]
+        sizes = [float(np.abs(*unrepeated(part)).max(initial=0)) for part in numbers]
         counts = [part.size for part in numbers]
     sizes += [abs(x) for x in call.arguments.values() if isinstance(x, (int, float, complex))]
     if not all(map(math.isfinite, sizes)) or 0 in counts:

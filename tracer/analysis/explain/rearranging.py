@@ -132,7 +132,7 @@ def _triangle(call: Producer, element: Element) -> Origin:
 
 
 def _chosen(call: Producer, element: Element) -> Origin:
-    mask = call.recording.array(call.get("condition", call.get("mask")).value)
+    mask = call.recording.elements(call.get("condition", call.get("mask")).value)
     if mask is None:
         return None
     if_set, if_clear = ("self", "other") if call.family == "where" else ("value", "self")
@@ -143,7 +143,7 @@ def _chosen(call: Producer, element: Element) -> Origin:
 
 
 def _looked_up(call: Producer, element: Element) -> Origin:
-    indices = call.recording.array(call.inputs[1])
+    indices = call.recording.elements(call.inputs[1])
     if indices is None or not element or not _first_shape(call):
         return None
     if call.family == "embedding":
@@ -155,14 +155,14 @@ def _looked_up(call: Producer, element: Element) -> Origin:
 
 def _indexed(call: Producer, element: Element) -> Origin:
     given = call.get("indices") or [call.arguments["mask"]]
-    key = [slice(None) if item is None else call.recording.array(item.value) for item in given]
+    key = [slice(None) if item is None else call.recording.elements(item.value) for item in given]
     shape = _first_shape(call)
     if any(item is None or getattr(item, "dtype", None) == np.uint8 for item in key):
         return None
     if call.family == "masked_select" and np.shape(key[0]) != shape:  # pyright: ignore
         return None
-    position = np.arange(np.prod(shape, dtype=int)).reshape(shape)[tuple(key)][element]
-    return [(call.inputs[0], element_at(position, shape))]
+    axes = (np.broadcast_to(axis, shape) for axis in np.indices(shape, sparse=True))
+    return [(call.inputs[0], tuple(int(axis[tuple(key)][element]) for axis in axes))]
 
 
 MOVES: dict[str, Callable[[Producer, Element], Origin]] = {

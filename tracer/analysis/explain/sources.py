@@ -121,7 +121,7 @@ def _along(call: Producer, element: Element) -> Reading:
 
 def _log_softmax(call: Producer, element: Element) -> Reading:
     """A masked logit stays -inf whatever the rest of its row holds."""
-    output = call.recording.array(call.value)
+    output = call.recording.elements(call.value)
     if output is not None and output[element] == -np.inf:
         return Reading("pointwise", [_at(call, "self", element)])
     return _along(call, element)
@@ -152,7 +152,7 @@ def _product(call: Producer, element: Element) -> Reading:
 
 def _likelihood(call: Producer, element: Element) -> Reading | None:
     """nll_loss reads only each target's score, so the classes that are masked do not count."""
-    scores, targets = call.tensors["self"], call.recording.array(call.tensors["target"])
+    scores, targets = call.tensors["self"], call.recording.elements(call.tensors["target"])
     if targets is None or call.slot != 0:
         return None
     rows = [element] if call.shape else np.ndindex(targets.shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, Carry, Column, Role, ScopeKind, Store
+from ...store.elements import unrepeated
 from ..blame import blame_scope, line_of, operator_at
 from ..explain.arithmetic import spell
 from ..finding import Finding, Spot
@@ -163,12 +164,13 @@ def _finding(recording: Store, kind: str, trends: list[_Trend]) -> Finding:
 
 
 def _has_settled(recording: Store, carry: Carry) -> bool:
-    arrays = [recording.array(value) for value in carry.values[-2:] if value != NONE]
+    arrays = [recording.elements(value) for value in carry.values[-2:] if value != NONE]
     arrays = [array for array in arrays if array is not None and array.size]
     if len(arrays) < 2 or arrays[0].shape != arrays[1].shape:
         return False
+    before, last = unrepeated(*arrays)
     with np.errstate(all="ignore"):
-        return bool(np.abs(arrays[1] - arrays[0]).max() < _SETTLED * np.abs(arrays[1]).max())
+        return bool(np.abs(last - before).max() < _SETTLED * np.abs(last).max())
 
 
 def _power(decades: float) -> str:

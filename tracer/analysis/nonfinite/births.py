@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, ScopeKind, Store, ValueFlag
+from ...store.elements import unrepeated
 from ..blame import answering_for, blame
 from ..explain import families
 from ..explain.arithmetic import names_its_operator
@@ -105,8 +106,10 @@ def _holds_only_zero_and_one(birth: Hop) -> bool:
     if recording.producer(operand) == NONE or recording.is_flagged(operand, ValueFlag.LEAF):
         return False
     from_float = any(recording.type(v).is_inexact for v in query.inputs_of(recording, operand))
-    array = recording.array(operand)
-    return not from_float and array is not None and bool(((array == 0) | (array == 1)).all())
+    array = recording.elements(operand)
+    return (
+        not from_float and array is not None and bool(np.isin(unrepeated(array)[0], (0, 1)).all())
+    )
 
 
 def worked(hop: Hop) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, StepFlag, Store
+from ...store.elements import unrepeated
 from ..blame import blame
 from ..explain import families
 from ..explain.call import Producer
@@ -93,10 +94,16 @@ def _absorbed(recording: Store, step: int) -> list[Hop]:
         call = Producer(recording, value)
         name = families.DIVISORS.get(call.family, "self")
         operand = call.tensors.get(name, NONE)
-        result, read = recording.array(value), None if operand == NONE else recording.array(operand)
+        result, read = (
+            recording.elements(value),
+            None if operand == NONE else recording.elements(operand),
+        )
         if result is None or read is None:
             continue
-        for element in map(tuple, np.argwhere(np.isinf(read) & np.isfinite(result))[:1].tolist()):
+        divisors, quotients = unrepeated(read, result)
+        for element in map(
+            tuple, np.argwhere(np.isinf(divisors) & np.isfinite(quotients))[:1].tolist()
+        ):
             hop = Hop(recording, Lead(value, element))
             if hop.reading.kind == "pointwise":
                 return [hop, *follow(recording, Lead(operand, broadcast(element, read.shape)))]

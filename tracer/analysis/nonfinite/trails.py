@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, Event, Role, ScopeKind, StepFlag, Store
+from ...store.elements import unrepeated
 from ..blame import answering_for, blame, operator_at
 from ..explain import families
 from ..explain.arithmetic import spell
@@ -116,11 +117,13 @@ class _Tracing:
 
 def _starts(recording: Store, value: int) -> list[Lead]:
     """The last NaN or inf, then the first: the ends of a tensor often have different causes."""
-    array = recording.array(value)
+    array = recording.elements(value)
     if array is None or array.size == 1:
         return [Lead(value)]
-    last = array.size - 1 - int((~np.isfinite(array)).reshape(-1)[::-1].argmax())
-    return [Lead(value, element_at(last, array.shape)), Lead(value)]
+    (flipped,) = unrepeated(np.flip(array))
+    from_end = element_at(int(np.isfinite(flipped).argmin()), flipped.shape)
+    last = tuple(size - 1 - index for size, index in zip(array.shape, from_end, strict=True))
+    return [Lead(value, last), Lead(value)]
 
 
 def _is_scalar_sum(hop: Hop) -> bool:
@@ -250,7 +253,7 @@ def _zero_cotangents(recording: Store, hops: list[Hop]) -> Iterator[Lead]:
         if recording.kind(scope) != ScopeKind.OPERATOR or hop.element is None:
             continue
         for port in recording.ports(scope, Role.RECEIVED):
-            given = recording.array(port.value)
+            given = recording.elements(port.value)
             if given is not None and given.shape == hop.call.shape and given[hop.element] == 0:
                 yield Lead(port.value, hop.element)
         if hop.reading.kind == "product":

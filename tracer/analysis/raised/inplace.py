@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import query
 from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, StepFlag, Store
+from ...store.elements import unrepeated
 from ..blame import blame, blame_scope, line_of, name_of
 from ..finding import Finding
 from .failures import Failure, backward_failures
@@ -97,13 +98,14 @@ def _read_changed(recording: Store, clash: _Clash, backward: int) -> bool:
     is_statistic = is_training or "batch_norm" in recording.op(clash.writer)
     if is_statistic or recording.has(clash.writer, StepFlag.BACKWARD):
         return False
-    before, node = recording.array(clash.value), recording.scope(backward)
+    before, node = recording.elements(clash.value), recording.scope(backward)
     storage = query.arrays_of(recording).values.storage
     for step in (s for s in range(node.first, node.stop) if recording.op(s) != Event.REFRESH):
         for value in query.operands(recording, step).inputs:
             if storage[value] == storage[clash.value] and recording.producer(value) >= clash.writer:
-                now = recording.array(value)
+                now = recording.elements(value)
                 if before is not None and now is not None and now.shape == before.shape:
+                    before, now = unrepeated(before, now)
                     return not np.array_equal(before, now, equal_nan=True)
     return False
 

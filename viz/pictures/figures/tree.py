@@ -80,7 +80,7 @@ def sizes_of(recording: Recording, loop: int, shown: int, pass_: int = NONE) -> 
 
     def elements(value: int, is_input: bool) -> NDArray[Any] | None:
         if pass_ == NONE:
-            return recording.array(value)
+            return recording.elements(value)
         if is_input:
             gradient = query.share(recording, value, loop, pass_)
         else:

@@ -143,7 +143,7 @@ class TablePane(Pane):
 
 
 def _read(recording: Recording, value: int) -> _Read:
-    array = recording.array(value) if value != NONE else None
+    array = recording.elements(value) if value != NONE else None
     if array is None or not array.size:
         return None, None
     return array, first_fault(array)

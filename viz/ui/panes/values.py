@@ -5,6 +5,7 @@ import numpy as np
 from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, Event, Operand, OperandFlag, ScopeKind, StepFlag
+from ....tracer.store.elements import unrepeated
 from ...cursor import Position
 from ...text.words import tensor_type
 from ..state.background import QUICK_ELEMENTS
@@ -155,13 +156,14 @@ def _describe(recording: Recording, id_: int, ink: str, width: int, room: int) -
     if statistics.nans + statistics.infs < value.type.size:
         facts = {"mean": statistics.mean, "min": statistics.minimum, "max": statistics.maximum}
         lines += [_fact(label, np.float64(fact)) for label, fact in facts.items()]
-    array = recording.array(id_)
+    array = recording.elements(id_)
     if array is None:
         return [*lines, (("elements not kept", "muted"),)]
-    numbers = real_numbers(array).reshape(array.shape or 1)
     if array.size <= _FEW_ELEMENTS:
         elements = (_fact(str(list(at)), item) for at, item in np.ndenumerate(array))
         return [*lines[: value.type.is_inexact], *elements]
+    # A repeat changes no proportion, so only enough of them to fill the picture are made.
+    numbers = real_numbers(*unrepeated(array, keep=[max(room, 3)] * (array.ndim - 1) + [width]))
     lines += histogram(numbers.ravel(), width, ink)
     return [*lines, *heat_map(numbers, width, max(room - len(lines), 3))]
 

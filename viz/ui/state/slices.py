@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ....tracer.store.elements import unrepeated
 from ...cursor import Stuck
 
 Axis = int | range
@@ -48,6 +49,7 @@ class Plane(NamedTuple):
 
 def first_fault(array: NDArray[Any]) -> tuple[int, ...] | None:
     """The first NaN, or else the first inf."""
+    (array,) = unrepeated(array)
     for faults in (np.isnan(array), np.isinf(array)):
         if faults.any():
             return tuple(int(i) for i in np.unravel_index(faults.argmax(), array.shape))
