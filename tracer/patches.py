@@ -66,8 +66,10 @@ class Patch(Enum):
         "`apply` may be bound before the recording, but it looks `forward` up on each call.")
     PROFILER_LABEL = ("torch:autograd.profiler.record_function.__exit__", "updates:_after",
         "An exception skips an optimizer's hook, but not the profiler's label around its step.")
-    LOSS_SCALE = ("torch:amp.GradScaler.scale", "exits:_note_scale",
+    LOSS_SCALE = ("torch:amp.GradScaler.scale", "loss_scales:_marking",
         "Scaled gradients may overflow, and must be divided to give the true norm.")
+    NEW_SCALER = ("torch:amp.GradScaler.__init_subclass__", "loss_scales:follow_new",
+        "A subclass's own `scale`, such as ShardedGradScaler's, is wrapped likewise.")
 
     # Autograd.
     ENGINE = ("torch:autograd._engine_run_backward", "engine:_run", "Every pass begins here.")

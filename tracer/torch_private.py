@@ -3,6 +3,7 @@
 # pyright: reportAttributeAccessIssue=false
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -115,6 +116,24 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def elements_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The plain tensor that holds its elements, if one does. Of a DTensor, this rank's part."""
+    tensor = unwrapped(tensor)
+    if not is_plain(tensor) and (module := sys.modules.get("torch.distributed.tensor")):
+        tensor = tensor._local_tensor if isinstance(tensor, module.DTensor) else tensor
+    is_absent = not is_plain(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn
+    return None if is_absent or is_batched(tensor) else tensor
+
+
+def is_final_func_grad(loss: torch.Tensor) -> bool:
+    """Whether `torch.func.grad` is differentiating this loss, and nothing can differentiate its
+    result. It asks for `create_graph` regardless. The pass of a `vjp` runs outside its level."""
+    functorch = torch._C._functorch
+    stack = functorch.get_interpreter_stack() or ()
+    levels = [each.level() for each in stack if each.key() != functorch.TransformType.Vmap]
+    return levels == [functorch.maybe_get_level(loss)] and not unwrapped(loss).requires_grad
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:

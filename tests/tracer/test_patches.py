@@ -34,6 +34,7 @@ def test_a_recording_changes_only_what_the_table_lists_and_only_while_it_runs():
 
     listed = {(id(owner), name) for patch in Patch for owner, name in patch.targets()}
     recorded()  # PyTorch sets some things up on their first use.
+    listed |= {(id(scaler), "scale") for scaler in torch.amp.GradScaler.__subclasses__()}
     before = attributes()
     during = recorded()
     after = attributes()

@@ -88,7 +88,7 @@ def _rank(finding: Finding) -> tuple[int, int]:
 def _completed(recording: Store, finding: Finding) -> Finding:
     """With its training step, its optimizer step and its text."""
     number, update, step = finding.training_step, finding.optimizer_step, finding.step
-    if step != NONE and recording.op(step) != Event.DROPPED:
+    if number is None and step != NONE and recording.op(step) != Event.DROPPED:
         training = query.training_step_of(recording, step)
         number, update = training and training.number, query.optimizer_step_of(recording, step)
     rows = list(finding.evidence)

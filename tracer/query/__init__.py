@@ -122,6 +122,7 @@ from .structure import (
 from .training import (
     optimizer_step_of,
     training_step,
+    training_step_fed,
     training_step_of,
     training_steps,
 )

@@ -1,12 +1,18 @@
 """Which training step, and which optimizer step. The recorder counted both."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..store import NONE, Column, ScopeKind, Store
+from ..store import NONE, UNMEASURED, Column, ScopeKind, StepFlag, Store, ValueFlag
 from .cache import cached
+from .dataflow import inputs_of
 from .structure import enclosing, scopes_of_kind
+
+_MOST_ANCESTORS = 256
+_WEIGHT = (ValueFlag.LEAF | ValueFlag.PARAMETER | ValueFlag.BUFFER).value
+_TRAINS = (StepFlag.DIFFERENTIABLE | StepFlag.BACKWARD).value
 
 
 class TrainingStep(NamedTuple):
@@ -16,8 +22,9 @@ class TrainingStep(NamedTuple):
     first: int
     stop: int
     """It holds the steps first..stop-1: the forward, the pass and the update."""
-    loss: float
-    gradient_norm: float
+    loss: float | None
+    gradient_norm: float | None
+    """Of this pass's own gradients. Both are without a scaler's scale; None if not measured."""
     optimizer_step: int | None
     """The update that applies its gradients. None with no optimizer, or if the count is unknown."""
 
@@ -26,10 +33,14 @@ class TrainingStep(NamedTuple):
 def training_steps(recording: Store) -> list[TrainingStep]:
     """All that were recorded, in order, dropped ones too."""
     table = recording.tables.training_steps
-    columns = table.number, table.scope, table.first, table.stop, table.loss, table.gradient_norm
+    places = (column.tolist() for column in (table.number, table.scope, table.first, table.stop))
+    losses, norms = (
+        [None if number == UNMEASURED else number for number in column.tolist()]
+        for column in (table.loss, table.gradient_norm)
+    )
     has_optimizer = len(scopes_of_kind(recording, ScopeKind.OPTIMIZER)) > 0
     updates = [n if has_optimizer and n != NONE else None for n in table.updates.tolist()]
-    return list(map(TrainingStep, *(column.tolist() for column in columns), updates))
+    return list(map(TrainingStep, *places, losses, norms, updates))
 
 
 def training_rows(recording: Store, steps: Column) -> Column:
@@ -45,6 +56,24 @@ def training_step_of(recording: Store, step: int) -> TrainingStep | None:
     """None for a forward that no backward pass followed."""
     (row,) = training_rows(recording, np.array([step])).tolist()
     return training_steps(recording)[row] if row != NONE else None
+
+
+def training_step_fed(recording: Store, way: Sequence[int]) -> TrainingStep | None:
+    """The training step that trains on a batch, which an earlier one may have fetched. `way` are
+    the values from the batch on. None if it is no batch: it comes of the model or of a gradient."""
+    steps, values = recording.tables.steps, recording.tables.values
+
+    def is_models(value: int) -> bool:
+        step = recording.producer(value)
+        return bool(values.flags[value] & _WEIGHT or (step != NONE and steps.flags[step] & _TRAINS))
+
+    ancestors = list(way[:1])
+    for value in ancestors:
+        if is_models(value) or len(ancestors) > _MOST_ANCESTORS:
+            return None
+        ancestors += set(inputs_of(recording, value)).difference(ancestors)
+    met = next((recording.producer(value) for value in way if is_models(value)), NONE)
+    return None if met == NONE else training_step_of(recording, met)
 
 
 def training_step(recording: Store, number: int) -> TrainingStep | None:

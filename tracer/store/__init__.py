@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .store import Index, Store, decode_stack, decode_type
     from .tables import (
         NONE,
+        UNMEASURED,
         Binding,
         Column,
         Event,

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 Column = NDArray[Any]
 NONE = -1
+UNMEASURED = float(np.finfo(np.float64).min)
+"""Stands for a training step's loss or gradient norm that could not be measured."""
 
 
 class StepFlag(IntFlag):
@@ -277,7 +279,7 @@ class Ports(Table):
 class TrainingSteps(Table):
     """One row for each training step, dropped ones too. Row i is training step `number[i]`.
 
-    A training step is one outermost backward pass without `create_graph`, with the forward that
+    A training step is one outermost backward pass whose gradients are final, with the forward that
     leads to it and the update that follows. `scope` is its pass, or -1 once it is dropped.
     It holds the steps first..stop-1. `updates` optimizer steps had ended before its pass; -1 if
     that is unknown.

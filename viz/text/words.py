@@ -7,7 +7,9 @@ from ...tracer.store import TensorType
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
-def number(value: float, digits: int = 3) -> str:
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "not measured"
     return "NaN" if math.isnan(value) else f"{value:.{digits}g}"
 
 

@@ -108,6 +108,6 @@ def test_a_stop_outside_the_recorded_passes_is_an_error():
             (w * (5 - step)).sqrt().backward()
     """
     finding = check(record_source(source, passes=(0, 2), stop_on="nonfinite"))[0]
-    assert (finding.kind, finding.remedy) == ("nonfinite", "Record again with --passes 5.")
+    assert (finding.kind, finding.remedy) == ("nonfinite", "Record again with --passes 4:6.")
     again = check(record_source(source, passes=(5, 6), stop_on="nonfinite"))
     assert [f.op for f in again if f.severity == "error"] == ["aten.sqrt.default"]

@@ -172,7 +172,7 @@ def test_format_1_gives_the_numbers_that_it_had_only_in_words(path):
     recording = load(path)
     assert recording.arguments(arguments.argmax()) == {"process_group": {"rank": 3}}
     stop, wrong = recording.findings()[:2]
-    assert (stop.training_step, stop.remedy) == (12, "Record again with --passes 12.")
+    assert (stop.training_step, stop.remedy) == (12, "Record again with --passes 11:13.")
     assert (wrong.phase, wrong.remedy, wrong.evidence) == ("backward", "Mend it.", (("x", "1"),))
 
 

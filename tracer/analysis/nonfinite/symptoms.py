@@ -81,7 +81,7 @@ def _rewritten_gradients(recording: Store, explained: set[int]) -> Iterator[Symp
     """A `.grad` that went bad after autograd had filled it, as by DDP's mean over the ranks."""
     *_, values, scopes = query.arrays_of(recording)
     for training in query.training_steps(recording):
-        if training.pass_ == NONE or np.isfinite(training.gradient_norm):
+        if training.pass_ == NONE or np.isfinite(training.gradient_norm or 0):
             continue
         time = stop = scopes.stop.item(training.pass_)
         if time not in explained:

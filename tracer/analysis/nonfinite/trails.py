@@ -105,6 +105,8 @@ class _Tracing:
         if cause == Cause.OVERFLOW and self.overflowed:
             return
         finding = _finding(symptom, hops, culprit, cause)
+        if fed := query.training_step_fed(self.recording, [h.value for h in hops[culprit::-1]]):
+            finding = replace(finding, training_step=fed.number, optimizer_step=fed.optimizer_step)
         if symptom.role == "result":
             finding = replace(finding, kind="nan_result", severity="note")
         elif skipped and self.scaler.recovered(symptom.time):
@@ -263,7 +265,7 @@ def _zero_cotangents(recording: Store, hops: list[Hop]) -> Iterator[Lead]:
 def _growing_losses(recording: Store, step: int) -> str:
     """The losses of the training steps before a step, if they grew a thousandfold."""
     earlier = (each.loss for each in query.training_steps(recording) if each.stop <= step)
-    losses = [abs(loss) for loss in earlier if np.isfinite(loss)]
+    losses = [abs(loss) for loss in earlier if loss is not None and np.isfinite(loss)]
     if len(losses) < 2 or losses[-1] <= 1e3 * max(losses[0], 1e-3):
         return ""
     return ", ".join(map(spell, losses[-4:]))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -13,7 +14,10 @@ from ... import torch_private
 from ...patches import Patch
 from ...store import NONE, Role, ScopeFlag, ScopeKind
 from ..journal.live_scope import LiveScope
+from ..options import StopRun
+from ..state.arrivals import Arrivals, all_finite
 from ..state.gate import unoverridden
+from ..state.loss_scales import LossScales
 from ..state.state import RunWatcher, State
 from ..tensors.uses import Use
 from .mirror import Gradients, Mirror
@@ -23,12 +27,16 @@ from .node_hooks import NodeHooks
 class Passes(RunWatcher):
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._count = self._depth = 0
+        self._count = 0
+        self._scales = LossScales(state.links, state.gate)
+        self._arrivals: Arrivals | None = None
+        """Of the outermost pass that is running."""
         self.mirror: Mirror | None = None
         self._hooks: NodeHooks | None = None
 
     def install(self, undo: ExitStack) -> None:
         Patch.ENGINE.wrap(undo, lambda engine: partial(self._run, engine))
+        self._scales.install(undo)
 
     def _run(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         gate, training = self._gate, self._training
@@ -36,40 +44,79 @@ class Passes(RunWatcher):
             return engine(outputs, *args, **kwargs)
         self._links.settle()
         seeds, retain_graph, create_graph, inputs = args[:4]
-        trains, accumulates = not (self._depth or create_graph), kwargs.get("accumulate_grad", True)
+        outer, accumulates = self._arrivals, kwargs.get("accumulate_grad", True)
+        # Gradients that are asked for with their graph are a part of some later loss.
+        trains = not outer and (accumulates or not create_graph or _is_final_func_grad(outputs))
         if trains:
             training.before_pass()
-        number, row, leaves = self._count, NONE, {}
+        number, row, run = self._count, NONE, partial(engine, outputs, *args, **kwargs)
         self._count += 1
-        self._depth += 1
+        arrivals = self._arrivals = outer or Arrivals(
+            self._inputs, self._state.vault, self._journal.values.count, training.stops
+        )
         try:
             if gate.paused:
-                result = engine(outputs, *args, **kwargs)
-                leaves = self._leaves_of(outputs) if trains and training.stops else leaves
+                result = (
+                    self._check(run, outputs, arrivals, bool(outer)) if training.stops else run()
+                )
             else:
                 name = self._journal.texts["backward" if accumulates else "grad"]
                 scope = LiveScope(ScopeKind.PASS.value, name, index=number)
                 scope.flags = ScopeFlag.BACKWARD.value
                 scope.flags |= ScopeFlag.CREATE_GRAPH.value * bool(create_graph)
                 scope.flags |= ScopeFlag.RETAIN_GRAPH.value * bool(retain_graph)
-                run = partial(engine, outputs, *args, **kwargs)
                 asked = () if accumulates else inputs
-                result, leaves = self._record(scope, run, outputs, seeds, asked)
+                result = self._record(scope, run, outputs, seeds, asked, arrivals)
                 row = scope.row
         finally:
-            self._depth -= 1
-        if trains and (row != NONE or training.stops):
-            with torch_private.past_overrides():
-                gradients = [leaf.grad for leaf in leaves.values()] if accumulates else result
-            training.sum_up_pass(row, _tensors(outputs), _tensors(gradients))
+            self._arrivals = outer
+        if not outer and (training.stops or (trains and row != NONE)):
+            self._sum_up(row, trains, _tensors(outputs), arrivals, _tensors(result or ()))
         if trains:
             training.after_pass()
         return result
 
+    @unoverridden
+    def _sum_up(
+        self, row: int, trains: bool, roots: list[Tensor], arrivals: Arrivals, given: list[Tensor]
+    ) -> None:
+        """`given` is what `autograd.grad` returns."""
+        training, loss = self._training, self._scales.loss_of(roots)
+        # DDP rewrites `.grad` at the end of the pass, and may bring in another rank's NaN.
+        stored = _tensors(leaf.grad for leaf in arrivals.leaves.values())
+        stops = training.stops and not (
+            (loss.is_finite or all_finite(roots))
+            and (loss.is_scaled or (arrivals.are_finite and all_finite([*given, *stored])))
+        )
+        if stops and not trains:  # It is the run's last, so no later loss will take it up.
+            training.before_pass()
+        if (trains or stops) and row != NONE:
+            contents = [*arrivals.contents, *map(arrivals.content_of, given)]
+            training.sum_up_pass(row, loss, contents, list(map(arrivals.content_of, stored)))
+        if stops:
+            training.after_pass()
+            raise StopRun(training.number)
+
+    def _check(self, run: Callable[[], Any], outputs: Any, arrivals: Arrivals, nested: bool) -> Any:
+        """Runs a pass that is not recorded, and looks only at what reaches its leaves."""
+        with ExitStack() as hooks:
+            for node in self._links.ends([_node_of(output) for output in outputs]):
+                if type(node) is torch_private.AccumulateGrad:
+                    leaf = node.variable
+                    hooks.enter_context(node.register_prehook(partial(arrivals.check, ref(leaf))))
+                    if not nested or isinstance(leaf, torch.nn.Parameter):
+                        arrivals.leaves[id(leaf)] = leaf
+            return run()
+
     def _record(
-        self, scope: LiveScope, run: Callable[[], Any], outputs: Any, seeds: Gradients, inputs: Any
-    ) -> tuple[Any, dict[int, Tensor]]:
-        """The engine's result, and the leaves that it reached."""
+        self,
+        scope: LiveScope,
+        run: Callable[[], Any],
+        outputs: Any,
+        seeds: Gradients,
+        inputs: Any,
+        arrivals: Arrivals,
+    ) -> Any:
         scopes, outer, state = self._scopes, self._hooks, (self.mirror, self._scopes.backward)
         scope.stack = scopes.place(sys._getframe())[0]
         scope.forward = scopes.current.forward or scopes.current
@@ -78,7 +125,7 @@ class Passes(RunWatcher):
         scopes.enter(scope)
         scopes.add_ports(scopes.row(), Role.RECEIVED, values, losses)
         mirror = self.mirror = Mirror(self._state, scope)
-        hooks = NodeHooks(self._state, mirror)
+        hooks = NodeHooks(self._state, mirror, arrivals, nested=outer is not None)
         self._hooks, undo = hooks, ExitStack()
         try:
             if outer:
@@ -102,10 +149,7 @@ class Passes(RunWatcher):
             self._hooks, (self.mirror, scopes.backward) = outer, state
             if outer:
                 outer.suspended = False
-        if outer:  # A reentrant checkpoint's pass. It also makes leaves of its inputs.
-            own = hooks.leaves.items()
-            outer.leaves |= {key: leaf for key, leaf in own if isinstance(leaf, torch.nn.Parameter)}
-        return result, hooks.leaves
+        return result
 
     @unoverridden
     def _hand_over(self, scope: LiveScope, inputs: Any, gradients: Gradients) -> None:
@@ -115,14 +159,10 @@ class Passes(RunWatcher):
                 value = self._value(gradient, Use.COMPUTES)
                 self._scopes.add_port(scope.row, Role.HANDED, slot, value, asked)
 
-    def _leaves_of(self, outputs: Any) -> dict[int, Tensor]:
-        waiting, seen = [_node_of(output) for output in outputs], set()
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting += [following for following, _ in self._links.edges(node)]
-        return {id(n): n.variable for n in seen if type(n) is torch_private.AccumulateGrad}
+
+@unoverridden
+def _is_final_func_grad(outputs: Any) -> bool:
+    return any(map(torch_private.is_final_func_grad, _tensors(outputs)))
 
 
 @unoverridden

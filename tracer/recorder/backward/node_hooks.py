@@ -6,11 +6,13 @@ from threading import get_ident
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from ...patches import Patch
 from ...store import NONE, ScopeKind
 from ...torch_private import AccumulateGrad, past_overrides, running_node
 from ..journal.live_scope import LiveScope
+from ..state.arrivals import Arrivals
 from ..state.gate import unoverridden, untraced
 from ..state.links import Edges, NodeLink
 from ..state.state import RunWatcher, State
@@ -41,9 +43,9 @@ class _LateHook:
 class NodeHooks(RunWatcher):
     """A node is hooked once a node that leads to it has run, and unhooked once it has run too."""
 
-    def __init__(self, state: State, mirror: Mirror) -> None:
+    def __init__(self, state: State, mirror: Mirror, arrivals: Arrivals, nested: bool) -> None:
         super().__init__(state)
-        self._mirror = mirror
+        self._mirror, self._arrivals, self._nested = mirror, arrivals, nested
         self._hooked: dict[Any, tuple[HookTable, HookTable]] = {}
         hooks = self._before, self._after
         self._enter, self._leave = map(untraced, hooks) if state.gate.evades_tracing else hooks
@@ -52,7 +54,6 @@ class NodeHooks(RunWatcher):
         self._node: Any = None
         self._link: NodeLink | None = None
         """The node that is running, and its link."""
-        self.leaves: dict[int, Tensor] = {}
         self.suspended = False
         """While a nested pass runs, which may go through the same nodes."""
 
@@ -99,8 +100,12 @@ class NodeHooks(RunWatcher):
         kind = type(node).__name__
         name = self._journal.texts[node.name() if kind == "CppFunction" else kind]
         if type(node) is AccumulateGrad:
-            leaf = [self._leaf_value(node.variable)]
-            self.running = self._mirror.enter_node(None, name, cotangents, leaf)
+            value = self._leaf_value(leaf := node.variable)
+            self.running = self._mirror.enter_node(None, name, cotangents, [value])
+            # A reentrant checkpoint makes leaves of its inputs, and hands their gradients on.
+            is_new = self._nested and value >= self._arrivals.first_value
+            if cotangents[0] is not None and (not is_new or isinstance(leaf, Parameter)):
+                self._arrivals.add(leaf, cotangents[0])
         else:
             self._link = link = self._links.of(node)
             self.running = self._mirror.enter_node(link, name, cotangents)
@@ -116,7 +121,7 @@ class NodeHooks(RunWatcher):
         before, after = self._hooked.pop(node)
         del before[self], after[self]
         if type(node) is AccumulateGrad:
-            leaf = self.leaves[id(node.variable)] = node.variable
+            leaf = node.variable
             with past_overrides():
                 total = None if cotangents[0] is None else leaf.grad
             self._mirror.leave_node(scope, [total], [self._leaf_value(leaf)], shares=False)

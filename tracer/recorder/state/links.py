@@ -1,6 +1,6 @@
 """Ties each autograd node to the forward step that made it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,6 +71,19 @@ class Links:
         if (edges := node.metadata.get(_EDGES)) is None:
             edges = node.metadata[_EDGES] = node.next_functions
         return edges
+
+    def ends(
+        self, roots: Sequence[Any], stops: Callable[[Any], bool] | None = None
+    ) -> Iterator[Any]:
+        """Where the ways from these roots end: at a leaf's node, or at one that `stops`."""
+        waiting, seen = list(roots), {None}
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                if (stops and stops(node)) or not (edges := self.edges(node)):
+                    yield node
+                else:
+                    waiting += [following for following, _ in edges]
 
     def attach_by_number(self, number: int, link: NodeLink) -> None:
         """Under `torch.func` or a subclass, the node belongs to a wrapper that the tap misses."""

@@ -30,9 +30,7 @@ class State:
         self.inputs = Inputs(journal, self.vault, ledger, self.scopes)
         self.outputs = Outputs(journal, self.vault, ledger)
         self.links = Links(journal.steps, ledger, self.gate)
-        self.training = Training(
-            options, journal, self.vault, ledger, self.inputs, self.scopes, self.gate
-        )
+        self.training = Training(options, journal, self.vault, ledger, self.scopes, self.gate)
 
 
 class RunWatcher:

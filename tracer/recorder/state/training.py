@@ -1,28 +1,25 @@
-"""Counts training steps, sums each up, and applies `passes` and `stop_on`.
+"""Counts training steps, sums each up, and applies `passes`.
 
-A training step begins with the next iteration of a loop around the last backward pass. Where the
-next pass comes first, it began with the first differentiable operator since the last update.
+A training step begins where a loop around the last backward pass goes on to its next item. Where
+the next pass comes first, it began with the first differentiable operator since the last update,
+or with that update's end if an optimizer runs the pass as its closure.
 """
 
 import math
 import operator
 from array import array
-from collections.abc import Sequence
 from itertools import starmap
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ...store import NONE, Column, Event
-from ...torch_private import is_plain, unobserved, unwrapped
+from ...store import NONE, UNMEASURED, Column, Event
 from ..journal.journal import DroppedSteps, Journal
 from ..journal.scopes import ScopeStack
-from ..options import Options, StopRun
-from ..tensors.inputs import Inputs
+from ..options import Options
 from ..tensors.ledger import Ledger
 from ..vault.vault import Vault
-from .gate import Gate, unoverridden
+from .gate import Gate
+from .loss_scales import Loss
 
 _SUMMARY_BYTES = 64
 _STILL_OPEN = 1 << 62
@@ -35,26 +32,25 @@ class Training:
         journal: Journal,
         vault: Vault,
         ledger: Ledger,
-        inputs: Inputs,
         scopes: ScopeStack,
         gate: Gate,
     ) -> None:
         self._options, self._journal, self._vault = options, journal, vault
-        self._ledger, self._inputs, self._scopes, self._gate = ledger, inputs, scopes, gate
+        self._ledger, self._scopes, self._gate = ledger, scopes, gate
         self.stops = options.stop_on is not None
         self.number = 0
         self.passes_done = 0
         self.updates_done = self._updates_before_pass = 0
         self.next_start = 0
         """Where the next training step will have begun; NONE while that is still to be seen."""
-        self.scale: float | None = None
-        """By which a GradScaler multiplied this step's loss. It expects gradients to overflow."""
         self.start = self._first_content = self._pass_end = 0
         self._gap_start = NONE
+        self._busy_until = 0
+        """Where the last pass or update ended."""
         self._numbers, self._scopes_of, self.starts = array("q"), array("q"), array("q")
         self._losses, self._norms, self._first_contents = array("d"), array("d"), array("q")
         self._stops, self._updates = array("q"), array("q")
-        self._unsummed: list[tuple[int, list[int], float | None]] = []
+        self._unsummed: list[tuple[int, Loss, list[int], list[int]]] = []
         self.first_nonfinite: int | None = None
         """A row of the summaries."""
 
@@ -85,55 +81,60 @@ class Training:
             self._journal.add_gap(DroppedSteps(self._gap_start, start, "passes"))
             self._gap_start = NONE
 
+    def begin_iteration(self, last_ended: int) -> None:
+        """What fetched this iteration's batch belongs with it, unless it also trained."""
+        self.begin_next(last_ended if last_ended >= self._busy_until else self._now)
+
+    def before_update(self) -> None:
+        """The optimizer may run the next pass itself. If it does not, `updated` undoes this."""
+        if self.ended and self.updates_done > self._updates_before_pass:
+            self.next_start = self._busy_until
+        elif self.next_start == NONE:
+            self.next_start = self._now
+
     def before_pass(self) -> None:
         self._updates_before_pass = self.updates_done  # A hook may update during the pass.
         if self.ended:
             self.begin_next(self._now if self.next_start == NONE else self.next_start)
 
     def updated(self) -> None:
-        self.updates_done += 1
+        self.updates_done, self._busy_until = self.updates_done + 1, self._now
         if self.ended:
             self.next_start = NONE
 
-    @unoverridden
-    def sum_up_pass(self, scope: int, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """`scope` is NONE outside `passes`."""
-        scale = self.scale
-        if scope != NONE:
-            contents = [self._inputs.read(gradient).kept[0] for gradient in gradients]
-            cells = [
-                (self._unsummed, (len(self._numbers), contents, scale)),
-                (self._numbers, self.number),
-                (self._scopes_of, scope),
-                (self.starts, self.start),
-                (self._stops, _STILL_OPEN),
-                (self._updates, self._updates_before_pass),
-                (self._first_contents, self._first_content),
-                (self._losses, _total(roots) / (scale or 1)),
-                (self._norms, math.nan),
-            ]
-            # In one call, so that no signal's handler runs between two columns.
-            list(starmap(operator.call, [(column.append, cell) for column, cell in cells]))
-        if self.stops and not _all_finite([*roots, *(() if scale else gradients)]):
-            self.after_pass()
-            raise StopRun(self.number)
+    def sum_up_pass(self, scope: int, loss: Loss, arrived: list[int], stored: list[int]) -> None:
+        """The contents are those of the pass's own gradients, and of `.grad` after it."""
+        cells = [
+            (self._unsummed, (len(self._numbers), loss, arrived, stored)),
+            (self._numbers, self.number),
+            (self._scopes_of, scope),
+            (self.starts, self.start),
+            (self._stops, _STILL_OPEN),
+            (self._updates, self._updates_before_pass),
+            (self._first_contents, self._first_content),
+            (self._losses, UNMEASURED if loss.total is None else loss.total),
+            (self._norms, UNMEASURED),
+        ]
+        # In one call, so that no signal's handler runs between two columns.
+        list(starmap(operator.call, [(column.append, cell) for column, cell in cells]))
 
     def after_pass(self) -> None:
-        self.passes_done, self.next_start, self.scale = self.number + 1, NONE, None
-        self._pass_end = self._journal.contents.count
+        self.passes_done, self.next_start = self.number + 1, NONE
+        self._pass_end, self._busy_until = self._journal.contents.count, self._now
         if self._gate.paused and self._wanted(self.number + 1):
             self._ledger.forget()
             self._gate.pause(False)
 
     def sum_up(self) -> None:
         """Call when the vault has been flushed."""
-        for row, contents, scale in self._unsummed:
-            measured = [found for content in contents if (found := self._vault.statistics(content))]
-            norms = [statistics.norm / (scale or 1) for statistics in measured]
-            self._norms[row] = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
-            finite = math.isfinite(self._losses[row]) and (
-                scale is not None or math.isfinite(self._norms[row])
-            )
+        for row, loss, arrived, stored in self._unsummed:
+            by_content = {each: self._vault.statistics(each) for each in {*arrived, *stored}}
+            norms = {each: found.norm for each, found in by_content.items() if found}
+            if spoiled := [norm for norm in norms.values() if not math.isfinite(norm)]:
+                self._norms[row] = sum(spoiled)
+            elif len(loss.scales) == 1 and min(loss.scales) > 0 and norms.keys() >= {*arrived}:
+                self._norms[row] = math.hypot(*(norms[each] for each in arrived)) / min(loss.scales)
+            finite = math.isfinite(self._losses[row]) and (loss.is_scaled or not spoiled)
             if self.first_nonfinite is None and not finite:
                 self.first_nonfinite = row
         self._unsummed = []
@@ -168,24 +169,3 @@ class Training:
         self._vault.give_all_back()
         self._ledger.let_go()
         self._gate.pause(True)
-
-
-def _readable(tensors: Sequence[Tensor]) -> list[Tensor]:
-    plain = [
-        tensor for tensor in map(unwrapped, tensors) if is_plain(tensor) and not tensor.is_meta
-    ]
-    return [t for t in plain if t.layout in (torch.strided, torch.sparse_coo) and not t.is_nested]
-
-
-def _total(roots: Sequence[Tensor]) -> float:
-    with unobserved():
-        sums = (
-            t if t.numel() == 1 else t.cpu().to(torch.complex128).sum() for t in _readable(roots)
-        )
-        return sum(complex(total.item()).real for total in sums)
-
-
-def _all_finite(tensors: Sequence[Tensor]) -> bool:
-    with unobserved():
-        elements = (t.coalesce().values() if t.is_sparse else t for t in _readable(tensors))
-        return all(tensor.isfinite().all() for tensor in elements)

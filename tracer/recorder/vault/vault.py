@@ -110,11 +110,12 @@ class Vault:
     def keep_copy(self, tensor: Tensor) -> Kept:
         """Takes a tensor whose memory cannot be read as it lies: sparse, conjugated, on a GPU."""
         is_absent = tensor.is_meta or tensor.is_nested
-        is_too_large = tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE
-        if is_absent or is_too_large or not row_major(tensor.shape, tensor.dtype).item_size:
+        if is_absent or not row_major(tensor.shape, tensor.dtype).item_size:
             return self.describe(tensor)
         try:
             with unobserved():
+                if tensor.layout != torch.strided and tensor.numel() > _LARGEST_SPARSE:
+                    return self._measure_sparse(tensor)
                 copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                 copy.copy_(tensor if tensor.layout == torch.strided else tensor.to_dense())
         except RuntimeError:
@@ -209,6 +210,17 @@ class Vault:
         if row is None or row["nans"] == NONE:
             return None
         return Statistics(*(row[name].item() for name in Statistics._fields))
+
+    def _measure_sparse(self, tensor: Tensor) -> Kept:
+        """Statistics without elements, from the stored values and a zero for all the others."""
+        stored, size = stored_values(tensor).cpu().flatten(), tensor.numel()
+        values = torch.cat([stored, stored.new_zeros(int(len(stored) < size))])
+        layout, data = row_major(values.shape, values.dtype), memory_of(values.untyped_storage())
+        row = _rows(layout, NONE, data, NONE, np.array([0]))[0]
+        row[5] *= (len(values) - row[7:].sum()) / max(size - row[7:].sum(), 1)  # The mean.
+        kept = self.describe(tensor)
+        self._measured.append((kept[0], row))
+        return kept
 
     def _set_type(self, content: int, tensor: Tensor) -> None:
         shape = () if tensor.is_nested else tuple(map(int, tensor.shape))
@@ -305,6 +317,13 @@ class Vault:
             if row := self._contents.paged_row(source):
                 rows[content - base] = list(row.values())
         rows[contents - base, 0] = list(map(types.get, layouts))
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, with those of one place added up. Of a dense one, all."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def _rows(

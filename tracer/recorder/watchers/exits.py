@@ -46,7 +46,6 @@ class Exits(RunWatcher):
         Patch.SWAP_CHECK.set(undo, SimpleNamespace(getweakrefs=preceded(getweakrefs, self._let_go)))
         Patch.SWAP.precede(undo, self._let_go)
         Patch.JIT_TRACE.wrap(undo, lambda trace: self._gate.hidden()(trace))
-        Patch.LOSS_SCALE.precede(undo, self._note_scale)
         Patch.THREAD_START.precede(undo, self._note_thread)
         if sum(thread.name != _OUR_THREAD for thread in threading.enumerate()) > 1:
             self._inputs.expect_threads()
@@ -142,11 +141,6 @@ class Exits(RunWatcher):
             if old.name not in (NONE, held.name):
                 kind = old.flags & (ValueFlag.PARAMETER | ValueFlag.BUFFER).value
                 self._ledger.rename(held, old.name, kind)
-
-    def _note_scale(self, scaler: torch.amp.GradScaler, *_: object, **__: object) -> None:
-        if scaler.is_enabled() and self._gate.follows():
-            with torch_private.unobserved():
-                self._training.scale = scaler.get_scale()
 
     def _note_thread(self, /, *args: threading.Thread, **kwargs: threading.Thread) -> None:
         if any(thread.name != _OUR_THREAD for thread in (*args, *kwargs.values())):

@@ -36,6 +36,8 @@ class RunningLoop:
     trips: int
     ran: bool = False
     """Whether an iteration has run an operator."""
+    last_ended: int = NONE
+    """The step before which its last iteration ended."""
     iteration: LiveScope | None = None
     spare: LiveScope | None = None
     """An iteration that ran no operator, to be used again."""
@@ -71,7 +73,7 @@ class PythonEvents(RunWatcher):
                 return
             self.end_iteration(loop)
         if training.passes_done > loop.passes_done and training.ended:
-            training.begin_next(self._journal.steps.count)
+            training.begin_iteration(loop.last_ended)
         loop.passes_done = training.passes_done
         self._catch_up()
         scope = loop.spare
@@ -87,7 +89,7 @@ class PythonEvents(RunWatcher):
     def end_iteration(self, loop: RunningLoop | None) -> None:
         if loop is None or (scope := loop.iteration) is None or get_ident() != self._gate.following:
             return
-        loop.iteration = None
+        loop.iteration, loop.last_ended = None, self._journal.steps.count
         self._add_items(scope)
         if scope.original == NONE and scope is self._scopes.current:
             self._scopes.current, loop.spare = scope.parent or scope, scope

@@ -30,6 +30,7 @@ class Updates(RunWatcher):
 
     def _before(self, optimizer: Any, *_: Any) -> None:
         if not is_dynamo_compiling() and self._gate.follows():
+            self._training.before_update()
             self._running.append(self._enter(optimizer) if self._gate.records() else None)
 
     @unoverridden

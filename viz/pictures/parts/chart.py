@@ -47,9 +47,10 @@ def training_series(recording: Recording, loop: int) -> list[Trend]:
     # Those between them may have been dropped, but their summaries stay.
     numbered = {training.number: training for training in every}
     drawn = [numbered.get(number) for number in range(inside[0], inside[-1] + 1)]
-    name = "|loss|" if any(one and one.loss < 0 for one in drawn) else "loss"
+    losses = [one.loss if one else None for one in drawn]
+    name = "|loss|" if any(loss and loss < 0 for loss in losses) else "loss"
     return [
-        Trend(name, [abs(one.loss) if one else None for one in drawn], inside[0]),
+        Trend(name, [loss and abs(loss) for loss in losses], inside[0]),
         Trend("gradient norm", [one.gradient_norm if one else None for one in drawn], inside[0]),
     ]
 

@@ -1,0 +1,108 @@
+"""Knows by what a GradScaler multiplied each loss. It expects scaled gradients to overflow."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial, wraps
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.amp import GradScaler
+
+from ...patches import Patch, override
+from ...torch_private import unobserved
+from .arrivals import total_of
+from .gate import Gate, unoverridden
+from .links import Links
+
+
+class Loss(NamedTuple):
+    total: float | None
+    """Without its scale. None if it cannot be measured."""
+    scales: frozenset[float]
+    """Of its terms; 1 for a term that no scaler multiplied."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scales != _UNSCALED
+
+    @property
+    def is_finite(self) -> bool:
+        return self.total is not None and math.isfinite(self.total)
+
+
+_UNSCALED = frozenset({1.0})
+
+
+class LossScales:
+    """Marks the autograd node of each scaled loss, so that a pass finds the scales it runs into."""
+
+    def __init__(self, links: Links, gate: Gate) -> None:
+        self._links, self._gate, self._any_marked = links, gate, False
+
+    def install(self, undo: ExitStack) -> None:
+        def follow(scaler: type[GradScaler]) -> None:
+            if callable(vars(scaler).get("scale")):
+                override(undo, scaler, "scale", self._marking(scaler.scale))
+            for subclass in scaler.__subclasses__():
+                follow(subclass)
+
+        def follow_new(scaler: type[GradScaler], **kwargs: Any) -> None:
+            super(GradScaler, scaler).__init_subclass__(**kwargs)
+            follow(scaler)
+
+        Patch.LOSS_SCALE.wrap(undo, self._marking)
+        Patch.NEW_SCALER.set(undo, classmethod(follow_new))
+        for scaler in GradScaler.__subclasses__():
+            follow(scaler)
+
+    @unoverridden
+    def loss_of(self, roots: Sequence[Tensor]) -> Loss:
+        """The sum of a pass's roots."""
+        losses = list(map(self._unscaled, roots))
+        totals = [loss.total for loss in losses if loss.total is not None]
+        scales = frozenset[float]().union(*(loss.scales for loss in losses)) or _UNSCALED
+        return Loss(sum(totals) if 0 < len(totals) == len(losses) else None, scales)
+
+    def _unscaled(self, root: Tensor) -> Loss:
+        scales = _UNSCALED
+        node: Any = root.grad_fn if self._any_marked else None
+        if node is not None:
+            if (marked := node.metadata.get(self)) and marked.total is not None:
+                return marked
+            ends = self._links.ends([node], lambda node: self in node.metadata)
+            marks = (end.metadata.get(self) for end in ends)
+            scales = frozenset[float]().union(*(m.scales if m else _UNSCALED for m in marks))
+        total = total_of(root)
+        is_known = total is not None and len(scales) == 1 and min(scales) > 0
+        return Loss(total / min(scales) if is_known else None, scales)  # pyright: ignore
+
+    def _marking(self, scale: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(scale)
+        def call(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+            scaled = scale(scaler, *args, **kwargs)
+            if not (self._gate.follows() and scaler.is_enabled()):
+                return scaled
+            with unobserved():
+                factor = scaler.get_scale()
+            return self._mark(factor, scaled, next(iter((*args, *kwargs.values())), None))
+
+        return call
+
+    @unoverridden
+    def _mark(self, scale: float, scaled: Any, loss: Any = None) -> Any:
+        """The loss is measured now, since its product may have overflowed."""
+        node: Any = scaled.grad_fn if isinstance(scaled, Tensor) and scaled is not loss else None
+        if node is not None:
+            total = total_of(loss) if isinstance(loss, Tensor) else None
+            node.metadata[self] = Loss(total, frozenset({scale}))
+            self._links.edges(node)
+            self._any_marked = True
+        elif isinstance(scaled, list | tuple):
+            losses = loss if isinstance(loss, list | tuple) else repeat(None)
+            for pair in zip(scaled, losses, strict=False):
+                self._mark(scale, *pair)
+        elif isinstance(scaled, Iterator):
+            return map(partial(self._mark, scale), scaled)
+        return scaled
