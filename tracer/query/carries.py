@@ -4,29 +4,31 @@ An operator declares its carries. Those of a Python loop are found by data flow.
 """
 
 from collections import defaultdict
+from itertools import pairwise
 from threading import Lock
 
 import numpy as np
 
-from ..store import NONE, Carry, Column, Role, ScopeFlag, ScopeKind, Store
+from ..store import NONE, Carry, Column, Event, Role, ScopeFlag, ScopeKind, Store
 from .cache import cached
 from .dataflow import norm_of_sum
 from .gradients import shares_by_nodes
 from .passes import pass_of, passes_around
 from .python_carries import python_carries
-from .scanning import ports_at
+from .scanning import has_text, ports_at
 from .structure import trip_count
 
 _Shares = dict[tuple[int, int], list[int]]
 """The gradients handed on, by iteration and by slot or primal."""
 
 
-def carries(recording: Store, loop: int, own_passes: bool = True) -> list[Carry]:
-    """Without `own_passes`, a pass does not count for the iteration that called it."""
+def carries(recording: Store, loop: int, complete: bool = True) -> list[Carry]:
+    """If not `complete`, an iteration has no gradient from a pass that it called itself, nor for a
+    carry that it left untouched."""
     original = recording.scope(loop).original
     # A long loop takes seconds, and several of the UI's threads ask at once.
     with _lock(recording, original):
-        return _carries(recording, original, own_passes)
+        return _carries(recording, original, complete)
 
 
 @cached
@@ -35,7 +37,7 @@ def _lock(recording: Store, loop: int) -> Lock:
 
 
 @cached
-def _carries(recording: Store, loop: int, own_passes: bool) -> list[Carry]:
+def _carries(recording: Store, loop: int, complete: bool) -> list[Carry]:
     scope, iterations = recording.scope(loop), recording.iterations(loop)
     numbers, trips = recording.tables.scopes.index[iterations], trip_count(recording, loop)
     by_python = scope.is_python_loop
@@ -44,7 +46,10 @@ def _carries(recording: Store, loop: int, own_passes: bool) -> list[Carry]:
         return []
     mirrors = _mirrors(recording, iterations)
     handed = _handed(recording, mirrors, "primal" if by_python else "slot")
-    callers = _callers_of_passes(recording, iterations) if own_passes else {}
+    callers = _callers_of_passes(recording, iterations) if complete else {}
+    steps = recording.tables.steps.op[scope.first : scope.stop]
+    is_whole = not has_text(recording, steps, Event.DROPPED.__eq__).any()
+    has_idle = complete and by_python and is_whole and not callers
     carries = []
     for slot, name, by_iteration in entering:
         carry = Carry(name, [NONE] * trips, [NONE] * trips, [None] * trips)
@@ -52,6 +57,9 @@ def _carries(recording: Store, loop: int, own_passes: bool) -> list[Carry]:
         late = any(value == initial and n != numbers[0] for n, value in by_iteration.items())
         if by_python and late and recording.value(initial).producer < scope.first:
             handed = _handed_by_nodes(recording, mirrors, initial) | handed
+        if has_idle:
+            idle = _idle(recording, iterations, by_iteration, handed)
+            by_iteration, handed = by_iteration | dict(idle.keys()), idle | handed
         for number, value in by_iteration.items():
             carry.values[number] = value
             shares = _handed_within(recording, callers[number], value) if number in callers else []
@@ -60,6 +68,20 @@ def _carries(recording: Store, loop: int, own_passes: bool) -> list[Carry]:
                 carry.grad_norms[number] = norm_of_sum(recording, shares)
         carries.append(carry)
     return carries
+
+
+def _idle(recording: Store, iterations: Column, read: dict[int, int], handed: _Shares) -> _Shares:
+    """An iteration that a carry passes through unread hands back what the later ones gave it."""
+    scopes, idle, later = recording.tables.scopes, {}, defaultdict(list)
+    firsts, numbers = scopes.first[iterations], [NONE, *scopes.index[iterations].tolist()]
+    for earlier, reader in reversed(list(pairwise([NONE, *sorted(read)]))):
+        value = read[reader]
+        later[value] += handed.get((reader, value), ())
+        if earlier + 1 < reader:
+            maker = numbers[firsts.searchsorted(recording.producer(value), "right")]
+            between = range(max(earlier, maker) + 1, reader)
+            idle |= dict.fromkeys(((number, value) for number in between), list(later[value]))
+    return idle
 
 
 def _declared(recording: Store, iterations: Column) -> list[tuple[int, str, dict[int, int]]]:

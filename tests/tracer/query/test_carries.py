@@ -76,7 +76,7 @@ def test_an_iteration_that_is_skipped_keeps_its_number():
                 continue
             h = h * w
         h.backward()
-    """) == {"h": [8, None, 4, 2]}
+    """) == {"h": [8, 4, 4, 2]}
 
 
 @pytest.mark.parametrize("start", ["h0", "h0 * 1"])
@@ -104,7 +104,21 @@ def test_a_carry_that_the_first_iterations_leave_alone_has_its_first_gradient(up
             if wanted:
                 h = {update}
         h.backward()
-    """) == {"h": [None, None, 27, 9, 3]}
+    """) == {"h": [27, 27, 27, 9, 3]}
+
+
+@pytest.mark.parametrize("exponent", [5, 9, 11, 12])
+def test_a_carry_that_an_iteration_passes_on_untouched_has_a_gradient(exponent):
+    found = carries(f"""
+        n, base, acc = {exponent}, w, h0
+        while n:
+            if n % 2:
+                acc = acc * base
+            base, n = base * base, n // 2
+        acc.backward()
+    """)
+    # What enters iteration i is still to be multiplied by the powers of the bits from i up.
+    assert found["acc"] == [2 ** (exponent >> i << i) for i in range(exponent.bit_length())]
 
 
 def test_each_iteration_that_reads_a_slow_carry_hands_it_a_share():
@@ -275,8 +289,8 @@ def test_elements_that_take_turns_stay_apart(trips):
             states[k] = states[k] * (k + 2)
         (states[0] + states[1]).backward()
     """)
-    assert found["states[0]"] == [8, None, 4, None, 2, None][-trips:]
-    assert found["states[1]"] == [None, 27, None, 9, None, 3][-trips:]
+    assert found["states[0]"] == [8, 4, 4, 2, 2, None][-trips:]
+    assert found["states[1]"] == [27, 27, 9, 9, 3, 3][-trips:]
 
 
 @pytest.mark.parametrize("trips", [3, 140])

@@ -52,7 +52,7 @@ def find_growth(recording: Store, threshold: float) -> list[Finding]:
     findings: dict[object, Finding] = {}
     for loop in _suspects(recording, threshold).tolist():
         # The gradients of passes that each iteration calls say nothing of what flows between them.
-        carries = query.carries(recording, loop, own_passes=False)
+        carries = query.carries(recording, loop, complete=False)
         moving = [carry for carry in carries if len(set(carry.grad_norms) - {None}) > 1]
         for kind, sign in (("exploding", 1), ("vanishing", -1)):
             if (key := (recording.scope(loop).stack, kind)) in findings:
