@@ -64,6 +64,8 @@ class Patch(Enum):
     FUNCTION_LOOKUP = ("torch:autograd.function.FunctionMeta.__getattribute__",
         "custom_functions:look_up_and_watch",
         "`apply` may be bound before the recording, but it looks `forward` up on each call.")
+    TRANSFORMED_FUNCTION = ("torch:autograd.function.custom_function_call", "verifier:install",
+        "Under `torch.func`, `forward` gets tensors that no longer say which need a gradient.")
     PROFILER_LABEL = ("torch:autograd.profiler.record_function.__exit__", "updates:_after",
         "An exception skips an optimizer's hook, but not the profiler's label around its step.")
     LOSS_SCALE = ("torch:amp.GradScaler.scale", "loss_scales:_marking",

@@ -81,8 +81,6 @@ class Session(ExitStack):
         recorder.on_notice = self._on_notice
         verify = self._options.verify
         verifier = Verifier(recorder, verify is True) if verify else None
-        if verifier:
-            recorder.functions.on_call = verifier.function_called
         self._elsewhere = PassesElsewhere()
         self._elsewhere.install(ExitStack() if until_exit else self)
         self.callback(self._elsewhere.recording_ended)
@@ -91,7 +89,7 @@ class Session(ExitStack):
         self.enter_context(recorder)
         stand_in(self, recorder, verifier and verifier.operator_called)
         if verifier:
-            self.callback(verifier.close)
+            verifier.install(self)
         self.enter_context(runtime.listening(recorder.python, ownership.owns))
         if watched:
             recorder.expect_tracing()

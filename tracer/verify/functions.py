@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.taping.pytrees import parameter_names, requires_grad
+from ...core.taping.pytrees import requires_grad
 from ...core.torch_private import DispatchMode
 from ..standin.containers import map_tensors, tensors_in
 from ..store.run import Observation
@@ -27,6 +27,7 @@ from .differences import (
     widened,
 )
 from .forks import in_a_further_fork
+from .function_calls import FunctionCall
 from .random_state import AllRandomStates
 from .result import Result, UnverifiableError
 
@@ -38,36 +39,33 @@ Evaluation = tuple[list[Tensor], dict[int, Tensor | None]]
 Runner = Callable[[Callable[[], Evaluation]], Evaluation]
 
 
-@dataclass
-class FunctionCall:
-    cls: Any
-    args: tuple[Any, ...]
+def verify(call: FunctionCall, runner: Runner = operator.call) -> Result:
+    tensors = tensors_in(call.args)
+    states = AllRandomStates(tensor.device for tensor in tensors)
 
-    def verify(self, runner: Runner = operator.call) -> Result:
-        cls, args, tensors = self.cls, self.args, tensors_in(self.args)
-        states = AllRandomStates(tensor.device for tensor in tensors)
+    def from_the_same_draws(run: Callable[[], Evaluation]) -> Evaluation:
+        return runner(lambda: states.restore() or run())
 
-        def from_the_same_draws(run: Callable[[], Evaluation]) -> Evaluation:
-            return runner(lambda: states.restore() or run())
+    exact = all(t.dtype == torch.float64 for t in tensors if t.requires_grad)
+    try:
+        doubles = map_tensors(_in_double, call.args)
+        return _verify(_FunctionAtPoint(call, doubles, from_the_same_draws, exact))
+    except UnverifiableError:
+        raise
+    except Exception:
+        # It may hold weights of its own, or call a kernel, in only the script's precision.
+        return _verify(_FunctionAtPoint(call, call.args, from_the_same_draws))
 
-        exact = all(t.dtype == torch.float64 for t in tensors if t.requires_grad)
-        try:
-            doubles = map_tensors(_in_double, args)
-            return _verify(_FunctionAtPoint(cls, doubles, from_the_same_draws, exact))
-        except UnverifiableError:
-            raise
-        except Exception:
-            # It may hold weights of its own, or call a kernel, in only the script's precision.
-            return _verify(_FunctionAtPoint(cls, args, from_the_same_draws))
 
-    def verify_if_stateless(self) -> Result | None:
-        """None if one run may have changed the next, as by using up an iterator."""
-        with suppress(Exception):
-            return self.verify()
+def verify_if_stateless(call: FunctionCall) -> Result | None:
+    """None if one run may have changed the next, as by using up an iterator."""
+    with suppress(Exception):
+        return verify(call)
 
-    def verify_in_forks(self) -> Result:
-        """Slower, since each of up to a hundred runs has a process of its own."""
-        return self.verify(in_a_further_fork)
+
+def verify_in_forks(call: FunctionCall) -> Result:
+    """Slower, since each of up to a hundred runs has a process of its own."""
+    return verify(call, in_a_further_fork)
 
 
 def _in_double(tensor: Tensor) -> Tensor:
@@ -76,19 +74,29 @@ def _in_double(tensor: Tensor) -> Tensor:
     return widened(tensor).requires_grad_(tensor.requires_grad)
 
 
-def _verify(call: "_FunctionAtPoint") -> Result:
-    checks = call.check(call.differentiable)
+def _verify(at: "_FunctionAtPoint") -> Result:
+    checks = at.check(at.differentiable)
     if undecided := [check.index for check in checks if check.judgement == "undecided"]:
         checks = [check for check in checks if check.index not in undecided]
-        checks += call.nearby().check(undecided)
+        checks += at.nearby().check(undecided)
     if stairs := [check.index for check in checks if check.judgement == "flat"]:
         # A cast to 16 bits makes stairs of any forward. It may refuse to run without its casts.
         with suppress(Exception):
-            smooth = replace(call, exact=False, rounds=False).check(stairs)
+            smooth = replace(at, exact=False, rounds=False).check(stairs)
             checks = [c for c in smooth if c.judgement == "wrong" and not c.purpose] or checks
-    name = call.cls.__name__
+    name = at.call.name
     checks.sort(key=lambda check: bool(check.purpose))
     by_judgement = {check.judgement: check for check in reversed(checks)}
+    if at.call.order == 2 and (wrong := by_judgement.get("wrong")):
+        return Result(
+            "wrong_backward",
+            f"the script differentiates {name}.backward, and that second derivative is wrong "
+            f"in {wrong.name}",
+            "In backward, compute with PyTorch's operators, from the incoming gradient and from "
+            "inputs or outputs kept with ctx.save_for_backward. Autograd takes any other value of "
+            "forward's for a constant. Test it with torch.autograd.gradgradcheck.",
+            wrong.evidence,
+        )
     if flat := by_judgement.get("flat"):
         message = (
             f"{name} is flat in {flat.name} but passes a gradient: a straight-through estimator"
@@ -141,7 +149,7 @@ class _Guard(DispatchMode):
 class _FunctionAtPoint:
     """A Function at one point. Every run starts from the same state, so it draws the same."""
 
-    cls: Any
+    call: FunctionCall
     args: tuple[Any, ...]
     runner: Runner
     exact: bool = False
@@ -188,7 +196,7 @@ class _FunctionAtPoint:
         if judgement == "agrees" and self.exact:
             closer = slopes.judge(claimed, FLOAT64_TOLERANCE)
             judgement, step = closer if closer[0] == "wrong" else (judgement, step)
-        check = _Check(index, self._name(index), judgement)
+        check = _Check(index, self.call.argument_names[index], judgement)
         if judgement != "wrong":
             return check
         if any(self._returns(index, slot) for slot in self._cotangents):
@@ -273,7 +281,7 @@ class _FunctionAtPoint:
         return first
 
     def _remedy(self, index: int, claim: Tensor | None, slopes: Slopes) -> str:
-        name = self._name(index)
+        name = self.call.argument_names[index]
         if claim is None:
             return f"Return a gradient for {name}: backward gives None in its place."
         doubled = self._run({}, {slot: 2 * v for slot, v in self._cotangents.items()})[1][index]
@@ -287,10 +295,6 @@ class _FunctionAtPoint:
             f"Derive the gradient of {name} again, and test it with torch.autograd.gradcheck. "
             "If forward draws random numbers, save them for backward."
         )
-
-    def _name(self, index: int) -> str:
-        has_ctx = self.cls.setup_context is torch.autograd.Function.setup_context
-        return parameter_names(self.cls.forward, [f"argument {index}"] * (index + has_ctx + 1))[-1]
 
     def _change(self, replaced: dict[int, Tensor]) -> float:
         try:
@@ -317,7 +321,7 @@ class _FunctionAtPoint:
             with torch.enable_grad(), _Guard(self.rounds):
                 # A Function may write to an argument, which autograd forbids for a leaf.
                 args = [leaves[i].clone() if i in leaves else arg for i, arg in enumerate(args)]
-                outputs = tensors_in(self.cls.apply(*args))
+                outputs = tensors_in(self.call.apply(*args))
                 kept = [_copy(output) for output in outputs]
                 if cotangents:
                     seeds = [seed.clone() for seed in cotangents.values()]

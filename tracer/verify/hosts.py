@@ -46,6 +46,7 @@ class Host(Generic[Examined]):
         with (
             ExitStack() as undo,
             autograd_private.with_torch_function(),  # It is part of what the script computes.
+            autograd_private.transforms_suspended(),
             observing(None),
             handling(None),
             torch.autograd.set_detect_anomaly(False),

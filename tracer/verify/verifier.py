@@ -2,25 +2,29 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core import observer
-from ...core.torch_private import is_transforming
+from ...core.taping.pytrees import requires_grad
 from .. import torch_private
+from ..patches import Patch
 from ..recorder.recorder import Recorder
 from ..standin.containers import tensors_in
 from ..standin.dry_run import running_lines
 from ..store import Verdict
+from . import autograd_private, functions
 from .forks import Fork
-from .functions import FunctionCall
+from .function_calls import FunctionCall, call_of, name_of
 from .hosts import Host, unseen
 from .random_state import RandomState
 from .replicas import ScriptCall
 from .result import NoSafeWayError, Result, UnverifiableError, unverified
+from .second_derivatives import Candidate, SecondDerivatives, class_key
 from .situations import Situation, SituationObserver
 from .trial import Trial
 
@@ -40,38 +44,73 @@ class Verifier:
         self._function_verdicts: dict[Hashable, Verdict] = {}
         self._trials: defaultdict[Hashable, list[tuple[Hashable, Trial]]] = defaultdict(list)
         self._in_operator = False
+        self._second_derivatives = SecondDerivatives(recorder, self._verify_second_derivative)
 
-    def function_called(self, cls: type, args: tuple[Any, ...]) -> None:
-        """For `Functions.on_call`. A backward may be wrong for only some inputs, so calls
-        1, 2, 4, 8 … of each call site are verified."""
-        if self._recorder.active and _can_be_rerun(cls):
-            verdict = self._new_verdict(cls.__name__)
-            with unseen(self._recorder):
+    def install(self, undo: ExitStack) -> None:
+        self._recorder.functions.on_call = self._function_called
+        Patch.TRANSFORMED_FUNCTION.precede(
+            undo, lambda cls, *args, **_: self._function_called(cls, args)
+        )
+        self._second_derivatives.install(undo)
+        undo.callback(self._close)
+
+    def _function_called(self, cls: Any, args: tuple[Any, ...]) -> None:
+        if not (self._recorder.active and _can_be_rerun() and (name := name_of(cls))):
+            return
+        verdict = self._new_verdict(name)
+        with unseen(self._recorder):
+            if autograd_private.in_forward_mode() and cls.jvp is not torch.autograd.Function.jvp:
+                self._skip_jvp(cls, self._new_verdict(name))
+            if not cls.backward is cls.vjp is torch.autograd.Function.backward:
                 self._consider_function(cls, args, verdict)
 
+    def _skip_jvp(self, cls: type, verdict: Verdict) -> None:
+        if (key := (class_key(cls), verdict.site, "jvp")) not in self._settled:
+            self._settled.add(key)
+            error = UnverifiableError("only a backward is tested, and forward mode does not use it")
+            unverified(f"{verdict.op}.jvp", error).write_to(verdict)
+            self._recorder.add_verdict(verdict)
+
     def _consider_function(self, cls: type, args: tuple[Any, ...], verdict: Verdict) -> None:
-        needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        # A class that is defined inside a function is a new one at each call.
-        key = cls.__module__, cls.__qualname__, verdict.site, needs
-        self._calls[key] += 1
-        earlier = self._function_verdicts.get(key)
-        if not any(needs) or self._calls[key].bit_count() > 1 or key in self._settled:
+        """A backward may be wrong for only some inputs, so calls 1, 2, 4, 8 … of each call site
+        are verified."""
+        needs = tuple(any(map(requires_grad, _layers(arg))) for arg in args)
+        key = class_key(cls), verdict.site, needs
+        if not any(needs) or key in self._settled:
             return
+        call = call_of(cls, verdict.op, tuple(map(_outside_its_graph, args, needs)))
+        self._calls[key] += 1
+        if self._calls[key].bit_count() == 1:
+            self._verify_function(key, call, replace(verdict))
+        if self._function_verdicts[key].kind != "verified":
+            return
+        if any(sum(map(requires_grad, _layers(arg)[:-1])) > 1 for arg in args):
+            # As in `grad(grad(f))`, which runs no second pass if the gradient seems a constant.
+            self._verify_second_derivative(Candidate(key, call, verdict, 0, cotangents_vary=True))
+        else:
+            self._second_derivatives.expect(cls, key, call, verdict)
+
+    def _verify_second_derivative(self, candidate: Candidate) -> None:
+        key = candidate.key, candidate.cotangents_vary
+        if key not in self._function_verdicts:
+            call = candidate.call.of_the_backward(candidate.cotangents_vary)
+            self._verify_function(key, call, replace(candidate.verdict))
+
+    def _verify_function(self, key: Hashable, call: FunctionCall, verdict: Verdict) -> None:
         try:
-            result = self._verify(Host(FunctionCall(cls, args), _devices(args)))
+            result = self._verify(Host(call, _devices(call.args)))
         except UnverifiableError as error:
-            result = unverified(cls.__name__, error)
+            result = unverified("the second derivative of " * (call.order - 1) + call.name, error)
             if isinstance(error, NoSafeWayError):
                 self._settled.add(key)
         if result.is_fault:
             self._settled.add(key)
-        if earlier and not result.is_fault:
-            if earlier.kind == "unverified":
-                result.write_to(earlier)
-            return
-        result.write_to(verdict)
-        self._function_verdicts[key] = verdict
-        self._recorder.add_verdict(verdict)
+        earlier = self._function_verdicts.setdefault(key, verdict)
+        if earlier is verdict or result.is_fault:
+            result.write_to(verdict)
+            self._recorder.add_verdict(verdict)
+        elif earlier.kind == "unverified":
+            result.write_to(earlier)
 
     def operator_called(
         self,
@@ -113,7 +152,7 @@ class Verifier:
             for key in new:
                 self._trials[key].append((callers, trial))
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for trial in self._all_trials():
             trial.close()
 
@@ -123,14 +162,14 @@ class Verifier:
     def _verify(self, live: Host[FunctionCall]) -> Result:
         try:
             with closing(Fork(live)) as fork:
-                if result := fork.ask(FunctionCall.verify_if_stateless):
+                if result := fork.ask(functions.verify_if_stateless):
                     return result
             with closing(Fork(live)) as fork:
-                return fork.ask(FunctionCall.verify_in_forks, may_idle=True)
+                return fork.ask(functions.verify_in_forks, may_idle=True)
         except NoSafeWayError:
             if not self._insists:
                 raise
-        return live.ask(FunctionCall.verify)
+        return live.ask(functions.verify)
 
     def _new_verdict(self, op: str) -> Verdict:
         here = self._recorder.here()
@@ -146,15 +185,20 @@ class Verifier:
         return all(trial.passed_over for earlier, trial in trials if earlier == callers)
 
 
-def _can_be_rerun(cls: Any) -> bool:
-    has_no_backward = cls.backward is cls.vjp is torch.autograd.Function.backward
-    return not (
-        has_no_backward
-        or cls.__module__.startswith(("torch.", "gradwalk."))
-        or torch.is_inference_mode_enabled()
-        or is_transforming()
-        or torch_private.is_tracing()
-    )
+def _can_be_rerun() -> bool:
+    return not (torch.is_inference_mode_enabled() or torch_private.is_tracing())
+
+
+def _layers(arg: Any) -> list[Tensor]:
+    return autograd_private.layers_of(arg) if isinstance(arg, Tensor) else []
+
+
+def _outside_its_graph(arg: Any, needs_gradient: bool) -> Any:
+    """Keeping it keeps no graph alive. A subclass stays, since its own code would have to run."""
+    if type(arg) not in (Tensor, torch.nn.Parameter):
+        return arg
+    with autograd_private.transforms_suspended():
+        return autograd_private.first_sample(arg).requires_grad_(needs_gradient)
 
 
 def _is_plain_python(operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:

@@ -63,7 +63,7 @@ class Functions(RunWatcher):
             return forward(*args, **kwargs)  # As in `Parent.forward(ctx, x)`.
         given = args if node is None else args[1:]
         self._links.settle()
-        if self.on_call and not cls.__module__.startswith("torch._"):
+        if self.on_call:
             self.on_call(cls, given)
         scopes, stack = self._scopes, self._scopes.place(sys._getframe())[0]
         inputs = self._read((*given, *kwargs.values()))
