@@ -79,8 +79,8 @@ def _idle(recording: Store, iterations: Column, read: dict[int, int], handed: _S
         later[value] += handed.get((reader, value), ())
         if earlier + 1 < reader:
             maker = numbers[firsts.searchsorted(recording.producer(value), "right")]
-            between = range(max(earlier, maker) + 1, reader)
-            idle |= dict.fromkeys(((number, value) for number in between), list(later[value]))
+            shares = list(later[value])
+            idle |= {(number, value): shares for number in range(max(earlier, maker) + 1, reader)}
     return idle
 
 

@@ -338,3 +338,16 @@ def test_dust_does_not_hide_a_real_gradient_in_the_other_run():
         ({DUST["a bias before a batch norm"]} * h).sum().backward()
         """
     assert edited(source, "g + 0", "g + 1e-3").parameters
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9])
+def test_only_real_gradients_are_listed_where_terms_cancel_twice(scale):
+    source = f"""
+        import torch
+        torch.manual_seed(0)
+        conv = torch.nn.Conv2d(3, 8, 3)
+        h = torch.nn.InstanceNorm2d(8)(conv(torch.randn(16, 3, 12, 12)))
+        h.register_hook(lambda g: g * 1)
+        (h * (1 + torch.randn_like(h) / 100) * {scale}).sum().backward()
+        """
+    assert [name for name, _ in edited(source, "g * 1", "g * 1.1").parameters] == ["weight"]

@@ -57,5 +57,10 @@ class Rounding:
         errors = [share * min(size, 1) for share, size in terms]
         if is_formula or family in families.PRODUCTS or family in ("add", "sub", "sum", "mean"):
             unit = _ROUNDING.get(type_.dtype, _ROUNDING_OF_FLOAT32)
-            errors += [unit * size for _, size in terms if size > _CANCELLED]
+            count = recording.type(inputs[0]).size / type_.size
+            # A long sum gathers more error. One of 16-bit numbers is added up in 32 bits.
+            unit *= 1 if "float16" in type_.dtype else max(sqrt(count) / 8, 1)
+            # A fused formula may only have scaled its operand down, error and all.
+            is_sum = not is_formula or count >= _CANCELLED
+            errors += [(unit + share * is_sum) * size for share, size in terms if size > _CANCELLED]
         return max(errors, default=0)
