@@ -62,14 +62,14 @@ class User:
             if self.app.return_code is not None:
                 return
 
-    def _send(self, key):
+    def send(self, key):
         single = len(key) == 1
         name = _character_to_key(key) if single else key
         self.app.post_message(events.Key(name, key if single else None))
 
     async def press(self, *keys):
         for key in keys:
-            self._send(key)
+            self.send(key)
             await self.settle()
 
     async def answer(self, key, text):

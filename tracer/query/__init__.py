@@ -4,7 +4,7 @@ Call them as `query.mirror(recording, step)`. Views never read a column: they as
 one row through the recording. An analysis that must scan a whole run asks here for arrays.
 """
 
-from .arrays import arrays_of, births, dtypes, gaps
+from .arrays import arrays_of, births, dtypes, gaps, kept_elements
 from .boundary import Boundary
 from .cache import cached
 from .carries import carries

@@ -122,6 +122,13 @@ def dtypes(recording: Store) -> set[str]:
     return {decode_type(recording.texts[type_]).dtype for type_ in types}
 
 
+@cached
+def kept_elements(recording: Store) -> int:
+    contents = recording.tables.contents
+    types = contents.type[contents.blob != NONE].tolist()
+    return sum(decode_type(recording.texts[type_]).size for type_ in types)
+
+
 def gaps(recording: Store) -> list[int]:
     """The steps that stand for what was dropped or never recorded."""
     return np.flatnonzero(arrays_of(recording).steps.of({Event.DROPPED})).tolist()

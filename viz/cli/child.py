@@ -47,7 +47,12 @@ def record_apart(
         # The user may quit the UI while a thread of ours waits here.
         atexit.register(child.kill)
         stack.callback(atexit.unregister, child.kill)
-        if output != "nowhere":
+        if output == "nowhere":
+            # The UI stops a rerun by an exception. Only a timed wait, which polls, lets it in.
+            stack.callback(child.wait)
+            stack.callback(child.kill)
+            child.wait(timeout=float("inf"))
+        else:
             stack.enter_context(signals_relayed(child))
         status = child.wait()
         if (folder / REFUSAL).exists():

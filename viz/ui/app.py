@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from textual import events
 from textual.app import App
 from textual.binding import BindingType
+from textual.message import Message
 
 from ...tracer.analysis import check
 from ...tracer.recording import Recording
@@ -29,6 +31,7 @@ class Debugger(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = bindings()
     COMMANDS: ClassVar = {Palette}
     AUTO_FOCUS = None
+    _stopped_at = 0.0
 
     def __init__(
         self,
@@ -100,6 +103,22 @@ class Debugger(App[None]):
             cursor = self.session.cursor
             (cursor.move if ending.step == NONE else cursor.jump)(Position(problems[0].step))
             self.session.frame = self.session.blamed_frame
+
+    def post_message(self, message: Message) -> bool:
+        """Escape stops a job from here, since in the queue it would wait for that very job."""
+        key = message.key if isinstance(message, events.Key) and not message.is_forwarded else ""
+        job = self.session.jobs.latest if key in ("escape", "ctrl+c", "ctrl+q") else None
+        if job and (job.holds_keys or self.screen is self.workbench):
+            job.stopping.set()
+            self._stopped_at = message.time
+            if key != "ctrl+q":
+                return True
+        return super().post_message(message)
+
+    async def on_event(self, event: events.Event) -> None:
+        """Keys that waited for a stopped job are dropped, or they might start it again."""
+        if not (isinstance(event, events.Key) and event.time < self._stopped_at):
+            await super().on_event(event)
 
     async def run_action(
         self,

@@ -57,7 +57,11 @@ def header(session: DebugSession, width: int, with_source: bool) -> Line:
 def status(
     session: DebugSession, message: Inked, width: int, can_rerun: bool, touring: bool
 ) -> Line:
-    """The latest message, or else the finding at the cursor, or else the most important one."""
+    """Slow work, the latest message, the finding at the cursor, or the most important one."""
+    if (job := session.jobs.latest) and job.seconds:
+        progress = f" {job.label}… {job.detail}".rstrip() + f"  {job.seconds:.0f} s"
+        left = ((progress, "bold"), ("  esc", "accent bold"), (" stop   ", ""))
+        return justify(left if job.holds_keys else (*left, message), (), width)
     if message[0]:
         return justify(((" ", ""), message), (), width)
     if touring and not session.finding_here:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from textual.dom import DOMNode
 from textual.timer import Timer
@@ -14,15 +15,20 @@ from ..cursor import Position, Stuck, moves
 from ..cursor.breakpoints import parse_breakpoint
 from ..cursor.search import search
 from .panes.labels import breadcrumbs, site_label, step_label
-from .state.background import in_thread
+from .state.jobs import report
 from .widgets.dialogs import MOST_CHOICES, Offer, Prompt
 from .workbench import Workbench
 
+T = TypeVar("T")
 _PLAY_INTERVAL = 0.15
 _CHAIN_ENDS = {
     1: "The chain ends here. W follows its effects; to dig on, select an operand with i, then w.",
     -1: "The chain begins here. w leads towards the cause.",
 }
+
+
+def _report_step(step: int) -> None:
+    report(f"back at step {step:,}")
 
 
 class Navigator(DOMNode):
@@ -34,9 +40,12 @@ class Navigator(DOMNode):
         self.player: Timer | None = None
         self._sought: StepFilter | None = None
 
+    async def _search(self, find: Callable[..., T], *args: object) -> T:
+        return await self.session.jobs.run("Searching", find, *args)
+
     async def _move(self, find: Callable[..., int], *args: object, jump: bool = True) -> None:
         """Searches in a thread, so the screen stays alive. Later keys wait their turn."""
-        step = await in_thread(find, self.session.recording, self.session.cursor.step.id, *args)
+        step = await self._search(find, self.session.recording, self.session.cursor.step.id, *args)
         self._bench.go(Position(step), jump=jump)
 
     def action_step(self, direction: Direction) -> None:
@@ -80,7 +89,7 @@ class Navigator(DOMNode):
     async def action_continue(self, direction: Direction) -> None:
         session, step = self.session, self.session.cursor.step.id
         moves.step_once(session.recording, step, direction)
-        hit = await in_thread(session.breakpoints.next_hit, session.recording, step, direction)
+        hit = await self._search(session.breakpoints.next_hit, session.recording, step, direction)
         errors = [at for at in session.errors[::direction] if (at - step) * direction > 0]
         if hit is not None:
             point = session.breakpoints.hit_at(session.recording, hit)
@@ -154,7 +163,12 @@ class Navigator(DOMNode):
         chain = list(finding.chain) if finding and element is None else []
         index = next((i for i, link in enumerate(chain) if link.value == value), NONE)
         if index == NONE:
-            chain, index = await in_thread(why, session.recording, value, element), 0
+            chain, index = (
+                await session.jobs.run(
+                    "Following the cause", why, session.recording, value, element, _report_step
+                ),
+                0,
+            )
         if not chain:
             raise Stuck("Nothing in the recording explains this value.")
         session.chain = chain
@@ -172,7 +186,7 @@ class Navigator(DOMNode):
 
     async def action_consumers(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
-        steps = (await in_thread(recording.consumers, value)).tolist()
+        steps = (await self._search(recording.consumers, value)).tolist()
         name = value_name(recording, value)
         if not steps:
             raise Stuck(f"No step reads {name}.")
@@ -227,7 +241,7 @@ class Navigator(DOMNode):
     async def action_search(self) -> None:
         recording = self.session.recording
         # The first search scans the whole run; the others take no time.
-        await in_thread(search, recording, "")
+        await self._search(search, recording, "")
 
         async def take(place: StepFilter) -> None:
             self._sought = place
@@ -246,7 +260,7 @@ class Navigator(DOMNode):
             raise Stuck("Search with / first.")
         far_end = -1 if direction == 1 else len(recording)
         for start, note in ((self.session.cursor.step.id, ""), (far_end, ", from the other end")):
-            step = await in_thread(moves.next_visit, recording, start, sought, direction)
+            step = await self._search(moves.next_visit, recording, start, sought, direction)
             if step is not None:
                 self._bench.go(
                     Position(step), f"Found {sought}{note}. ; finds the next, ' the previous."
@@ -274,9 +288,9 @@ class Navigator(DOMNode):
 
     async def _add_breakpoint(self, text: str) -> None:
         recording = self.session.recording
-        point = await in_thread(parse_breakpoint, recording, text, self._bench.source.file)
+        point = await self._search(parse_breakpoint, recording, text, self._bench.source.file)
         # Playing asks on the UI thread, so the first question, which may be slow, is asked here.
-        await in_thread(point.hits, recording, 0, 1)
+        await self._search(point.hits, recording, 0, 1)
         self.session.breakpoints.append(point)
         if self._bench.tiled:
             self._bench.bring_forward("breakpoints", focus=False)

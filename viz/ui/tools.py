@@ -12,7 +12,8 @@ from ...tracer.plain import count
 from ...tracer.query import counterpart, value_name
 from ...tracer.recording import Recording
 from ..cursor import Stuck
-from .state.background import build_indexes, in_thread
+from .state.background import build_indexes
+from .state.jobs import Stopped, report
 from .state.saving import save_value
 from .widgets.dialogs import Prompt
 from .workbench import Workbench
@@ -38,7 +39,7 @@ class Tools(DOMNode):
                 folder, format_ = text, "svg"
             if not folder.strip():
                 raise Stuck("Name a folder.")
-            self._bench.say("Exporting…")
+            self._bench.say("")
             self.app.run_worker(self._export(folder.strip(), format_), group="export")
 
         hint = f"A folder, then a format: {', '.join(_FORMATS)}."
@@ -47,20 +48,19 @@ class Tools(DOMNode):
         )
 
     async def _export(self, folder: str, format_: str) -> None:
-        def progress(done: int, total: int) -> None:
-            self._bench.call_later(self._bench.say, f"Exporting… {done} of {total}")
-
         theme = "dark" if self.app.current_theme.dark else "light"
-        recording = self.session.recording
-        reply = await in_thread(_write_pictures, recording, folder, format_, theme, progress)
-        self._bench.call_later(self._bench.say, *reply)
+        write = partial(_write_pictures, self.session.recording, folder, format_, theme)
+        try:
+            self._bench.say(*await self.session.jobs.run("Exporting", write, holds_keys=False))
+        except Stopped:
+            self._bench.say("Stopped. The pictures that were written stay.", "accent")
 
     async def action_save_value(self) -> None:
         recording, value = self.session.recording, self.session.selected_value()
         name = value_name(recording, value)
 
         async def accept(text: str) -> None:
-            path = await in_thread(save_value, recording, value, text)
+            path = await self.session.jobs.run("Saving", save_value, recording, value, text)
             self._bench.say(f"Saved {name} to {path}.")
 
         stem = re.sub(r"[^\w.]+", "_", name.replace("∇", "grad_"))
@@ -72,35 +72,35 @@ class Tools(DOMNode):
         if self.rerun is None:
             raise Stuck("This is a finished recording. Open the script itself to rerun it.")
         self._refuse_if_running("rerun")
-        self._bench.say(f"Running the script again{', with verification' * verify}…")
-        self.app.run_worker(self._rerun(partial(self.rerun, verify)), group="rerun")
+        self._bench.say("")
+        label = f"Running the script again{', with verification' * verify}"
+        self.app.run_worker(self._rerun(label, partial(self.rerun, verify)), group="rerun")
 
-    async def _rerun(self, rerun: Callable[[], Recording]) -> None:
-        old = self.session.recording
+    async def _rerun(self, label: str, rerun: Callable[[], Recording]) -> None:
+        old, run = self.session.recording, partial(self.session.jobs.run, holds_keys=False)
         try:
-            new = await in_thread(rerun)
+            new = await run(label, rerun)
+            if not len(new):
+                raise Stuck("The script ran no tensor operation this time.")
+            await run("Checking the new run", build_indexes, new)
+            findings = await run("Checking the new run", check, new)
+            here = self.session.cursor.step.id
+            step = await run("Finding the place", counterpart, old, here, 0, new, 0)
+        except Stopped:
+            self._bench.say("Stopped. This is still the earlier run.", "accent")
         except Exception as error:
             self._bench.say(f"✗ {error}", "fault")
-            return
-        if not len(new):
-            self._bench.say("✗ The script ran no tensor operation this time.", "fault")
-            return
-        await in_thread(build_indexes, new)
-        findings = await in_thread(check, new)
-        step = await in_thread(counterpart, old, self.session.cursor.step.id, 0, new, 0)
-        # Queued behind the keys, so that no move is still searching the old recording.
-        self.app.call_later(self._bench.adopt, new, step, findings)
+        else:
+            # Queued behind the keys, so that no move is still searching the old recording.
+            self.app.call_later(self._bench.adopt, new, step, findings)
 
 
-def _write_pictures(
-    recording: Recording,
-    folder: str,
-    format_: str,
-    theme: str,
-    progress: Callable[[int, int], None],
-) -> tuple[str, str]:
+def _write_pictures(recording: Recording, folder: str, format_: str, theme: str) -> tuple[str, str]:
     """Gives a message and its ink."""
     from ..pictures import ExportError, export
+
+    def progress(done: int, total: int) -> None:
+        report(f"{done} of {total}")
 
     try:
         exported = export(

@@ -98,6 +98,7 @@ class Workbench(Screen[None]):
             ),
             Buttons("footer", lambda: bar_texts.footer(touring)),
         )
+        session.jobs.on_progress = self._bars[2].redraw
 
     def compose(self) -> ComposeResult:
         decks = self.decks

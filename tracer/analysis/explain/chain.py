@@ -1,7 +1,7 @@
 """Follows one element of a value back through the steps that made it."""
 
 import cmath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
 from operator import itemgetter
@@ -27,12 +27,17 @@ _ATTENTION_MASKS = ("attn_mask", "attn_bias")
 _NOT_LOOKED_AT = ValueFlag.UNINITIALISED | ValueFlag.UNREAD
 
 
-def why(recording: Store, value: int, element: Element | None = None) -> list[ChainLink]:
+def why(
+    recording: Store,
+    value: int,
+    element: Element | None = None,
+    on_step: Callable[[int], None] | None = None,
+) -> list[ChainLink]:
     """The chain from `value` (first) back to its cause (last).
 
     A NaN or inf is followed to its birth, and a finite element through the operands that weigh
     most, as far as a leaf or a constant. `element` defaults to the first NaN, the first inf, or
-    else the largest.
+    else the largest. `on_step` is told of each step that the chain reaches.
     """
     if not 0 <= value < (total := len(query.arrays_of(recording).values)):
         raise IndexError(f"there is no value {value}: the recording has {total}")
@@ -42,7 +47,12 @@ def why(recording: Store, value: int, element: Element | None = None) -> list[Ch
         if len(element) != len(shape) or any(not -size <= i < size for i, size in pairs):
             raise IndexError(f"a value of shape {list(shape)} has no element {list(element)}")
         element = tuple(int(index % size) for index, size in pairs)
-    return links(list(follow(recording, Lead(int(value), element))))
+    hops = []
+    for hop in follow(recording, Lead(int(value), element)):
+        hops.append(hop)
+        if on_step and hop.step != NONE:
+            on_step(hop.step)
+    return links(hops)
 
 
 class Lead(NamedTuple):

@@ -1,14 +1,15 @@
 """A Python prompt over copies of the current step's tensors."""
 
+from functools import partial
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.widget import Widget
 from textual.widgets import Input
 
-from ..state.background import in_thread
 from ..state.debug_session import DebugSession
 from ..state.evaluate import Evaluator, Reply
+from ..state.jobs import Stopped
 from ..widgets.lines import wrap
 from ..widgets.pane import Listing, ListRow
 
@@ -70,7 +71,11 @@ class ConsolePane(Widget):
 
     async def _evaluate(self, index: int, code: str) -> None:
         recording, position = self._session.recording, self._session.cursor.position
-        reply = await in_thread(self._evaluator.evaluate, recording, position, code)
+        evaluate = partial(self._evaluator.evaluate, recording, position, code)
+        try:
+            reply = await self._session.jobs.run("Evaluating", evaluate, holds_keys=False)
+        except Stopped as stopped:
+            reply = Reply(str(stopped), failed=True)
         self.transcript.entries[index] = (code, reply)
         self.transcript.show_end()
 

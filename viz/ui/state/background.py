@@ -1,4 +1,4 @@
-"""Keeps slow work off the UI thread."""
+"""Keeps the work that fills the screen off the UI thread. What a key asks for is in `jobs`."""
 
 import asyncio
 from collections.abc import Callable
@@ -16,11 +16,14 @@ T = TypeVar("T")
 
 QUICK_STEPS = 2_000
 QUICK_ELEMENTS = 20_000
+_QUICK_ELEMENTS_OF_A_RUN = 5_000_000
 
 
 def is_short(recording: Recording) -> bool:
     """Whether a scan of the whole run is too quick to notice."""
-    return len(recording) <= QUICK_STEPS
+    return (
+        len(recording) <= QUICK_STEPS and query.kept_elements(recording) <= _QUICK_ELEMENTS_OF_A_RUN
+    )
 
 
 def build_indexes(recording: Recording) -> None:

@@ -6,11 +6,13 @@ from ....tracer.recording import Recording
 from ....tracer.store import NONE, Site
 from ...cursor import Breakpoints, Cursor, Position, Stuck
 from . import background
+from .jobs import Jobs
 
 
 class DebugSession:
     def __init__(self, recording: Recording) -> None:
         self.breakpoints = Breakpoints()
+        self.jobs = Jobs()
         self.predicting = False
         """A tour has asked for a number, so the panes keep back what is still to come."""
         self.open(recording, 0)

@@ -1,5 +1,6 @@
 """Writes one value to a file."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,15 @@ def save_value(recording: Recording, value: int, name: str) -> Path:
         path = Path(name.strip()).expanduser()
         if path.suffix not in (".npy", ".pt"):
             raise Stuck("End the name with .npy or .pt.")
-        with path.open("xb") as file:
+        with path.open("xb") as file, ExitStack() as if_cut_short:
+            if_cut_short.callback(path.unlink)
             if path.suffix == ".npy":
                 np.save(file, np.asarray(recording.array(value)), allow_pickle=False)
             else:
                 import torch
 
                 torch.save(recording.tensor(value), file)
+            if_cut_short.pop_all()
     except FileExistsError:
         raise Stuck(f"{name} exists already. Choose another name.") from None
     except (OSError, ValueError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """The prompt that asks for a line of text, with an optional list to pick from."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from textual.app import ComposeResult
@@ -80,20 +81,23 @@ class Prompt(ModalScreen[None]):
         if self._listed:
             self._list.highlighted = ((self._list.highlighted or 0) + rows) % len(self._listed)
 
-    async def on_input_submitted(self, event: Input.Submitted) -> None:
+    def on_input_submitted(self, event: Input.Submitted) -> None:
         if self._accept:
-            await self._attempt(self._accept(event.value))
+            self.app.call_later(self._attempt, partial(self._accept, event.value))
         elif self._listed:
-            await self._attempt(self._listed[self._list.highlighted or 0].take())
+            self.app.call_later(self._attempt, self._listed[self._list.highlighted or 0].take)
         else:
             self._complain(f"Nothing matches “{event.value}”.")
 
-    async def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        await self._attempt(self._listed[event.option_index].take())
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.app.call_later(self._attempt, self._listed[event.option_index].take)
 
-    async def _attempt(self, work: Awaitable[None]) -> None:
+    async def _attempt(self, work: Callable[[], Awaitable[None]]) -> None:
+        """In the app's queue: while a screen's own queue waits, no progress is painted."""
+        if not self.is_current:
+            return
         try:
-            await work
+            await work()
         except Stuck as stuck:
             self._complain(str(stuck))
         else:
