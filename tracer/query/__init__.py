@@ -7,7 +7,7 @@ one row through the recording. An analysis that must scan a whole run asks here 
 from .arrays import arrays_of, births, dtypes, gaps, kept_elements
 from .boundary import Boundary
 from .cache import cached
-from .carries import carries
+from .carries import carries, curve_pass
 from .code import operator_sites, site_of, source_line, source_lines
 from .counterparts import counterpart
 from .dataflow import (

@@ -13,7 +13,7 @@ from ..store import NONE, Carry, Column, Event, Role, ScopeFlag, ScopeKind, Stor
 from .cache import cached
 from .dataflow import norm_of_sum
 from .gradients import shares_by_nodes
-from .passes import pass_of, passes_around
+from .passes import passes_around, passes_at
 from .python_carries import python_carries
 from .scanning import has_text, ports_at
 from .structure import trip_count
@@ -93,18 +93,37 @@ def _declared(recording: Store, iterations: Column) -> list[tuple[int, str, dict
     return [(slot, recording.text(name), values) for (slot, name), values in sorted(found.items())]
 
 
+def curve_pass(recording: Store, loop: int) -> int:
+    """The one pass whose gradients a loop's carries show. -1 if none does, or if iterations have
+    passes of their own, as in a descent or in truncated backpropagation."""
+    iterations = recording.iterations(recording.scope(loop).original)
+    if not (found := carries(recording, loop)):
+        return NONE
+    for number, row in _callers_of_passes(recording, iterations).items():
+        entering = {carry.values[number] for carry in found} - {NONE}
+        if any(_handed_within(recording, row, value) for value in entering):
+            return NONE
+    firsts = recording.tables.scopes.first[_mirrors(recording, iterations)]
+    shown = np.unique(passes_at(recording, firsts))
+    return shown.item() if len(shown) == 1 else NONE
+
+
 def _mirrors(recording: Store, iterations: Column) -> Column:
-    """Each iteration's backward in the first pass to reach it. It has several rows only where that
-    pass left the iteration and came back, as it does with a generator's."""
-    scopes = recording.tables.scopes
-    mirrors = []
-    for iteration in iterations.tolist():
-        visits = recording.visits(iteration)[1:]
-        backward = visits[scopes.has(ScopeFlag.BACKWARD, visits)].tolist()
-        if len(backward) > 1:
-            passes = [pass_of(recording, visit) for visit in backward]
-            backward = [visit for visit, p in zip(backward, passes, strict=True) if p == passes[0]]
-        mirrors += backward
+    """The iterations' backwards in the pass that reaches the most of them, and in other passes that
+    keep to iterations of their own. An iteration has several rows where a pass came back to it."""
+    scopes, by_pass = recording.tables.scopes, defaultdict(list)
+    visits = [recording.visits(iteration)[1:] for iteration in iterations.tolist()]
+    rows = np.sort(np.concatenate([iterations[:0], *visits]))
+    rows = rows[scopes.has(ScopeFlag.BACKWARD, rows)]
+    passes = passes_at(recording, scopes.first[rows])
+    for row, pass_ in zip(rows.tolist(), passes.tolist(), strict=True):
+        by_pass[pass_].append(row)
+    reached = {pass_: set(scopes.original[own].tolist()) for pass_, own in by_pass.items()}
+    mirrors, taken = [], set()
+    for pass_ in sorted(reached, key=lambda pass_: -len(reached[pass_])):
+        if taken.isdisjoint(reached[pass_]):
+            taken |= reached[pass_]
+            mirrors += by_pass[pass_]
     return np.sort(np.array(mirrors, np.int32))
 
 

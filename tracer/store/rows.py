@@ -153,5 +153,5 @@ class Carry(NamedTuple):
     values: list[int]
     """The value that enters the iteration."""
     gradients: list[int]
-    """What the iteration's backward hands to it, in the first pass to reach it."""
+    """What the iteration's backward hands to it, in one pass: see `query.curve_pass`."""
     grad_norms: list[float | None]

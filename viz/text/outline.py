@@ -40,6 +40,15 @@ def taken(recording: Recording, conditional: int) -> bool | int | None:
     return choice.taken if choice else None
 
 
+def curve_source(recording: Recording, loop: int) -> str:
+    """Which pass a loop's carries show. Empty if only one went through it."""
+    if (passes := len(query.passes_through(recording, loop))) < 2:
+        return ""
+    if (shown := query.curve_pass(recording, loop)) == NONE:
+        return f"across {passes:,} passes"
+    return f"in pass {recording.scope(shown).index:,}"
+
+
 def _loop(recording: Recording, row: int) -> dict[str, Any]:
     carries = query.carries(recording, row)
     return {

@@ -6,7 +6,7 @@ from ...tracer import query
 from ...tracer.plain import count, plain
 from ...tracer.recording import Recording
 from ...tracer.store import NONE, Carry, Scope, ScopeFlag, ScopeKind
-from .outline import taken
+from .outline import curve_source, taken
 from .words import number
 
 _NORMS_SHOWN = 8
@@ -64,6 +64,8 @@ def _describe(recording: Recording, rows: list[int]) -> list[str]:
     )
     which = ", first time" if len(originals) > 1 else ""
     reached = [carry for carry in carries if any(norm is not None for norm in carry.grad_norms)]
+    if reached and (source := curve_source(recording, first.id)):
+        which += f", {source}"
     return [f"{heading}  {', '.join(facts)}", *(_norms(carry, which) for carry in reached)]
 
 

@@ -450,3 +450,19 @@ def test_a_force_that_is_differentiated_again_is_forward_work():
             x = x + torch.autograd.grad(x * x, x, create_graph=True)[0]
         x.backward()
     """) == {"x": [27, 9, 3]}
+
+
+@pytest.mark.parametrize(("order", "shown"), [("short, long", 1), ("long, short", 0)])
+def test_a_curve_shows_one_pass(order, shown):
+    source = f"""
+        h, states = h0, []
+        for _ in range(4):
+            h = h * w
+            states.append(h)
+        short, long = states[1], 100 * h
+        [loss.backward(retain_graph=True) for loss in ({order})]
+    """
+    assert carries(source) == {"h": [1600, 800, 400, 200]}
+    recording = record_source(PRELUDE + textwrap.dedent(source))
+    loop = scopes_of(recording, ScopeKind.LOOP)[0].id
+    assert recording.scope(query.curve_pass(recording, loop)).index == shown

@@ -190,3 +190,34 @@ def test_stop_on_lets_a_grad_scaler_skip_a_step(enabled, ending):
 def test_a_run_that_is_over_its_memory_with_no_step_to_drop():
     recording = record_source("import torch\n" + "for _ in [0]: pass\n" * 200, memory=1 << 16)
     assert (len(recording), recording.run.ending.kind, recording.run.notices) == (0, "finished", [])
+
+
+@pytest.mark.parametrize("bad", [300, 1100])
+def test_the_birth_of_the_first_nan_stays_in_a_long_forward(bad):
+    source = f"""
+        import torch
+        w = h = torch.ones(2, requires_grad=True)
+        for t in range(1500):
+            h = torch.tanh(h + w)
+            if t == {bad}:
+                h = (h - 2).sqrt()
+        h.sum().backward()
+    """
+    recording = record_source(source, memory=1 << 18)
+    finding = recording.findings()[0]
+    assert (finding.kind, finding.op, finding.line) == ("nonfinite", "aten.sqrt.default", 6)
+    assert [within.iteration for within in finding.within] == [bad]
+    assert "sqrt(-1.0" in finding.message and held(recording) <= 1 << 18
+    audit(recording)
+
+
+def test_the_training_step_stays_whose_update_made_the_first_nan():
+    source = """
+        import torch
+        w = torch.ones(1, requires_grad=True)
+        for n in range(450):
+            (w * w).backward()
+            w.data *= torch.tensor(0.0 if n == 100 else 1.0) / (n != 100)
+    """
+    finding = record_source(source, memory=1 << 18).findings()[0]
+    assert (finding.op, finding.training_step) == ("aten.div.Tensor", 100)

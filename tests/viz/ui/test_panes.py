@@ -96,7 +96,7 @@ async def test_the_timeline_shows_norms_and_branches_and_takes_clicks():
     async with opened(record_source(source)) as user:
         assert "branch T T F" in " ".join(user.text("timeline").split())
     async with opened(record_case("rnn_chunked_training")) as user:
-        assert "first of 2 passes" in user.text("timeline")
+        assert "In pass 0:" in user.text("timeline")
     async with opened(recorded(TRAINING)) as user:
         await user.press("5", "right", "right")
         assert user.where == ("backward", "mean", 2) and "loss" in user.text("timeline")

@@ -96,6 +96,8 @@ class _Tracing:
         return hops, True
 
     def _add(self, symptom: Symptom, hops: list[Hop]) -> None:
+        if earlier := _before_gap(symptom, hops):
+            hops = hops[:-1] + earlier
         culprit = _culprit(hops)
         cause = cause_of(hops[culprit])
         skipped = self.scaler.skipped(symptom.time)
@@ -105,6 +107,9 @@ class _Tracing:
         if cause == Cause.OVERFLOW and self.overflowed:
             return
         finding = _finding(symptom, hops, culprit, cause)
+        if earlier:
+            row = "dropped", "the steps in between, so this is only the likeliest birth"
+            finding = replace(finding, evidence=(*finding.evidence, row))
         if fed := query.training_step_fed(self.recording, [h.value for h in hops[culprit::-1]]):
             finding = replace(finding, training_step=fed.number, optimizer_step=fed.optimizer_step)
         if symptom.role == "result":
@@ -126,6 +131,23 @@ def _starts(recording: Store, value: int) -> list[Lead]:
     from_end = element_at(int(np.isfinite(flipped).argmin()), flipped.shape)
     last = tuple(size - 1 - index for size, index in zip(array.shape, from_end, strict=True))
     return [Lead(value, last), Lead(value)]
+
+
+def _before_gap(symptom: Symptom, hops: list[Hop]) -> list[Hop]:
+    """For a NaN that comes out of what `--memory` dropped: the way of the first that went in."""
+    recording, lost = hops[-1].recording, hops[-1]
+    if lost.step != NONE or not lost.is_nan:
+        return []
+    _, operands, values, _ = query.arrays_of(recording)
+    made = np.flatnonzero(values.nan & (values.producer != NONE))
+    born = values.producer[made].min(initial=len(recording))
+    found = hops[-2].step if len(hops) > 1 else symptom.time
+    gap = next((gap for gap in query.gaps(recording) if born < gap < found), NONE)
+    if gap == NONE or recording.step(gap).arguments["reason"] != "memory":
+        return []
+    read = operands.value[operands.is_input & (operands.step < gap)]
+    waiting = np.setdiff1d(made[values.producer[made] < gap], read)
+    return list(follow(recording, Lead(int(waiting[-1])))) if len(waiting) else []
 
 
 def _is_scalar_sum(hop: Hop) -> bool:

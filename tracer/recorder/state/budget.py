@@ -3,7 +3,10 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
+import numpy as np
+
 from ...signals import signals_deferred
+from ...store import NONE
 from ..journal.journal import DroppedSteps
 from ..journal.log import trim_heap
 from ..journal.printed import Printed
@@ -14,7 +17,9 @@ _USABLE = 0.62
 _MOST_STRUCTURE, _STRUCTURE_AFTER_DROPPING = 0.42, 0.28
 """For rows. Elements keep the rest, so that the latest steps always have theirs."""
 _PINNED = 0.1
-"""For the elements of the first training step that went non-finite."""
+"""For the elements of the first training step that went non-finite, and of the first NaN."""
+_AROUND_BIRTH = 32
+"""Steps and contents that are kept on each side of the first NaN's."""
 _OVERSHOOT = 1 / 32
 """By how much elements may pass their share before some are dropped."""
 _BETWEEN_TRIMS = 1 / 8
@@ -37,6 +42,8 @@ class Budget:
         self._notice, self._forget_texts = notice, forget_texts
         self._interval = max(min(memory // 16 // _UNFLUSHED_STEP_BYTES, _MOST_STEPS_UNFLUSHED), 32)
         self._evicted_since_trim = 0
+        self._birth = self._birth_contents = range(0)
+        """What lies around the first NaN that a step made."""
 
     @property
     def held(self) -> int:
@@ -49,6 +56,8 @@ class Budget:
             self._vault.flush()
             journal.flush()
             self._training.sum_up()
+            if not self._birth and journal.contents.pages and journal.values.pages:
+                self._look_for_birth()
             if journal.steps.pages and self._structure > self._memory * _MOST_STRUCTURE:
                 self._drop_steps()
             if self._vault.blobs and self.held > self._memory * _USABLE:
@@ -61,15 +70,27 @@ class Budget:
     def _structure(self) -> int:
         return self._journal.nbytes + self._training.nbytes + self._printed.nbytes
 
+    def _look_for_birth(self) -> None:
+        contents, values = self._journal.contents.pages[-1], self._journal.values.pages[-1].columns
+        if (has_nan := contents.columns["nans"] > 0).any():
+            made = np.isin(values["content"], contents.ids[has_nan]) & (values["producer"] != NONE)
+            if made.any():
+                self._birth, self._birth_contents = (
+                    range(max(at - _AROUND_BIRTH, 0), at + _AROUND_BIRTH)
+                    for at in (int(values[name][made.argmax()]) for name in ("producer", "content"))
+                )
+
     def _drop_elements(self) -> None:
         vault, row = self._vault, self._training.first_nonfinite
-        pinned = range(0) if row is None else self._training.contents_of(row)
+        pinned = self._birth_contents, range(0) if row is None else self._training.contents_of(row)
         excess, spared = self.held - self._memory * _USABLE, 0
         doomed = []
         for id_, blob in sorted(vault.blobs.items()):
             if excess <= 0:
                 break
-            wanted = blob.contents.start < pinned.stop and pinned.start < blob.contents.stop
+            wanted = any(
+                blob.contents.start < p.stop and p.start < blob.contents.stop for p in pinned
+            )
             if wanted and spared + blob.nbytes <= self._memory * _PINNED:
                 spared += blob.nbytes
             else:
@@ -103,15 +124,18 @@ class Budget:
         )
 
     def _drop_training_steps(self, wanted: int) -> int:
-        """All but the first, the latest and the first that went non-finite may go, oldest first."""
-        training, starts, dropped = self._training, self._training.starts, 0
+        """Oldest first. The first and the latest stay, as do the first that went non-finite and
+        the one in which the first NaN was born."""
+        starts, dropped = self._training.starts, 0
+        born = bisect_right(starts, self._birth.stop - _AROUND_BIRTH) - 1
+        pinned = {born, self._training.first_nonfinite or 0}
         for stretch in self._stretches():
             first = max(bisect_left(starts, stretch.start), 1)
             stop = min(bisect_right(starts, stretch.stop) - 1, len(starts) - 1)
-            pinned, spans = training.first_nonfinite, [(first, stop)]
-            if pinned is not None and first <= pinned < stop:
-                spans = [(first, pinned), (pinned + 1, stop)]
-            for low, high in spans:
+            inside = sorted(row for row in pinned if first <= row < stop)
+            for low, high in zip(
+                [first, *(row + 1 for row in inside)], [*inside, stop], strict=True
+            ):
                 if low < high and dropped < wanted:
                     enough = bisect_left(starts, starts[low] + wanted - dropped)
                     high = min(high, max(enough, low + 1))
@@ -123,8 +147,10 @@ class Budget:
         stretch = max(self._stretches(), key=len)
         length = min(wanted, len(stretch) * 3 // 4)
         first = stretch.start or (len(stretch) - length) // 2
-        if length > 1:
-            self._journal.add_gap(DroppedSteps(first, first + length, "memory"))
+        stop, birth = first + length, self._birth
+        for low, high in (first, min(stop, birth.start)), (max(first, birth.stop), stop):
+            if high - low > 1:
+                self._journal.add_gap(DroppedSteps(low, high, "memory"))
 
     def _stretches(self) -> list[range]:
         """The runs of steps between the gaps."""

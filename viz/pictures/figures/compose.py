@@ -33,7 +33,7 @@ def figure_of(
         return tree(recording, picture, title, flagged, theme)
     if picture.view == "overview":
         title = heading_of(recording, picture._replace(pass_=NONE), flagged.within(picture.scope))
-        # The carries' gradients are those of the first pass, so a later one is drawn as a graph.
+        # The carries have one curve, so a later pass is drawn as a graph.
         is_first = query.passes_through(recording, picture.scope)[:1] == [picture.pass_]
         if is_first and (series := carry_series(recording, picture.scope)):
             return carry_overview(shown, picture.scope, series, title, theme)

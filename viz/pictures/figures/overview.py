@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from ....tracer import query
 from ....tracer.store import NONE
+from ...text.outline import curve_source
 from ...text.words import number
 from ..disclosure.policy import Disclosure
 from ..graphviz.artboard import MARGIN, Artboard
@@ -29,7 +30,7 @@ def carry_overview(
     series = every[: len(theme.series)]
     iterations = query.numbered_iterations(recording, loop)
     choices = query.choices_in(recording, loop)
-    trips = len(series[0].norms)
+    trips, source = len(series[0].norms), curve_source(recording, loop)
     faulty = [number for number, row in iterations.items() if row in flagged]
     stretches = _stretches(trips, faulty)
 
@@ -40,7 +41,7 @@ def carry_overview(
     chart = Rectangle(left + _LINK / 2, heading.HEIGHT + 34, pitch * len(stretches), _CHART)
     paint_chart(
         board,
-        "The norm of the gradient that each iteration hands back, in the first pass to reach it",
+        f"The norm of the gradient that each iteration hands back {source}".strip(),
         series,
         chart,
         LegendEntry("an iteration", styles.operator(theme, False)),

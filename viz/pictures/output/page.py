@@ -13,6 +13,7 @@ from ....tracer.analysis import Finding
 from ....tracer.plain import count, plain
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
+from ...text.outline import curve_source
 from ...text.words import number
 from ..choosing.finding_index import place_of
 from ..disclosure.policy import Disclosure
@@ -88,7 +89,6 @@ def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
     scope = recording.scope(one.picture.scope)
     is_iteration = scope.kind == ScopeKind.ITERATION
     loop = recording.scope(scope.parent).original if is_iteration else scope.id
-    # A timeline shows what the first pass to reach each iteration gave it.
     is_first = one.picture.pass_ in (NONE, *query.passes_through(recording, scope.id)[:1])
     has_timeline = recording.kind(loop) == ScopeKind.LOOP and is_first
     code = one.figure.code if isinstance(one.figure, GraphFigure) else []
@@ -104,9 +104,11 @@ def _picture(recording: Recording, one: Painted) -> dict[str, Any]:
 
 def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
     """JSON has no NaN or inf, so those norms are given as text."""
+    series = carry_series(recording, loop)
+    source = curve_source(recording, loop) if series else ""
     return [
         {
-            "name": plain(name),
+            "name": plain(f"{name} {source}".strip()),
             "trips": len(norms),
             "points": [
                 (iteration, norm if math.isfinite(norm) else number(norm))
@@ -114,7 +116,7 @@ def _timeline(recording: Recording, loop: int) -> list[dict[str, Any]]:
                 if norm is not None
             ],
         }
-        for name, norms, _ in carry_series(recording, loop) or _by_iteration(recording, loop)
+        for name, norms, _ in series or _by_iteration(recording, loop)
     ]
 
 

@@ -8,6 +8,7 @@ from ....tracer import query
 from ....tracer.recording import Recording
 from ....tracer.store import NONE, ScopeKind
 from ...cursor import moves
+from ...text.outline import curve_source
 from ..state.debug_session import DebugSession
 from ..widgets.lines import Line
 from ..widgets.pane import Listing, ListRow, notice
@@ -123,9 +124,8 @@ def _loop_chart(recording: Recording, loop: int) -> Chart:
     trips = query.trip_count(recording, loop)
     curves = (Series.of(f"‖∇{c.name}‖", c.grad_norms) for c in query.carries(recording, loop))
     series = [curve for curve in curves if curve.present.any()]
-    visits = map(recording.scope, recording.visits(loop).tolist())
-    passes = {query.pass_of(recording, visit.id) for visit in visits if visit.phase == "backward"}
-    note = f"In the first of {len(passes)} passes through it:" if series and len(passes) > 1 else ""
+    source = curve_source(recording, loop) if series else ""
+    note = source and f"{source.capitalize()}:"
     choices, signs = query.choices_in(recording, loop), np.full(trips, " ")
     for number, choice in choices:
         sign = str(choice.taken)[0] if choice.taken < 10 else "+"
