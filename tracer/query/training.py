@@ -60,7 +60,8 @@ def training_step_of(recording: Store, step: int) -> TrainingStep | None:
 
 def training_step_fed(recording: Store, way: Sequence[int]) -> TrainingStep | None:
     """The training step that trains on a batch, which an earlier one may have fetched. `way` are
-    the values from the batch on. None if it is no batch: it comes of the model or of a gradient."""
+    the values from the batch on. None if it is no batch: it comes of the model or of a gradient,
+    or is written to a weight."""
     steps, values = recording.tables.steps, recording.tables.values
 
     def is_models(value: int) -> bool:
@@ -72,8 +73,10 @@ def training_step_fed(recording: Store, way: Sequence[int]) -> TrainingStep | No
         if is_models(value) or len(ancestors) > _MOST_ANCESTORS:
             return None
         ancestors += set(inputs_of(recording, value)).difference(ancestors)
-    met = next((recording.producer(value) for value in way if is_models(value)), NONE)
-    return None if met == NONE else training_step_of(recording, met)
+    met = next(filter(is_models, way), NONE)
+    if met == NONE or values.flags[met] & _WEIGHT:
+        return None
+    return training_step_of(recording, recording.producer(met))
 
 
 def training_step(recording: Store, number: int) -> TrainingStep | None:
