@@ -6,6 +6,8 @@ starts and may give other code to run for it. With no callback, the function run
 
 # pyright: reportAttributeAccessIssue=false
 
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -36,6 +38,16 @@ def is_from_compile(callback: Callback) -> bool:
     """False for Dynamo's other users, such as `export` and `explain`."""
     wrappers = torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper
     return isinstance(_backend(callback), wrappers)
+
+
+def outermost_call() -> tuple[Any, ...] | None:
+    """While a callback is chosen: the function, what compiles it, and the call's arguments and
+    keywords. None inside another compiled function, which would have inlined this one."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    wrappers = [f for f in frames if f.f_code.co_qualname.endswith(".<locals>.compile_wrapper")]
+    if len(wrappers) != 1:
+        return None
+    return tuple(wrappers[0].f_locals[name] for name in ("fn", "self", "args", "kwargs"))
 
 
 def wants_full_graph(callback: Callback) -> bool:

@@ -20,10 +20,13 @@ NOTICE = (
 
 
 @contextmanager
-def compile_runs_eagerly(notice: Callable[[str], None], compiled_before: bool) -> Iterator[None]:
+def compile_runs_eagerly(
+    notice: Callable[[str], None], compiled_before: bool, on_call: Callable[..., None] | None
+) -> Iterator[None]:
     """Importing Dynamo takes over a second, so the stance is set only when it is needed.
 
     `compiled_before` says that code which ran earlier may have compiled something.
+    `on_call` is given each call of a compiled function, before it runs.
     """
     original = torch.compile
     traced: WeakSet[Callback] = WeakSet()
@@ -34,6 +37,8 @@ def compile_runs_eagerly(notice: Callable[[str], None], compiled_before: bool) -
             # An operator that is not compiled loses the gradients of its closures.
             if dynamo_private.is_in_an_operator() or not dynamo_private.is_from_compile(own):
                 return own
+            if on_call and (call := dynamo_private.outermost_call()):
+                on_call(*call)
             # With a callback, Dynamo would run any kernel that it has compiled before.
             if compiled_before or own in traced or not dynamo_private.wants_full_graph(own):
                 return None

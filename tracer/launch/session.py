@@ -85,7 +85,8 @@ class Session(ExitStack):
         self._elsewhere.install(ExitStack() if until_exit else self)
         self.callback(self._elsewhere.recording_ended)
         self.enter_context(signals_caught(last_words))
-        self.enter_context(compile_runs_eagerly(self.notice, not run.target))
+        tell, on_call = (self.notice, verifier.compiled_called) if verifier else (self.omit, None)
+        self.enter_context(compile_runs_eagerly(tell, not run.target, on_call))
         self.enter_context(recorder)
         stand_in(self, recorder, verifier and verifier.operator_called)
         if verifier:

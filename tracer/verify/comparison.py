@@ -51,6 +51,16 @@ def mismatches(
     return found
 
 
+def coarsest_rounding(tensors: Sequence[Tensor]) -> float:
+    """The machine epsilon of the coarsest format that a call on these tensors computes in."""
+    dtypes = {t.dtype for t in tensors if t.is_floating_point() or t.is_complex()}
+    for device in {t.device.type for t in tensors}:
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtypes.add(torch.get_autocast_dtype(device))
+    # A body may compute in float32 between inputs and outputs in float64.
+    return max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32})
+
+
 def _largest(tensor: Tensor | None) -> float:
     if tensor is None or tensor.numel() == 0:
         return 0.0

@@ -9,6 +9,7 @@ _MOST_ELEMENTS = 8
 _LONGEST_CAUSE = 240
 _CAUSES = (
     re.compile(r"""\): got \w+\((["'])(?P<cause>.+?)(\1\)|\\n|$)""", re.MULTILINE),
+    re.compile(r"^backend=.* raised:\n(?P<cause>.+)"),
     re.compile(r"Explanation: (?P<cause>.+)"),
     re.compile(r"^(?!This higher order operator doesn't work)(?P<cause>.*\S.*)", re.MULTILINE),
 )

@@ -39,7 +39,8 @@ if sys.platform == "linux":
 class Fork(Generic[Examined]):
     """A copy of the process that answers questions as `host` would have at this moment."""
 
-    def __init__(self, host: Host[Examined]) -> None:
+    def __init__(self, host: Host[Examined], folder: Callable[[], str] | None = None) -> None:
+        """`folder` is called in the copy, which may then write there, and run a compiler."""
         if devices := {device.type for device in host.devices} - {"cpu", "meta"}:
             raise NoSafeWayError(f"a copy of the process cannot use {min(devices)}")
         if not sandbox.is_available():
@@ -48,7 +49,8 @@ class Fork(Generic[Examined]):
         try:
             with ExitStack() as on_failure:
                 self._socket, theirs = map(on_failure.enter_context, socket.socketpair())
-                prepare = _forking.prepare = cache(partial(_prepare, theirs, random.getstate()))
+                prepare = cache(partial(_prepare, theirs, random.getstate(), folder))
+                _forking.prepare = prepare
                 self._child = first_child = fork_while_they_rest()
                 on_failure.pop_all()
         except OSError as error:
@@ -179,7 +181,9 @@ def _serve(host: Host[Any], connection: socket.socket, prepare: Callable[[], Non
         os._exit(0)
 
 
-def _prepare(connection: socket.socket, random_state: Any) -> None:
+def _prepare(
+    connection: socket.socket, random_state: Any, folder: Callable[[], str] | None
+) -> None:
     connection.setblocking(True)
     random.setstate(random_state)  # A fork seeds it anew, so verdicts would differ between runs.
     gc.freeze()  # A collection would touch, and so copy, every page of the script's objects.
@@ -189,10 +193,10 @@ def _prepare(connection: socket.socket, random_state: Any) -> None:
     # Another thread may have held the lock of the old streams.
     sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
     try:
-        sandbox.enter(connection.fileno())
+        sandbox.enter(connection.fileno(), writable := folder() if folder else None)
     except OSError as error:
         raise NoSafeWayError(f"this system cannot confine a process ({error})") from None
-    scratch_files.install()
+    scratch_files.install(writable)
     sys.breakpointhook = lambda *_, **__: None
     logging.disable()
     warnings.simplefilter("ignore")

@@ -13,6 +13,7 @@ from ...core.torch_private import leaf_paths, tree_flatten
 from ..standin import own_operator
 from ..standin.containers import map_tensors, tensors_in
 from . import evidence
+from .comparison import coarsest_rounding
 from .random_state import AllRandomStates, RandomState
 from .result import UnverifiableError
 from .twins import OnTwins, Twins
@@ -154,12 +155,5 @@ def _was_denied(error: BaseException | None) -> bool:
 
 
 def rounding_of(call: ScriptCall, replicated: Replicated) -> float:
-    """The machine epsilon of the coarsest format that the call computes in."""
     tensors = tensors_in((call.args, call.kwargs, replicated.pair.ours.outputs))
-    tensors += replicated.inputs
-    dtypes = {t.dtype for t in tensors if t.is_floating_point() or t.is_complex()}
-    for device in {t.device.type for t in tensors}:
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            dtypes.add(torch.get_autocast_dtype(device))
-    # A body may compute in float32 between inputs and outputs in float64.
-    return max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float32})
+    return coarsest_rounding(tensors + replicated.inputs)

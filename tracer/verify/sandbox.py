@@ -8,6 +8,7 @@ import errno
 import mmap
 import os
 import signal
+import struct
 import sys
 from functools import cache
 from pathlib import Path
@@ -23,14 +24,21 @@ _ALLOWED_CALLS = """
     uname wait4 write writev
 """
 """With no inherited descriptor left, `write` and `sendto` reach only the copy's own pipes."""
+_COMPILERS_CALLS = """
+    chdir close_range execve fallocate flock fork fsync ftruncate getpgrp mkdir mkdirat open openat
+    pwrite64 rename renameat renameat2 rmdir set_tid_address umask unlink unlinkat vfork waitid
+"""
+"""Landlock keeps these to one folder. A program that is started stays confined."""
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LARGEST_COPIED = 1 << 20
 
-# From seccomp.h, prctl.h and mman.h.
+# From seccomp.h, prctl.h, mman.h and landlock.h.
 _ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x00050000, 7
-_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE = 1, 4
+_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES = 1, 4, 38
 _MAP_FIXED = 0x10
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _PATH_BENEATH = 444, 445, 446, 1
+_WRITE_FILE, _CHANGE_FOLDER = 0x4002, 0x3FF0
 
 
 class _ArgumentTest(ctypes.Structure):
@@ -61,7 +69,7 @@ def die_with_parent() -> None:
     _libraries()[0].prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
 
-def enter(kept_descriptor: int) -> None:
+def enter(kept_descriptor: int, writable: str | None) -> None:
     """There is no way back. Raises `OSError` if the process could not be confined."""
     os.setsid()  # Away from the terminal and its Ctrl-C.
     # If memory runs out, the kernel is to kill the copy and not the script.
@@ -69,7 +77,9 @@ def enter(kept_descriptor: int) -> None:
     _disconnect_descriptors(kept_descriptor)
     _protect_shared_memory()
     _libraries()[0].prctl(_SET_DUMPABLE, ctypes.c_ulong(0))  # A crash leaves no core file.
-    _filter_system_calls()
+    if writable:
+        _write_only_in(writable)
+    _filter_system_calls(_ALLOWED_CALLS + _COMPILERS_CALLS if writable else _ALLOWED_CALLS)
 
 
 def _disconnect_descriptors(kept: int) -> None:
@@ -96,7 +106,18 @@ def _protect_shared_memory() -> None:
                 ctypes.memmove(start, content, len(content))
 
 
-def _filter_system_calls() -> None:
+def _write_only_in(folder: str) -> None:
+    libc, writing = _libraries()[0], _WRITE_FILE | _CHANGE_FOLDER
+    rules = libc.syscall(_CREATE_RULESET, struct.pack("=Q", writing), ctypes.c_size_t(8), 0)
+    _require_success(rules < 0)
+    for path, rights in ((folder, writing), (os.devnull, _WRITE_FILE)):
+        rule = struct.pack("=Qi", rights, os.open(path, os.O_PATH))
+        _require_success(libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, rule, 0))
+    _require_success(libc.prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    _require_success(libc.syscall(_RESTRICT_SELF, rules, 0))
+
+
+def _filter_system_calls(allowed: str) -> None:
     seccomp = _libraries()[1]
     rules = ctypes.c_void_p(seccomp.seccomp_init(_FAIL_WITH | errno.EACCES))
 
@@ -106,10 +127,10 @@ def _filter_system_calls() -> None:
         array = (_ArgumentTest * len(conditions))(*conditions)
         seccomp.seccomp_rule_add_array(rules, _ALLOW, number, len(conditions), array)
 
-    for name in _ALLOWED_CALLS.split():
+    for name in allowed.split():
         allow(name)
-    for name, position in _FLAGS_ARGUMENT.items():
-        allow(name, _ArgumentTest(position, _MASKED_EQUAL, _WRITING_FLAGS, 0))
+    for name in _FLAGS_ARGUMENT.keys() - allowed.split():
+        allow(name, _ArgumentTest(_FLAGS_ARGUMENT[name], _MASKED_EQUAL, _WRITING_FLAGS, 0))
     _require_success(seccomp.seccomp_load(rules))
 
 

@@ -15,8 +15,14 @@ _written: dict[str, bytes] = {}
 _open, _save = io.open, torch.save
 
 
-def install() -> None:
-    builtins.open = io.open = _open_in_memory
+def install(writable: str | None) -> None:
+    """Files in the folder `writable` are real."""
+
+    def open_(file: Any, *args: Any, **kwargs: Any) -> Any:
+        is_real = writable and str(file).startswith(writable + os.sep)
+        return (_open if is_real else _open_in_memory)(file, *args, **kwargs)
+
+    builtins.open = io.open = open_
     Patch.SAVE.set(ExitStack(), _save_through_python)
     # Looking for the temporary folder, as importing Inductor does, would try to write to it.
     tempfile.tempdir = tempfile.tempdir or "/tmp"

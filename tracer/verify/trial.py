@@ -35,7 +35,7 @@ class Trial:
         self._watches: list[CotangentWatch] = []
         self._host: Host[Examination] | Fork[Examination] | None = None
         self._has_compared_gradients = False
-        outputs, tensors = output_leaves(outputs), _living_tensors()
+        outputs, tensors = output_leaves(outputs), living_tensors()
         with self._attempt():
             opening = self._open(call, len(outputs), insists)
             if self._note(opening.result):
@@ -142,7 +142,7 @@ class Trial:
             raise
 
 
-def _living_tensors() -> dict[int, Tensor]:
+def living_tensors() -> dict[int, Tensor]:
     """By `id`, which a fork shares. Only the fork learns which of them a body closes over."""
     classes: list[type] = [Tensor]
     for cls in classes:

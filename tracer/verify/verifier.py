@@ -18,6 +18,7 @@ from ..standin.containers import tensors_in
 from ..standin.dry_run import running_lines
 from ..store import Verdict
 from . import autograd_private, functions
+from .compiled import CompiledCall, compilers_folder
 from .forks import Fork
 from .function_calls import FunctionCall, call_of, name_of
 from .hosts import Host, unseen
@@ -39,7 +40,7 @@ class Verifier:
         """`insists`: where no fork can run a call again, the script's own process does."""
         self._recorder, self._insists = recorder, insists
         self._settled: set[Hashable] = set()
-        """The calls of Functions that there is no use in verifying again."""
+        """The calls that there is no use in verifying again."""
         self._calls: Counter[Hashable] = Counter()
         self._function_verdicts: dict[Hashable, Verdict] = {}
         self._trials: defaultdict[Hashable, list[tuple[Hashable, Trial]]] = defaultdict(list)
@@ -111,6 +112,35 @@ class Verifier:
             self._recorder.add_verdict(verdict)
         elif earlier.kind == "unverified":
             result.write_to(earlier)
+
+    def compiled_called(
+        self, function: Any, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Verifies the first call from each line, with gradients and without."""
+        if not self._recorder.active or torch_private.is_tracing():
+            return
+        verdict = self._new_verdict("torch.compile")
+        code = getattr(function, "__code__", None), type(getattr(function, "__self__", None))
+        if (key := (code, verdict.site, torch.is_grad_enabled())) in self._settled:
+            return
+        self._settled.add(key)
+        self._recorder.add_verdict(verdict)
+        with unseen(self._recorder):
+            call = CompiledCall(self._recorder, function, compiler, args, kwargs)
+            try:
+                result = self._verify_compiled(Host(call, _devices((args, kwargs))))
+            except UnverifiableError as error:
+                # Not even `--verify` runs it in the live process: it would train the model twice.
+                result = unverified("the compiled code", UnverifiableError(str(error)))
+        result.write_to(verdict)
+
+    def _verify_compiled(self, live: Host[CompiledCall]) -> Result:
+        with closing(Fork(live)) as fork:
+            fork.ask(CompiledCall.rehearse)
+        if say := self._recorder.on_notice:
+            say("compiling a call, to compare it with its eager run; --no-verify skips this")
+        with closing(Fork(live, compilers_folder)) as fork:
+            return fork.ask(CompiledCall.compare, may_idle=True)
 
     def operator_called(
         self,
