@@ -53,7 +53,7 @@ def call_of(cls: Any, name: str, args: tuple[Any, ...]) -> FunctionCall:
         ctx = ["ctx"] * (cls.setup_context is torch.autograd.Function.setup_context)
         names = parameter_names(cls.forward, ctx + names)[len(ctx) :]
     # A class's own `apply` has already turned the script's arguments into these.
-    apply = partial(vars(torch.autograd.Function)["apply"].__func__, cls)
+    apply = vars(torch.autograd.Function)["apply"].__get__(None, cls)
     return FunctionCall(name, apply, args, names[: len(args)])
 
 
