@@ -85,6 +85,8 @@ class Patch(Enum):
     # The process.
     SPAWN_DATA = ("multiprocessing.spawn:get_preparation_data", "elsewhere:_with_lookout",
         "A new interpreter must report its backward passes, which are not recorded.")
+    PROGRAMS = ("subprocess:Popen.__init__ os:system", "elsewhere:_program_starts",
+        "Another Python program may do the training, and cannot be watched.")
     EXIT = ("os:_exit", "script:_finish_before_exit", "It would leave no recording.")
 
     # Compiling.

@@ -3,6 +3,7 @@
 import mmap
 import multiprocessing.sharedctypes
 import os
+import re
 import runpy
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from ..store.run import Omission
 from . import spawned
 
 _SLATE_BYTES = 120
+_PYTHON = re.compile(r"(?:\S*/)?(?:python[\d.]*|torchrun) (?:.* )?(-m \S+|\S+\.py)\b")
 _REMEDY = "Call the training code directly, on the main thread of the script that gradwalk runs."
 
 
@@ -27,10 +29,13 @@ class PassesElsewhere:
         self._home: tuple[int, int] | None = self._process, threading.get_ident()
         self._slates: list[Any] = [mmap.mmap(-1, _SLATE_BYTES)]
         """One that forks inherit and, once needed, one that can be sent to a new interpreter."""
+        self._program: str | None = None
+        self._trained_at_home = False
 
     def install(self, undo: ExitStack) -> None:
         Patch.ENGINE.precede(undo, self._pass_begins)
         Patch.SPAWN_DATA.wrap(undo, lambda prepare: partial(self._with_lookout, prepare))
+        Patch.PROGRAMS.precede(undo, self._program_starts)
 
     def recording_ended(self) -> None:
         self._home = None
@@ -40,10 +45,21 @@ class PassesElsewhere:
             if place := slate[:].rstrip(b"\0").decode(errors="ignore"):
                 message = f"a backward pass ran {place}, where nothing is recorded or checked"
                 yield Omission(message, _REMEDY, is_training=True)
+        if self._program:
+            message = f"the script started {self._program}, which is not recorded or checked"
+            yield Omission(message, "Run gradwalk on that program.", not self._trained_at_home)
+
+    def _program_starts(self, /, *args: object, **kwargs: object) -> None:
+        for command in (*args[:2], kwargs.get("args")):
+            words = command if isinstance(command, list | tuple) else [command]
+            line = " ".join(str(word) for word in words if isinstance(word, str | os.PathLike))
+            if found := _PYTHON.match(line):
+                self._program = self._program or os.path.basename(found[1])
 
     def _pass_begins(self, *_args: object, **_kwargs: object) -> None:
         # The engine may run a nested pass on a thread of its own.
         if (os.getpid(), threading.get_ident()) == self._home or backward_pass_id() >= 0:
+            self._trained_at_home = True
             return
         if os.getpid() != self._process:
             place = "in a child process"

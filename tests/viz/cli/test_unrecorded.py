@@ -43,6 +43,19 @@ def test_only_a_backward_pass_elsewhere_exits_2(line, place, capfd):
     assert (place or "no fault found (") in capfd.readouterr().out
 
 
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(("own", "status"), [("w.sum()", 2), ("w.sum().backward()", 0)])
+def test_another_python_program_may_be_the_training(own, status, capfd):
+    source = f"""
+        import subprocess, sys, torch
+        w = torch.ones(2, requires_grad=True)
+        {own}
+        subprocess.run([sys.executable, "-u", "{script("", "fit.py")}"])
+    """
+    assert main(["check", script(source)]) == status
+    assert "started fit.py" in capfd.readouterr().out
+
+
 def test_a_thread_that_trains_after_the_scripts_last_line():
     line = "threading.Thread(target=lambda: threading.main_thread().join() or train()).start()"
     done = run(*GRADWALK, "check", script(SCRIPT.format(line)))
@@ -63,5 +76,5 @@ def test_loops_too_deep_for_probes_reach_the_last_line(capfd):
     source = f"import torch\n{loops}{' ' * 15}torch.ones(1, requires_grad=True).backward()"
     assert main(["check", script(source)]) == 0
     out = capfd.readouterr().out
-    assert "nests too deeply" in out
+    assert "nests too deeply" in " ".join(out.split())
     assert "in what was checked" in out.splitlines()[-1]
