@@ -46,9 +46,10 @@ def check(recording: Store, threshold: float = THRESHOLD) -> list[Finding]:
 
 
 def complaint(recording: Store, strict: bool) -> str | None:
-    """The whole report, if it has an error or with `strict` a warning. None for a healthy run."""
+    """The whole report, unless the run was seen and is healthy. With `strict` a warning counts."""
     findings, failing = check(recording), ("error", "warning") if strict else ("error",)
-    if any(finding.severity in failing for finding in findings):
+    is_unseen = any(omission.is_training for omission in recording.run.omissions)
+    if is_unseen or any(finding.severity in failing for finding in findings):
         return "\n\n".join([*map(str, findings), summary(recording, findings)])
     if query.arrays_of(recording).steps.of({Event.DROPPED}).all():
         return "nothing was recorded: no operator ran, or none within `passes`"

@@ -71,11 +71,12 @@ def status(
         return ((" Checking the run…", "muted"),)
     here = session.finding_here
     finding = here or next(iter(session.problems), None)
-    unverified = next((note for note in session.findings if note.kind == "unverified"), None)
-    if finding is None and unverified:
-        # A custom backward, or PyTorch's own operator, may yet give this script a wrong gradient.
-        key, hint = ("V", "verify") if can_rerun else ("!", "details")
-        left = ((" ? ", "accent bold"), (f"No fault found; {unverified.message}.", ""))
+    limit = next((n for n in session.findings if n.kind in ("unverified", "undecided")), None)
+    if finding is None and limit:
+        # What was not checked may yet give this script a wrong gradient.
+        can_verify = can_rerun and limit.kind == "unverified"
+        key, hint = ("V", "verify") if can_verify else ("!", "details")
+        left = ((" ? ", "accent bold"), (f"No fault found; {limit.message}.", ""))
         return justify(left, ((f"  {key}", "accent bold"), (f" {hint} ", "")), width)
     if finding is None:
         return (

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -49,3 +51,14 @@ def test_the_users_text_cannot_act_on_a_terminal():
     with pytest.raises(AssertionError, match=r"ValueError: \\x1b\[2J") as caught:
         recording.assert_healthy()
     assert str(caught.value).replace("\n", "").isprintable()
+
+
+def test_training_that_was_not_seen_is_not_healthy():
+    weight = torch.ones(2, requires_grad=True)
+    with record() as recording:
+        torch.ones(1).exp()
+        worker = threading.Thread(target=lambda: weight.sum().backward(), name="trainer")
+        worker.start()
+        worker.join()
+    with pytest.raises(AssertionError, match="trainer"):
+        recording.assert_healthy()

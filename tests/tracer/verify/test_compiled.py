@@ -1,9 +1,17 @@
 """A compiled function's first call against its eager run. Inductor is too slow for a test."""
 
+import ctypes
+
 import pytest
 
 from gradwalk.tracer.analysis import check
 from support import record_source
+
+# See landlock_create_ruleset(2).
+LANDLOCK_VERSION = ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1)
+pytestmark = pytest.mark.skipif(
+    LANDLOCK_VERSION < 3, reason="this kernel cannot confine a compiler"
+)
 
 SCRIPT = """
 import os, subprocess, tempfile, torch

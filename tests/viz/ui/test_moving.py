@@ -181,3 +181,16 @@ async def test_space_plays_up_to_a_breakpoint_and_any_key_pauses():
         assert user.where == ("forward", "relu", 0)
         await user.press("space", "g")
         assert user.app.navigator.player is None and user.step.id == 0
+
+
+@piloted
+async def test_the_status_says_what_was_not_checked():
+    source = """
+        import threading, torch
+        weight = torch.ones(2, requires_grad=True)
+        worker = threading.Thread(target=lambda: weight.sum().backward(), name="trainer")
+        worker.start()
+        worker.join()
+    """
+    async with opened(recorded(source)) as user:
+        assert "No fault found;" in user.status and "trainer" in user.status
