@@ -260,3 +260,18 @@ def test_a_bad_functional_update_belongs_to_the_step_whose_gradient_it_applies()
         """
     )
     assert checked.only("nonfinite").training_step == 1
+
+
+@pytest.mark.parametrize(("enabled", "norm"), [(False, 40), (True, None)])
+def test_a_backward_in_two_stages_shows_no_false_loss_and_no_scaled_norm(enabled, norm):
+    recording = run(
+        f"""
+        scaler, h = torch.amp.GradScaler("cpu", enabled={enabled}), w * 2
+        handed = h.detach().requires_grad_()
+        scaler.scale(handed.square().sum()).backward()
+        h.backward(handed.grad)
+        w.square().backward(torch.ones(2))
+        """
+    )
+    assert losses(recording) == [100, None, 25]
+    assert norms(recording) == [20, norm, 10]

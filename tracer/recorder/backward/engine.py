@@ -71,21 +71,27 @@ class Passes(RunWatcher):
         finally:
             self._arrivals = outer
         if not outer and (training.stops or (trains and row != NONE)):
-            self._sum_up(row, trains, _tensors(outputs), arrivals, _tensors(result or ()))
+            self._sum_up(row, trains, outputs, seeds, arrivals, _tensors(result or ()))
         if trains:
             training.after_pass()
         return result
 
     @unoverridden
     def _sum_up(
-        self, row: int, trains: bool, roots: list[Tensor], arrivals: Arrivals, given: list[Tensor]
+        self,
+        row: int,
+        trains: bool,
+        roots: Any,
+        seeds: Gradients,
+        arrivals: Arrivals,
+        given: list[Tensor],
     ) -> None:
         """`given` is what `autograd.grad` returns."""
-        training, loss = self._training, self._scales.loss_of(roots)
+        training, loss = self._training, self._scales.loss_of(roots, seeds)
         # DDP rewrites `.grad` at the end of the pass, and may bring in another rank's NaN.
         stored = _tensors(leaf.grad for leaf in arrivals.leaves.values())
         stops = training.stops and not (
-            (loss.is_finite or all_finite(roots))
+            (loss.is_finite or all_finite(_tensors(roots)))
             and (loss.is_scaled or (arrivals.are_finite and all_finite([*given, *stored])))
         )
         if stops and not trains:  # It is the run's last, so no later loss will take it up.

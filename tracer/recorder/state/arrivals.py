@@ -83,6 +83,13 @@ def total_of(loss: Tensor) -> float | None:
 
 
 @unoverridden
+def is_all_ones(seed: Tensor) -> bool:
+    own = elements_of(seed)
+    with unobserved():
+        return own is None or bool(stored_values(own).eq(1).all())
+
+
+@unoverridden
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     readable = [own for own in map(elements_of, tensors) if own is not None]
     with unobserved():

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 
 from ...patches import Patch, override
 from ...torch_private import unobserved
-from .arrivals import total_of
+from .arrivals import is_all_ones, total_of
 from .gate import Gate, unoverridden
 from .links import Links
 
@@ -39,7 +39,9 @@ class LossScales:
     """Marks the autograd node of each scaled loss, so that a pass finds the scales it runs into."""
 
     def __init__(self, links: Links, gate: Gate) -> None:
-        self._links, self._gate, self._any_marked = links, gate, False
+        self._links, self._gate = links, gate
+        self._latest: float | None = None
+        """The scale of the last loss that was marked."""
 
     def install(self, undo: ExitStack) -> None:
         def follow(scaler: type[GradScaler]) -> None:
@@ -58,16 +60,27 @@ class LossScales:
             follow(scaler)
 
     @unoverridden
-    def loss_of(self, roots: Sequence[Tensor]) -> Loss:
+    def loss_of(self, roots: Sequence[Any], seeds: Sequence[Tensor | None]) -> Loss:
         """The sum of a pass's roots."""
-        losses = list(map(self._unscaled, roots))
+        pairs = zip(roots, seeds, strict=True)
+        losses = [self._seeded(root, seed) for root, seed in pairs if isinstance(root, Tensor)]
         totals = [loss.total for loss in losses if loss.total is not None]
         scales = frozenset[float]().union(*(loss.scales for loss in losses)) or _UNSCALED
         return Loss(sum(totals) if 0 < len(totals) == len(losses) else None, scales)
 
+    def _seeded(self, root: Tensor, seed: Tensor | None) -> Loss:
+        """A seed may be a gradient that an earlier pass left off at, as in a pipeline. Then the
+        root is an activation and no loss, and the seed may or may not hold that pass's scale."""
+        loss = self._unscaled(root)
+        if seed is None or is_all_ones(seed):
+            return loss
+        total = loss.total if root.numel() == 1 or math.isnan(loss.total or 0) else None
+        is_in_doubt = self._latest is not None and not loss.is_scaled
+        return Loss(total, loss.scales | {self._latest or 1.0} if is_in_doubt else loss.scales)
+
     def _unscaled(self, root: Tensor) -> Loss:
         scales = _UNSCALED
-        node: Any = root.grad_fn if self._any_marked else None
+        node: Any = None if self._latest is None else root.grad_fn
         if node is not None:
             if (marked := node.metadata.get(self)) and marked.total is not None:
                 return marked
@@ -98,7 +111,7 @@ class LossScales:
             total = total_of(loss) if isinstance(loss, Tensor) else None
             node.metadata[self] = Loss(total, frozenset({scale}))
             self._links.edges(node)
-            self._any_marked = True
+            self._latest = scale
         elif isinstance(scaled, list | tuple):
             losses = loss if isinstance(loss, list | tuple) else repeat(None)
             for pair in zip(scaled, losses, strict=False):
