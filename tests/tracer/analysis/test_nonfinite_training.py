@@ -180,3 +180,33 @@ def test_a_normalisation_of_huge_numbers(norm):
         """,
     )
     assert "silently zero" in checked.only("nonfinite").message
+
+
+@pytest.mark.parametrize("update", ["w -= step", "w.data.sub_(step)", "w.copy_(w - step)"])
+def test_a_last_update_by_hand(update):
+    finding = Checked(
+        f"""
+        w = torch.ones(2, requires_grad=True)
+        for k in (1, 0):
+            w.grad = None
+            (w * k).sum().backward()
+            with torch.no_grad():
+                step = w.grad / w.grad.norm()  # here
+                {update}
+        """
+    ).only("nonfinite")
+    assert (finding.training_step, "`w` in its update" in finding.message) == (1, True)
+
+
+@pytest.mark.parametrize("update", ["w -= w.grad", "torch.optim.Adam([w]).step()"])
+@pytest.mark.parametrize("mask", ["w[2] = -math.inf", "w.data[2:].fill_(-math.inf)"])
+def test_a_mask_that_is_written_to_a_weight_is_no_update(mask, update):
+    source = f"""
+        w = torch.ones(3, requires_grad=True)
+        for _ in range(2):
+            w.softmax(0)[0].backward()
+            with torch.no_grad():
+                {update}
+                {mask}
+        """
+    assert not Checked(source).findings

@@ -54,7 +54,9 @@ def test_a_kernel_that_writes_through_a_pointer(blank, phase):
 @pytest.mark.parametrize(
     "use",
     ["x * w", "x.exp() * w", "x.log() + w", "w / x", "x**2 @ w", "x @ w", "x.softmax(0) * w",
-     "torch.cat([x, w])", "x.norm() * w", "x.double() * w", "x.tanh() * w"],
+     "torch.cat([x, w])", "x.norm() * w", "x.double() * w", "x.tanh() * w",
+     "F.layer_norm(x, [2], w)", "F.group_norm(x[None], 1, w)", "F.avg_pool1d(x[None], 2) * w",
+     "F.scaled_dot_product_attention(*[x.view(1, 1, 1, 2)] * 3) * w"],
 )  # fmt: skip
 def test_native_code_that_writes_to_an_operand(use):
     finding = Checked(POKE, f"x = torch.ones(2)  # here\npoke(x)\n({use}).sum().backward()")
@@ -118,6 +120,9 @@ def test_a_real_birth_is_never_called_a_write(dtype):
             for name in BINARY.split():
                 getattr(x, name)(x), getattr(x, name)(x.flip(0))
             x * 1e300, x / 1e-300, x**-0.5, x.norm(0.01), x.var(correction=3), x.log_softmax(0)
+            torch.layer_norm(x, [3], x), torch.layer_norm(x[:2], [2], eps=0)
+            torch.group_norm(x[None], 1, x), torch.group_norm(x[None, :2], 1, eps=1e-12)
+            torch.nn.functional.scaled_dot_product_attention(*[x.view(1, 1, 1, 3)] * 3)
     values = map(recording.value, range(len(recording.tables.values)))
     born = [value.id for value in values if value.statistics and not value.statistics.finite]
     assert len(born) > 300

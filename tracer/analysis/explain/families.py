@@ -66,7 +66,8 @@ GROWING = _names("""
 TAME = (BLANKS - UNINITIALISED) | _names("""
     abs amax amin atan clamp clamp_max clamp_min cos erf gelu leaky_relu logsumexp max maximum min
     minimum neg relu sigmoid sigmoid_backward silu sin tanh tanh_backward threshold_backward
-    _safe_softmax _softmax
+    _safe_softmax _softmax avg_pool2d max_pool2d_with_indices
+    _scaled_dot_product_flash_attention_for_cpu
 """)
 """They have no pole, and give nothing much larger than they read."""
 

@@ -25,7 +25,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "pow": np.power,
 }
-_SQUARING = {"linalg_vector_norm", "norm", "dist", "mse_loss", "std", "var"}
+_NORMALISING = {"native_layer_norm", "native_group_norm"}
+_SQUARING = {"linalg_vector_norm", "norm", "dist", "mse_loss", "std", "var", *_NORMALISING}
 _BOUNDED = families.TAME | families.GROWING - {*_FUNCTIONS, "prod", "cumprod", "linalg_matrix_exp"}
 """No result is larger than the product of the operands' sizes and their count, or its square."""
 _COMPUTED_IN = {"float16": "f2", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
@@ -41,6 +42,8 @@ def must_be_finite(call: Producer, reading: Reading, numbers: Numbers | None) ->
         if numbers is None or reading.kind != "pointwise":
             return False
         return abs(_evaluated(call, reading, numbers, dtype)) < limit
+    if call.family in _NORMALISING:
+        return call.get("eps", 0) > 1 / limit and _bound(call, reading, numbers) < limit
     only_moves = reading.kind == "moved" and reading.sources
     is_bounded = only_moves or call.family in _BOUNDED or call.family == Event.REFRESH
     return bool(is_bounded) and _bound(call, reading, numbers) < limit

@@ -199,7 +199,8 @@ _BY_CAUSE = {
     Cause.TOO_FEW: "It averages over too few elements. Handle the empty or single case apart.",
     Cause.FROM_INF: "Arithmetic on an inf mask gives NaN (0 × inf, inf − inf). Select with "
     "masked_fill or where before the arithmetic, or mask with a large finite number.",
-    Cause.UNKNOWN: "Check this operator's operands: they are finite, and its result is not.",
+    Cause.UNKNOWN: "Its operands were finite when last recorded. If they cannot give this result, "
+    "native code or NumPy may have written to them since.",
 }
 
 _HIDDEN = (

@@ -9,6 +9,7 @@ import numpy as np
 from ... import query
 from ...store import NONE, Event, OperandFlag, StepFlag, Store, ValueFlag
 from ..blame import name_of
+from ..explain.families import CONSTANTS
 from ..raised.messages import TorchError, torch_error
 from ..tangents import readouts
 
@@ -18,6 +19,7 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _LONGEST_TEST = 50
 _SEQUELS = {
     "parameter": " in the optimizer's step",
+    "update": " in its update",
     "raise": ", on which the script raises",
     "result": ", in a run with no backward pass",
 }
@@ -26,16 +28,17 @@ _SEQUELS = {
 class Symptom(NamedTuple):
     time: int
     """The step after its backward pass, or else its own step. Those of one pass share it."""
-    role: Literal["loss", "gradient", "tangent", "parameter", "raise", "result"]
+    role: Literal["loss", "gradient", "tangent", "parameter", "update", "raise", "result"]
     value: int
     owner: int = NONE
-    """The value of which it is the gradient or the tangent."""
+    """The value of which it is the gradient or the tangent, or the leaf that it updates."""
 
     def label(self, recording: Store) -> str:
         if self.role == "loss":
             return "the loss"
         if self.role in _SEQUELS:
-            return name_of(recording, self.value) + _SEQUELS[self.role]
+            named = self.value if self.owner == NONE else self.owner
+            return name_of(recording, named) + _SEQUELS[self.role]
         if self.owner == NONE:
             return f"a {self.role}"
         return f"the {self.role} of {name_of(recording, self.owner)}"
@@ -46,6 +49,7 @@ def symptoms(recording: Store) -> list[Symptom]:
     found = [*_losses(recording), *_gradients(recording)]
     found += _rewritten_gradients(recording, {symptom.time for symptom in found})
     found += [*_tangents(recording), *_parameters(recording), *_unused_losses(recording)]
+    found += _updated_by_hand(recording)
     if (value := raised_over(recording)) != NONE:
         found.append(Symptom(recording.run.ending.step + 1, "raise", value))
     if not found and not len(query.passes(recording)):
@@ -99,9 +103,32 @@ def _parameters(recording: Store) -> Iterator[Symptom]:
     steps, _, values, scopes = query.arrays_of(recording)
     is_leaf = values.has(ValueFlag.LEAF)
     bad = is_leaf & values.nonfinite & values.sharing_memory(is_leaf & ~values.nonfinite)
-    bad &= (values.producer != NONE) & steps.updating[values.producer]
+    updated = (values.producer != NONE) & steps.updating[values.producer]
+    infinite = np.flatnonzero(values.inf)
+    firsts = infinite[np.unique(values.storage[infinite], return_index=True)[1]]
+    # An inf that was there before any update is a mask too.
+    bad &= updated & (values.nan | ~values.sharing_memory(firsts[~updated[firsts]]))
     for leaf in np.flatnonzero(bad).tolist():
         yield Symptom(scopes.stop.item(steps.scope[values.producer[leaf]]), "parameter", leaf)
+
+
+def _updated_by_hand(recording: Store) -> Iterator[Symptom]:
+    """A NaN or inf that is computed from a gradient, unlike a mask, and written over a leaf."""
+    steps, operands, values, _ = query.arrays_of(recording)
+    leaves = np.flatnonzero(values.has(ValueFlag.LEAF) & ~values.nonfinite)
+    writes = steps.having(operands.has(OperandFlag.WRITTEN)) & ~steps.updating
+    bad = values.nonfinite & values.sharing_memory(leaves) & (values.storage != NONE)
+    if not (bad := np.flatnonzero(bad & (values.producer != NONE) & writes[values.producer])).size:
+        return
+    gradients = dict.fromkeys(query.delivered(recording).value.tolist(), 1)
+    computed = np.array([*operands.spread(gradients, slice(None))], int)
+    is_birth = query.births(recording) & ~steps.of(CONSTANTS)
+    born = computed[(values.producer[computed] != NONE) & is_birth[values.producer[computed]]]
+    spoiled = operands.spread(dict.fromkeys(born.tolist(), 1), slice(None))
+    leaf_in = dict(zip(values.storage[leaves].tolist(), leaves.tolist(), strict=True))
+    for value in filter(spoiled.get, bad.tolist()):
+        leaf = leaf_in[values.storage.item(value)]
+        yield Symptom(recording.producer(value) + 1, "update", value, leaf)
 
 
 def _unused_losses(recording: Store) -> Iterator[Symptom]:
