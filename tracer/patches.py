@@ -87,6 +87,10 @@ class Patch(Enum):
         "A new interpreter must report its backward passes, which are not recorded.")
     PROGRAMS = ("subprocess:Popen.__init__ os:system", "elsewhere:_program_starts",
         "Another Python program may do the training, and cannot be watched.")
+    THREAD_FAILS = ("threading:excepthook", "elsewhere:_thread_fails",
+        "A thread's exception leaves the exit status at 0.")
+    CHILD_ENDS = ("multiprocessing.process:BaseProcess.join", "elsewhere:_joining",
+        "So does a child's.")
     EXIT = ("os:_exit", "script:_finish_before_exit", "It would leave no recording.")
 
     # Compiling.

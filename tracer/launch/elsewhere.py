@@ -8,7 +8,7 @@ import runpy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from ...core.torch_private import backward_pass_id
@@ -30,12 +30,15 @@ class PassesElsewhere:
         self._slates: list[Any] = [mmap.mmap(-1, _SLATE_BYTES)]
         """One that forks inherit and, once needed, one that can be sent to a new interpreter."""
         self._program: str | None = None
+        self._failure: str | None = None
         self._trained_at_home = False
 
     def install(self, undo: ExitStack) -> None:
         Patch.ENGINE.precede(undo, self._pass_begins)
         Patch.SPAWN_DATA.wrap(undo, lambda prepare: partial(self._with_lookout, prepare))
         Patch.PROGRAMS.precede(undo, self._program_starts)
+        Patch.THREAD_FAILS.precede(undo, self._thread_fails)
+        Patch.CHILD_ENDS.wrap(undo, self._joining)
 
     def recording_ended(self) -> None:
         self._home = None
@@ -48,6 +51,23 @@ class PassesElsewhere:
         if self._program:
             message = f"the script started {self._program}, which is not recorded or checked"
             yield Omission(message, "Run gradwalk on that program.", not self._trained_at_home)
+        if self._failure:
+            message = f"{self._failure}, and its work is not recorded or checked"
+            yield Omission(message, "See its traceback on stderr.", not self._trained_at_home)
+
+    def _thread_fails(self, failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_type is not SystemExit:
+            name = (failure.thread or threading.current_thread()).name
+            self._failure = self._failure or f"the thread {name} raised {failure.exc_type.__name__}"
+
+    def _joining(self, join: Callable[..., None]) -> Callable[..., None]:
+        @wraps(join)
+        def call(child: Any, *args: Any, **kwargs: Any) -> None:
+            join(child, *args, **kwargs)
+            if (status := child.exitcode or 0) > 0:  # Pools end their sound workers by a signal.
+                self._failure = self._failure or f"a child process exited with status {status}"
+
+        return call
 
     def _program_starts(self, /, *args: object, **kwargs: object) -> None:
         for command in (*args[:2], kwargs.get("args")):

@@ -88,7 +88,7 @@ class Session(ExitStack):
         tell, on_call = (self.notice, verifier.compiled_called) if verifier else (self.omit, None)
         self.enter_context(compile_runs_eagerly(tell, not run.target, on_call))
         self.enter_context(recorder)
-        stand_in(self, recorder, verifier and verifier.operator_called)
+        stand_in(self, recorder, verifier)
         if verifier:
             verifier.install(self)
         self.enter_context(runtime.listening(recorder.python, ownership.owns))

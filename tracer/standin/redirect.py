@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 from ...core.taping.handler import is_batching
 from ...core.torch_private import is_transforming
@@ -34,14 +34,19 @@ def {name}(*args, **kwargs):
     return _gradwalk_stand_in(_gradwalk_original, args, kwargs)
 """
 
-OnCall = Callable[[Callable[..., Any], FunctionType, tuple[Any, ...], dict[str, Any]], Any]
-"""Takes the stand-in, PyTorch's own operator and the arguments, and makes the call:
-`stand_in(args, kwargs, fills_zeros=True)`."""
+
+class CallChecker(Protocol):
+    def operator_called(
+        self, ours: Callable[..., Any], theirs: FunctionType, args: Any, kwargs: Any
+    ) -> Any:
+        """Makes the call: `ours(args, kwargs, fills_zeros=True)`."""
+
+    def skip(self, name: str, reason: str) -> None: ...
 
 
-def stand_in(undo: ExitStack, recorder: Recorder, on_call: OnCall | None) -> None:
+def stand_in(undo: ExitStack, recorder: Recorder, checker: CallChecker | None) -> None:
     """Makes `cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` core's."""
-    handler = _StandIn(recorder, on_call)
+    handler = _StandIn(recorder, checker)
     hop_private.refresh_dynamo_caches()
     undo.callback(hop_private.refresh_dynamo_caches)
     for operator in hop_private.control_flow_operators():
@@ -69,9 +74,9 @@ def _copy_code(source: FunctionType, target: FunctionType) -> None:
 
 
 class _StandIn(threading.local):
-    def __init__(self, recorder: Recorder, on_call: OnCall | None) -> None:
+    def __init__(self, recorder: Recorder, checker: CallChecker | None) -> None:
         self._recorder = recorder
-        self._on_call = on_call
+        self._checker = checker
         self._in_core = False
         self._runner = DryRunner()
 
@@ -84,13 +89,17 @@ class _StandIn(threading.local):
         if not self._in_core and torch_private.is_tracing():
             with self._recorder.hidden(), own_operator.as_without_gradwalk():
                 return original(*args, **kwargs)
+        checker = self._checker if self._recorder.active else None
         # The `vmap` of core's associative_scan does not count: core falls back on a loop there.
         if is_transforming() and not is_batching():
+            if checker:
+                checker.skip(original.__name__, "under torch.func, PyTorch's own operator runs")
             with own_operator.as_without_gradwalk(recorded=True):
                 return original(*args, **kwargs)
         self._recorder.notice(NOTICE)
-        if self._on_call and self._recorder.active:
-            return self._on_call(partial(self._through_core, original), original, args, kwargs)
+        if checker:
+            ours = partial(self._through_core, original)
+            return checker.operator_called(ours, original, args, kwargs)
         return self._through_core(original, args, kwargs)
 
     def _through_core(

@@ -11,6 +11,7 @@ import torch
 from ..torch_private import next_sequence_number
 
 with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
+is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_batchedtensor
 
 
 def made_since(tensor: torch.Tensor, node_number: int) -> bool:

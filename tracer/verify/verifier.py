@@ -61,15 +61,19 @@ class Verifier:
         verdict = self._new_verdict(name)
         with unseen(self._recorder):
             if autograd_private.in_forward_mode() and cls.jvp is not torch.autograd.Function.jvp:
-                self._skip_jvp(cls, self._new_verdict(name))
+                self.skip(f"{name}.jvp", "only a backward is tested, and forward mode uses none")
+            is_batched = any(autograd_private.is_batched(t) for arg in args for t in _layers(arg))
+            if is_batched and cls.vmap is not torch.autograd.Function.vmap:
+                self.skip(f"{name}.vmap", "only its forward and backward are tested")
             if not cls.backward is cls.vjp is torch.autograd.Function.backward:
                 self._consider_function(cls, args, verdict)
 
-    def _skip_jvp(self, cls: type, verdict: Verdict) -> None:
-        if (key := (class_key(cls), verdict.site, "jvp")) not in self._settled:
+    def skip(self, name: str, reason: str) -> None:
+        """Names a call that is not verified, once for each line."""
+        verdict = self._new_verdict(name)
+        if (key := (name, verdict.site)) not in self._settled:
             self._settled.add(key)
-            error = UnverifiableError("only a backward is tested, and forward mode does not use it")
-            unverified(f"{verdict.op}.jvp", error).write_to(verdict)
+            unverified(name, UnverifiableError(reason)).write_to(verdict)
             self._recorder.add_verdict(verdict)
 
     def _consider_function(self, cls: type, args: tuple[Any, ...], verdict: Verdict) -> None:

@@ -109,3 +109,15 @@ def test_a_second_derivative_that_it_does_not_take(use):
 def test_forward_mode_is_named_as_skipped():
     (note,) = faults(SINE.format(backward=RIGHT, use="jacfwd(f)(data)"))
     assert (note.kind, "Sine.jvp" in note.message) == ("unverified", True)
+
+
+def test_an_own_vmap_rule_is_named_as_skipped():
+    source = SINE.replace("generate_vmap_rule = True", "vmap = lambda _, dims, x: (x.cos(), 0)")
+    (note,) = faults(source.format(backward=RIGHT, use="vmap(Sine.apply)(data)"))
+    assert (note.kind, "Sine.vmap" in note.message) == ("unverified", True)
+
+
+def test_a_control_flow_operator_under_torch_func_is_named_as_skipped():
+    use = "vmap(lambda x: torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x.cos()))(data)"
+    (note,) = faults(SINE.format(backward=RIGHT, use=use))
+    assert (note.kind, "cond could not" in note.message) == ("unverified", True)

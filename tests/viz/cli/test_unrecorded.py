@@ -78,3 +78,21 @@ def test_loops_too_deep_for_probes_reach_the_last_line(capfd):
     out = capfd.readouterr().out
     assert "nests too deeply" in " ".join(out.split())
     assert "in what was checked" in out.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:Exception in thread")
+@pytest.mark.parametrize(("own", "status"), [("idle()", 2), ("train()", 0)])
+@pytest.mark.parametrize(
+    ("worker", "told"),
+    [
+        ("threading.Thread", "the thread coach raised ZeroDivisionError"),
+        ("multiprocessing.get_context('fork').Process", "a child process exited with status 1"),
+    ],
+)
+def test_a_worker_that_fails_before_its_backward(worker, told, own, status, capfd):
+    line = f"{own}; finish({worker}(target=lambda: 1 / 0, name='coach'))"
+    assert main(["check", script(SCRIPT.replace("train()\n    {}", line))]) == status
+    out = capfd.readouterr().out
+    assert told in out
+    assert "in what was checked" in out.splitlines()[-1]
