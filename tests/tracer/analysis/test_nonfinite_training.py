@@ -182,7 +182,9 @@ def test_a_normalisation_of_huge_numbers(norm):
     assert "silently zero" in checked.only("nonfinite").message
 
 
-@pytest.mark.parametrize("update", ["w -= step", "w.data.sub_(step)", "w.copy_(w - step)"])
+@pytest.mark.parametrize(
+    "update", ["w -= step", "w.data.sub_(step)", "w.copy_(w - step)", "w.data = w.data - step"]
+)
 def test_a_last_update_by_hand(update):
     finding = Checked(
         f"""

@@ -55,7 +55,7 @@ def test_a_kernel_that_writes_through_a_pointer(blank, phase):
     "use",
     ["x * w", "x.exp() * w", "x.log() + w", "w / x", "x**2 @ w", "x @ w", "x.softmax(0) * w",
      "torch.cat([x, w])", "x.norm() * w", "x.double() * w", "x.tanh() * w",
-     "F.layer_norm(x, [2], w)", "F.group_norm(x[None], 1, w)", "F.avg_pool1d(x[None], 2) * w",
+     "nn.LayerNorm(2)(x)", "F.group_norm(x[None], 1, w)", "F.avg_pool1d(x[None], 2) * w",
      "F.scaled_dot_product_attention(*[x.view(1, 1, 1, 2)] * 3) * w"],
 )  # fmt: skip
 def test_native_code_that_writes_to_an_operand(use):

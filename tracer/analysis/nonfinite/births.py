@@ -200,7 +200,7 @@ _BY_CAUSE = {
     Cause.FROM_INF: "Arithmetic on an inf mask gives NaN (0 × inf, inf − inf). Select with "
     "masked_fill or where before the arithmetic, or mask with a large finite number.",
     Cause.UNKNOWN: "Its operands were finite when last recorded. If they cannot give this result, "
-    "native code or NumPy may have written to them since.",
+    "they were written to unseen, as by native code.",
 }
 
 _HIDDEN = (

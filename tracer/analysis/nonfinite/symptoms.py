@@ -113,12 +113,13 @@ def _parameters(recording: Store) -> Iterator[Symptom]:
 
 
 def _updated_by_hand(recording: Store) -> Iterator[Symptom]:
-    """A NaN or inf that is computed from a gradient, unlike a mask, and written over a leaf."""
+    """A NaN or inf that is computed from a gradient, unlike a mask, and is put in a leaf."""
     steps, operands, values, _ = query.arrays_of(recording)
-    leaves = np.flatnonzero(values.has(ValueFlag.LEAF) & ~values.nonfinite)
-    writes = steps.having(operands.has(OperandFlag.WRITTEN)) & ~steps.updating
-    bad = values.nonfinite & values.sharing_memory(leaves) & (values.storage != NONE)
-    if not (bad := np.flatnonzero(bad & (values.producer != NONE) & writes[values.producer])).size:
+    is_leaf, by_hand = values.has(ValueFlag.LEAF), ~steps.updating[values.producer]
+    leaves = np.flatnonzero(is_leaf & (values.storage != NONE))
+    is_written = steps.having(operands.has(OperandFlag.WRITTEN))[values.producer]
+    bad = values.nonfinite & (is_leaf | is_written) & values.sharing_memory(leaves)
+    if not (bad := np.flatnonzero(bad & by_hand & (values.producer != NONE))).size:
         return
     gradients = dict.fromkeys(query.delivered(recording).value.tolist(), 1)
     computed = np.array([*operands.spread(gradients, slice(None))], int)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import query
-from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, Store
+from ...store import NONE, Column, Event, OperandFlag, Role, ScopeKind, Store, ValueFlag
 from ..blame import blame, blame_scope
 from ..explain import families
 from ..explain.chain import Hop
@@ -46,8 +46,11 @@ def likeliest_writer(birth: Hop) -> Writer:
         spot = blame(recording, int(exchanged[-1]))
         deed = f"most likely comes from another process through {spot.label}"
         return Writer(spot, deed, "Check the other ranks' recordings.")
-    blank = touching & steps.of(families.BLANKS)[: birth.step + 1]
-    made = values.producer[[source.value for source in birth.reading.sources]].tolist()
+    # Data is handed to other code more often than a weight is.
+    weights = values.sharing_memory(values.has(ValueFlag.LEAF | ValueFlag.PARAMETER))
+    blank = steps.having((suspects & ~weights)[operands.value]) & steps.of(families.BLANKS)
+    read = sorted((source.value for source in birth.reading.sources), key=weights.item)
+    blank, made = blank[: birth.step + 1], values.producer[read].tolist()
     step = next(s for s in [*np.flatnonzero(blank)[-1:].tolist(), *made, birth.step] if s != NONE)
     deed = "is written with no operator, as by native code, another thread or another process,"
     return Writer(blame(recording, step), deed, "Check who else has this tensor's memory.")

@@ -138,6 +138,7 @@ class Exits(RunWatcher):
         with past_overrides():
             unseen.moved(self._ledger, tensor)
             held = self._add_step(_DETACH, source, tensor) if source else self._ledger.label(tensor)
+            self._ledger.note_requires_grad(held, tensor)
             if old.name not in (NONE, held.name):
                 kind = old.flags & (ValueFlag.PARAMETER | ValueFlag.BUFFER).value
                 self._ledger.rename(held, old.name, kind)
