@@ -60,8 +60,8 @@ class Ledger:
             return handle.held
         tensor = unwrapped(tensor)
         memory, geometry = self.locate(tensor)
-        held = self.find(tensor, memory, geometry)
-        return held or self._file_without_handle(tensor, memory, Held(geometry))
+        held = self.find(tensor, memory, geometry) or Held(geometry)
+        return self._file_without_handle(tensor, memory, held)
 
     def rename(self, held: Held, name: int, flags: int = 0) -> None:
         held.name = name
@@ -172,9 +172,8 @@ class Ledger:
         if handle is not None and handle.memory is memory:
             held = handle.held
         if held is None or held.geometry != geometry:
+            # Not filed by its address, which a later view of this storage may get.
             held = None if has_lazy_sign(tensor) else memory.by_geometry.get(geometry)
-            if held is not None:
-                self._file_without_handle(tensor, memory, held)
         return held
 
     def file(self, tensor: Tensor, memory: Memory | None, held: Held) -> Held:
