@@ -1,10 +1,11 @@
-"""What `Recording.find` gives."""
+"""`Recording.find`, and what it gives."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from . import query
+from .query import Wanted
 from .store import NONE, ScopeFlag, ScopeKind, Site, StepFlag, Store, ValueFlag, Within
 
 if TYPE_CHECKING:
@@ -123,3 +124,32 @@ class Found:
                 "fewer training steps"
             )
         return tensor
+
+
+def last_found(recording: Store, wanted: Wanted) -> Found:
+    for sighting in query.sightings(recording, wanted, latest_first=True):
+        return _found(recording, wanted, sighting)
+    raise LookupError(_why_none(recording, wanted))
+
+
+def all_found(recording: Store, wanted: Wanted) -> list[Found]:
+    if wanted.name is not None and not query.resolve(recording, wanted.name):
+        raise LookupError(_why_none(recording, wanted))
+    return [_found(recording, wanted, sighting) for sighting in query.sightings(recording, wanted)]
+
+
+def _found(recording: Store, wanted: Wanted, sighting: query.Sighting) -> Found:
+    return Found(wanted.name or query.value_name(recording, sighting.value), sighting, recording)
+
+
+def _why_none(recording: Store, wanted: Wanted) -> str:
+    if wanted.name is not None and not query.resolve(recording, wanted.name):
+        nearest = ", ".join(query.nearest_names(recording, wanted.name))
+        return f"nothing is named {wanted.name!r}" + (nearest and f"; nearest: {nearest}")
+    if wanted.training_step is not None:
+        training = query.training_step(recording, wanted.training_step)
+        if training is None or training.pass_ == NONE:
+            fate = "was dropped to save memory" if training else "was not recorded"
+            return f"training step {wanted.training_step} {fate}"
+    given = (f"{key}={item!r}" for key, item in wanted._asdict().items() if item is not None)
+    return f"no forward value fits {', '.join(given)}".rstrip()

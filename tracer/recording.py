@@ -1,12 +1,13 @@
-"""A recording as programs see it. `docs/api.md` lists what they may rely on."""
+"""A recording as programs see it. `docs/api.md` lists what they may rely on.
+
+The queries and analyses are imported when first asked, so loading does not pay for them.
+"""
 
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
-from . import query
-from .found import Found
-from .store import NONE, Store
+from .store import Store
 from .store.file import members
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from .analysis import Finding
+    from .found import Found
 
 
 class Recording(Store):
@@ -39,7 +41,7 @@ class Recording(Store):
 
     def findings(self) -> "list[Finding]":
         """What `gradwalk check` reports, most important first."""
-        from .analysis import check  # Late, so that `record` does not pay for it.
+        from .analysis import check
 
         return check(self)
 
@@ -60,12 +62,11 @@ class Recording(Store):
         line: int | None = None,
         iteration: int | None = None,
         training_step: int | None = None,
-    ) -> Found:
+    ) -> "Found":
         """The last forward value that fits. Raises `LookupError`, with the nearest names."""
-        wanted = query.Wanted(name, op, line, None, iteration, training_step)
-        for sighting in query.sightings(self, wanted, latest_first=True):
-            return self._found(name, sighting)
-        raise LookupError(self._why_none(wanted))
+        from .found import Wanted, last_found
+
+        return last_found(self, Wanted(name, op, line, None, iteration, training_step))
 
     def find_all(
         self,
@@ -75,35 +76,17 @@ class Recording(Store):
         line: int | None = None,
         iteration: int | None = None,
         training_step: int | None = None,
-    ) -> list[Found]:
+    ) -> "list[Found]":
         """All that fit, in order. Raises `LookupError` for a name that the run does not have."""
-        wanted = query.Wanted(name, op, line, None, iteration, training_step)
-        if name is not None and not query.resolve(self, name):
-            raise LookupError(self._why_none(wanted))
-        return [self._found(name, sighting) for sighting in query.sightings(self, wanted)]
+        from .found import Wanted, all_found
+
+        return all_found(self, Wanted(name, op, line, None, iteration, training_step))
 
     def array(self, value: int) -> "NDArray[Any] | None":
         return super().array(_numbered(value))
 
     def tensor(self, value: int) -> "Tensor | None":
         return super().tensor(_numbered(value))
-
-    def _found(self, name: str | None, sighting: query.Sighting) -> Found:
-        return Found(name or query.value_name(self, sighting.value), sighting, self)
-
-    def _why_none(self, wanted: query.Wanted) -> str:
-        if wanted.name is not None and not query.resolve(self, wanted.name):
-            nearest = ", ".join(query.nearest_names(self, wanted.name))
-            return f"nothing is named {wanted.name!r}" + (
-                f"; nearest: {nearest}" if nearest else ""
-            )
-        if wanted.training_step is not None:
-            training = query.training_step(self, wanted.training_step)
-            if training is None or training.pass_ == NONE:
-                fate = "was dropped to save memory" if training else "was not recorded"
-                return f"training step {wanted.training_step} {fate}"
-        given = (f"{key}={item!r}" for key, item in wanted._asdict().items() if item is not None)
-        return f"no forward value fits {', '.join(given)}".rstrip()
 
 
 def _numbered(value: int) -> int:
