@@ -28,7 +28,7 @@ def faults(found):
     return [verdict for verdict in found if verdict.kind != "verified"]
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED if name != "custom_softsign"])
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"custom_softsign", "cond_under_vmap"}))
 def test_a_case_gives_its_verdict(name):
     finding = EXPECTED[name]["finding"] or {"kind": ""}
     kind = finding["kind"] if finding["kind"].startswith("torch_") else None
@@ -38,6 +38,11 @@ def test_a_case_gives_its_verdict(name):
     for verdict in found:
         assert verdict.site.line in finding["lines"]
         assert [within.iteration for within in verdict.within] == finding.get("iterations", [])
+
+
+def test_a_call_under_vmap_is_named_as_unverified():
+    (verdict,) = record_case("cond_under_vmap", verify="auto").run.verdicts
+    assert verdict.kind == "unverified" and "torch.func" in verdict.message
 
 
 def test_a_mismatch_gives_both_gradients():
