@@ -14,6 +14,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 collect_ignore = ["cases"]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _autograd_without_devices():
+    """A CUDA build counts a device once a fake tensor was made. If autograd then runs for the first
+    time it starts threads, and refuses to run in the forks of all later tests of verification."""
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
+
+
 @pytest.fixture
 def in_process(monkeypatch):
     """Has `main` run its scripts in the test's own process, which spares an import of torch."""
