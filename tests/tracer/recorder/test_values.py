@@ -87,7 +87,8 @@ def test_a_write_to_shared_memory_is_a_new_value(size, when):
 @SIZES
 @pytest.mark.parametrize(
     "borrow",
-    [np.from_dlpack, lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))],
+    # NumPy 2.0 would give a read-only array.
+    [torch.from_dlpack, lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))],
     ids=["protocol", "capsule"],
 )
 def test_a_write_through_dlpack_is_a_new_value(size, borrow):
