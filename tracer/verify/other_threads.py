@@ -17,12 +17,17 @@ from .result import NoSafeWayError
 
 _PATIENCE_SECONDS = 0.25
 _ATTEMPTS = 8
+_WATCHED_SECONDS = 0.2
+_BUSY_TICKS = 3
 
 
 def fork_while_they_rest() -> int:
     others = [t.native_id for t in threading.enumerate() if t is not threading.current_thread()]
     with ExitStack() as undo:
         if others:
+            # A busy thread rests only for moments, and may be back in native code at the fork.
+            if _any_is_busy(others):
+                raise NoSafeWayError("another thread keeps computing")
             undo.callback(sys.setswitchinterval, usual := sys.getswitchinterval())
             sys.setswitchinterval(2 * _PATIENCE_SECONDS)
             if not any(_come_to_rest(others, usual) for _ in range(_ATTEMPTS)):
@@ -30,6 +35,16 @@ def fork_while_they_rest() -> int:
         # From 3.12 on, Python warns of a fork beside threads, which would land on the script.
         with silenced(re.escape(__name__)):
             return os.fork()
+
+
+def _any_is_busy(threads: list[int | None]) -> bool:
+    def ticks() -> list[int]:
+        return [activity(f"self/task/{thread}")[1] for thread in threads]
+
+    if max(before := ticks()) < _BUSY_TICKS:
+        return False
+    time.sleep(_WATCHED_SECONDS)
+    return any(now - then >= _BUSY_TICKS for then, now in zip(before, ticks(), strict=True))
 
 
 def _come_to_rest(threads: list[int | None], usual_interval: float) -> bool:
